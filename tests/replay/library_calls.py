@@ -1,0 +1,94 @@
+"""Calls that between them launch every kernel of the library, at the sizes of real models.
+
+They use only the public functions, so that they work at any commit. The arrays are never touched.
+"""
+
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+import tilewright as tw
+from tilewright import library
+
+BF16, E4M3, F16, F32, I32 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, np.float16, np.float32, np.int32
+
+
+def array(*shape, dtype=BF16):
+    """On a 256-byte boundary, as a GPU's allocator gives, since a build depends on the alignment."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    space = np.zeros(size + 256, np.uint8)
+    return space[-space.ctypes.data % 256 :][:size].view(dtype).reshape(shape)
+
+
+def matmul(m, n, k, dtype=BF16, transposed=True, **options):
+    b = array(n, k, dtype=dtype).T if transposed else array(k, n, dtype=dtype)
+    library.matmul(array(m, k, dtype=dtype), b, **options)
+
+
+def grouped_matmul(dtype):
+    library.grouped_matmul(array(4096, 1024, dtype=dtype), array(8, 1024, 2048, dtype=dtype), array(9, dtype=I32))
+
+
+def norm(name, width):
+    parameters = [array(width) for _ in range(2 if name == "layer_norm" else 1)]
+    getattr(library, name)(array(4096, width), *parameters)
+    getattr(library, f"{name}_backward")(array(4096, width), array(4096, width), *parameters)
+
+
+def cross_entropy():
+    logits, targets = array(1024, 32000), array(1024, dtype=np.int64)
+    library.cross_entropy(logits, targets)
+    library.cross_entropy_backward(array(dtype=F32), logits, targets)
+
+
+def attention(size, dtype=BF16, backward=True, **options):
+    q, k, v, o, grad = (array(2, 4, 2048, size, dtype=dtype) for _ in range(5))
+    library.attention(q, k, v, **options)
+    if backward:
+        library.attention_backward(grad, q, k, v, o, array(2, 4, 2048, dtype=F32), **options)
+
+
+def serving():
+    q, k, v = array(2, 8, 1, 128), array(2, 2, 1, 128), array(2, 2, 1, 128)
+    pages = [array(256, 2, 16, 128) for _ in range(2)]
+    paging = {"block_table": array(2, 128, dtype=I32), "lengths": array(2, dtype=I32)}
+    paging["lengths"][:] = 2048
+    library.append_kv(k, v, *pages, q=q, cos=array(2048, 64, dtype=F32), sin=array(2048, 64, dtype=F32), **paging)
+    library.attention(q, *pages, causal="bottom_right", **paging)
+
+
+def expression(text):
+    tw.expr(text, x=array(4096, 4096, dtype=F32), b=array(4096, dtype=F32))
+
+
+CALLS = {
+    "matmul": partial(matmul, 4096, 4096, 4096),
+    "matmul b[K, N]": partial(matmul, 4096, 4096, 4096, F16, transposed=False),
+    "matmul with an epilogue": partial(matmul, 2048, 2048, 1024, bias=array(2048), activation="gelu"),
+    "matmul split along K": partial(matmul, 512, 512, 16384),
+    "matmul of few rows": partial(matmul, 16, 4096, 4096),
+    "matmul unaligned": partial(matmul, 1000, 1000, 1001),
+    "matmul fp8": partial(matmul, 4096, 4096, 4096, E4M3, scale_a=0.5),
+    "matmul i8": partial(matmul, 4096, 4096, 4096, np.int8),
+    "matmul f32": partial(matmul, 1024, 1024, 1024, F32),
+    "grouped_matmul": partial(grouped_matmul, BF16),
+    "grouped_matmul f32": partial(grouped_matmul, F32),
+    "sum": lambda: library.sum(array(1 << 24, dtype=F32)),
+    "sum of a slice": lambda: library.sum(array(64, 64, 64)[:, :30, :30]),
+    "softmax": lambda: library.softmax(array(4096, 4096)),
+    "softmax wide": lambda: library.softmax(array(64, 100_000)),
+    "layer_norm": partial(norm, "layer_norm", 4096),
+    "rms_norm wide": partial(norm, "rms_norm", 16384),
+    "cross_entropy": cross_entropy,
+    "attention d=128 causal": partial(attention, 128, causal=True),
+    "attention d=64 deterministic": partial(attention, 64, deterministic=True),
+    "attention d=256": partial(attention, 256, backward=False),
+    "attention fp8": partial(attention, 128, E4M3, backward=False),
+    "attention with options": partial(
+        attention, 64, softcap=30.0, dropout=0.1, seed=1, bias=array(1, 4, 2048, 2048), sinks=array(4, dtype=F32)
+    ),
+    "serving": serving,
+    "expr elementwise": partial(expression, "x * sigmoid(x) + b[None, :]"),
+    "expr with a reduction": partial(expression, "x * rsqrt(sum(x * x, axis=1, keepdims=True) + 1e-6)"),
+}
