@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tilewright.lang.source import Source
 from tilewright.lowering.pipeline import lower
+from tilewright.semantic.analysis.specialization import Facts
 from tilewright.semantic.checker import instantiate
-from tilewright.semantic.facts import Facts
-from tilewright.semantic.modules import load_module
-from tilewright.semantic.signature import bind
+from tilewright.semantic.checker.modules import load_module
+from tilewright.semantic.checker.signature import bind
 from tilewright.targets import DEFAULT_TARGET
 
 ATTENTION = (Path(__file__).parents[1] / "examples" / "attention.tile").read_text()

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from tilewright.runtime import processor
+from tilewright.runtime.devices.cpu import processor
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 BLAS_SPIN_SECONDS = 0.15

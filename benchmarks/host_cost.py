@@ -15,7 +15,7 @@ from peers import Call, host_seconds, triton_add, triton_matmul_call
 from workloads import EXAMPLES, example, randn
 
 import tilewright as tw
-from tilewright.runtime import driver
+from tilewright.runtime.devices.cuda import driver
 
 Figures = dict[str, float]
 

@@ -30,10 +30,10 @@ import numpy as np  # noqa: E402
 
 import tilewright as tw  # noqa: E402
 from tilewright import library  # noqa: E402
-from tilewright.library import operands  # noqa: E402
-from tilewright.library.blocking import Blocking, extent_for  # noqa: E402
-from tilewright.library.tiling import Problem, Schedule, Tiling, cycles, ranked  # noqa: E402
-from tilewright.library.totals import Sharing  # noqa: E402
+from tilewright.library.common import operands  # noqa: E402
+from tilewright.library.common.blocking import Blocking, extent_for  # noqa: E402
+from tilewright.library.matmuls.tiling import Problem, Schedule, Tiling, cycles, ranked  # noqa: E402
+from tilewright.library.sums.functions import Sharing  # noqa: E402
 
 HEADLINE = [(1024,) * 3, (2048,) * 3, (4096,) * 3, (8192,) * 3, (4096, 14336, 4096), (4096, 4096, 14336)]
 HEADLINE += [(3000, 5000, 2056), (128, 8192, 8192)]

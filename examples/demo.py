@@ -11,8 +11,8 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from tilewright.runtime import driver
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 
 M, N, K = 384, 520, 200
 

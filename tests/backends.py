@@ -14,12 +14,13 @@ from emulator.tma import TensorMap
 
 import tilewright as tw
 from tilewright.lowering.abi import LOG_BYTES, SlotKind
-from tilewright.lowering.host.plan import find_obstacle
-from tilewright.lowering.toolchain import Compilation
-from tilewright.runtime import device_log, driver, processor
-from tilewright.runtime.device_arrays import DeviceArray
-from tilewright.semantic import ops
-from tilewright.semantic.dtypes import DTYPES
+from tilewright.lowering.backends.cpu.plan import find_obstacle
+from tilewright.lowering.backends.nvidia.toolchain import Compilation
+from tilewright.runtime.devices.cpu import processor
+from tilewright.runtime.devices.cuda import device_log, driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.dtypes import DTYPES
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import TARGETS
 

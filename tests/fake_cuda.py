@@ -17,10 +17,13 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from tilewright.lowering.abi import Slot, SlotKind
-from tilewright.runtime import builds, cuda_launch, dlpack, driver, inventory, libraries, pytorch
-from tilewright.runtime.cache import Binary
-from tilewright.runtime.parameter_block import ParameterBlock
-from tilewright.runtime.plans import Plan
+from tilewright.runtime.builds import build as builds
+from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.devices.cuda import driver, inventory
+from tilewright.runtime.devices.cuda import launch as cuda_launch
+from tilewright.runtime.devices.cuda.parameter_block import ParameterBlock
+from tilewright.runtime.frameworks import dlpack, libraries, pytorch
 from tilewright.simulator import NUM_SMS, simulate
 
 OK = real.CUresult.CUDA_SUCCESS

@@ -14,7 +14,7 @@ sys.path.append(str(Path(__file__).parents[1]))
 import backends  # noqa: E402
 from cases import EXAMPLES, all_cases  # noqa: E402
 
-from tilewright.semantic.ops import CopyArrive  # noqa: E402
+from tilewright.semantic.ir.ops import CopyArrive  # noqa: E402
 
 
 def signals_from_copies(case):

@@ -7,8 +7,8 @@ import pytest
 from backends import build_of, emulated, on_gpu, plan_of, simulated, simulated_both_ways
 from cases import all_cases
 
-from tilewright.runtime import driver
-from tilewright.semantic.printer import print_program
+from tilewright.runtime.devices.cuda import driver
+from tilewright.semantic.ir.printer import print_program
 
 TARGET = "sm_100a"
 

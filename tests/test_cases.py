@@ -9,7 +9,7 @@ from sampling import in_sample
 
 import tilewright as tw
 from tilewright.lang.codes import Code
-from tilewright.lowering.host.plan import find_obstacle
+from tilewright.lowering.backends.cpu.plan import find_obstacle
 
 TARGETS = ("sm_90a", "sm_80")
 

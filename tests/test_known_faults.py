@@ -9,8 +9,8 @@ from backends import emulated, kernel_of, on_gpu, plan_of, simulated
 from cases import Case
 
 import tilewright as tw
-from tilewright.runtime.device_arrays import DeviceArray
-from tilewright.semantic.dtypes import BF16
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.semantic.ir.dtypes import BF16
 
 GPU = pytest.param(on_gpu, marks=pytest.mark.gpu)
 everywhere = pytest.mark.parametrize("run", [simulated, emulated, GPU])
@@ -85,7 +85,7 @@ def test_a_grid_past_the_limit_of_an_axis_is_simulated():
 
 def test_the_blocks_of_a_folded_grid_find_their_places(monkeypatch):
     """With the limit lowered, so that the emulator has few blocks to run."""
-    monkeypatch.setattr("tilewright.runtime.plans.GRID_LIMITS", (2**31 - 1, 4, 4))
+    monkeypatch.setattr("tilewright.runtime.calls.plans.GRID_LIMITS", (2**31 - 1, 4, 4))
     case = numbered((2, 5, 3))
     assert plan_of(case, case.arguments()).facts.folded
     case.check(emulated)

@@ -12,7 +12,7 @@ from replay import library_calls
 from replay.comparison import cost, differing
 
 import tilewright as tw
-from tilewright.library import operands
+from tilewright.library.common import operands
 from tilewright.targets import TARGETS
 
 ROOT = Path(__file__).parents[1]
@@ -55,7 +55,7 @@ def test_every_kernel_of_the_library_is_launched(monkeypatch):
 
 @pytest.fixture
 def repository(tmp_path):
-    for folder in ("tilewright", "examples", "tests/cases"):
+    for folder in ("tilewright", "examples", "tests"):
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__"))
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "first"]):

@@ -17,7 +17,7 @@ with _uninterrupted():
     from tilewright.api import compile, expr, install_import_hook, load
     from tilewright.lang.diagnostics import Diagnostic
     from tilewright.lang.errors import CompileError, CompileWarning, Error, LaunchError, SimulationError
-    from tilewright.runtime.builds import Build
+    from tilewright.runtime.builds.build import Build
     from tilewright.runtime.kernels import Kernel
     from tilewright.runtime.layout_values import Layout, bank_conflicts, layout
     from tilewright.runtime.modules import Module

@@ -14,10 +14,10 @@ from tilewright.lang.parser import decode
 from tilewright.lang.source import Source, Span
 from tilewright.library import standard_source
 from tilewright.lowering.pipeline import Options
-from tilewright.runtime.bundles import has_bundle_suffix
+from tilewright.runtime.aot.bundles import has_bundle_suffix
 from tilewright.runtime.modules import Module
 from tilewright.runtime.settings import CPU, Settings
-from tilewright.semantic.modules import load_module
+from tilewright.semantic.checker.modules import load_module
 
 _MOST_BYTES = 4 * limits.FILE_CHARACTERS + 3
 
@@ -35,7 +35,8 @@ def load(
         return from_source(_read(os.fspath(path)), settings)
     if debug or strict or target == CPU:
         raise Error(f"{os.fspath(path)} is a bundle, already compiled for GPUs; the only option is a GPU's `target`")
-    return import_whole("tilewright.runtime.bundles.loading").Bundle(os.fspath(path), Path(path).read_bytes(), target)
+    bundles = import_whole("tilewright.runtime.aot.bundles.loading")
+    return bundles.Bundle(os.fspath(path), Path(path).read_bytes(), target)
 
 
 def is_bundle(path: str | os.PathLike[str]) -> bool:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from cases import Case
-from tilewright.semantic.dtypes import DTYPES
+from tilewright.semantic.ir.dtypes import DTYPES
 
 ROWS = "blocked([1, 8], [4, 8], [4, 1], [1, 0])"
 COLUMNS = "blocked([8, 1], [8, 4], [1, 4], [0, 1])"

@@ -6,8 +6,8 @@ import tilewright as tw
 from tilewright.lang.source import Source
 from tilewright.library import standard_source
 from tilewright.semantic.checker import instantiate
-from tilewright.semantic.modules import load_module
-from tilewright.semantic.signature import bind
+from tilewright.semantic.checker.modules import load_module
+from tilewright.semantic.checker.signature import bind
 from tilewright.targets import TARGETS
 
 

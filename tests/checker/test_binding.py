@@ -5,8 +5,8 @@ from running import module_of
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.specs import Blocked
 from tilewright.semantic.checker import evaluate_constant
-from tilewright.semantic.dtypes import BF16, F16, F32, I32, U8
-from tilewright.semantic.signature import Kind, bind
+from tilewright.semantic.checker.signature import Kind, bind
+from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, U8
 
 KERNELS = module_of("""
 const HALF = f16 | bf16

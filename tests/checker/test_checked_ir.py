@@ -5,9 +5,9 @@ from textwrap import dedent, indent
 import pytest
 from running import check
 
-from tilewright.semantic import ops
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ops.values import constant_of
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops.values import constant_of
 
 
 def program_of(body, launch="launch grid=1"):

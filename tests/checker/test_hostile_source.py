@@ -15,7 +15,7 @@ from tilewright.lang import limits
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.semantic.checker.builtins import BUILTINS, GLOBALS
-from tilewright.semantic.printer import print_program
+from tilewright.semantic.ir.printer import print_program
 
 SEEDS = range(int(os.environ.get("FUZZ_FROM", 0)), int(os.environ.get("FUZZ_ROUNDS", 1)))
 FILES = [*sorted(EXAMPLES.glob("*.tile")), *sorted((Path(__file__).parent / "diagnostics").glob("*.tile"))]

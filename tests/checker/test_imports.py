@@ -4,7 +4,7 @@ from running import module_of
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError
 from tilewright.library import standard_source
-from tilewright.semantic.dtypes import BF16
+from tilewright.semantic.ir.dtypes import BF16
 
 
 def faults(text, **files):

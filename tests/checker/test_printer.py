@@ -5,10 +5,10 @@ from cases import EXAMPLES, all_cases
 from running import check, kernel_named, simulated
 from sampling import in_sample
 
-from tilewright.semantic.ir import OPS
-from tilewright.semantic.ops import If, Loop, Specialize
-from tilewright.semantic.printer import print_program
-from tilewright.semantic.printing.spellings import spelling
+from tilewright.semantic.ir.core import OPS
+from tilewright.semantic.ir.ops import If, Loop, Specialize
+from tilewright.semantic.ir.printer import print_program
+from tilewright.semantic.ir.printer.spellings import spelling
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import DEFAULT_TARGET
 

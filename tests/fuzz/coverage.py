@@ -5,6 +5,7 @@ changed the program, so a new pass is watched without being listed here.
 """
 
 import inspect
+import re
 from collections import defaultdict
 from contextlib import contextmanager
 from unittest import mock
@@ -12,11 +13,11 @@ from unittest import mock
 import backends
 
 from tilewright.lowering import pipeline
-from tilewright.lowering.passes import detours
-from tilewright.lowering.passes.remarks import Rewrite
-from tilewright.runtime import builds
-from tilewright.semantic import ops
-from tilewright.semantic.ir import Region, field_names
+from tilewright.lowering.canonical import shared_fallback
+from tilewright.lowering.remarks import Rewrite
+from tilewright.runtime.builds import build as builds
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Region, field_names
 
 _ANALYSES = {
     "check_bulk_copies",
@@ -28,15 +29,21 @@ _ANALYSES = {
     "plan_memory",
     "plan_roles",
     "tensor_orders",
+    "track_pending",
     "used_values",
 }
-"""These leave the program as it is."""
+"""These leave the program as it is, or only complete its waits."""
 _PASSES = {
     name: function
     for name, function in inspect.getmembers(pipeline, inspect.isfunction)
-    if function.__module__.startswith("tilewright.lowering.passes.") and name not in _ANALYSES
+    if re.match(r"tilewright\.lowering\.(?!pipeline)", function.__module__) and name not in _ANALYSES
 }
-_BUFFER_REASONS = {*detours.CONVERSIONS, "the source of `gather`", "the counts of `histogram`", "the sums of `dot`"}
+_BUFFER_REASONS = {
+    *shared_fallback.CONVERSIONS,
+    "the source of `gather`",
+    "the counts of `histogram`",
+    "the sums of `dot`",
+}
 """Each shared-memory fallback, and a `dot` that goes through tensor memory, leaves a buffer with one of these."""
 _MMAS = (ops.Wgmma, ops.Mma)
 _UNFUSED = "a multiply or subtraction that is kept from fusing"

@@ -14,7 +14,7 @@ from fuzz.arrays import has_intact_guards
 from fuzz.kernels import random_kernel
 from fuzz.loops.gpu import on_gpu_with_guards
 from fuzz.loops.kernels import LoopKernel, loop_kernel, softmax_kernel
-from tilewright.lowering.host.plan import find_obstacle
+from tilewright.lowering.backends.cpu.plan import find_obstacle
 
 OK = "ok"
 

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.library import expressions
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 
 SOFTMAX = "exp(x - max(x, axis=1)[:, None]) / sum(exp(x - max(x, axis=1)[:, None]), axis=1)[:, None]"
 GATED = "x * sigmoid(x) + b[None, :]"

@@ -14,8 +14,8 @@ from mlir import ir
 
 import tilewright as tw
 from tilewright.lang.codes import Code
-from tilewright.lowering.host.plan import Machine
-from tilewright.runtime import processor
+from tilewright.lowering.backends.cpu.plan import Machine
+from tilewright.runtime.devices.cpu import processor
 from tilewright.tools.cli import tile
 
 COUNT = """

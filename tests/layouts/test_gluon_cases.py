@@ -8,11 +8,11 @@ import pytest
 
 from tilewright.layouts import specs
 from tilewright.layouts.conversion import is_trivial
+from tilewright.layouts.instructions.nvidia.tmem_access import register_layout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.shared_access import bank_conflicts
 from tilewright.layouts.tensor_memory import TmemWindow
-from tilewright.layouts.tmem_access import register_layout
 
 BESIDE = Path(__file__).parents[3] / "shared" / "layout-cases" / "layouts.jsonl"
 FILE = Path(os.environ.get("TILEWRIGHT_LAYOUT_CASES", BESIDE))

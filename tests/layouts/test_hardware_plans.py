@@ -17,8 +17,8 @@ from layouts.generated import (
     windows,
 )
 
-from tilewright.layouts import fragments
-from tilewright.layouts.hardware import plan_bulk_copy, plan_matrix_operand
+from tilewright.layouts.instructions.nvidia import fragments
+from tilewright.layouts.instructions.nvidia.descriptors import plan_bulk_copy, plan_matrix_operand
 from tilewright.layouts.memory import hardware_layout
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.shared_access import Window

@@ -21,9 +21,9 @@ from layouts.generated import (
     windows,
 )
 
-from tilewright.layouts import fragments
 from tilewright.layouts.conversion import is_trivial, plan_conversion, through_shared, within_warp
 from tilewright.layouts.global_access import Contiguity, coalesced, vector_bases
+from tilewright.layouts.instructions.nvidia import fragments
 from tilewright.layouts.memory import hardware_layout
 from tilewright.layouts.reduction import halved, plan_pairing, plan_reduction, plan_scan
 from tilewright.layouts.shapes import linear_part, powers_below

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.semantic.dtypes import FROM_NUMPY
+from tilewright.semantic.ir.dtypes import FROM_NUMPY
 
 
 class Host:

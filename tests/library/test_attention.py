@@ -8,8 +8,9 @@ from attention_model import BF16, E4M3, Call, assert_as_good, check, kept, refer
 from backends import build_of, emulate
 
 import tilewright as tw
-from tilewright.library import attention, attention_backward, explain_attention, operands
+from tilewright.library import attention, attention_backward, explain_attention
 from tilewright.library.attentions import Decode, Hopper, HopperBackward, Plain, PlainBackward
+from tilewright.library.common import operands
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import TARGETS
 

@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 import tilewright as tw
 from tilewright.library import grouped_matmul, matmul
-from tilewright.library.tiling import Pair, Problem, Schedule, Staging, Tiling, candidates, choose
+from tilewright.library.matmuls.tiling import Pair, Problem, Schedule, Staging, Tiling, candidates, choose
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),

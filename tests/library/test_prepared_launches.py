@@ -4,10 +4,14 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.library import counters, launches, norms, products, softmaxes, totals
-from tilewright.library.tiling import Tiling
+from tilewright.library.common import counters, launches
+from tilewright.library.matmuls import dense as products
+from tilewright.library.matmuls.tiling import Tiling
+from tilewright.library.norms import functions as norms
+from tilewright.library.softmaxes import functions as softmaxes
+from tilewright.library.sums import functions as totals
 from tilewright.lowering.abi import SlotKind
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 
 fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
 

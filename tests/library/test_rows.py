@@ -8,7 +8,7 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 from tilewright import library
-from tilewright.library.blocking import Blocking
+from tilewright.library.common.blocking import Blocking
 
 SHAPES = [((70, 3), np.float32), ((2, 9, 200), np.float16), ((3, 5000), bfloat16), ((2, 33001), np.float32)]
 shapes = pytest.mark.parametrize(("shape", "dtype"), SHAPES, ids=str)

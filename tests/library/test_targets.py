@@ -10,7 +10,7 @@ from cases import EXAMPLES
 
 import tilewright as tw
 from tilewright import library
-from tilewright.library import operands
+from tilewright.library.common import operands
 from tilewright.runtime.settings import Settings
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import TARGETS

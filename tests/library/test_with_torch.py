@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from tilewright import library
-from tilewright.library.tiling import Tiling
+from tilewright.library.matmuls.tiling import Tiling
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
@@ -137,7 +137,7 @@ def test_kernels_with_counters_run_in_the_graphs_of_torch_compile():
     code = """
 import torch
 from tilewright import library
-from tilewright.library.tiling import Tiling
+from tilewright.library.matmuls.tiling import Tiling
 
 def three(x):
     product = library.matmul(x, x.T, out_dtype="f32", tiling=Tiling(128, 128, splits=2))

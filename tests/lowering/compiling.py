@@ -5,7 +5,7 @@ from textwrap import dedent
 import pytest
 
 import tilewright as tw
-from tilewright.semantic import ops
+from tilewright.semantic.ir import ops
 
 
 def build(source, *, target="sm_90a", strict=False, debug=False, **arguments):

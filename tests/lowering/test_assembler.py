@@ -11,8 +11,8 @@ from cases import EXAMPLES, all_cases, role_registers
 from compiling import build
 
 import tilewright as tw
-from tilewright.lowering import assembler
-from tilewright.lowering.toolchain import Compilation
+from tilewright.lowering.backends.nvidia import assembler
+from tilewright.lowering.backends.nvidia.toolchain import Compilation
 
 CASES = {case.name: case for case in all_cases()}
 COPY = "kernel k(x: &f32[128]) -> (y: f32[128]):\n    store(y, load(x))"

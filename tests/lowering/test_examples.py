@@ -12,8 +12,8 @@ from compiling import build, ops_of, synchronization
 import tilewright as tw
 from tilewright.lang.codes import Code
 from tilewright.lang.source import Source, Span
-from tilewright.lowering.assembler import warnings_in
-from tilewright.semantic import ops
+from tilewright.lowering.backends.nvidia.assembler import warnings_in
+from tilewright.semantic.ir import ops
 
 KERNELS = [
     (path.name, name)

@@ -5,7 +5,7 @@ from compiling import build, faults, lowered, ops_of
 
 import tilewright as tw
 from tilewright.lang.codes import Code
-from tilewright.semantic import ops
+from tilewright.semantic.ir import ops
 
 HEAD = """
 const ROWS = blocked([1, 4], [4, 8], [4, 1], [1, 0])

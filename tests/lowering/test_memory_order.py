@@ -12,8 +12,8 @@ from cases.pipelined import whole_numbers
 from compiling import build, lowered, ops_of
 
 import tilewright as tw
-from tilewright.lowering.passes.remarks import Rewrite
-from tilewright.semantic import ops
+from tilewright.lowering.remarks import Rewrite
+from tilewright.semantic.ir import ops
 
 TARGETS = ("sm_80", "sm_90a", "sm_100a", "sm_120")
 MATMUL = """

@@ -9,7 +9,7 @@ from cases.examples import edited
 from compiling import ops_of, synchronization
 
 import tilewright as tw
-from tilewright.semantic import ops
+from tilewright.semantic.ir import ops
 
 CASES = {case.name.removeprefix("pipelined-"): case for case in pipelined.CASES}
 

@@ -10,8 +10,8 @@ from compiling import ops_of
 from emulator import Fault
 
 from tilewright.lang.codes import Code
-from tilewright.lowering.emit import ptx_tcgen05
-from tilewright.semantic import ops
+from tilewright.lowering.backends.nvidia import ptx_tcgen05
+from tilewright.semantic.ir import ops
 
 CASES = {case.name.removeprefix("blackwell-"): case for case in all_cases("sm_100a")}
 lowered = partial(compiling.lowered, target="sm_100a")

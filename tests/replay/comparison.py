@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tilewright.lowering.assembler import ptxas
+from tilewright.lowering.backends.nvidia.assembler import ptxas
 
 _LINE_INFO = re.compile(r"\s*(\.loc\b|\.file\b|\$L__tmp\d+:|//|;|$)")
 _SASS_INSTRUCTION_BYTES = 16

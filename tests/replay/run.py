@@ -20,7 +20,7 @@ HERE = Path(__file__).resolve().parent
 sys.path[:1] = [str(HERE.parent), str(HERE.parents[1])]
 
 from replay.comparison import cost, differing, without_names  # noqa: E402
-from tilewright.lowering.assembler import toolchain_version  # noqa: E402
+from tilewright.lowering.backends.nvidia.assembler import toolchain_version  # noqa: E402
 from tilewright.runtime.settings import TARGET_NAMES  # noqa: E402
 
 INPUTS = ("tilewright", "examples", "tests")
@@ -44,7 +44,7 @@ def working_tree():
 def compiled(tree, target, pattern, store):
     """The code of each build by name. It is kept in `store`, so that a commit is compiled once."""
     own = [(HERE / name).read_bytes() for name in ("compile_tree.py", "library_calls.py")]
-    inputs = git("rev-parse", *(f"{tree}:{path}" for path in ("tilewright", "examples", "tests/cases")))
+    inputs = git("rev-parse", *(f"{tree}:{path}" for path in INPUTS))
     key = hashlib.sha256(repr((inputs, own, pattern, toolchain_version())).encode()).hexdigest()[:16]
     if not (path := store / f"{key}-{target}.json").exists():
         with tempfile.TemporaryDirectory() as folder:

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from tilewright.lowering.abi import SlotKind
-from tilewright.runtime.export.header import dimension_sources
-from tilewright.runtime.export.source import source_text
-from tilewright.runtime.scalars import checked_scalar
+from tilewright.runtime.aot.export.header import dimension_sources
+from tilewright.runtime.aot.export.source import source_text
+from tilewright.runtime.calls.scalars import checked_scalar
 from tilewright.simulator import NUM_SMS
 
 HERE = Path(__file__).parent

@@ -5,7 +5,7 @@ from copy import copy
 from cases import example
 
 import tilewright as tw
-from tilewright.runtime.arrays import Memory
+from tilewright.runtime.frameworks.arrays import Memory
 
 TEXT = """
 kernel scale[T: dtype = f32](x: &T[N], by: T = 2, bias: &T[N] | None = None) -> (y: T[N]):

@@ -10,7 +10,7 @@ from kernel_texts import kernel_of
 
 import tilewright as tw
 from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
-from tilewright.runtime import cache
+from tilewright.runtime.builds import cache
 from tilewright.runtime.tuning.winners import Case, Winners
 from tilewright.tools.cli import tile
 

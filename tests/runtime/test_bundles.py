@@ -16,8 +16,8 @@ from kernel_texts import TEXT, view
 
 import tilewright as tw
 from tilewright.lowering.abi import SlotKind
-from tilewright.runtime import driver
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.tools.cli import tile
 
 fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
@@ -160,13 +160,15 @@ def test_nothing_is_lost_to_a_wrong_call(monkeypatch):
 
 def test_builds_made_by_workers_load_with_no_compiler(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_JOBS", "2")
-    monkeypatch.setattr("tilewright.runtime.builds.load_toolchain", lambda name: pytest.fail("a worker should have"))
+    monkeypatch.setattr(
+        "tilewright.runtime.builds.build.load_toolchain", lambda name: pytest.fail("a worker should have")
+    )
     build([{"BLOCK": 128 << n} for n in range(3)], "--target", "sm_90a", file=EXAMPLES / "add.tile")
     code = """
 import sys; sys.modules.update(mlir=None)
 import fake_cuda, numpy, pytest, tilewright as tw, test_bundles as t
 gpu = fake_cuda.install(patch := pytest.MonkeyPatch())
-patch.setattr("subprocess.Popen", None), patch.setattr("tilewright.runtime.builds.lower", None)
+patch.setattr("subprocess.Popen", None), patch.setattr("tilewright.runtime.builds.build.lower", None)
 t.accept(gpu, bundle := tw.load("add.twb"))
 bundle.add(t.on_gpu(t.X), t.on_gpu(t.X), BLOCK=256)
 print(gpu.launches[0].plan.program.statics)

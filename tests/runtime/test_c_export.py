@@ -14,14 +14,15 @@ from exported import HERE, STREAM, STRICT, Exported, gcc
 from kernel_texts import kernel_of, kernels
 
 import tilewright as tw
-from tilewright.runtime import builds, driver
-from tilewright.runtime.arrays import NUMPY, Memory
-from tilewright.runtime.bundles.configs import read_config
-from tilewright.runtime.device_arrays import DeviceArray
-from tilewright.runtime.evaluation import evaluate
-from tilewright.runtime.overlap import check_overlaps
-from tilewright.semantic import numerics
-from tilewright.semantic.dtypes import BF16, F16, F32, I32, U8
+from tilewright.runtime.aot.bundles.configs import read_config
+from tilewright.runtime.builds import build as builds
+from tilewright.runtime.calls.evaluation import evaluate
+from tilewright.runtime.calls.overlap import check_overlaps
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.frameworks.arrays import NUMPY, Memory
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, U8
 from tilewright.tools.cli import tile
 
 fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)

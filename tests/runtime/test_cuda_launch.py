@@ -11,8 +11,8 @@ from kernel_texts import kernel_of, kernels, view
 
 import tilewright as tw
 from tilewright.lowering.abi import LOG_ENTRIES, LOG_ENTRY, LOG_HEADER, Site, SiteKind, SlotKind
-from tilewright.runtime import device_log
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import device_log
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.simulator import NUM_SMS
 
 fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)

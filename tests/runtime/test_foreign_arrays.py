@@ -12,10 +12,10 @@ import pytest
 from kernel_texts import kernels, view
 
 import tilewright as tw
-from tilewright.runtime import dlpack
-from tilewright.runtime.arrays import NUMPY
-from tilewright.runtime.device_arrays import DeviceArray
-from tilewright.semantic.dtypes import DTYPES
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.frameworks import dlpack
+from tilewright.runtime.frameworks.arrays import NUMPY
+from tilewright.semantic.ir.dtypes import DTYPES
 
 X = np.arange(300, dtype=np.float32)
 COPY = "kernel k[T: dtype](x: &T[N]) -> (y: T[N]):\n    launch grid=1\n    store(y[0 +: 8], load(x[0 +: 8]))"

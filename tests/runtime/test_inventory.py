@@ -12,7 +12,7 @@ from kernel_texts import TUNED, kernels
 
 import tilewright as tw
 from tilewright import library
-from tilewright.runtime import driver, inventory
+from tilewright.runtime.devices.cuda import driver, inventory
 
 X = np.ones(8, np.float32)
 

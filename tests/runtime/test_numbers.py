@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilewright.lang.errors import LaunchError
-from tilewright.runtime.evaluation import evaluate, names_in
+from tilewright.runtime.calls.evaluation import evaluate, names_in
+from tilewright.runtime.calls.scalars import checked_scalar, encoder
 from tilewright.runtime.recent import Recent
-from tilewright.runtime.scalars import checked_scalar, encoder
-from tilewright.semantic import numerics
-from tilewright.semantic.dtypes import BOOL, DTYPES, F16, F32, I8, I32, I64, U8, U64
-from tilewright.semantic.formulas import COMPARISONS, Formula, Takes
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.dtypes import BOOL, DTYPES, F16, F32, I8, I32, I64, U8, U64
+from tilewright.semantic.ir.formulas import COMPARISONS, Formula, Takes
 
 BINARY = [formula for formula in Formula if formula.arity == 2 and Takes.INTEGER in formula.takes]
 

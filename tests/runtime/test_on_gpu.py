@@ -7,8 +7,8 @@ import pytest
 from kernel_texts import kernel_of, kernels
 
 import tilewright as tw
-from tilewright.runtime import driver
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 
 pytestmark = pytest.mark.gpu
 X = np.arange(300, dtype=np.float32)

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tilewright.runtime.arrays import NUMPY, Memory
-from tilewright.runtime.overlap import check_overlaps, overlap, overlaps_itself
-from tilewright.semantic.dtypes import F32, F64, I16, U8
+from tilewright.runtime.calls.overlap import check_overlaps, overlap, overlaps_itself
+from tilewright.runtime.frameworks.arrays import NUMPY, Memory
+from tilewright.semantic.ir.dtypes import F32, F64, I16, U8
 
 WHOLE = np.zeros((1024, 1024), np.float32)
 

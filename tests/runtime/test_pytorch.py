@@ -5,8 +5,8 @@ import pytest
 from kernel_texts import kernels
 
 import tilewright as tw
-from tilewright.runtime.pytorch import PyTorch
-from tilewright.semantic.dtypes import DTYPES
+from tilewright.runtime.frameworks.pytorch import PyTorch
+from tilewright.semantic.ir.dtypes import DTYPES
 
 torch = pytest.importorskip("torch")
 COPY = (

@@ -6,7 +6,7 @@ import pytest
 from cases import EXAMPLES
 
 from tilewright.lang import parser, tables
-from tilewright.semantic.dtypes import DTYPES, FROM_NUMPY
+from tilewright.semantic.ir.dtypes import DTYPES, FROM_NUMPY
 
 
 def test_the_shipped_tables_parse_as_the_grammar_does():

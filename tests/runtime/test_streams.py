@@ -13,8 +13,8 @@ from test_foreign_arrays import OnlyDLPack, namespace, only_interface
 import tilewright as tw
 from tilewright import library
 from tilewright.library import expressions
-from tilewright.runtime import driver
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.recent import Memo, Recent
 
 torch = pytest.importorskip("torch")

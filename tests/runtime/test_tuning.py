@@ -12,11 +12,11 @@ from kernel_texts import TUNED, view
 import tilewright as tw
 from tilewright.lang.codes import Code
 from tilewright.lowering.abi import SlotKind
-from tilewright.runtime import driver
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.tuning import workers
 from tilewright.runtime.tuning.agreement import difference
-from tilewright.semantic.dtypes import BF16
+from tilewright.semantic.ir.dtypes import BF16
 
 fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
 on_gpu = DeviceArray.of

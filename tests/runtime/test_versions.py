@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from kernel_texts import TEXT, TUNED, kernels
 
 import tilewright as tw
-from tilewright.runtime.pytorch import PyTorch
+from tilewright.runtime.frameworks.pytorch import PyTorch
 from tilewright.tools.cli import tile
 
 torch = pytest.importorskip("torch")

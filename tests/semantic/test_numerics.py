@@ -11,9 +11,9 @@ from fuzz import exact
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilewright.semantic import numerics
-from tilewright.semantic.dtypes import BOOL, DTYPES
-from tilewright.semantic.formulas import Formula
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.dtypes import BOOL, DTYPES
+from tilewright.semantic.ir.formulas import Formula
 
 FORMULAS = {formula.spelling: formula for formula in Formula}
 

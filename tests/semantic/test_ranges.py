@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tilewright.semantic import numerics
-from tilewright.semantic.dtypes import BOOL, DTYPES, I64
-from tilewright.semantic.formulas import COMPARISONS, CONVERSIONS, Formula
-from tilewright.semantic.ranges import Range, _apply
+from tilewright.semantic.analysis.ranges import Range, _apply
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.dtypes import BOOL, DTYPES, I64
+from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
 
 WHOLE = [dtype for dtype in DTYPES.values() if not dtype.is_float]
 FORMULAS = [formula for formula in Formula if formula.takes.allows(I64)]

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tilewright.semantic import ops
-from tilewright.semantic.dtypes import I64
-from tilewright.semantic.effects import Effectful
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import field_names
-from tilewright.semantic.types import Tile
-from tilewright.semantic.views import View
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import field_names
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.effects import Effectful
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.types import Tile
+from tilewright.semantic.ir.views import View
 
 GROUP_WAITS = (ops.WgmmaWait, ops.CopyWait, ops.TmaStoreWait)
 WAITS = (ops.Wait, *GROUP_WAITS)

@@ -14,10 +14,10 @@ from mutants import ARRIVALS, SIGNALS, WAITS, acts, mutants_of
 from sampling import in_sample
 
 import tilewright as tw
-from tilewright.semantic import ops
-from tilewright.semantic.pending import track_pending
-from tilewright.semantic.protocol import check_protocol
-from tilewright.semantic.ranges import Ranges
+from tilewright.lowering.sync.pending import track_pending
+from tilewright.semantic.analysis.protocol import check_protocol
+from tilewright.semantic.analysis.ranges import Ranges
+from tilewright.semantic.ir import ops
 from tilewright.tools.inputs import gather
 from tilewright.tools.samples import sample_binding
 

@@ -9,15 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tilewright.lang.source import Source, Span
-from tilewright.semantic import numerics, ops
-from tilewright.semantic.dtypes import BOOL, DTYPES
-from tilewright.semantic.formulas import COMPARISONS, Formula
-from tilewright.semantic.ir import OPS, Op, Value
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir import numerics, ops
+from tilewright.semantic.ir.core import OPS, Op, Value
+from tilewright.semantic.ir.dtypes import BOOL, DTYPES
+from tilewright.semantic.ir.formulas import COMPARISONS, Formula
+from tilewright.semantic.ir.types import Tile
 from tilewright.simulator import format_message
-from tilewright.simulator.clocks import Timeline
-from tilewright.simulator.scalars import scalar_step
-from tilewright.simulator.shadow import Access, Mode, Shadow
+from tilewright.simulator.checks.clocks import Timeline
+from tilewright.simulator.checks.shadow import Access, Mode, Shadow
+from tilewright.simulator.ops.scalars import scalar_step
 from tilewright.simulator.steps import prepare
 
 WHOLE = [dtype for dtype in DTYPES.values() if not dtype.is_float]

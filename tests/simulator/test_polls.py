@@ -5,7 +5,7 @@ import pytest
 from launches import edited, fault_of, kernel_of, run
 
 import tilewright as tw
-from tilewright.simulator import control
+from tilewright.simulator.ops import control
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 

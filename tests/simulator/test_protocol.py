@@ -7,7 +7,7 @@ from launches import edited, kernel_of, marked, marked_lines, ones, plan_of
 
 import tilewright as tw
 from tilewright.lang.codes import Code
-from tilewright.semantic.protocol import check_protocol
+from tilewright.semantic.analysis.protocol import check_protocol
 
 RING = explicit.RING.replace(" - SKIP", "")
 OPERANDS = {"a": ones(64, 320, dtype=np.float16), "b": ones(64, 320, dtype=np.float16)}

@@ -8,8 +8,8 @@ import pytest
 from launches import edited, ones, plan_of
 
 import tilewright as tw
-from tilewright.semantic import ops
-from tilewright.simulator.slicing import slice_accesses
+from tilewright.semantic.ir import ops
+from tilewright.simulator.checks.slicing import slice_accesses
 
 # The two blocks of a row each multiply half of the depth, and then `ENDING` combines their accumulators.
 SPLIT = """

@@ -14,8 +14,8 @@ from cases import EXAMPLES
 from click.testing import CliRunner
 
 import tilewright as tw
-from tilewright.lowering import toolchain
-from tilewright.runtime import driver
+from tilewright.lowering.backends.nvidia import toolchain
+from tilewright.runtime.devices.cuda import driver
 from tilewright.tools.cli import tile
 
 X = np.arange(12, dtype=np.float32)

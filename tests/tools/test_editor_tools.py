@@ -17,9 +17,9 @@ from pygments import token
 
 from tilewright.lang.errors import Error
 from tilewright.lang.tree_builder import KEYWORDS
-from tilewright.lowering import assembler
-from tilewright.runtime import driver
-from tilewright.semantic.dtypes import DTYPES
+from tilewright.lowering.backends.nvidia import assembler
+from tilewright.runtime.devices.cuda import driver
+from tilewright.semantic.ir.dtypes import DTYPES
 from tilewright.tools import doctor
 from tilewright.tools.cli import tile
 

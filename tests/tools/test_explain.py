@@ -11,7 +11,7 @@ from cases import EXAMPLES
 from click.testing import CliRunner
 
 import tilewright as tw
-from tilewright.runtime import builds
+from tilewright.runtime.builds import build as builds
 from tilewright.tools.cli import tile
 from tilewright.tools.explain import explanation
 

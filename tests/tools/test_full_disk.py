@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 import tilewright as tw
 from tilewright.lang.files import write_file, write_files
-from tilewright.lowering import assembler
+from tilewright.lowering.backends.nvidia import assembler
 from tilewright.runtime.tuning.winners import Case, Winners
 from tilewright.tools import doctor
 from tilewright.tools.cli import tile

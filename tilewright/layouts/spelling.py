@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import permutations, product
 
-from tilewright.layouts.fragments import ACCUMULATOR_LANES
+from tilewright.layouts.instructions.nvidia.fragments import ACCUMULATOR_LANES
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import LANE_BITS, Bases, RegisterLayout
 from tilewright.layouts.shapes import LayoutError, linear_part, powers_below

@@ -14,12 +14,12 @@ from tilewright.lang.parser import decode
 from tilewright.lang.source import Source
 
 _HOMES = {
-    "matmul": "products",
-    "grouped_matmul": "grouped",
-    "sum": "totals",
+    "matmul": "matmuls.dense",
+    "grouped_matmul": "matmuls.grouped",
+    "sum": "sums.functions",
     **dict.fromkeys(("attention", "attention_backward", "explain_attention", "append_kv"), "attentions"),
-    **dict.fromkeys(("softmax", "cross_entropy", "cross_entropy_backward"), "softmaxes"),
-    **dict.fromkeys(("layer_norm", "layer_norm_backward", "rms_norm", "rms_norm_backward"), "norms"),
+    **dict.fromkeys(("softmax", "cross_entropy", "cross_entropy_backward"), "softmaxes.functions"),
+    **dict.fromkeys(("layer_norm", "layer_norm_backward", "rms_norm", "rms_norm_backward"), "norms.functions"),
 }
 __all__ = sorted(_HOMES)
 

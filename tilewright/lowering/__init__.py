@@ -1,1 +1,1 @@
-"""From checked IR to a cubin: rewrites in `passes/`, and MLIR in `emit/`, which alone imports it."""
+"""From checked IR to machine code. `pipeline` runs the passes in order, and `backends/` emits MLIR."""

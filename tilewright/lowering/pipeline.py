@@ -12,34 +12,34 @@ from tilewright.lang.errors import CompileError, error
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.layouts.registers import LANES
 from tilewright.lowering.abi import Interface
-from tilewright.lowering.passes.barriers import insert_barriers
-from tilewright.lowering.passes.cleanup import drop_slack_bounds, merge_scalars, remove_dead, used_values
-from tilewright.lowering.passes.conversions import ListedConversion, check_trivial_conversions, list_conversions
-from tilewright.lowering.passes.detours import expand_detours
-from tilewright.lowering.passes.exchanges import Exchanges
-from tilewright.lowering.passes.fusion import Fusion, plan_fusion
-from tilewright.lowering.passes.interface import Wiring, check_bulk_copies, plan_interface
-from tilewright.lowering.passes.loops import delay_scalars, peel_masked_trips, unroll_loops
-from tilewright.lowering.passes.maxima import scale_maxima_once
-from tilewright.lowering.passes.memory_order import tensor_orders
-from tilewright.lowering.passes.memory_plan import MemoryPlan, plan_memory
-from tilewright.lowering.passes.overlap import hidden_work, overlap_products
-from tilewright.lowering.passes.pipelining import pipeline_loops
-from tilewright.lowering.passes.pipelining.accumulators import accumulate_loops
-from tilewright.lowering.passes.pipelining.prefetch import prefetch_loops
-from tilewright.lowering.passes.products import Staging, select_products
-from tilewright.lowering.passes.remarks import Remark
-from tilewright.lowering.passes.roles import RolePlan, plan_roles
-from tilewright.semantic.effects import Order
-from tilewright.semantic.facts import Facts
+from tilewright.lowering.canonical.cleanup import drop_slack_bounds, merge_scalars, remove_dead, used_values
+from tilewright.lowering.canonical.fusion import Fusion, plan_fusion
+from tilewright.lowering.canonical.loops import delay_scalars, peel_masked_trips, unroll_loops
+from tilewright.lowering.canonical.maxima import scale_maxima_once
+from tilewright.lowering.canonical.shared_fallback import expand_detours
+from tilewright.lowering.interface import Wiring, check_bulk_copies, plan_interface
+from tilewright.lowering.memory.allocation import MemoryPlan, plan_memory
+from tilewright.lowering.memory.conversions import ListedConversion, check_trivial_conversions, list_conversions
+from tilewright.lowering.memory.exchanges import Exchanges
+from tilewright.lowering.remarks import Remark
+from tilewright.lowering.schedule.accumulators import accumulate_loops
+from tilewright.lowering.schedule.mma_selection import Staging, select_products
+from tilewright.lowering.schedule.overlap import hidden_work, overlap_products
+from tilewright.lowering.schedule.prefetch import prefetch_loops
+from tilewright.lowering.schedule.roles import RolePlan, plan_roles
+from tilewright.lowering.schedule.warp_specialization import pipeline_loops
+from tilewright.lowering.sync.barriers import insert_barriers
+from tilewright.lowering.sync.memory_order import tensor_orders
+from tilewright.lowering.sync.pending import track_pending
+from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.protocol import check_protocol
+from tilewright.semantic.analysis.ranges import Ranges
+from tilewright.semantic.analysis.specialization import Facts
 from tilewright.semantic.inference import infer_layouts
-from tilewright.semantic.ir import Op, Value
-from tilewright.semantic.knowledge import Knowledge
-from tilewright.semantic.pending import track_pending
-from tilewright.semantic.program import Program
-from tilewright.semantic.protocol import check_protocol
-from tilewright.semantic.ranges import Ranges
-from tilewright.semantic.verifier import verify
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.effects import Order
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.verifier import verify
 from tilewright.targets import Feature
 
 

@@ -12,23 +12,23 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.interrupts import import_whole
 from tilewright.lowering.abi import Interface
-from tilewright.runtime import driver, inventory
-from tilewright.runtime.arguments import Call, Header
-from tilewright.runtime.builds import Build, Instance, warn
-from tilewright.runtime.cuda_launch import CudaLaunch
-from tilewright.runtime.launchers import Launcher
-from tilewright.runtime.plans import Plan, make_plan, planning_names
+from tilewright.runtime.builds.build import Build, Instance, warn
+from tilewright.runtime.calls.arguments import Call, Header
+from tilewright.runtime.calls.launchers import Launcher
+from tilewright.runtime.calls.plans import Plan, make_plan, planning_names
+from tilewright.runtime.calls.shortcuts import MISS
+from tilewright.runtime.devices.cuda import driver, inventory
+from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.devices.cuda.streams import current_streams
+from tilewright.runtime.devices.simulation import run_simulated
 from tilewright.runtime.recent import Recent
 from tilewright.runtime.settings import CPU, Settings
-from tilewright.runtime.shortcuts import MISS
-from tilewright.runtime.simulation import run_simulated
-from tilewright.runtime.streams import current_streams
 from tilewright.runtime.tuning.candidates import checked_candidates
 from tilewright.runtime.tuning.reports import Tuning, spelled
 from tilewright.runtime.tuning.winners import Case, Winners
 from tilewright.semantic.checker import instantiate
-from tilewright.semantic.modules import KernelDefinition
-from tilewright.semantic.signature import Binding
+from tilewright.semantic.checker.modules import KernelDefinition
+from tilewright.semantic.checker.signature import Binding
 from tilewright.targets import Target
 
 _NOMINAL_SMS = 840
@@ -53,7 +53,7 @@ class Kernel(Launcher):
     @cached_property
     def _host(self) -> Any:
         """Imported on first use, since a program that keeps to the GPU never needs it."""
-        return import_whole("tilewright.runtime.host_launch").HostLauncher()
+        return import_whole("tilewright.runtime.devices.cpu.launch").HostLauncher()
 
     @property
     def definition(self) -> KernelDefinition:
@@ -123,7 +123,7 @@ class Kernel(Launcher):
 
         `backward(grad, result, *arguments)` returns a gradient, or None, for each tensor argument.
         """
-        make_op = import_whole("tilewright.runtime.torch_ops").make_op
+        make_op = import_whole("tilewright.runtime.frameworks.torch_ops").make_op
         return make_op(self, self._definition, (self._sources, self.settings), name, backward, statics)
 
     def _case(self, call: Call, device: driver.Device) -> Case:

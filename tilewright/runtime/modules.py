@@ -9,10 +9,10 @@ from typing import Any
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.source import Source
 from tilewright.lowering.pipeline import Options
-from tilewright.runtime.cache import digest_of
+from tilewright.runtime.builds.cache import digest_of
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.settings import Settings
-from tilewright.semantic import modules
+from tilewright.semantic.checker import modules
 
 
 class Module:

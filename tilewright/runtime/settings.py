@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import Error, LaunchError
 from tilewright.lowering.pipeline import Options
-from tilewright.runtime import driver, inventory
+from tilewright.runtime.devices.cuda import driver, inventory
 from tilewright.targets import DEFAULT_TARGET, TARGETS, Target
 
 CPU = "cpu"

@@ -7,10 +7,10 @@ from tilewright.lang.interrupts import import_whole
 if TYPE_CHECKING:
     from tilewright.simulator.agents import NUM_SMS
     from tilewright.simulator.launch import check_blocks, simulate
-    from tilewright.simulator.printing import format_message
+    from tilewright.simulator.ops.printing import format_message
 
 __all__ = ["NUM_SMS", "check_blocks", "format_message", "simulate"]
-_HOMES = {"NUM_SMS": "agents", "check_blocks": "launch", "format_message": "printing", "simulate": "launch"}
+_HOMES = {"NUM_SMS": "agents", "check_blocks": "launch", "format_message": "ops.printing", "simulate": "launch"}
 
 
 def __getattr__(name: str) -> object:

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 
 from tilewright.lang.errors import SimulationError
 from tilewright.lang.source import Span
-from tilewright.lowering.passes.cleanup import used_values
-from tilewright.semantic.ir import Op, Value
-from tilewright.semantic.ops import Alias, Loop, Role, TmemAlias
-from tilewright.semantic.program import Program
-from tilewright.simulator.clocks import Clock, Stamp, Timeline, joined
-from tilewright.simulator.schedules import AgentId, AtomicLog, Schedule, Triple
+from tilewright.lowering.canonical.cleanup import used_values
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.ops import Alias, Loop, Role, TmemAlias
+from tilewright.semantic.ir.program import Program
+from tilewright.simulator.checks.clocks import Clock, Stamp, Timeline, joined
+from tilewright.simulator.checks.schedules import AgentId, AtomicLog, Schedule, Triple
 
 NUM_SMS = 4
 """Small, so that persistent loops wrap, and a multiple of the usual cluster sizes."""

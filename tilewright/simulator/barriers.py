@@ -16,8 +16,8 @@ from typing import NamedTuple
 from tilewright.lang.diagnostics import Label, plural
 from tilewright.lang.errors import SimulationError
 from tilewright.simulator.agents import Agent, Block, Site
-from tilewright.simulator.clocks import Clock, Stamp, Timeline, covers, joined
-from tilewright.simulator.reports import block_name, fault, label, op_name
+from tilewright.simulator.checks.clocks import Clock, Stamp, Timeline, covers, joined
+from tilewright.simulator.checks.reports import block_name, fault, label, op_name
 
 
 class Signal(NamedTuple):

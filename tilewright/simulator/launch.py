@@ -13,26 +13,27 @@ import numpy as np
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import SimulationError
 from tilewright.layouts.shapes import show
-from tilewright.semantic import numerics, ops
-from tilewright.semantic.ir import Value
-from tilewright.semantic.numerics import Number
-from tilewright.semantic.ops.memory import root_buffer
-from tilewright.semantic.program import Program
-from tilewright.semantic.types import Tensor
-from tilewright.simulator import printing, products, reductions, tcgen05, tracing, transfers
+from tilewright.semantic.ir import numerics, ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.numerics import Number
+from tilewright.semantic.ir.ops.memory import root_buffer
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.types import Tensor
+from tilewright.simulator import tracing
 from tilewright.simulator.agents import Block, Cluster, Launch, Running
-from tilewright.simulator.asynchronous import barriers_of
-from tilewright.simulator.clocks import covers
-from tilewright.simulator.control import check_awaited
+from tilewright.simulator.checks.clocks import covers
+from tilewright.simulator.checks.reports import block_name, fault, label, untried_order, with_schedule
+from tilewright.simulator.checks.schedules import AtomicLog, Schedule, Triple
+from tilewright.simulator.checks.shadow import Shadow
+from tilewright.simulator.checks.slicing import slice_accesses
 from tilewright.simulator.memory import Memory, Storage
-from tilewright.simulator.reports import block_name, fault, label, untried_order, with_schedule
+from tilewright.simulator.ops import mma, printing, reductions, tcgen05, transfers
+from tilewright.simulator.ops.asynchronous import barriers_of
+from tilewright.simulator.ops.control import check_awaited
 from tilewright.simulator.scheduler import run_clusters
-from tilewright.simulator.schedules import AtomicLog, Schedule, Triple
-from tilewright.simulator.shadow import Shadow
-from tilewright.simulator.slicing import slice_accesses
 from tilewright.simulator.steps import Step, held, prepare_region, run
 
-_HANDLERS = printing, products, reductions, tcgen05, transfers
+_HANDLERS = printing, mma, reductions, tcgen05, transfers
 """Importing these registers their ops."""
 Arguments = Mapping[str, np.ndarray | Number]
 _DELAY_WORK = 2000

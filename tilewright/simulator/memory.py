@@ -11,13 +11,13 @@ import numpy as np
 
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS, LANE, TmemLayout, candidate_layouts
-from tilewright.semantic import ops
-from tilewright.semantic.ir import Value
-from tilewright.semantic.types import Type
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.types import Type
 from tilewright.simulator.agents import Block
-from tilewright.simulator.clocks import Clock
-from tilewright.simulator.shadow import Shadow
-from tilewright.simulator.staleness import OldValues
+from tilewright.simulator.checks.clocks import Clock
+from tilewright.simulator.checks.shadow import Shadow
+from tilewright.simulator.checks.staleness import OldValues
 
 
 @dataclass(eq=False)

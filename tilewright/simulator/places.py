@@ -11,14 +11,14 @@ import numpy as np
 
 from tilewright.lang.errors import SimulationError
 from tilewright.layouts.shapes import Shape, show
-from tilewright.semantic.ir import Op, Value
-from tilewright.semantic.views import View
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.views import View
 from tilewright.simulator.agents import Agent, Block, Site
-from tilewright.simulator.clocks import Stamp
+from tilewright.simulator.checks.clocks import Stamp
+from tilewright.simulator.checks.races import race
+from tilewright.simulator.checks.reports import fault, label, op_name
+from tilewright.simulator.checks.shadow import Access, Mode
 from tilewright.simulator.memory import Memory
-from tilewright.simulator.races import race
-from tilewright.simulator.reports import fault, label, op_name
-from tilewright.simulator.shadow import Access, Mode
 
 _ELEMENTS_PER_WORK = 2048
 """About as many as take the simulator the time that an access takes by itself."""

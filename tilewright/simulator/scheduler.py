@@ -8,9 +8,9 @@ from itertools import chain, islice
 
 from tilewright.lang.errors import SimulationError
 from tilewright.simulator.agents import Blocked, Delayed, Launch, Pause, Running, Spinning
-from tilewright.simulator.asynchronous import barriers_of
 from tilewright.simulator.barriers import Barrier, signal_labels
-from tilewright.simulator.reports import fault, label
+from tilewright.simulator.checks.reports import fault, label
+from tilewright.simulator.ops.asynchronous import barriers_of
 
 _PATIENCE = 1000
 """Trips of each spin while nobody does anything else. More than one, as its side effects may wake another role."""

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.semantic.ir import Op, Region, Value
+from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.simulator.agents import Agent, Running
 
 Step = Callable[[Agent], Running | None]

@@ -6,9 +6,9 @@ wait lasts until what it waits for has ended. So the picture shows what overlaps
 
 from __future__ import annotations
 
-from tilewright.semantic.ir import Op
+from tilewright.semantic.ir.core import Op
 from tilewright.simulator.agents import Agent, Block, Queue, Site
-from tilewright.simulator.reports import block_name, op_name
+from tilewright.simulator.checks.reports import block_name, op_name
 
 _LATENCY = 8.0
 

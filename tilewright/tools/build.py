@@ -10,8 +10,8 @@ import click
 
 from tilewright import api
 from tilewright.lang.files import write_file
-from tilewright.runtime.builds import Build
-from tilewright.runtime.host_builds import HostBuild
+from tilewright.runtime.builds.build import Build
+from tilewright.runtime.builds.cpu import HostBuild
 from tilewright.runtime.settings import CPU
 from tilewright.tools import options, shipping
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from tilewright.lang.diagnostics import plural
-from tilewright.runtime import cache as builds
+from tilewright.runtime.builds import cache as builds
 from tilewright.runtime.tuning import winners
 
 

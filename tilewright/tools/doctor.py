@@ -19,8 +19,9 @@ import click
 from tilewright import __version__, api
 from tilewright.lang.diagnostics import plural
 from tilewright.lang.errors import Error
-from tilewright.lowering import assembler
-from tilewright.runtime import cache, driver
+from tilewright.lowering.backends.nvidia import assembler
+from tilewright.runtime.builds import cache
+from tilewright.runtime.devices.cuda import driver
 from tilewright.targets import DEFAULT_TARGET, LEAST_CUDA, LEAST_DRIVER, TARGETS, Version, dotted
 from tilewright.tools import options
 

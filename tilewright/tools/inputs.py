@@ -14,15 +14,15 @@ import numpy as np
 from tilewright import simulator
 from tilewright.lang.errors import Error, LaunchError
 from tilewright.layouts.shapes import Shape, show
-from tilewright.runtime import driver
-from tilewright.runtime.evaluation import Typed, evaluate
+from tilewright.runtime.calls.evaluation import Typed, evaluate
+from tilewright.runtime.calls.scalars import checked_scalar
+from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.kernels import Kernel
-from tilewright.runtime.scalars import checked_scalar
-from tilewright.semantic import numerics
-from tilewright.semantic.dtypes import BOOL, F64, I64, DType
-from tilewright.semantic.host import NUM_SMS
-from tilewright.semantic.program import Parameter
-from tilewright.semantic.types import Tensor
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.dtypes import BOOL, F64, I64, DType
+from tilewright.semantic.ir.program import Parameter
+from tilewright.semantic.ir.size_expressions import NUM_SMS
+from tilewright.semantic.ir.types import Tensor
 from tilewright.tools import npy, options
 from tilewright.tools.samples import sample_binding
 

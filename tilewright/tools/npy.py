@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.lang.errors import LaunchError
-from tilewright.semantic.dtypes import BF16, F8E4M3, F8E5M2, F32, FROM_NUMPY, DType
+from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F32, FROM_NUMPY, DType
 
 UNNAMED = (BF16, F8E4M3, F8E5M2)
 

@@ -13,7 +13,7 @@ from tilewright import api
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import CompileError
-from tilewright.runtime import driver
+from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
 from tilewright.runtime.settings import CPU, TARGET_NAMES

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from tilewright.lang.errors import LaunchError
-from tilewright.runtime.driver import Device
-from tilewright.semantic import ops
-from tilewright.semantic.program import Program
+from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.program import Program
 
 _TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
 """Of one SM in a cycle, for dense 16-bit inputs. For other capabilities it differs from card to card."""

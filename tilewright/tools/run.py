@@ -14,10 +14,10 @@ from tilewright import api
 from tilewright.lang.errors import LaunchError
 from tilewright.lang.files import write_file, write_files
 from tilewright.layouts.shapes import show
-from tilewright.runtime import driver
-from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
-from tilewright.semantic.dtypes import FROM_NUMPY
+from tilewright.semantic.ir.dtypes import FROM_NUMPY
 from tilewright.tools import npy, options
 from tilewright.tools.inputs import Inputs, gather
 

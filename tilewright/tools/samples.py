@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, Error
-from tilewright.runtime.evaluation import evaluate, names_in
+from tilewright.runtime.calls.evaluation import evaluate, names_in
 from tilewright.runtime.kernels import Kernel
-from tilewright.semantic.dtypes import I64
-from tilewright.semantic.signature import SAMPLE_EXTENT, Binding
+from tilewright.semantic.checker.signature import SAMPLE_EXTENT, Binding
+from tilewright.semantic.ir.dtypes import I64
 
 _SMALL = {1: 1024, 2: 256, 3: 32}
 """By the highest rank in the signature, so that the simulator is done in moments."""

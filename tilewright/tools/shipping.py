@@ -14,13 +14,13 @@ from tilewright import api
 from tilewright.lang.diagnostics import plural
 from tilewright.lang.errors import Error
 from tilewright.lang.files import write_file, write_files
-from tilewright.runtime.builds import Build
-from tilewright.runtime.bundles import SUFFIX, archive
-from tilewright.runtime.bundles.configs import read_config
-from tilewright.runtime.bundles.writing import build_family
-from tilewright.runtime.export.header import SIGNATURE, header_text
-from tilewright.runtime.export.source import source_text
-from tilewright.runtime.export.spelling import is_free_name
+from tilewright.runtime.aot.bundles import SUFFIX, archive
+from tilewright.runtime.aot.bundles.configs import read_config
+from tilewright.runtime.aot.bundles.writing import build_family
+from tilewright.runtime.aot.export.header import SIGNATURE, header_text
+from tilewright.runtime.aot.export.source import source_text
+from tilewright.runtime.aot.export.spelling import is_free_name
+from tilewright.runtime.builds.build import Build
 from tilewright.runtime.modules import Module
 from tilewright.tools import options
 

@@ -20,11 +20,11 @@ from tilewright.library.attentions.dispatch import (
 from tilewright.library.attentions.forward import known_of, schedule_of
 from tilewright.library.attentions.problems import Operands, Problem
 from tilewright.library.attentions.steps import Step, Values, allocator
-from tilewright.library.copies import copier
-from tilewright.library.counters import counters_beside
-from tilewright.library.launches import given, memory_of
-from tilewright.library.operands import Array, dense
-from tilewright.semantic.dtypes import F32, I32
+from tilewright.library.common.copies import copier
+from tilewright.library.common.counters import counters_beside
+from tilewright.library.common.launches import given, memory_of
+from tilewright.library.common.operands import Array, dense
+from tilewright.semantic.ir.dtypes import F32, I32
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _LINE = 32
@@ -58,9 +58,9 @@ def prepare_backward(problem: Problem, operands: Operands, wanted: Collection[st
     else:
         steps = [*_statistics(problem, known), _for_keys(problem, choice, known), _for_queries(problem, choice, known)]
     if "bias" in names:
-        steps.append(Step("attention_gradients.for_bias", problem.statics, known, simulated=specialized))
+        steps.append(Step("gradients.for_bias", problem.statics, known, simulated=specialized))
     if "sinks" in names:
-        steps.append(Step("attention_gradients.for_sinks", {}, known))
+        steps.append(Step("gradients.for_sinks", {}, known))
 
     def run(values: Values) -> Values:
         values = values | {name: make() for name, make in makers.items()}
@@ -93,20 +93,20 @@ def _statistics(problem: Problem, known: Values, simulated: bool = False) -> lis
         "noise": 2.0**-17 if mixed and problem.q.memory.device is None else 0.0,
     }
     return [
-        Step("attention_statistics.prepare", {"FOLDED": problem.folded}, known),
-        Step("attention_statistics.renormalize", rules | {"BM": SLAB}, known | scalars, simulated),
+        Step("statistics.prepare", {"FOLDED": problem.folded}, known),
+        Step("statistics.renormalize", rules | {"BM": SLAB}, known | scalars, simulated),
     ]
 
 
 def _for_keys(problem: Problem, choice: PlainBackward, known: Values) -> Step:
     statics = problem.statics | {"BN": choice.own, "BM": choice.step, "WARPS": choice.warps}
-    return Step("attention_gradients.for_keys", statics, known | {"tiles": problem.tiles(problem.k, choice.own)})
+    return Step("gradients.for_keys", statics, known | {"tiles": problem.tiles(problem.k, choice.own)})
 
 
 def _for_queries(problem: Problem, choice: PlainBackward, known: Values, simulated: bool = False) -> Step:
     statics = problem.statics | {"BM": choice.own, "BN": choice.step, "WARPS": choice.warps}
     tiles = problem.tiles(problem.q, choice.own)
-    return Step("attention_gradients.for_queries", statics, known | {"tiles": tiles}, simulated)
+    return Step("gradients.for_queries", statics, known | {"tiles": tiles}, simulated)
 
 
 def _hopper(
@@ -119,7 +119,7 @@ def _hopper(
     section = max((choice.section_megabytes << 20) // head_bytes, 1)
     known = known | schedule_of(problem, kv_heads, problem.tiles(problem.k, BACKWARD_KEYS), section)
     makers["counter"] = counters_beside(q)
-    kernel, statics = "attention_hopper_gradients.backward", {"BM": choice.queries, "STAGES": choice.stages}
+    kernel, statics = "hopper_gradients.backward", {"BM": choice.queries, "STAGES": choice.stages}
     if problem.options.deterministic:
         steps = [*_statistics(problem, known, simulated=True), Step(kernel, problem.statics | statics, known)]
         return [*steps, _for_queries(problem, plain_backward(problem), known, simulated=True)]
@@ -130,5 +130,5 @@ def _hopper(
     return [
         *_statistics(problem, known | {"sums": flat}, simulated=True),
         Step(kernel, problem.statics | statics, known | {"sums": parts}),
-        Step("attention_hopper_gradients.convert", sizes, known | {"sums": parts}),
+        Step("hopper_gradients.convert", sizes, known | {"sums": parts}),
     ]

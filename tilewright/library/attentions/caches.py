@@ -20,9 +20,9 @@ from tilewright.library.attentions.problems import (
     tile_count,
 )
 from tilewright.library.attentions.steps import Step, Values, allocator, by_kernel_names
-from tilewright.library.launches import Prepared, memory_of
-from tilewright.library.operands import Array, dense
-from tilewright.semantic.dtypes import F32
+from tilewright.library.common.launches import Prepared, memory_of
+from tilewright.library.common.operands import Array, dense
+from tilewright.semantic.ir.dtypes import F32
 
 _NAMES = ("k", "v", "k_pages", "v_pages", *PAGING, "starts", "q", "cos", "sin", "k_scale", "v_scale")
 _ROWS = 4
@@ -93,7 +93,7 @@ def _prepare(*arguments: Any) -> Callable[[Values], Array | None]:
         q.expect((k.dtype,), (batch, q.shape[1], length, size))
         known |= {"turned_q": dense(q.dtype, *q.shape), "heads": heads + q.shape[1]}
         new_q = allocator(q, q.dtype, q.shape, bool(starts))
-    step = Step("attention_cache.append", {"INTERLEAVED": interleaved, "ROWS": _ROWS}, known)
+    step = Step("cache.append", {"INTERLEAVED": interleaved, "ROWS": _ROWS}, known)
 
     def run(values: Values) -> Array | None:
         step(values | {"turned_q": (turned := new_q() if new_q else None)})

@@ -20,7 +20,7 @@ class Turns(IntEnum):
 
 @dataclass(frozen=True)
 class Hopper:
-    """`attention_hopper.forward`."""
+    """`hopper.forward`."""
 
     consumers: int = 2
     keys: int = 128
@@ -35,7 +35,7 @@ class Hopper:
 
 @dataclass(frozen=True)
 class Plain:
-    """`attention_plain.forward`."""
+    """`plain.forward`."""
 
     queries: int = 128
     keys: int = 64
@@ -44,7 +44,7 @@ class Plain:
 
 @dataclass(frozen=True)
 class Decode:
-    """`attention_plain.decode`, and with several `splits` of the keys, `attention_plain.combine`."""
+    """`plain.decode`, and with several `splits` of the keys, `plain.combine`."""
 
     splits: int = 1
     rows: int = 16
@@ -55,7 +55,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class HopperBackward:
-    """`attention_hopper_gradients.backward`."""
+    """`hopper_gradients.backward`."""
 
     queries: int = 64
     stages: int = 2
@@ -64,7 +64,7 @@ class HopperBackward:
 
 @dataclass(frozen=True)
 class PlainBackward:
-    """`attention_gradients.for_keys` and `for_queries`. A block has `own` keys or queries, and steps over the rest."""
+    """`gradients.for_keys` and `for_queries`. A block has `own` keys or queries, and steps over the rest."""
 
     own: int = 128
     step: int = 32

@@ -18,8 +18,8 @@ from tilewright.library.attentions.choices import (
 )
 from tilewright.library.attentions.keywords import SCALES
 from tilewright.library.attentions.problems import FP8, Problem
-from tilewright.runtime.arrays import Memory
-from tilewright.runtime.tensor_maps import ALIGNMENT_BYTES
+from tilewright.runtime.devices.cuda.tensor_maps import ALIGNMENT_BYTES
+from tilewright.runtime.frameworks.arrays import Memory
 from tilewright.targets import Feature
 
 _LEAST_SHARE = 256

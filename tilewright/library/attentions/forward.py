@@ -9,9 +9,9 @@ from tilewright.library.attentions.choices import SLAB, Decode, Hopper, Plain
 from tilewright.library.attentions.dispatch import choose_forward
 from tilewright.library.attentions.problems import Problem
 from tilewright.library.attentions.steps import Step, Values, allocator
-from tilewright.library.counters import counters_beside
-from tilewright.library.operands import Array, dense
-from tilewright.semantic.dtypes import F32, I32
+from tilewright.library.common.counters import counters_beside
+from tilewright.library.common.operands import Array, dense
+from tilewright.semantic.ir.dtypes import F32, I32
 
 
 def known_of(problem: Problem) -> Values:
@@ -36,7 +36,7 @@ def prepare_forward(problem: Problem) -> Callable[[Values], tuple[Array, Array |
         launch = _hopper(problem, choice, statics, known)
     elif isinstance(choice, Plain):
         statics |= {"BM": choice.queries, "BN": choice.keys, "WARPS": choice.warps}
-        launch = Step("attention_plain.forward", statics, known | {"tiles": problem.tiles(problem.q, choice.queries)})
+        launch = Step("plain.forward", statics, known | {"tiles": problem.tiles(problem.q, choice.queries)})
     else:
         launch = _decode(problem, choice, statics, known)
     new_o = allocator(problem.q, problem.result, shape, problem.packed)
@@ -59,7 +59,7 @@ def _hopper(problem: Problem, choice: Hopper, statics: Values, known: Values) ->
     tiling = {"CONSUMERS": choice.consumers, "BN": choice.keys, "STAGES": choice.stages, "Q_STAGES": choice.q_stages}
     switches = {"HOLDS_Q": choice.holds_q, "STAGED": choice.staged, "TURNS": int(choice.turns)}
     switches["SMALL_SCALE"] = problem.folded and problem.scalars["scale"] < 1 / 4
-    step = Step("attention_hopper.forward", statics | tiling | switches, known | schedule)
+    step = Step("hopper.forward", statics | tiling | switches, known | schedule)
     counters = counters_beside(problem.q)
     return lambda values: step(values | {"counter": counters()})
 
@@ -69,15 +69,15 @@ def _decode(problem: Problem, choice: Decode, statics: Values, known: Values) ->
     shape, wants_lse = (choice.splits, *known["o"].shape), problem.options.return_lse
     if choice.splits == 1:
         whole = {"o": dense(problem.result, *shape), "lse": dense(F32, *shape[:-1]) if wants_lse else None}
-        return Step("attention_plain.decode", statics, known | whole)
+        return Step("plain.decode", statics, known | whole)
     shares = {"o": dense(F32, *shape), "lse": None, "halves": dense(F32, 2, *shape[:-1])}
-    decode = Step("attention_plain.decode", statics, known | shares)
+    decode = Step("plain.decode", statics, known | shares)
     rows, size = prod(shape[1:-1]), shape[-1]
     flat = {"parts": dense(F32, choice.splits, rows, size), "halves": dense(F32, 2, choice.splits, rows)}
     flat |= {"o": dense(problem.result, rows, size)} | ({"lse": dense(F32, rows)} if wants_lse else {})
     # Its time is the latency of its loads, so it takes as many shares at once as it can.
     chunk = next((size for size in (8, 16, 32) if size >= choice.splits), 64)
-    combine = Step("attention_plain.combine", {"CHUNK": chunk}, flat)
+    combine = Step("plain.combine", {"CHUNK": chunk}, flat)
     new_parts, new_halves = problem.q.allocator(F32, shape), problem.q.allocator(F32, (2, *shape[:-1]))
 
     def launch(values: Values) -> None:

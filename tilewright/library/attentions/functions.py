@@ -15,9 +15,9 @@ from tilewright.library.attentions.keywords import ARRAYS, Keywords, Options, so
 from tilewright.library.attentions.pages import check_pages
 from tilewright.library.attentions.problems import Problem, problem_of
 from tilewright.library.attentions.steps import Values, by_kernel_names
-from tilewright.library.autograd import wants_gradients
-from tilewright.library.launches import Prepared
-from tilewright.library.operands import Array, Operand
+from tilewright.library.common.autograd import wants_gradients
+from tilewright.library.common.launches import Prepared
+from tilewright.library.common.operands import Array, Operand
 
 _RESULTS = ("o", "lse", "do", "dlse")
 

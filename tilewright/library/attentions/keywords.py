@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import LaunchError
 from tilewright.library.attentions.choices import Backward, Forward
-from tilewright.library.operands import Array
+from tilewright.library.common.operands import Array
 
 
 class Keywords(TypedDict, total=False):

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from tilewright.lang.errors import LaunchError
 from tilewright.library.attentions.keywords import PAGING
-from tilewright.library.operands import Array, Operand
+from tilewright.library.common.operands import Array, Operand
 
 
 def check_pages(arrays: Mapping[str, Array | None], pool: str) -> None:

@@ -10,10 +10,10 @@ from numbers import Integral, Real
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
 from tilewright.library.attentions.keywords import PAGING, SCALES, Options
-from tilewright.library.launches import given
-from tilewright.library.operands import Operand, dtype_named, viewed
-from tilewright.runtime.arrays import Memory
-from tilewright.semantic.dtypes import BF16, DTYPES, F16, F32, I32, DType
+from tilewright.library.common.launches import given
+from tilewright.library.common.operands import Operand, dtype_named, viewed
+from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.semantic.ir.dtypes import BF16, DTYPES, F16, F32, I32, DType
 
 Operands = Mapping[str, Operand | None]
 HALVES = (F16, BF16)

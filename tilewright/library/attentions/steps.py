@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from tilewright.layouts.shapes import Shape
-from tilewright.library.launches import SCALAR, Launch, kernels
-from tilewright.library.operands import Array, Operand
-from tilewright.runtime.arrays import Memory
-from tilewright.semantic.dtypes import DType
+from tilewright.library.common.launches import SCALAR, Launch, kernels
+from tilewright.library.common.operands import Array, Operand
+from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.semantic.ir.dtypes import DType
 
 Values = dict[str, Any]
 
@@ -25,10 +25,10 @@ class Step:
     def __init__(
         self, kernel: str, statics: Mapping[str, object], known: Mapping[str, object], simulated: bool = False
     ) -> None:
-        file, name = kernel.split(".")
+        file, name = f"attentions.{kernel}".rsplit(".", 1)
         self._defaults = {each: known.get(each) for each in kernels(file)[name].header.positional}
         arguments = {each: x if x is None or isinstance(x, Memory) else SCALAR for each, x in self._defaults.items()}
-        self._launch = Launch(kernel, statics, simulated, **arguments)
+        self._launch = Launch(f"{file}.{name}", statics, simulated, **arguments)
 
     def __call__(self, values: Mapping[str, Any]) -> None:
         self._launch(*[None if x is None else values.get(name, x) for name, x in self._defaults.items()])

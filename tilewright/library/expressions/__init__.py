@@ -23,18 +23,18 @@ from tilewright.library.expressions.checking import check
 from tilewright.library.expressions.terms import Terms
 from tilewright.library.expressions.writing import KERNEL, write_kernel
 from tilewright.lowering.pipeline import Options
-from tilewright.runtime.arrays import Memory
+from tilewright.runtime.calls.scalars import checked_scalar, kind_of
+from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.libraries import FINGERPRINTS, is_foreign, library_of, with_borrowed
 from tilewright.runtime.kernels import Kernel
-from tilewright.runtime.libraries import FINGERPRINTS, is_foreign, library_of, with_borrowed
 from tilewright.runtime.modules import Module
 from tilewright.runtime.recent import Memo, Recent
-from tilewright.runtime.scalars import checked_scalar, kind_of
 from tilewright.runtime.settings import Settings
 from tilewright.semantic.checker.builtins import GLOBALS
+from tilewright.semantic.checker.modules import load_module
 from tilewright.semantic.checker.values import Namespace
-from tilewright.semantic.dtypes import BOOL, F32, F64, FROM_NUMPY, I64, DType
-from tilewright.semantic.ir import Value
-from tilewright.semantic.modules import load_module
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BOOL, F32, F64, FROM_NUMPY, I64, DType
 
 _NAME = "<expression>"
 _STANDARD = """

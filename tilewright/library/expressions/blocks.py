@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.layouts.shapes import next_power_of_two
-from tilewright.library.blocking import LEAST_WARPS, PER_THREAD, WIDEST_PER_THREAD, Blocking, extent_for
+from tilewright.library.common.blocking import LEAST_WARPS, PER_THREAD, WIDEST_PER_THREAD, Blocking, extent_for
 from tilewright.library.expressions.terms import Argument, Terms
-from tilewright.runtime.arrays import Memory
+from tilewright.runtime.frameworks.arrays import Memory
 
 _GPU_BLOCK_BYTES = 4096
 """Two accesses of 16 bytes for each thread of four warps."""

@@ -13,9 +13,9 @@ from tilewright.semantic.checker.conversions import materialize
 from tilewright.semantic.checker.interpreter import Interpreter
 from tilewright.semantic.checker.names import Resolver
 from tilewright.semantic.checker.values import Namespace, describe, is_numeric
-from tilewright.semantic.dtypes import DType
-from tilewright.semantic.ir import Value
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.types import Tile
 from tilewright.targets import DEFAULT_TARGET
 
 _Made = TypeVar("_Made")

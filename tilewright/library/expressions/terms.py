@@ -14,11 +14,11 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, error
 from tilewright.layouts.shapes import inverse_order
 from tilewright.library.expressions.checking import real
-from tilewright.semantic import ops
-from tilewright.semantic.dtypes import BOOL, I32, DType
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Op, Value
-from tilewright.semantic.numerics import Number
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.dtypes import BOOL, I32, DType
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.numerics import Number
 
 Axes = tuple[int | None, ...]
 """The axis that each dimension of a value runs along, or None where its extent is 1."""

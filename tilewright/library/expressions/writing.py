@@ -14,11 +14,11 @@ from itertools import count
 from tilewright.layouts.shapes import Shape, show
 from tilewright.library.expressions.blocks import Blocks
 from tilewright.library.expressions.terms import Argument, Constant, Counter, Mapped, Part, Reduced, Term, Terms
-from tilewright.semantic import ops
-from tilewright.semantic.dtypes import DType
-from tilewright.semantic.formulas import CONVERSIONS, Formula
-from tilewright.semantic.numerics import Number
-from tilewright.semantic.printing.text import Text, call, group, operator_form
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.formulas import CONVERSIONS, Formula
+from tilewright.semantic.ir.numerics import Number
+from tilewright.semantic.ir.printer.text import Text, call, group, operator_form
 
 KERNEL = "expr"
 

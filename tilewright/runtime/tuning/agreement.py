@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tilewright.semantic.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, F64, FROM_NUMPY, UNSIGNED_OF_BYTES, DType
+from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, F64, FROM_NUMPY, UNSIGNED_OF_BYTES, DType
 
 _TOLERANCES = {F64: 2**-30, F32: 2**-12, F16: 2**-8, BF16: 2**-5, F8E4M3: 2**-3, F8E5M2: 2**-2}
 _CHUNK_ELEMENTS = 1 << 20

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Mapping
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.specs import Spec
-from tilewright.runtime.arguments import Call, static_value
-from tilewright.runtime.scalars import kind_of
+from tilewright.runtime.calls.arguments import Call, static_value
+from tilewright.runtime.calls.scalars import kind_of
 from tilewright.semantic.checker.definitions import Candidate, KernelDefinition
-from tilewright.semantic.dtypes import DType
+from tilewright.semantic.ir.dtypes import DType
 
 _EXAMPLE = '`candidates=[{"BLOCK": 512}, {"BLOCK": 1024}]`'
 

@@ -11,16 +11,16 @@ from functools import partial
 import numpy as np
 
 from tilewright.lang.errors import CompileError, LaunchError
-from tilewright.runtime.arguments import Call, Header
-from tilewright.runtime.cuda_launch import CudaLaunch
-from tilewright.runtime.driver import Device
-from tilewright.runtime.plans import Plan
-from tilewright.runtime.streams import current_streams
-from tilewright.runtime.timing import FLUSH_BYTES, device_seconds
+from tilewright.runtime.calls.arguments import Call, Header
+from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.devices.cuda.streams import current_streams
 from tilewright.runtime.tuning.agreement import difference
 from tilewright.runtime.tuning.progress import progress
 from tilewright.runtime.tuning.reports import spelled
 from tilewright.runtime.tuning.scratch import Scratch
+from tilewright.runtime.tuning.timing import FLUSH_BYTES, device_seconds
 from tilewright.runtime.tuning.workers import compile_ahead
 from tilewright.semantic.checker.definitions import Candidate
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilewright.runtime.timing import duration
+from tilewright.runtime.tuning.timing import duration
 from tilewright.semantic.checker.definitions import Candidate
 
 

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.arguments import Call
-from tilewright.runtime.arrays import DeviceLibrary, Memory
-from tilewright.runtime.driver import Device
-from tilewright.runtime.plans import Plan
-from tilewright.semantic.dtypes import U8
+from tilewright.runtime.calls.arguments import Call
+from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.frameworks.arrays import DeviceLibrary, Memory
+from tilewright.semantic.ir.dtypes import U8
 
 _ALIGNMENT_BYTES = 256
 

@@ -16,9 +16,9 @@ from pathlib import Path
 
 import platformdirs
 
-from tilewright.runtime import cache
-from tilewright.runtime.arrays import Memory
-from tilewright.runtime.builds import warn
+from tilewright.runtime.builds import cache
+from tilewright.runtime.builds.build import warn
+from tilewright.runtime.frameworks.arrays import Memory
 from tilewright.semantic.checker.definitions import Binding, Candidate
 
 VERSION = 1

@@ -19,9 +19,9 @@ from queue import SimpleQueue
 
 from tilewright.lang.errors import Error
 from tilewright.lowering.pipeline import Options
-from tilewright.runtime.builds import Build, Instance
-from tilewright.semantic.facts import Facts
-from tilewright.semantic.program import Program
+from tilewright.runtime.builds.build import Build, Instance
+from tilewright.semantic.analysis.specialization import Facts
+from tilewright.semantic.ir.program import Program
 
 _MOST_WORKERS = 16
 _FEWEST_BUILDS = 3

@@ -42,9 +42,9 @@ from tilewright.semantic.checker.values import (
     shape_of,
     spell,
 )
-from tilewright.semantic.dtypes import DType
-from tilewright.semantic.ir import Value
-from tilewright.semantic.types import Tensor
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.types import Tensor
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from tilewright.semantic.checker.values import (
     is_tile,
     spell,
 )
-from tilewright.semantic.dtypes import I64, DType
-from tilewright.semantic.ir import Value
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import I64, DType
 
 At = syntax.Node | None
 

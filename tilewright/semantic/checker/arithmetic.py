@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from tilewright.lang import syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError
-from tilewright.semantic import numerics
 from tilewright.semantic.checker import folding
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, common_dtype, from_array, is_untyped, number_of, numeric
@@ -25,10 +24,11 @@ from tilewright.semantic.checker.values import (
     is_tile,
     shape_of,
 )
-from tilewright.semantic.dtypes import BOOL, F32, I64, DType
-from tilewright.semantic.formulas import COMPARISONS, Formula, Takes
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Broadcast, Elementwise
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BOOL, F32, I64, DType
+from tilewright.semantic.ir.formulas import COMPARISONS, Formula, Takes
+from tilewright.semantic.ir.ops import Broadcast, Elementwise
 
 Nodes = Sequence[syntax.Node | None]
 _SHIFTS = (Formula.SHIFT_LEFT, Formula.SHIFT_RIGHT)

@@ -31,8 +31,8 @@ from tilewright.semantic.checker.values import (
     is_tile,
     shape_of,
 )
-from tilewright.semantic.dtypes import DType, Kind
-from tilewright.semantic.formulas import Formula
+from tilewright.semantic.ir.dtypes import DType, Kind
+from tilewright.semantic.ir.formulas import Formula
 
 _Attributes = dict[str, Callable[[], object]]
 _ELSEWHERE = {"astype": "write `.to(dtype)`", "layout": "a layout is inferred after checking: name it with a `const`"}

@@ -31,11 +31,11 @@ from tilewright.semantic.checker.values import (
     is_literal,
     is_numeric,
 )
-from tilewright.semantic.dtypes import BOOL
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Region, Value
-from tilewright.semantic.ops import If
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.dtypes import BOOL
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops import If
+from tilewright.semantic.ir.types import Tile
 
 _MOST_SPECULATED_OPS = 24
 _SIDES = ("on one path", "on the other")

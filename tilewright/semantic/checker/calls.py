@@ -33,7 +33,7 @@ from tilewright.semantic.checker.values import (
     describe,
     is_literal,
 )
-from tilewright.semantic.dtypes import F32, I64, DType
+from tilewright.semantic.ir.dtypes import F32, I64, DType
 
 
 @dataclass(frozen=True)

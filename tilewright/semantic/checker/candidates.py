@@ -16,8 +16,8 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.definitions import Candidate, Signature, Static
+from tilewright.semantic.checker.signature import fits_kind
 from tilewright.semantic.checker.values import Typed, describe, spell
-from tilewright.semantic.signature import fits_kind
 
 _MOST_CANDIDATES = 1024
 

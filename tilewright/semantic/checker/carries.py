@@ -35,10 +35,10 @@ from tilewright.semantic.checker.values import (
     is_numeric,
     type_of,
 )
-from tilewright.semantic.dtypes import I64
-from tilewright.semantic.ir import Region, Value
-from tilewright.semantic.ops import Loop
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.ops import Loop
+from tilewright.semantic.ir.types import Tile
 
 _MOST_RETYPINGS = 4
 

@@ -17,9 +17,9 @@ from tilewright.lang.source import Span
 from tilewright.layouts.registers import LANES
 from tilewright.layouts.shapes import LARGEST_REPEAT, Shape, is_extent, show
 from tilewright.semantic.checker.values import NOTHING, Namespace, Unusable, spell
-from tilewright.semantic.host import Expression
-from tilewright.semantic.ir import Op, Region, Value
-from tilewright.semantic.program import Requirement
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.program import Requirement
+from tilewright.semantic.ir.size_expressions import Expression
 from tilewright.targets import Feature, Target, targets_with
 
 _Op = TypeVar("_Op", bound=Op)

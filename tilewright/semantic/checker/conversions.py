@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.lang.codes import Code
-from tilewright.semantic import numerics
 from tilewright.semantic.checker.context import Context, as_operand
 from tilewright.semantic.checker.values import (
     Numeric,
@@ -17,12 +16,13 @@ from tilewright.semantic.checker.values import (
     is_numeric,
     spell,
 )
-from tilewright.semantic.dtypes import BF16, BOOL, F16, F32, F64, I64, DType
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Value
-from tilewright.semantic.numerics import Array, Number
-from tilewright.semantic.ops import Constant, Elementwise
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, DType
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.numerics import Array, Number
+from tilewright.semantic.ir.ops import Constant, Elementwise
+from tilewright.semantic.ir.types import Tile
 
 
 def numeric(cx: Context, value: object, parameter: str | None = None) -> Numeric:

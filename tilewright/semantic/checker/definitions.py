@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tilewright.lang import syntax
 from tilewright.lang.source import Span
 from tilewright.semantic.checker.values import Function, Kind, Namespace, spell
-from tilewright.semantic.dtypes import DType
+from tilewright.semantic.ir.dtypes import DType
 
 
 @dataclass(frozen=True)

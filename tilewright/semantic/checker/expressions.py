@@ -33,8 +33,8 @@ from tilewright.semantic.checker.values import (
     is_tile,
     spell,
 )
-from tilewright.semantic.dtypes import BOOL, DType
-from tilewright.semantic.ir import Value
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BOOL, DType
 
 _LARGEST_EXTENT = 1 << 62
 

@@ -9,11 +9,11 @@ from tilewright.lang import limits
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError
 from tilewright.layouts.shapes import next_power_of_two
-from tilewright.semantic import numerics
 from tilewright.semantic.checker.context import Context
-from tilewright.semantic.dtypes import F64
-from tilewright.semantic.formulas import COMPARISONS, Formula
-from tilewright.semantic.numerics import ON_UNBOUNDED_INTEGERS, Number
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.dtypes import F64
+from tilewright.semantic.ir.formulas import COMPARISONS, Formula
+from tilewright.semantic.ir.numerics import ON_UNBOUNDED_INTEGERS, Number
 
 _ON_INTS: dict[Formula, Callable[..., Number]] = {
     **ON_UNBOUNDED_INTEGERS,

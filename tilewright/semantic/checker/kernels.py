@@ -16,13 +16,13 @@ from tilewright.semantic.checker.interpreter import Interpreter
 from tilewright.semantic.checker.launches import for_host
 from tilewright.semantic.checker.pruning import prune
 from tilewright.semantic.checker.values import POISON, Kind, Place, Typed, Unusable, is_numeric, is_tile
-from tilewright.semantic.dtypes import F32, I64
-from tilewright.semantic.effects import Access, effects_of
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Position, Quantity
-from tilewright.semantic.program import Parameter, Program
-from tilewright.semantic.types import DYNAMIC, Tensor, Tile
-from tilewright.semantic.verifier import verify
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import F32, I64
+from tilewright.semantic.ir.effects import Access, effects_of
+from tilewright.semantic.ir.ops import Position, Quantity
+from tilewright.semantic.ir.program import Parameter, Program
+from tilewright.semantic.ir.types import DYNAMIC, Tensor, Tile
+from tilewright.semantic.ir.verifier import verify
 from tilewright.targets import Target
 
 

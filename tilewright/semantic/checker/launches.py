@@ -13,10 +13,10 @@ from tilewright.semantic.checker.context import Context, Launch
 from tilewright.semantic.checker.conversions import number_of
 from tilewright.semantic.checker.roles import warp_count
 from tilewright.semantic.checker.values import Numeric, spell
-from tilewright.semantic.host import Expression, expression_of
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Assume
-from tilewright.semantic.program import Requirement
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.ops import Assume
+from tilewright.semantic.ir.program import Requirement
+from tilewright.semantic.ir.size_expressions import Expression, expression_of
 from tilewright.targets import BLOCKS_PER_CLUSTER, Feature
 
 LAUNCH_SETTINGS = ("grid", "warps", "cluster", "resident")

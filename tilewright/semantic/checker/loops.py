@@ -13,8 +13,8 @@ from tilewright.semantic.checker.branches import guard
 from tilewright.semantic.checker.carries import check_loop, close_trip
 from tilewright.semantic.checker.context import BROKE, FLAGS, RETURNED, STOPPED, Context, NotConstant, Poisoned
 from tilewright.semantic.checker.values import Place, Range, describe, is_tile, spell
-from tilewright.semantic.ir import Region, Value
-from tilewright.semantic.ops import Loop
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.ops import Loop
 
 _MOST_TRIAL_STEPS = 50_000
 

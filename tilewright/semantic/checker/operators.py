@@ -25,9 +25,9 @@ from tilewright.semantic.checker.values import (
     is_numeric,
     is_tile,
 )
-from tilewright.semantic.dtypes import DTYPES, DType
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Value
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import DTYPES, DType
+from tilewright.semantic.ir.formulas import Formula
 
 _FORMULAS = {formula.spelling: formula for formula in Formula if not formula.spelling[0].isalpha()}
 _ANY_INTEGER = tuple(dtype for dtype in DTYPES.values() if dtype.is_integer)

@@ -21,11 +21,11 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, materialize
 from tilewright.semantic.checker.tiles import Subscript
 from tilewright.semantic.checker.values import Along, Integer, Place, describe, is_tile
-from tilewright.semantic.dtypes import I64
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Value
-from tilewright.semantic.types import Tensor
-from tilewright.semantic.views import Index, View
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.types import Tensor
+from tilewright.semantic.ir.views import Index, View
 
 _LARGEST_WINDOW = 1 << 40
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
-from tilewright.semantic.ir import Op, Region, Value
-from tilewright.semantic.ops import Constant, If, Loop, Specialize
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.ops import Constant, If, Loop, Specialize
 
 _T = TypeVar("_T")
 

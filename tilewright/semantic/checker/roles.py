@@ -13,8 +13,8 @@ from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.arguments import static_int
 from tilewright.semantic.checker.context import Context, InRole
 from tilewright.semantic.checker.values import POISON, Unusable, is_tile, spell
-from tilewright.semantic.ir import Region, Value
-from tilewright.semantic.ops import Role, Specialize
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.ops import Role, Specialize
 from tilewright.targets import REGISTER_STEP, ROLE_REGISTERS, THREADS_PER_BLOCK
 
 ROLE_SETTINGS = ("warps", "registers", "copies")

@@ -17,9 +17,9 @@ from tilewright.semantic.checker.branches import branch, guard
 from tilewright.semantic.checker.context import BROKE, FLAGS, RESULT, STOPPED, Context, Poisoned
 from tilewright.semantic.checker.conversions import cast, materialize
 from tilewright.semantic.checker.values import POISON, Instance, describe, is_tile
-from tilewright.semantic.dtypes import BOOL
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Assert
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BOOL
+from tilewright.semantic.ir.ops import Assert
 
 _MOST_NESTED_GUARDS = 24
 

@@ -18,9 +18,9 @@ from tilewright.semantic.checker.arguments import expected, static_int
 from tilewright.semantic.checker.context import Context, as_operand
 from tilewright.semantic.checker.conversions import materialize, number_of, typed
 from tilewright.semantic.checker.values import Numeric, describe, dtype_of, is_literal, is_tile, shape_of, spell
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Broadcast, Constant, FixLayout, Permute, Reshape, Slice
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.ops import Broadcast, Constant, FixLayout, Permute, Reshape, Slice
+from tilewright.semantic.ir.types import Tile
 
 
 @dataclass(frozen=True)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import plural
+from tilewright.layouts.instructions.nvidia.tmem_access import QUARTERS
 from tilewright.layouts.shapes import LayoutError, show
 from tilewright.layouts.specs import TmemSpec
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, TmemLayout, candidate_layouts
-from tilewright.layouts.tmem_access import QUARTERS
-from tilewright.semantic import ops
 from tilewright.semantic.checker.arguments import expected
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.places import view_of
 from tilewright.semantic.checker.values import Place, TileType, spell
-from tilewright.semantic.dtypes import BOOL
-from tilewright.semantic.types import TmemBuffer
-from tilewright.semantic.views import View
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.dtypes import BOOL
+from tilewright.semantic.ir.types import TmemBuffer
+from tilewright.semantic.ir.views import View
 from tilewright.targets import TMEM_COLUMNS
 
 _LARGEST_EXTENT = 1 << 16

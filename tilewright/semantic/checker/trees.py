@@ -24,9 +24,9 @@ from tilewright.semantic.checker.values import (
     is_numeric,
     type_of,
 )
-from tilewright.semantic.dtypes import F32, F64, I64
-from tilewright.semantic.ir import Region, Value
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.dtypes import F32, F64, I64
+from tilewright.semantic.ir.types import Tile
 
 # An absent bound is the widest there is, so a narrowed view can merge with one that is not.
 _NO_LOW, _NO_HIGH = I64.limits

@@ -19,9 +19,9 @@ from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.source import Source
 from tilewright.layouts.shapes import Shape, show
 from tilewright.layouts.specs import Spec
-from tilewright.semantic.dtypes import BOOL, DTYPES, F32, I64, DType
-from tilewright.semantic.ir import Value
-from tilewright.semantic.types import Barriers, Buffer, Tensor, Tile, TmemBuffer
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BOOL, DTYPES, F32, I64, DType
+from tilewright.semantic.ir.types import Barriers, Buffer, Tensor, Tile, TmemBuffer
 
 Integer = int | Value
 """A size or a position: known now, or an `i64` scalar."""

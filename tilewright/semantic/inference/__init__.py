@@ -8,13 +8,13 @@
 Before them all, `tensor_memory` lays out the buffers there.
 """
 
+from tilewright.semantic.analysis.analyses import Knowledge
 from tilewright.semantic.inference.buffers import lay_out_buffers, settle_written_buffers
 from tilewright.semantic.inference.choice import choose
 from tilewright.semantic.inference.fixed import spread_fixed
 from tilewright.semantic.inference.graph import Graph
 from tilewright.semantic.inference.rewriting import apply_choices, isolate_cheap_uses, isolate_chosen_products
 from tilewright.semantic.inference.tensor_memory import check_fixed_transfers, lay_out_tensor_memory
-from tilewright.semantic.knowledge import Knowledge
 
 
 def infer_layouts(knowledge: Knowledge) -> None:

@@ -19,17 +19,17 @@ from tilewright.layouts.gf2 import Subspace
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout, hardware_layout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError, Shape, coordinate_bits, is_power_of_two, powers_below, unflatten
-from tilewright.semantic import ops
-from tilewright.semantic.effects import effects_of
+from tilewright.semantic.analysis.analyses import Knowledge, Place
 from tilewright.semantic.inference import reasons
-from tilewright.semantic.ir import Value
-from tilewright.semantic.knowledge import Knowledge, Place
-from tilewright.semantic.ops.asynchronous import BulkTransfer
-from tilewright.semantic.ops.memory import Transfer, root_buffer
-from tilewright.semantic.program import Program
-from tilewright.semantic.rules import UsesShared
-from tilewright.semantic.types import Type
-from tilewright.semantic.views import View
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.layout_rules import UsesShared
+from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
+from tilewright.semantic.ir.ops.memory import Transfer, root_buffer
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.types import Type
+from tilewright.semantic.ir.views import View
 
 _WIDTHS = (128, 64, 32, CHUNK_BYTES)
 _DERIVED = 6

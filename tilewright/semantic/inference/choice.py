@@ -15,7 +15,7 @@ from tilewright.layouts.global_access import coalesced
 from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.semantic.inference.graph import Graph, Group, Rule
-from tilewright.semantic.rules import Option
+from tilewright.semantic.ir.layout_rules import Option
 
 _CANDIDATES = 8
 _FIXED_PENALTY = 1000

@@ -11,11 +11,11 @@ from tilewright.lang.errors import CompileError
 from tilewright.lang.limits import REPORTED_ERRORS
 from tilewright.layouts.conversion import plan_conversion
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.semantic import ops
+from tilewright.semantic.analysis.analyses import Place
 from tilewright.semantic.inference.graph import Graph, Group, Rule
-from tilewright.semantic.ir import Op, Region, Value
-from tilewright.semantic.knowledge import Place
-from tilewright.semantic.rules import Option, Ruled, Tied
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.layout_rules import Option, Ruled, Tied
 
 
 def spread_fixed(graph: Graph) -> None:

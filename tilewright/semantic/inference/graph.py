@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from tilewright.lang.diagnostics import Label
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.semantic.ir import Value
-from tilewright.semantic.knowledge import Knowledge, Place
-from tilewright.semantic.rules import Option, Ruled
+from tilewright.semantic.analysis.analyses import Knowledge, Place
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.layout_rules import Option, Ruled
 
 
 @dataclass(eq=False)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilewright.semantic import ops
 from tilewright.semantic.inference.graph import Graph, Group
-from tilewright.semantic.ir import Op, Reason
-from tilewright.semantic.ops.memory import Transfer
-from tilewright.semantic.ops.tensor_memory import TmemTransfer
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Reason
+from tilewright.semantic.ir.ops.memory import Transfer
+from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 
 
 def of_group(graph: Graph, group: Group) -> Reason:

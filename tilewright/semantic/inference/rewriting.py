@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.semantic import ops
+from tilewright.semantic.analysis.analyses import Place
 from tilewright.semantic.inference import reasons
 from tilewright.semantic.inference.choice import best_option
 from tilewright.semantic.inference.graph import Graph
-from tilewright.semantic.ir import Op, Region, Value
-from tilewright.semantic.knowledge import Place
-from tilewright.semantic.rules import Option, Ruled
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.layout_rules import Option, Ruled
 
 _DEEPEST_CHEAP = 48
 """A longer chain of arithmetic is no longer cheap to do again."""

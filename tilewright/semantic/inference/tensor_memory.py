@@ -11,18 +11,18 @@ from collections.abc import Sequence
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError
+from tilewright.layouts.instructions.nvidia.tmem_access import workable_layouts
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.tensor_memory import TmemLayout, candidate_layouts
-from tilewright.layouts.tmem_access import workable_layouts
-from tilewright.semantic import ops
-from tilewright.semantic.effects import effects_of
+from tilewright.semantic.analysis.analyses import Knowledge, Place
 from tilewright.semantic.inference import reasons
 from tilewright.semantic.inference.graph import Graph
-from tilewright.semantic.ir import Value
-from tilewright.semantic.knowledge import Knowledge, Place
-from tilewright.semantic.ops.tensor_memory import TmemTransfer
-from tilewright.semantic.rules import UsesTmem
-from tilewright.semantic.views import View
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.layout_rules import UsesTmem
+from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
+from tilewright.semantic.ir.views import View
 
 _Use = tuple[UsesTmem, View, Place]
 

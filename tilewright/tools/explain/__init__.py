@@ -17,8 +17,8 @@ import click
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import Error
 from tilewright.layouts.pictures import Picture
-from tilewright.runtime.builds import Build
-from tilewright.runtime.host_builds import HostBuild
+from tilewright.runtime.builds.build import Build
+from tilewright.runtime.builds.cpu import HostBuild
 from tilewright.tools.explain.data import as_data
 from tilewright.tools.explain.memory_map import memory_svg
 from tilewright.tools.explain.page import as_page

@@ -9,15 +9,15 @@ from tilewright.lang.source import Span
 from tilewright.layouts.conversion import ThroughShared
 from tilewright.layouts.reduction import plan_reduction
 from tilewright.layouts.shapes import show
-from tilewright.lowering.passes.conversions import ListedConversion
+from tilewright.lowering.memory.conversions import ListedConversion
 from tilewright.lowering.pipeline import Lowered
-from tilewright.semantic import ops
-from tilewright.semantic.ir import Op, Reason, Value
-from tilewright.semantic.knowledge import Place
-from tilewright.semantic.ops.asynchronous import BulkTransfer
-from tilewright.semantic.ops.memory import Transfer
-from tilewright.semantic.ops.tensor_memory import TmemTransfer
-from tilewright.semantic.program import Program
+from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Reason, Value
+from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
+from tilewright.semantic.ir.ops.memory import Transfer
+from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
+from tilewright.semantic.ir.program import Program
 from tilewright.tools.explain import transfers
 from tilewright.tools.explain.report import Catalogue, Kind, Note
 

@@ -12,7 +12,7 @@ from tilewright.layouts.pictures import Bound, Picture, picture
 from tilewright.layouts.registers import LANES, RegisterLayout
 from tilewright.layouts.shapes import show
 from tilewright.layouts.spelling import spell_registers, spell_shared
-from tilewright.semantic.ir import Value
+from tilewright.semantic.ir.core import Value
 
 
 class Kind(Enum):

@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator
 from tilewright.lang.errors import CompileError, CompileWarning, Error
 from tilewright.lang.source import Source
 from tilewright.layouts.tensor_memory import COLUMN_BYTES
-from tilewright.lowering.passes.memory_plan import Allocation
+from tilewright.lowering.memory.allocation import Allocation
 from tilewright.lowering.pipeline import Lowered
-from tilewright.runtime.builds import Build
-from tilewright.runtime.cache import Binary
-from tilewright.semantic import ops
+from tilewright.runtime.builds.build import Build
+from tilewright.runtime.builds.cache import Binary
+from tilewright.semantic.ir import ops
 from tilewright.targets import TMEM_COLUMNS
 from tilewright.tools.explain.notes import find_notes
 from tilewright.tools.explain.report import Catalogue, Kind, Line, Memory, Note, Region, Report, Role

@@ -11,13 +11,13 @@ from tilewright.layouts.pictures import Picture, picture
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import show
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window, bank_conflicts
-from tilewright.lowering.passes.accesses import LEAST_ASYNC_BYTES, copied_vector, edge_vector, shared_plan
-from tilewright.semantic import ops
-from tilewright.semantic.knowledge import Place
-from tilewright.semantic.ops.asynchronous import BulkTransfer
-from tilewright.semantic.ops.memory import Transfer
-from tilewright.semantic.ops.tensor_memory import TmemTransfer
-from tilewright.semantic.views import View
+from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, edge_vector, shared_plan
+from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
+from tilewright.semantic.ir.ops.memory import Transfer
+from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
+from tilewright.semantic.ir.views import View
 from tilewright.tools.explain.report import Catalogue, Kind, Note
 
 

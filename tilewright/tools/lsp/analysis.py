@@ -13,10 +13,10 @@ from tilewright.lang.source import Source, Span
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
 from tilewright.runtime.settings import Settings
-from tilewright.semantic import modules
+from tilewright.semantic.checker import modules
 from tilewright.semantic.checker.observation import Observation
 from tilewright.semantic.checker.values import Place
-from tilewright.semantic.ir import Value
+from tilewright.semantic.ir.core import Value
 from tilewright.tools.lsp.files import Files
 from tilewright.tools.lsp.inferred import InferredLayouts
 from tilewright.tools.lsp.repair import ATTEMPTS, without_faults

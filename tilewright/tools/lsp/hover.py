@@ -9,7 +9,7 @@ from tilewright.lang.diagnostics import plural
 from tilewright.lang.source import Span
 from tilewright.semantic.checker.statements import assigned_by
 from tilewright.semantic.checker.values import Builtin, Function, Method, Namespace, Place, Struct, describe, is_tile
-from tilewright.semantic.ir import Value
+from tilewright.semantic.ir.core import Value
 from tilewright.tools.lsp.analysis import Analysis, Sighting
 from tilewright.tools.lsp.inferred import spelled
 from tilewright.tools.lsp.symbols import Cursor, documentation, heading

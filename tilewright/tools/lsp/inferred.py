@@ -11,8 +11,8 @@ from collections import defaultdict
 from tilewright.lang.source import Span
 from tilewright.layouts.spelling import spell_registers, spell_shared
 from tilewright.semantic.checker.values import Place
-from tilewright.semantic.ir import Value
-from tilewright.semantic.program import Program
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.program import Program
 
 
 class InferredLayouts:

@@ -5,11 +5,11 @@ import math
 from tilewright.semantic.checker.builtins import (
     asynchronous,
     compile_time,
+    constructors,
     elementwise,
     layouts,
-    making,
     memory,
-    products,
+    mma,
     reductions,
     shapes,
     sorting,
@@ -17,12 +17,12 @@ from tilewright.semantic.checker.builtins import (
 )
 from tilewright.semantic.checker.builtins.registry import ALIASES, BUILTINS, METHODS
 from tilewright.semantic.checker.values import ANY_DTYPE, ANY_FLOAT, Kind
-from tilewright.semantic.dtypes import DTYPES
+from tilewright.semantic.ir.dtypes import DTYPES
 
 __all__ = ["ALIASES", "BUILTINS", "GLOBALS", "METHODS", "RENAMED", "SECTIONS"]
 
 _MODULES = (
-    *(making, elementwise, shapes, reductions, sorting, products),
+    *(constructors, elementwise, shapes, reductions, sorting, mma),
     *(memory, layouts, asynchronous, tensor_memory, compile_time),
 )
 SECTIONS = [module.builtin.title for module in _MODULES]

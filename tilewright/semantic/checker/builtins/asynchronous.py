@@ -7,7 +7,6 @@ from math import prod
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import plural
-from tilewright.semantic import ops
 from tilewright.semantic.checker import tiles
 from tilewright.semantic.checker.arguments import choice, expected, integer, static_bool, static_int
 from tilewright.semantic.checker.arithmetic import boolean
@@ -16,10 +15,11 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, materialize
 from tilewright.semantic.checker.places import place_argument, view_of
 from tilewright.semantic.checker.values import Place, describe, dtype_of, is_numeric
-from tilewright.semantic.dtypes import BF16, BOOL, F16, F32, I32, I64, U32, U64
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import AtomicKind
-from tilewright.semantic.views import View
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32, U64
+from tilewright.semantic.ir.ops import AtomicKind
+from tilewright.semantic.ir.views import View
 from tilewright.targets import BARRIER_COUNT_LIMIT, TENSOR_MAP_RANK, Feature
 
 builtin = Section("Barriers, asynchronous copies and clusters")

@@ -13,8 +13,8 @@ from tilewright.semantic.checker.conversions import materialize, numeric
 from tilewright.semantic.checker.launches import known_values
 from tilewright.semantic.checker.loops import unrolled_range
 from tilewright.semantic.checker.values import Place, Range, Typed, describe, is_tile, spell
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Assume, Print
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.ops import Assume, Print
 
 _MOST_COPIES = 64
 builtin = Section("Loops, tuples and debugging")

@@ -6,7 +6,6 @@ import math
 import re
 
 from tilewright.lang.codes import Code
-from tilewright.semantic import numerics
 from tilewright.semantic.checker import arithmetic
 from tilewright.semantic.checker.arguments import dtype_argument, expected, static_bool, static_int, tile_argument
 from tilewright.semantic.checker.arithmetic import apply, boolean, select
@@ -17,10 +16,11 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, from_array, number_of, numeric, typed
 from tilewright.semantic.checker.tiles import broadcast_shape, spread
 from tilewright.semantic.checker.values import Numeric, dtype_of, is_literal
-from tilewright.semantic.dtypes import BOOL, DTYPES, F16, F32, I8, U8, U16, DType
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Elementwise, InlinePtx
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BOOL, DTYPES, F16, F32, I8, U8, U16, DType
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops import Elementwise, InlinePtx
 
 builtin = Section("Element by element")
 

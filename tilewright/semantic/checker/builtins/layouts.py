@@ -12,8 +12,8 @@ from tilewright.semantic.checker.arguments import expected, static_bool, static_
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.values import TileType
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import ConvertLayout
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.ops import ConvertLayout
 
 builtin = Section("Layouts")
 _LARGEST_ENTRY = 1 << 30

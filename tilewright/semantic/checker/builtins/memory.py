@@ -11,19 +11,19 @@ from tilewright.layouts.shapes import Shape
 from tilewright.semantic.checker import tiles
 from tilewright.semantic.checker.arguments import choice
 from tilewright.semantic.checker.arithmetic import boolean
-from tilewright.semantic.checker.builtins.making import type_argument
+from tilewright.semantic.checker.builtins.constructors import type_argument
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import convert
 from tilewright.semantic.checker.places import place_argument, static_shape, view_of
 from tilewright.semantic.checker.tmem_places import is_tmem, moved_view
 from tilewright.semantic.checker.values import Place, spell
-from tilewright.semantic.formulas import Takes
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Atomic, AtomicKind, Load, Shared, Store, TmemLoad, TmemStore
-from tilewright.semantic.ops.memory import EVICTIONS, LOAD_CACHES, ORDERS, SCOPES, STORE_CACHES
-from tilewright.semantic.types import Buffer
-from tilewright.semantic.views import View
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.formulas import Takes
+from tilewright.semantic.ir.ops import Atomic, AtomicKind, Load, Shared, Store, TmemLoad, TmemStore
+from tilewright.semantic.ir.ops.memory import EVICTIONS, LOAD_CACHES, ORDERS, SCOPES, STORE_CACHES
+from tilewright.semantic.ir.types import Buffer
+from tilewright.semantic.ir.views import View
 
 builtin = Section("Memory")
 

@@ -16,10 +16,10 @@ from tilewright.semantic.checker.builtins.scalar_functions import build_region, 
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, materialize, numeric
 from tilewright.semantic.checker.values import Numeric, is_int, is_numeric, is_tile
-from tilewright.semantic.dtypes import BOOL, F32, I32
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Region, Value
-from tilewright.semantic.ops import Arange, Reduce, Scan
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.dtypes import BOOL, F32, I32
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops import Arange, Reduce, Scan
 
 builtin = Section("Reductions and scans")
 _Combiner = Callable[[], Region]

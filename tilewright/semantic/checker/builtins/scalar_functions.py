@@ -11,9 +11,9 @@ from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.arguments import expected
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.values import Builtin, Function, Method, describe, is_numeric
-from tilewright.semantic.dtypes import DType
-from tilewright.semantic.ir import Region, Value, captured
-from tilewright.semantic.types import Tile
+from tilewright.semantic.ir.core import Region, Value, captured
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.types import Tile
 
 
 def build_region(cx: Context, inputs: Sequence[DType], body: Callable[..., Sequence[Value]]) -> Region:

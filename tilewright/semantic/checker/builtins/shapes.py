@@ -16,17 +16,17 @@ from tilewright.semantic.checker.arguments import (
     tile_argument,
     tiles_argument,
 )
-from tilewright.semantic.checker.builtins.making import type_argument
+from tilewright.semantic.checker.builtins.constructors import type_argument
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, common_dtype, materialize, numeric
 from tilewright.semantic.checker.places import permute_place, place_argument, static_shape, view_of
 from tilewright.semantic.checker.tmem_places import reinterpreted
 from tilewright.semantic.checker.values import Place, TileType, shape_of
-from tilewright.semantic.dtypes import DType
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Alias, Concat
-from tilewright.semantic.types import Buffer
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.ops import Alias, Concat
+from tilewright.semantic.ir.types import Buffer
 
 builtin = Section("Shapes")
 

@@ -14,10 +14,10 @@ from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, materialize, typed
 from tilewright.semantic.checker.values import Numeric
-from tilewright.semantic.dtypes import I64
-from tilewright.semantic.formulas import Formula
-from tilewright.semantic.ir import Value
-from tilewright.semantic.ops import Concat, Gather, Histogram, Swap
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops import Concat, Gather, Histogram, Swap
 
 builtin = Section("Sorting and gathering")
 

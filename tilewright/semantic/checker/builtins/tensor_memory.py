@@ -7,28 +7,33 @@ from math import prod
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import plural
 from tilewright.layouts import specs
-from tilewright.layouts.hardware import K_BYTES
+from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
+from tilewright.layouts.instructions.nvidia.tcgen05 import WIDEST_PRODUCT
+from tilewright.layouts.instructions.nvidia.tmem_access import (
+    VARIANTS,
+    plan_tmem_access,
+    register_layout,
+    workable_layouts,
+)
 from tilewright.layouts.shapes import LayoutError, show
 from tilewright.layouts.tensor_memory import FULL_ROWS, HALF_ROWS, SCALE_BLOCK, TmemWindow
-from tilewright.layouts.tmem_access import VARIANTS, plan_tmem_access, register_layout, workable_layouts
-from tilewright.layouts.tmem_products import WIDEST_PRODUCT
-from tilewright.semantic import ops
 from tilewright.semantic.checker.arguments import choice, either, expected, static_bool, static_int, static_ints
 from tilewright.semantic.checker.arithmetic import boolean
 from tilewright.semantic.checker.builtins.asynchronous import barrier_view, multicast_mask
-from tilewright.semantic.checker.builtins.making import type_argument
-from tilewright.semantic.checker.builtins.products import product_shape
+from tilewright.semantic.checker.builtins.constructors import type_argument
+from tilewright.semantic.checker.builtins.mma import product_shape
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import materialize
 from tilewright.semantic.checker.places import view_of
 from tilewright.semantic.checker.tmem_places import bound_layout, check_columns, declared_layout, is_tmem, matrix_view
 from tilewright.semantic.checker.values import Place, describe, is_tile
-from tilewright.semantic.dtypes import F32
-from tilewright.semantic.ops.products import ACCUMULATORS, fits_tensor_cores
-from tilewright.semantic.ops.tcgen05 import Scaling, column_step
-from tilewright.semantic.types import TmemBuffer
-from tilewright.semantic.views import View
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.dtypes import F32
+from tilewright.semantic.ir.ops.mma import ACCUMULATORS, fits_tensor_cores
+from tilewright.semantic.ir.ops.tcgen05 import Scaling, column_step
+from tilewright.semantic.ir.types import TmemBuffer
+from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature
 
 builtin = Section("Tensor memory")

@@ -1,0 +1,1 @@
+"""The layouts and descriptors that instructions demand, in a folder for each vendor."""

@@ -1,0 +1,1 @@
+"""The fragments and descriptors of `mma`, `wgmma`, `tcgen05` and TMA."""

@@ -1,0 +1,1 @@
+"""What the library's families share: views of their operands, prepared launches, and autograd."""

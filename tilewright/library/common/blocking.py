@@ -1,0 +1,74 @@
+"""How the kernels that work along rows are cut into blocks."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.lang.errors import LaunchError
+from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES
+from tilewright.layouts.registers import LANES
+from tilewright.library.common.operands import Operand, as_rows, dense
+from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.semantic.ir.dtypes import BF16, F16, F32
+
+PER_THREAD = 40
+"""The most elements that a thread holds while more warps could share them."""
+LEAST_WARPS = 4
+MOST_WARPS = 16
+WIDEST_PER_THREAD = 64
+"""With the most warps. A row that needs more is read twice."""
+LOOP_PER_THREAD = 16
+_ODD_FACTORS = range(1, 16, 2)
+
+
+@dataclass(frozen=True)
+class Blocking:
+    rows: int
+    width: int
+    warps: int
+    loop: bool = False
+    """Whether a row is taken `width` elements at a time, twice over."""
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.width} w{self.warps}{' loop' * self.loop}"
+
+    @staticmethod
+    def of(width: int, element_bytes: int, most: int = PER_THREAD, widest: int = WIDEST_PER_THREAD) -> Blocking:
+        vector, warps = CHUNK_BYTES // element_bytes, 1
+        if width % vector:  # each element then has a load and a bounds check of its own, which take registers
+            widest //= 2
+        if width > LANES * MOST_WARPS * widest:
+            return Blocking(1, LANES * MOST_WARPS * LOOP_PER_THREAD, MOST_WARPS, loop=True)
+        while warps < MOST_WARPS and LANES * warps * most < width:
+            warps *= 2
+        if width > LANES * vector:
+            # Only the power of two in an extent spreads over threads, and it must give each a whole vector.
+            return Blocking(max(1, LEAST_WARPS // warps), extent_for(width, LANES * warps * vector), max(warps, 4))
+        unit = min(LINE_BYTES // element_bytes, 1 << max(width - 1, 0).bit_length())
+        extent = extent_for(width, unit)
+        spread = extent & -extent
+        return Blocking(LANES * LEAST_WARPS * vector * (2 if extent == spread else 1) // spread, extent, LEAST_WARPS)
+
+    @property
+    def statics(self) -> dict[str, object]:
+        return {"ROWS": self.rows, "BLOCK": self.width, "WARPS": self.warps, "LOOP": self.loop}
+
+
+def extent_for(width: int, unit: int) -> int:
+    """The least extent of a tile that holds the width and is a multiple of `unit`, a power of two."""
+    return min(odd * unit << (max(width - 1, 0) // (odd * unit)).bit_length() for odd in _ODD_FACTORS)
+
+
+def check_rows(x: Operand) -> None:
+    x.expect((F16, BF16, F32))
+    if not x.shape:
+        raise LaunchError(f"`{x.name}` must have at least one axis")
+
+
+def result_rows(x: Operand, out: Operand | None = None) -> Memory:
+    """Of a result like `x`."""
+    if out:
+        out.expect((x.dtype,), x.shape)
+    if view := as_rows(out.memory if out else dense(x.dtype, *x.shape)):
+        return view
+    raise LaunchError("the rows of `out` must be evenly spaced in memory; leave it out, or pass a contiguous one")

@@ -1,0 +1,101 @@
+"""Arrays as the library's functions see them: where the elements lie, and how to make more of their kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+from tilewright.lang.errors import LaunchError
+from tilewright.layouts.shapes import Shape, show
+from tilewright.runtime.calls.scalars import kind_of
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.frameworks.arrays import Library, Memory
+from tilewright.runtime.frameworks.libraries import dtype_of, library_of
+from tilewright.semantic.ir.dtypes import DTYPES, DType
+from tilewright.simulator import NUM_SMS
+from tilewright.targets import DEFAULT_TARGET, Target
+
+Array = Any
+"""A NumPy array or a PyTorch tensor."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    target: Target
+    num_sms: int
+
+
+SIMULATOR = Machine(DEFAULT_TARGET, NUM_SMS)
+
+
+@dataclass(frozen=True)
+class Operand:
+    """It holds no array, so that what is prepared from it keeps none alive."""
+
+    name: str
+    memory: Memory
+    library: Library
+
+    @staticmethod
+    def of(name: str, array: Array) -> Operand:
+        if (library := library_of(array)) is None:
+            raise LaunchError(f"`{name}` takes a NumPy array or a PyTorch tensor, not {kind_of(array)}")
+        return Operand(name, library.memory(name, array), library)
+
+    @property
+    def shape(self) -> Shape:
+        return self.memory.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.memory.dtype
+
+    @property
+    def machine(self) -> Machine:
+        if self.memory.device is None:
+            return SIMULATOR
+        device = driver.device(self.memory.device)
+        return Machine(device.target or DEFAULT_TARGET, device.num_sms)
+
+    def allocator(self, dtype: DType, shape: Shape) -> Callable[[], Array]:
+        """Of row-major arrays of this kind, in this place."""
+        return self.library.allocator(dtype, shape, self.memory.device)
+
+    def expect(self, dtypes: Sequence[DType], shape: Shape | None = None) -> None:
+        if self.dtype not in dtypes:
+            raise LaunchError(f"`{self.name}` must be {' or '.join(map(str, dtypes))}, and is {self.dtype}")
+        if shape is not None and self.shape != shape:
+            raise LaunchError(f"`{self.name}` must have the shape {show(shape)}, and has {show(self.shape)}")
+
+
+def dtype_named(name: str, value: object) -> DType:
+    if dtype := DTYPES.get(value) if isinstance(value, str) else dtype_of(value):
+        return dtype
+    raise LaunchError(f"`{name}` takes a dtype of NumPy or PyTorch, or a name such as 'bf16', not {value!r}")
+
+
+def viewed(memory: Memory, shape: Shape, strides: Sequence[int]) -> Memory:
+    return Memory.of(memory.dtype, shape, tuple(strides), memory.address, memory.device, memory.writable)
+
+
+def dense(dtype: DType, *shape: int) -> Memory:
+    """The view of an array that is yet to be allocated."""
+    return Memory.row_major(dtype, shape, None)
+
+
+def merged_stride(shape: Shape, strides: Sequence[int]) -> int | None:
+    """The stride with which one axis walks all of these in order, if there is one."""
+    used = [(extent, stride) for extent, stride in zip(shape, strides) if extent > 1]
+    if any(outer != extent * inner for (_, outer), (extent, inner) in zip(used, used[1:])):
+        return None
+    return used[-1][1] if used else 0
+
+
+def as_rows(memory: Memory, kept: int = 1) -> Memory | None:
+    """As a matrix whose rows are the last axis, or with `kept=0` single elements. None if no stride walks the rows."""
+    leading = len(memory.shape) - kept
+    stride = merged_stride(memory.shape[:leading], memory.strides[:leading])
+    width, step = (memory.shape[-1], memory.strides[-1]) if kept else (1, 0)
+    return None if stride is None else viewed(memory, (prod(memory.shape[:leading]), width), (stride, step))

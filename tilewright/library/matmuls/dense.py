@@ -1,0 +1,305 @@
+"""`matmul`: checks, views of the operands, and the choice between the two kernels of matmul.tile."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from math import prod
+from numbers import Real
+
+import numpy as np
+
+from tilewright.lang.errors import LaunchError
+from tilewright.layouts.memory import LINE_BYTES
+from tilewright.layouts.shapes import Shape, show
+from tilewright.library.common import counters
+from tilewright.library.common.launches import SCALAR, Launch, Prepared, Run, given, memory_of
+from tilewright.library.common.operands import (
+    Array,
+    Machine,
+    Operand,
+    as_rows,
+    dense,
+    dtype_named,
+    merged_stride,
+    viewed,
+)
+from tilewright.library.matmuls.tiling import Problem, Schedule, Staging, Tiling, choose
+from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, SMALL, TensorFacts
+from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, DType
+from tilewright.targets import Feature
+
+ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
+FLOATS = (F16, BF16, F32)
+_FP8 = (F8E4M3, F8E5M2)
+
+
+def matmul(
+    a: Array,
+    b: Array,
+    *,
+    bias: Array | None = None,
+    activation: str | None = None,
+    scale_a: Array | float | None = None,
+    scale_b: Array | float | None = None,
+    out_dtype: object = None,
+    out: Array | None = None,
+    fast_accumulation: bool = False,
+    tiling: Tiling | None = None,
+) -> Array:
+    """`activation(scale_a * scale_b * (a @ b) + bias)`, for any strides. Leading axes broadcast, as in NumPy.
+
+    A scale is a number, or an `f32` array with one element, or one for each row of `a` or column of `b`. Sums of fp8
+    products move to `f32` every 128 of K, unless `fast_accumulation`. `tiling` overrides the model's choice.
+    """
+    factor = None
+    if scale_a is not None and isinstance(scale_a, Real):
+        factor, scale_a = float(scale_a), None
+    if scale_b is not None and isinstance(scale_b, Real):
+        factor, scale_b = float(scale_b) * (1.0 if factor is None else factor), None
+    arrays = a, b, out, scale_a, scale_b, bias
+    if not isinstance(tiling, Tiling | None):
+        raise LaunchError(f"`tiling` takes a `tilewright.library.matmuls.tiling.Tiling`, not {tiling!r}")
+    run = _prepared(arrays, activation, out_dtype, factor is not None, fast_accumulation, tiling)
+    return run(*arrays, 1.0 if factor is None else factor)
+
+
+@dataclass(frozen=True)
+class _Product:
+    """In the kernels' terms: `a` is batch by M by K, `b` batch by N by K, and `c` batch by M by N."""
+
+    a: Memory
+    b: Memory
+    c: Memory
+    epilogue: dict[str, Memory | None]
+    statics: dict[str, object]
+    promote: bool
+
+
+def _prepare(
+    a: Operand,
+    right: Operand | None,
+    out: Operand | None,
+    scale_a: Operand | None,
+    scale_b: Operand | None,
+    bias: Operand | None,
+    activation: str | None,
+    out_dtype: object,
+    has_factor: bool,
+    fast: bool,
+    tiling: Tiling | None,
+) -> Run:
+    b = given(right, "b")
+    a.expect((*FLOATS, *_FP8, I8))
+    b.expect(_FP8 if a.dtype.is_fp8 else (a.dtype,))
+    if activation is not None and activation not in ACTIVATIONS:
+        raise LaunchError(f"`activation` is one of {', '.join(ACTIVATIONS)} or None, not {activation!r}")
+    batch, m, n, shape = _shapes(a, b)
+    if bias:
+        bias.expect((*FLOATS, I32) if a.dtype is I8 else FLOATS, (n,))
+    scaled = has_factor or scale_a or scale_b
+    whole = a.dtype is I8 and not scaled and activation in (None, "relu") and (not bias or bias.dtype is I32)
+    usual = I32 if whole else F32 if a.dtype is I8 else BF16 if a.dtype.is_fp8 else a.dtype
+    dtype = result_dtype(out, out_dtype, usual, (*FLOATS, *_FP8, *[I32] * whole), shape)
+    check_apart(out, a, b, scale_a, scale_b, bias)
+    scales = _scale(scale_a, m, (m, 1)), _scale(scale_b, n, (1, n))
+    statics: dict[str, object] = {"ACTIVATION": activation or "identity", "SCALED": has_factor}
+    statics |= {name: bool(s and s.shape != (1,)) for name, s in zip(("ROW_SCALES", "COLUMN_SCALES"), scales)}
+    allocate = a.allocator(dtype, shape)
+
+    result = out.memory if out else dense(dtype, *shape)
+    views = _batches(*_matrices(a.memory, b.memory, result), batch, rows_merge=not statics["ROW_SCALES"])
+    if views is None:
+        return _one_by_one(allocate, a.shape, b.shape, shape, (activation, None, has_factor, fast, tiling))
+    epilogue = {"scale_a": scales[0], "scale_b": scales[1], "bias": memory_of(bias)}
+    product = _Product(*views, epilogue, statics, promote=a.dtype.is_fp8 and not fast)
+    problem = problem_of(*views, a.machine, product.promote)
+    if tiling and not problem:
+        raise LaunchError("`tiling` is for the specialized kernel, which cannot take these operands on this machine")
+    launch = _specialized(product, problem, tiling or choose(problem), a) if problem else _plain(product, a.machine)
+
+    def run(a: Array, b: Array, out: Array, scale_a: Array, scale_b: Array, bias: Array, factor: float) -> Array:
+        out = allocate() if out is None else out
+        launch(a, b, out, factor, scale_a, scale_b, bias)
+        return out
+
+    return run
+
+
+_prepared = Prepared(_prepare, "a", "b", "out", "scale_a", "scale_b", "bias")
+
+
+def result_dtype(out: Operand | None, asked: object, usual: DType, allowed: tuple[DType, ...], shape: Shape) -> DType:
+    dtype = dtype_named("out_dtype", asked) if asked is not None else out.dtype if out else usual
+    if dtype not in allowed:
+        raise LaunchError(f"the result of this product can be {' or '.join(map(str, allowed))}, not {dtype}")
+    if out:
+        out.expect((dtype,), shape)
+    return dtype
+
+
+def check_apart(out: Operand | None, *inputs: Operand | None) -> None:
+    """The launcher refuses every other overlap, but lets a kernel work in place, which a product cannot."""
+    for x in inputs:
+        if out and x and out.memory.address == x.memory.address and not (out.memory.is_empty or x.memory.is_empty):
+            raise LaunchError(f"`out` overlaps `{x.name}`, and a product cannot be made in place")
+
+
+def _shapes(a: Operand, b: Operand) -> tuple[Shape, int, int, Shape]:
+    """The batch, M, N and the result's shape."""
+    fault = f"cannot multiply `a` of shape {show(a.shape)} by `b` of shape {show(b.shape)}"
+    if not (a.shape and b.shape) or a.shape[-1] != b.shape[-2:][0]:
+        raise LaunchError(f"{fault}: the rows of `a` must be as long as the columns of `b`")
+    try:
+        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+    except ValueError:
+        raise LaunchError(f"{fault}: their leading axes do not broadcast") from None
+    rows, cols = a.shape[-2:-1], b.shape[1:][-1:]
+    return batch, prod(rows), prod(cols), (*batch, *rows, *cols)
+
+
+def _scale(scale: Operand | None, count: int, matrix: Shape) -> Memory | None:
+    if scale is None:
+        return None
+    scale.expect((F32,))
+    if prod(scale.shape) == 1:
+        return viewed(scale.memory, (1,), (0,))
+    if scale.shape not in ((count,), matrix):
+        wanted = f"one element, or the shape {show((count,))} or {show(matrix)}"
+        raise LaunchError(f"`{scale.name}` must have {wanted}, and has the shape {show(scale.shape)}")
+    return viewed(scale.memory, (count,), (scale.memory.strides[scale.shape.index(count)],))
+
+
+def _matrices(a: Memory, b: Memory, c: Memory) -> tuple[Memory, Memory, Memory]:
+    """A vector becomes a matrix of one row or column, and `b` is transposed."""
+
+    def with_axis(x: Memory, at: int) -> Memory:
+        return viewed(x, (*x.shape[:at], 1, *x.shape[at:]), (*x.strides[:at], 0, *x.strides[at:]))
+
+    if len(b.shape) == 1:
+        b, c = with_axis(b, 1), with_axis(c, len(c.shape))
+    if len(a.shape) == 1:
+        a, c = with_axis(a, 0), with_axis(c, len(c.shape) - 1)
+    return a, transposed(b), c
+
+
+def transposed(x: Memory) -> Memory:
+    return viewed(x, (*x.shape[:-2], *x.shape[:-3:-1]), (*x.strides[:-2], *x.strides[:-3:-1]))
+
+
+def _batches(a: Memory, b: Memory, c: Memory, batch: Shape, rows_merge: bool) -> tuple[Memory, Memory, Memory] | None:
+    """With one axis for the batch, if one will do. Many matrices against one become one tall matrix, if they can."""
+
+    def stacked(x: Memory) -> Memory | None:
+        stride = merged_stride(batch, (0,) * (len(batch) + 2 - len(x.shape)) + x.strides[:-2])
+        if stride is None:
+            return None
+        return viewed(x, (prod(batch) if stride or x is c else 1, *x.shape[-2:]), (stride, *x.strides[-2:]))
+
+    left, right, result = stacked(a), stacked(b), stacked(c)
+    if not (left and right and result):
+        return None
+    tall = as_rows(left), as_rows(result)
+    if rows_merge and right.shape[0] == 1 and left.shape[0] == result.shape[0] and tall[0] and tall[1]:
+        left, result = (viewed(x, (1, *x.shape), (0, *x.strides)) for x in (tall[0], tall[1]))
+    return left, right, result
+
+
+def _one_by_one(allocate: Callable[[], Array], left: Shape, right: Shape, shape: Shape, options: tuple) -> Run:
+    """Peels the first axis off a batch that no single stride walks."""
+    rank = max(len(left), len(right))
+
+    def part(x: Array, shape: Shape, i: int) -> Array:
+        return x if len(shape) < rank else x[i % shape[0]]
+
+    def run(a: Array, b: Array, out: Array, scale_a: Array, scale_b: Array, bias: Array, factor: float) -> Array:
+        out = allocate() if out is None else out
+        for i in range(shape[0]):
+            arrays = part(a, left, i), part(b, right, i), out[i], scale_a, scale_b, bias
+            _prepared(arrays, *options)(*arrays, factor)
+        return out
+
+    return run
+
+
+def contiguous_axis(x: Memory) -> int | None:
+    """Of a stack of matrices that TMA can read: 1 or 2."""
+    facts = TensorFacts.of(x.address, x.shape, x.strides, x.dtype.bytes)
+    forward = all(stride > 0 for extent, stride in zip(x.shape, x.strides) if extent > 1)
+    fits = forward and not x.is_empty and facts.aligned_bytes == ALIGNED_BYTES and max(x.shape) <= SMALL
+    return facts.unit if fits and facts.unit in (1, 2) else None
+
+
+def takes_bulk_stores(c: Memory) -> bool:
+    return contiguous_axis(c) == 2 and c.shape[2] * c.dtype.bytes % ALIGNED_BYTES == 0
+
+
+def problem_of(a: Memory, b: Memory, c: Memory, machine: Machine, promote: bool = False) -> Problem | None:
+    """None where the specialized kernel cannot serve. `wgmma` transposes only operands of 16 bits."""
+    axes = contiguous_axis(a), contiguous_axis(b)
+    allowed = {1: (2,), 2: (1, 2)}.get(a.dtype.bytes, ())
+    if not machine.target.has(Feature.WGMMA) or c.is_empty or not all(axis in allowed for axis in axes):
+        return None
+    starts = [stride * x.dtype.bytes for x in (a, b) for stride in x.strides if stride != 1]
+    return Problem(
+        m=c.shape[1],
+        n=c.shape[2],
+        k=a.shape[2],
+        batch=c.shape[0],
+        operand_bytes=a.dtype.bytes,
+        result_bytes=c.dtype.bytes,
+        promote=promote,
+        a_k_major=axes[0] == 2,
+        b_k_major=axes[1] == 2,
+        on_lines=not any(start % LINE_BYTES for start in starts),
+        num_sms=machine.num_sms,
+        shared_bytes=machine.target.shared_bytes,
+    )
+
+
+def _specialized(product: _Product, problem: Problem, tiling: Tiling, beside: Operand) -> Run:
+    if not 1 <= tiling.splits <= problem.steps:
+        raise LaunchError(f"K has {problem.steps} steps, which cannot be split {tiling.splits} ways")
+    schedule, staging = Schedule.of(problem, tiling), Staging.of(tiling, problem.result_bytes, problem.shared_bytes)
+    statics = product.statics | {
+        "BM": tiling.rows,
+        "BN": tiling.cols,
+        "CONSUMERS": tiling.consumers,
+        "PINGPONG": tiling.pingpong,
+        "PAIR": int(tiling.pair),
+        "STAGES": staging.stages,
+        "CHUNK": staging.chunk,
+        "BUFFERS": staging.buffers if takes_bulk_stores(product.c) else 0,
+        "PROMOTE": problem.promote,
+        "A_K_MAJOR": problem.a_k_major,
+        "B_K_MAJOR": problem.b_k_major,
+        "BATCHED": problem.batch > 1,
+    }
+    parts = schedule.jobs - schedule.whole
+    if parts and tiling.pair:
+        raise LaunchError("a tiling cannot both pair blocks and split tiles")
+    partials = dense(I32 if product.a.dtype is I8 else F32, parts, tiling.rows, tiling.cols)
+    workspace = {"partials": partials if parts else None, "counters": counters.VIEW if parts else None}
+    scalars = dict.fromkeys(("blocks", "jobs", "band", "whole", "splits"), SCALAR)
+    numbers = schedule.teams * tiling.team, schedule.jobs, schedule.band, schedule.whole, tiling.splits
+    launch = Launch("matmuls.matmul.specialized", statics, **_arguments(product), **workspace, **scalars)
+    if not parts:
+        return lambda *values: launch(*values, None, None, *numbers)
+    allocate, current = beside.allocator(partials.dtype, partials.shape), counters.counters_beside(beside)
+    return lambda *values: launch(*values, allocate(), current(), *numbers)
+
+
+def _plain(product: _Product, machine: Machine) -> Run:
+    batch, m, n = product.c.shape
+    size = product.a.dtype.bytes
+    large = size == 2 and min(m, n) > 64 and batch * m * n >= 128 * 128 * machine.num_sms
+    side, warps = (128, 8) if large else (64, 8 if size == 4 else 4)
+    # A target with no fp8 products gets them as `f16` too.
+    promote = product.promote or (product.a.dtype.is_fp8 and not machine.target.has(Feature.FP8_CASTS))
+    statics = product.statics | {"BM": side, "BN": side, "BK": 64 // size, "WARPS": warps, "PROMOTE": promote}
+    return Launch("matmuls.matmul.plain", statics, **_arguments(product))
+
+
+def _arguments(product: _Product) -> dict[str, object]:
+    return {"a": product.a, "b": product.b, "c": product.c, "factor": SCALAR, **product.epilogue}

@@ -1,0 +1,251 @@
+"""The ways to run the specialized matmul kernel, and a model of how long each takes.
+
+A block's time is that of its jobs in a row. A job is a number of steps along K and an epilogue, and a step takes as
+long as the slowest of the tensor cores, shared memory, L2 and the latency that the stages have to cover.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import lru_cache
+from math import gcd, sqrt
+
+from tilewright.library.common.counters import COUNT
+
+STEP_BYTES = 128
+"""Along K, in a stage: the widest swizzle."""
+SLAB = 64
+"""The rows of one `wgmma`."""
+_RESERVED_BYTES = 1024
+"""Of shared memory, for barriers and the values that roles share."""
+_MOST_STAGES = 10
+_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
+_LEAST_SPLIT_STEPS = 4
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The model's constants. Times are in cycles of one SM, and rates in bytes a cycle."""
+
+    outputs_per_cycle: float = 32
+    """How many outputs the tensor cores take through one step, whatever the dtype."""
+    shared_rate: float = 210
+    """Of one SM, for what `wgmma` reads and TMA writes together."""
+    intake_rate: float = 150
+    """From L2 into one SM."""
+    l2_rate: float = 11200
+    dram_rate: float = 1730
+    l2_bytes: float = 17e6
+    """What stays in L2 from one wave to the next."""
+    straddle: float = 2.5
+    """How much more L2 works when rows do not start on its lines."""
+    latency: float = 1430
+    """Of a copy. The stages in flight have to cover it."""
+    lone_step: float = 10
+    """The bubble in each step when no second warpgroup has products waiting."""
+    promotion: float = 1.16
+    epilogue_start: float = 330
+    epilogue_rate: float = 21
+    """Of one warpgroup."""
+    launch: float = 9700
+    pair_launch: float = 1500
+    split_start: float = 830
+    split_rate: float = 28
+    """At which one SM writes and reads partial sums."""
+    sharpness: float = 3.8
+    """Limits that are near each other add up in part: they combine as a norm of this order."""
+
+
+COSTS = Costs()
+
+
+class Pair(IntEnum):
+    """Which operand two blocks fetch together. The numbers are those of pipeline.tile."""
+
+    ALONE = 0
+    SHARE_B = 1
+    SHARE_A = 2
+
+
+@dataclass(frozen=True)
+class Problem:
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+    operand_bytes: int = 2
+    result_bytes: int = 2
+    promote: bool = False
+    a_k_major: bool = True
+    b_k_major: bool = True
+    on_lines: bool = True
+    """Whether the operands' rows start on lines of L2."""
+    num_sms: int = 132
+    shared_bytes: int = 227 << 10
+
+    @property
+    def steps(self) -> int:
+        return _cdiv(self.k * self.operand_bytes, STEP_BYTES)
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    cols: int
+    consumers: int = 2
+    pingpong: bool = False
+    pair: Pair = Pair.ALONE
+    splits: int = 1
+    """Into how many jobs along K each tile of the last, partial wave is cut."""
+    stages: int = 0
+    """0 is as many as fit."""
+    band: int = 0
+    """The height of the bands in which tiles are walked. 0 makes each wave about square."""
+
+    def __str__(self) -> str:
+        words = [f"{self.rows}x{self.cols}", "pingpong" if self.pingpong else f"c{self.consumers}"]
+        words += [self.pair.name.lower()] * bool(self.pair) + [f"split{self.splits}"] * (self.splits > 1)
+        return " ".join(words + [f"stages{self.stages}"] * bool(self.stages) + [f"band{self.band}"] * bool(self.band))
+
+    @property
+    def team(self) -> int:
+        return 2 if self.pair else 1
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Of what a block, or a pair, makes at a time."""
+        return self.rows << (self.pair is Pair.SHARE_B), self.cols << (self.pair is Pair.SHARE_A)
+
+
+@dataclass(frozen=True)
+class Staging:
+    """How shared memory is spent."""
+
+    stages: int
+    chunk: int
+    """The columns of the result that leave in one copy."""
+    buffers: int
+    """For chunks, in each consumer."""
+
+    @staticmethod
+    def of(tiling: Tiling, result_bytes: int, shared_bytes: int) -> Staging:
+        """Two buffers for each consumer come first, then the stages, and what is left goes to more buffers."""
+        chunk = gcd(tiling.cols, min(STEP_BYTES // result_bytes, 64))
+        stage_bytes = (tiling.rows + tiling.cols) * STEP_BYTES
+        buffer_bytes = tiling.consumers * SLAB * chunk * result_bytes
+        room = shared_bytes - _RESERVED_BYTES
+        stages = tiling.stages or min((room - 2 * buffer_bytes) // stage_bytes, _MOST_STAGES)
+        chunks = tiling.rows * tiling.cols // (SLAB * chunk * (1 if tiling.pingpong else tiling.consumers))
+        return Staging(stages, chunk, min((room - stages * stage_bytes) // buffer_bytes, chunks))
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """As in matmul.tile. A team is a block or a pair."""
+
+    teams: int
+    jobs: int
+    whole: int
+    band: int
+
+    @staticmethod
+    def of(problem: Problem, tiling: Tiling) -> Schedule:
+        height, width = tiling.span
+        rows, room = _cdiv(problem.m, height), problem.num_sms // tiling.team
+        tiles = problem.batch * rows * _cdiv(problem.n, width)
+        whole = tiles - tiles % room if tiling.splits > 1 else tiles
+        jobs = whole + (tiles - whole) * tiling.splits
+        bands = max(1, round(rows / sqrt(room * width / height)))
+        return Schedule(min(jobs, room), jobs, whole, min(rows, tiling.band) or _cdiv(rows, bands))
+
+
+SHAPES = (
+    *(Tiling(128, cols) for cols in (256, 224, 208, 192, 176, 160, 144, 128, 96, 64)),
+    *(Tiling(256, cols) for cols in (176, 160, 144, 128, 96, 64)),
+    *(Tiling(rows, cols, pingpong=True) for rows, cols in ((128, 128), (64, 256), (128, 64), (64, 128))),
+    *(Tiling(64, cols, consumers=1) for cols in (256, 128, 64)),
+)
+_PROMOTING_REGISTERS = 192
+
+
+def candidates(problem: Problem) -> Iterator[Tiling]:
+    """Those that the kernel can run for this problem."""
+    for shape in SHAPES:
+        held = (shape.rows // shape.consumers + SLAB) * shape.cols // 128
+        if problem.promote and (shape.pingpong or held > _PROMOTING_REGISTERS):
+            continue
+        if shape.cols % 64 and not problem.b_k_major:
+            continue  # a narrower swizzle would cut the rows of `b` into short pieces
+        yield shape
+        if problem.num_sms > 1:
+            yield from (replace(shape, pair=Pair.SHARE_B),) if problem.m > shape.rows else ()
+            yield from (replace(shape, pair=Pair.SHARE_A),) if problem.n > shape.cols else ()
+        # Pairs do not split: with partial sums in memory, each release of a stage would need a fence across the pair.
+        # Nor do the tallest tiles, whose registers have no room to add up parts.
+        tail = problem.batch * _cdiv(problem.m, shape.rows) * _cdiv(problem.n, shape.cols) % problem.num_sms
+        for splits in _SPLITS:
+            fits = 0 < tail * splits <= 2 * problem.num_sms and tail * shape.consumers <= COUNT
+            if fits and problem.steps >= splits * _LEAST_SPLIT_STEPS and not shape.pingpong and shape.rows < 256:
+                yield replace(shape, splits=splits)
+
+
+def cycles(problem: Problem, tiling: Tiling, costs: Costs = COSTS) -> float:
+    schedule = Schedule.of(problem, tiling)
+    parts = schedule.jobs - schedule.whole
+    waves, part_waves = _cdiv(schedule.whole, schedule.teams), _cdiv(parts, schedule.teams)
+    step = _step_cycles(problem, tiling, schedule.jobs * tiling.team / (waves + part_waves), costs)
+    steps = waves * problem.steps + part_waves * _cdiv(problem.steps, tiling.splits)
+    outputs, writers = tiling.rows * tiling.cols, 1 if tiling.pingpong else tiling.consumers
+    chunk = Staging.of(tiling, problem.result_bytes, problem.shared_bytes).chunk
+    epilogue = costs.epilogue_start + outputs * problem.result_bytes / (
+        writers * costs.epilogue_rate * sqrt(chunk / 64)
+    )
+    exposed = max(0.0, epilogue - problem.steps * step) if tiling.pingpong else epilogue
+    busy = steps * step + (waves + part_waves - 1) * exposed
+    tail = epilogue + part_waves * (costs.split_start + (1 + tiling.splits) * 4 * outputs / costs.split_rate)
+    dram = _dram_bytes(problem, tiling, schedule, costs) / costs.dram_rate
+    return costs.launch + costs.pair_launch * bool(tiling.pair) + _slowest(costs, busy, dram) + tail
+
+
+def _step_cycles(problem: Problem, tiling: Tiling, blocks: float, costs: Costs) -> float:
+    rows, cols = tiling.rows, tiling.cols
+    tensor = rows * cols / costs.outputs_per_cycle
+    if problem.promote:
+        tensor *= costs.promotion if tiling.consumers > 1 else 2
+    if tiling.pingpong or tiling.consumers == 1:
+        tensor += costs.lone_step
+    shared = (rows // SLAB * (SLAB + cols) + rows + cols) * STEP_BYTES / costs.shared_rate
+    fetched = sum(tiling.span) * STEP_BYTES / tiling.team * (1 if problem.on_lines else costs.straddle)
+    intake = (rows + cols) * STEP_BYTES / costs.intake_rate
+    latency = costs.latency / (Staging.of(tiling, problem.result_bytes, problem.shared_bytes).stages - 1)
+    return _slowest(costs, tensor, shared, intake, fetched * blocks / costs.l2_rate, latency)
+
+
+def _dram_bytes(problem: Problem, tiling: Tiling, schedule: Schedule, costs: Costs) -> float:
+    """Each band reads all of `b`, and each wave its band of `a`, unless they are still in L2."""
+    line_bytes, band_rows = problem.k * problem.operand_bytes, schedule.band * tiling.span[0]
+    a, b = problem.m * line_bytes, problem.n * line_bytes
+    if a + b > costs.l2_bytes:
+        b *= _cdiv(problem.m, band_rows)
+    if band_rows * line_bytes > costs.l2_bytes:
+        a *= _cdiv(schedule.band * _cdiv(problem.n, tiling.span[1]), schedule.teams)
+    return problem.batch * (a + b + problem.m * problem.n * problem.result_bytes)
+
+
+def _slowest(costs: Costs, *limits: float) -> float:
+    return float(sum(limit**costs.sharpness for limit in limits) ** (1 / costs.sharpness))
+
+
+def ranked(problem: Problem, costs: Costs = COSTS) -> list[Tiling]:
+    return sorted(candidates(problem), key=lambda tiling: cycles(problem, tiling, costs))
+
+
+@lru_cache(maxsize=4096)
+def choose(problem: Problem) -> Tiling:
+    return ranked(problem)[0]
+
+
+def _cdiv(a: int, b: int) -> int:
+    return -(-a // b)

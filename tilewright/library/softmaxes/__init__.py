@@ -1,0 +1,1 @@
+"""`softmax` and `cross_entropy`."""

@@ -1,0 +1,116 @@
+"""`softmax`, and `cross_entropy` with its gradient."""
+
+from __future__ import annotations
+
+from functools import partial
+
+from tilewright.lang.errors import LaunchError
+from tilewright.library.common.autograd import differentiable, wants_gradients
+from tilewright.library.common.blocking import Blocking, check_rows, result_rows
+from tilewright.library.common.copies import rows_of
+from tilewright.library.common.launches import SCALAR, Launch, Prepared, Run, given
+from tilewright.library.common.operands import Array, Operand, dense, viewed
+from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, I64
+
+REDUCTIONS = ("mean", "sum", "none")
+
+
+def softmax(x: Array, *, out: Array | None = None, blocking: Blocking | None = None) -> Array:
+    """Along the last axis. A row of nothing but `-inf` gives NaN. `out` may be `x`."""
+    return _softmax((x, out), blocking)(x, out)
+
+
+def _prepare_softmax(x: Operand, out: Operand | None, blocking: Blocking | None) -> Run:
+    check_rows(x)
+    (rows, arrange), allocate = rows_of(x), x.allocator(x.dtype, x.shape)
+    blocking = blocking or Blocking.of(x.shape[-1], x.dtype.bytes)
+    launch = Launch("softmaxes.softmax.softmax", blocking.statics, x=rows, y=result_rows(x, out))
+
+    def run(x: Array, out: Array) -> Array:
+        launch(arrange(x), out := allocate() if out is None else out)
+        return out
+
+    return run
+
+
+def cross_entropy(logits: Array, targets: Array, *, ignore_index: int = -100, reduction: str = "mean") -> Array:
+    """`-log(softmax(logits))` at each row's target, in `f32`. The classes are along the last axis.
+
+    Rows whose target is `ignore_index` give 0, and do not count in the mean. Any other that is no class gives NaN.
+    """
+    if wants_gradients(logits):
+        forward = partial(cross_entropy, ignore_index=ignore_index, reduction=reduction)
+        backward = partial(cross_entropy_backward, ignore_index=ignore_index, reduction=reduction)
+        return differentiable(forward, lambda *arrays: (backward(*arrays), None), logits, targets)
+    return _loss((logits, targets), reduction)(logits, targets, ignore_index)
+
+
+def cross_entropy_backward(
+    grad: Array, logits: Array, targets: Array, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Array:
+    """The gradient for the logits, given that for the result of `cross_entropy`."""
+    return _gradient((logits, targets, grad), reduction)(logits, targets, grad, ignore_index)
+
+
+def _checked_targets(logits: Operand, targets: Operand | None, reduction: str) -> Operand:
+    check_rows(logits)
+    if reduction not in REDUCTIONS:
+        raise LaunchError(f"`reduction` is one of {', '.join(REDUCTIONS)}, not {reduction!r}")
+    targets = given(targets, "targets")
+    targets.expect((I32, I64), logits.shape[:-1])
+    return targets
+
+
+def _prepare_loss(logits: Operand, targets: Operand | None, reduction: str) -> Run:
+    classes, arrange_targets = rows_of(_checked_targets(logits, targets, reduction), kept=0)
+    rows, arrange = rows_of(logits)
+    statics, column = Blocking.of(rows.shape[1], rows.dtype.bytes).statics, dense(F32, rows.shape[0])
+    launch = Launch("softmaxes.softmax.cross_entropy", statics, x=rows, targets=classes, losses=column, ignored=SCALAR)
+    mean = {"MEAN": reduction == "mean"}
+    reduce = Launch(
+        "softmaxes.softmax.reduce_losses", mean, targets=classes, losses=column, out=dense(F32, 1), ignored=SCALAR
+    )
+    new_losses, new_total = logits.allocator(F32, logits.shape[:-1]), logits.allocator(F32, ())
+
+    def run(logits: Array, targets: Array, ignored: int) -> Array:
+        launch(arrange(logits), targets := arrange_targets(targets), losses := new_losses(), ignored)
+        if reduction == "none":
+            return losses
+        reduce(targets, losses, total := new_total(), ignored)
+        return total
+
+    return run
+
+
+def _prepare_gradient(logits: Operand, targets: Operand | None, upstream: Operand | None, reduction: str) -> Run:
+    classes, arrange_targets = rows_of(_checked_targets(logits, targets, reduction), kept=0)
+    grad = given(upstream, "grad")
+    grad.expect((F16, BF16, F32), logits.shape[:-1] if reduction == "none" else ())
+    (rows, arrange), (weights, arrange_grad) = rows_of(logits), rows_of(grad, kept=0)
+    one, mean = dense(F32, 1), reduction == "mean"
+    counting = Launch("softmaxes.softmax.reduce_losses", {}, targets=classes, losses=None, out=one, ignored=SCALAR)
+    launch = Launch(
+        "softmaxes.softmax.cross_entropy_backward",
+        Blocking.of(rows.shape[1], rows.dtype.bytes).statics,
+        x=rows,
+        targets=classes,
+        grad=viewed(weights, classes.shape, weights.strides),
+        count=one if mean else None,
+        dx=result_rows(logits),
+        ignored=SCALAR,
+    )
+    allocate, new_count = logits.allocator(logits.dtype, logits.shape), logits.allocator(F32, ())
+
+    def run(logits: Array, targets: Array, grad: Array, ignored: int) -> Array:
+        targets, count = arrange_targets(targets), None
+        if mean:
+            counting(targets, None, count := new_count(), ignored)
+        launch(arrange(logits), targets, arrange_grad(grad), count, result := allocate(), ignored)
+        return result
+
+    return run
+
+
+_softmax = Prepared(_prepare_softmax, "x", "out")
+_loss = Prepared(_prepare_loss, "logits", "targets")
+_gradient = Prepared(_prepare_gradient, "logits", "targets", "grad")

@@ -1,0 +1,1 @@
+"""The parts of emission that name no vendor's instruction."""

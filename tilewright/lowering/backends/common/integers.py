@@ -1,0 +1,76 @@
+"""The formulas on integers that every back end emits alike. Shifts, `mulhi` and bit counts are each back end's own.
+
+LLVM treats a division by zero as something that cannot happen, so it is guarded.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlir.dialects import arith
+
+from tilewright.layouts.shapes import is_power_of_two, log2
+from tilewright.lowering.backends.common.scalars import FALSE, Int
+from tilewright.semantic.analysis.ranges import Range
+from tilewright.semantic.ir.dtypes import BOOL, DType
+from tilewright.semantic.ir.formulas import Formula
+
+
+def integer_arithmetic(formula: Formula, inputs: Sequence[Int], dtype: DType, ranges: Sequence[Range] = ()) -> Int:
+    a, b, signed, bits = inputs[0], inputs[-1], dtype.is_signed, dtype.bits
+    left, right = (ranges[0], ranges[-1]) if ranges else (Range.of(dtype),) * 2
+    if dtype is BOOL and formula in (Formula.MAXIMUM, Formula.MINIMUM):
+        return a | b if formula is Formula.MAXIMUM else a & b
+    match formula:
+        case Formula.ADD:
+            return a + b
+        case Formula.SUB:
+            return a - b
+        case Formula.MUL:
+            return a * b
+        case Formula.AND:
+            return a & b
+        case Formula.OR:
+            return a | b
+        case Formula.XOR:
+            return a ^ b
+        case Formula.INVERT:
+            return ~a
+        case Formula.NEG:
+            return a.like(0) - a
+        case Formula.ABS:
+            return a.less(0, signed).choose(a.like(0) - a, a)
+        case Formula.EQ:
+            return a.equals(b)
+        case Formula.NE:
+            return a.differs(b)
+        case Formula.LT | Formula.GT:
+            return a.less(b, signed) if formula is Formula.LT else b.less(a, signed)
+        case Formula.LE | Formula.GE:
+            return a.at_most(b, signed) if formula is Formula.LE else b.at_most(a, signed)
+        case Formula.MAXIMUM | Formula.MINIMUM:
+            return a.less(b, signed).choose(*((b, a) if formula is Formula.MAXIMUM else (a, b)))
+        case Formula.FLOOR_DIV | Formula.CEIL_DIV | Formula.MOD:
+            quotient, rest = _divide(a, b, left, right)
+            if formula is Formula.CEIL_DIV:
+                return quotient + rest.differs(0).to(bits)
+            return rest if formula is Formula.MOD else quotient
+    raise AssertionError(formula)
+
+
+def _divide(a: Int, b: Int, left: Range, right: Range) -> tuple[Int, Int]:
+    """The floor quotient and its remainder, both 0 for a divisor of 0."""
+    zero, one = a.like(0), a.like(1)
+    if right.constant is not None and is_power_of_two(right.low):
+        shift = a.like(log2(right.low))
+        return a >> shift if left.low >= 0 else Int.of(arith.shrsi(a.value, shift.value)), a & right.low - 1
+    by_zero = b.equals(0) if right.low <= 0 <= right.high else FALSE
+    if left.low >= 0 and right.low >= 0:
+        divisor = by_zero.choose(one, b)
+        return by_zero.choose(zero, a // divisor), a % divisor
+    negating = b.equals(-1) if right.low <= -1 <= right.high else FALSE  # The least value over -1 would overflow.
+    divisor = (by_zero | negating).choose(one, b)
+    quotient, rest = (Int.of(divide(a.value, divisor.value)) for divide in (arith.divsi, arith.remsi))
+    rounded_up = rest.differs(0) & (rest ^ divisor).less(0)
+    quotient = negating.choose(zero - a, quotient - rounded_up.to(a.bits))
+    return by_zero.choose(zero, quotient), rounded_up.choose(rest + divisor, rest)

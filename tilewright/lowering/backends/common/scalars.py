@@ -1,0 +1,175 @@
+"""MLIR's scalar types, and index arithmetic that folds what it can as it goes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mlir import ir
+from mlir.dialects import arith, llvm
+
+from tilewright.semantic.ir.dtypes import BF16, F16, F32, F64, DType
+from tilewright.semantic.ir.numerics import Number, from_number
+
+Scalar = Any
+"""An `ir.Value` of an integer or float type."""
+_COMPARISONS = {name: getattr(arith.CmpIPredicate, name) for name in ("eq", "ne", "slt", "sle", "ult", "ule")}
+
+
+def integer(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def type_of(dtype: DType) -> ir.Type:
+    """An fp8 value is held as its bits."""
+    floats = {F16: ir.F16Type, BF16: ir.BF16Type, F32: ir.F32Type, F64: ir.F64Type}
+    return floats[dtype].get() if dtype in floats else integer(dtype.bits)
+
+
+def constant(number: Number, dtype: DType) -> Scalar:
+    if dtype.is_fp8:
+        return Int(int(from_number(number, dtype).view("u1")), 8).value
+    return arith.constant(type_of(dtype), float(number)) if dtype.is_float else Int(int(number), dtype.bits).value
+
+
+def reinterpret(x: Scalar, kind: ir.Type) -> Scalar:
+    return x if x.type == kind else llvm.bitcast(kind, x)
+
+
+def intrinsic(name: str, kind: ir.Type, *operands: Scalar) -> Scalar:
+    return llvm.call_intrinsic(kind, f"llvm.{name}", operands, [], [])
+
+
+@dataclass(frozen=True, eq=False)
+class Int:
+    """An integer that wraps, or with one bit a predicate. `>>`, `//` and `%` are unsigned."""
+
+    held: int | Scalar
+    bits: int = 32
+
+    @staticmethod
+    def of(x: Scalar) -> Int:
+        return Int(x, x.type.width)
+
+    @property
+    def known(self) -> int | None:
+        """Its value at compile time, as an unsigned number."""
+        return self.held & (1 << self.bits) - 1 if isinstance(self.held, int) else None
+
+    @property
+    def value(self) -> Scalar:
+        return self.held if self.known is None else arith.constant(integer(self.bits), self._signed)
+
+    @property
+    def _signed(self) -> int:
+        assert self.known is not None
+        return self.known - (self.known >> self.bits - 1 << self.bits)
+
+    def like(self, other: Int | int) -> Int:
+        return other if isinstance(other, Int) else Int(other, self.bits)
+
+    def _combine(self, other: Int | int, fold: Callable[[int, int], int], build: Any, neutral: int | None) -> Int:
+        other = self.like(other)
+        assert self.bits == other.bits
+        if self.known is not None and other.known is not None:
+            return Int(fold(self.known, other.known), self.bits)
+        if neutral is not None and other.known == self.like(neutral).known:
+            return self
+        return Int(build(self.value, other.value), self.bits)
+
+    def _commute(self, other: Int | int, fold: Callable[[int, int], int], build: Any, neutral: int) -> Int:
+        first, second = (self, self.like(other)) if self.known is None else (self.like(other), self)
+        if second.known == 0 and fold(1, 0) == 0:
+            return second
+        return first._combine(second, fold, build, neutral)
+
+    def __add__(self, other: Int | int) -> Int:
+        return self._commute(other, int.__add__, arith.addi, 0)
+
+    def __sub__(self, other: Int | int) -> Int:
+        return self._combine(other, int.__sub__, arith.subi, 0)
+
+    def __mul__(self, other: Int | int) -> Int:
+        return self._commute(other, int.__mul__, arith.muli, 1)
+
+    def __floordiv__(self, other: Int | int) -> Int:
+        return self._combine(other, int.__floordiv__, arith.divui, 1)
+
+    def __mod__(self, other: Int | int) -> Int:
+        return self._combine(other, int.__mod__, arith.remui, None)
+
+    def __and__(self, other: Int | int) -> Int:
+        return self._commute(other, int.__and__, arith.andi, -1)
+
+    def __or__(self, other: Int | int) -> Int:
+        return self._commute(other, int.__or__, arith.ori, 0)
+
+    def __xor__(self, other: Int | int) -> Int:
+        return self._commute(other, int.__xor__, arith.xori, 0)
+
+    def __lshift__(self, other: Int | int) -> Int:
+        return self._combine(other, int.__lshift__, arith.shli, 0)
+
+    def __rshift__(self, other: Int | int) -> Int:
+        return self._combine(other, int.__rshift__, arith.shrui, 0)
+
+    def __invert__(self) -> Int:
+        return self ^ -1
+
+    def _compare(self, other: Int | int, name: str, fold: Callable[[int, int], bool]) -> Int:
+        other = self.like(other)
+        if self.known is None or other.known is None:
+            return Int(arith.cmpi(_COMPARISONS[name], self.value, other.value), 1)
+        return Int(int(fold(self._signed, other._signed) if name[0] == "s" else fold(self.known, other.known)), 1)
+
+    def equals(self, other: Int | int) -> Int:
+        return self._compare(other, "eq", int.__eq__)
+
+    def differs(self, other: Int | int) -> Int:
+        return self._compare(other, "ne", int.__ne__)
+
+    def less(self, other: Int | int, signed: bool = True) -> Int:
+        return self._compare(other, "slt" if signed else "ult", int.__lt__)
+
+    def at_most(self, other: Int | int, signed: bool = True) -> Int:
+        return self._compare(other, "sle" if signed else "ule", int.__le__)
+
+    def minimum(self, other: Int | int) -> Int:
+        return self.less(other).choose(self, self.like(other))
+
+    def maximum(self, other: Int | int) -> Int:
+        return self.less(other).choose(self.like(other), self)
+
+    def to(self, bits: int, signed: bool = False) -> Int:
+        if self.known is not None:
+            return Int(self._signed if signed else self.known, bits)
+        if bits == self.bits:
+            return self
+        change = arith.trunci if bits < self.bits else arith.extsi if signed else arith.extui
+        return Int(change(integer(bits), self.held), bits)
+
+    def select(self, then: Scalar, otherwise: Scalar) -> Scalar:
+        return arith.select(self.held, then, otherwise) if self.known is None else then if self.known else otherwise
+
+    def choose(self, then: Int, otherwise: Int) -> Int:
+        if self.known is not None:
+            return then if self.known else otherwise
+        return Int(self.select(then.value, otherwise.value), then.bits)
+
+    def mapped(self, bases: Sequence[int]) -> Int:
+        """The XOR of `bases[i]` over the set bits `i`. All the bits that move by one distance move together."""
+        masks: dict[int, int] = {}
+        for i, basis in enumerate(bases):
+            for target in range(basis.bit_length()):
+                if basis >> target & 1:
+                    masks[target - i] = masks.get(target - i, 0) | 1 << i
+        total, reached = Int(0, self.bits), 0
+        for distance, mask in masks.items():
+            moved = mask << distance if distance >= 0 else mask >> -distance
+            part = (self & mask) << distance if distance >= 0 else (self & mask) >> -distance
+            total, reached = total ^ part if reached & moved else total | part, reached | moved
+        return total
+
+
+TRUE, FALSE = Int(1, 1), Int(0, 1)

@@ -1,0 +1,164 @@
+"""The state of the emitter: what each value is, and which scratch memory is free.
+
+Tiles live in one block of scratch memory for each thread, and never on its stack. A slot is free again once no value
+that is still needed reads it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeVar
+
+from mlir import ir
+from mlir.dialects import memref
+
+from tilewright.layouts.shapes import Shape
+from tilewright.lowering.backends.common.scalars import Int, Scalar
+from tilewright.lowering.backends.cpu.numbers import stored_type
+from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, HostProgram
+from tilewright.lowering.backends.cpu.tiles import Nest, Recipe, Slot, Stored, Tile, assign, index, uniform
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value, captured
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.ops.values import constant_of
+
+CHEAP = 3
+"""A recipe of no more than this cost is followed again for each use."""
+_LONGEST_RECIPE = 100
+"""Following a recipe recurses, so this also bounds the depth of Python's stack."""
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A tensor or a buffer, as a row of elements. An offset in bounds is never negative, whatever the strides."""
+
+    elements: ir.Value
+    offset: Int
+    strides: tuple[Int, ...]
+    constant: bool = False
+    """Nothing writes it during the launch."""
+    slots: frozenset[Slot] = frozenset()
+    start_bytes: Int | None = None
+    """Of a buffer, within the scratch memory."""
+
+
+Emitter = Callable[[Any, "Context"], Sequence[Tile | Memory]]
+EMITTERS: dict[type[Op], Emitter] = {}
+_Emitter = TypeVar("_Emitter", bound=Emitter)
+
+
+def emits(*kinds: type[Op]) -> Callable[[_Emitter], _Emitter]:
+    def register(emitter: _Emitter) -> _Emitter:
+        EMITTERS.update(dict.fromkeys(kinds, emitter))
+        return emitter
+
+    return register
+
+
+class Context:
+    def __init__(self, plan: HostProgram, scratch: ir.Value, positions: dict[tuple[ops.Quantity, int], Scalar]) -> None:
+        self.machine, self.scratch, self.positions = plan.machine, scratch, positions
+        self.values: dict[Value, Any] = {}
+        self.scratch_bytes = 0
+        self._pinned: list[Slot] = []
+        """What the ops that are being emitted have allocated."""
+        self._dying: set[Value] = set()
+        """The values whose last use is by the op that is being emitted."""
+        self._uses: Counter[Value] = Counter()
+        for region in plan.program.body.regions():
+            self._uses.update(region.results)
+            for op in region.ops:
+                self._uses.update(set(op.operands))
+                if isinstance(op, ops.Loop):  # one use in a loop is many
+                    self._uses.update(captured(op.body))
+
+    def __getitem__(self, value: Value) -> Tile:
+        return self.values[value]
+
+    def scalar(self, value: Value) -> Scalar:
+        return Nest().read(self[value], ())
+
+    def integer(self, value: Value) -> Int:
+        known = constant_of(value)
+        return Int.of(self.scalar(value)) if known is None else Int(int(known), value.dtype.bits)
+
+    def run(self, region: Region, arguments: Sequence[Tile | Memory] = ()) -> list[Tile]:
+        """Emits its ops, and returns its results. Their slots stay taken until the op that owns it is done."""
+        self.values.update(zip(region.arguments, arguments))
+        last: dict[Value, Op | None] = dict.fromkeys(region.arguments)
+        for op in region.ops:
+            used = [*op.operands, *(value for inner in op.regions for value in captured(inner))]
+            last.update(dict.fromkeys([*(value for value in used if value in last), *op.results], op))
+        deaths: dict[Op | None, set[Value]] = {}
+        for value, user in last.items():
+            deaths.setdefault(None if value in region.results else user, set()).add(value)
+        for op in region.ops:
+            self._emit(op, deaths.get(op, set()))
+        results = [self[value] for value in region.results]
+        self._pinned += [slot for tile in results for slot in tile.slots]
+        for value in deaths.get(None, ()):
+            del self.values[value]
+        return results
+
+    def call(self, region: Region, arguments: Sequence[Scalar]) -> list[Scalar]:
+        """Inlines a function of scalars."""
+        results = self.run(region, [uniform(x, value.dtype) for x, value in zip(arguments, region.arguments)])
+        return [Nest().read(result, ()) for result in results]
+
+    def _emit(self, op: Op, dying: set[Value]) -> None:
+        outer, pinned, self._dying = self._dying, len(self._pinned), dying
+        span = op.span.in_user_code()
+        with ir.Location.file(span.source.name.encode(errors="replace").decode(), span.line, span.column):
+            for value, made in zip(op.results, EMITTERS[type(op)](op, self), strict=True):
+                self.values[value] = made if isinstance(made, Memory) else self._settled(value, made)
+        for value in dying:
+            del self.values[value]
+        self._dying, self._pinned = outer, self._pinned[:pinned]
+
+    def _settled(self, value: Value, tile: Tile) -> Tile:
+        if value.is_scalar:
+            return uniform(Nest().read(tile, ()), tile.dtype)
+        return self.in_memory(tile) if tile.cost > (CHEAP if self._uses[value] > 1 else _LONGEST_RECIPE) else tile
+
+    def reserve(self, size_bytes: int) -> Slot:
+        taken = {*self._pinned, *(slot for held in self.values.values() for slot in held.slots)}
+        offset, size_bytes = 0, -(-size_bytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        for slot in sorted(taken, key=lambda slot: slot.offset_bytes):
+            if offset + size_bytes <= slot.offset_bytes:
+                break
+            offset = max(offset, slot.offset_bytes + slot.bytes)
+        self._pinned.append(slot := Slot(offset, size_bytes))
+        self.scratch_bytes = max(self.scratch_bytes, offset + size_bytes)
+        return slot
+
+    def view(self, dtype: DType, shape: Shape, start_bytes: Int | int) -> ir.Value:
+        return memref.view(ir.MemRefType.get(list(shape), stored_type(dtype)), self.scratch, index(start_bytes), [])
+
+    def allocate(self, dtype: DType, shape: Shape) -> Stored:
+        slot = self.reserve(prod(shape) * dtype.bytes)
+        return Stored(dtype, shape, self.view(dtype, shape, slot.offset_bytes), frozenset({slot}))
+
+    def copy(self, tile: Tile) -> Stored:
+        assign(target := self.allocate(tile.dtype, tile.shape), tile)
+        return target
+
+    def in_memory(self, tile: Tile) -> Stored:
+        return self.copy(tile) if isinstance(tile, Recipe) else tile
+
+    def row_major(self, tile: Tile) -> Stored:
+        return tile if isinstance(tile, Stored) and tile.owned else self.copy(tile)
+
+    def repeatable(self, tile: Tile) -> Tile:
+        """For an op that reads each element several times."""
+        return self.in_memory(tile) if tile.cost > CHEAP else tile
+
+    def overwritable(self, value: Value) -> Stored:
+        """The value in memory that nothing else will read: where it is, if this op is the last to need it."""
+        tile = self[value]
+        others = (held for other, held in self.values.items() if other is not value)
+        if value in self._dying and all(tile.slots.isdisjoint(held.slots) for held in others):
+            return self.row_major(tile)
+        return self.copy(tile)

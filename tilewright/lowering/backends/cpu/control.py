@@ -1,0 +1,62 @@
+"""Branches and loops. Scalars pass through them as values, and each tile has a home in scratch memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.lowering.backends.common.flow import branch, repeat
+from tilewright.lowering.backends.common.scalars import Int, Scalar
+from tilewright.lowering.backends.cpu.context import Context, emits
+from tilewright.lowering.backends.cpu.numbers import held_type
+from tilewright.lowering.backends.cpu.tiles import ZERO, Nest, Stored, Tile, assign, uniform
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import I64
+
+
+class _Carrier:
+    def __init__(self, values: Sequence[Value], context: Context) -> None:
+        self._values, self._context = values, context
+        self._homes = [context.allocate(x.dtype, x.shape) if x.is_tile else None for x in values]
+        self.types = [held_type(x.dtype) for x in values if x.is_scalar]
+
+    def send(self, tiles: Sequence[Tile]) -> list[Scalar]:
+        """Puts the tiles in their homes as if all at once, and returns the scalars."""
+        taken = {slot for home in self._homes if home for slot in home.slots}
+        moves = [(home, x) for home, x in zip(self._homes, tiles) if home and not _is_at(x, home)]
+        for home, tile in [(home, self._context.copy(x) if x.slots & taken else x) for home, x in moves]:
+            assign(home, tile)
+        return [Nest().read(x, ()) for home, x in zip(self._homes, tiles) if home is None]
+
+    def receive(self, scalars: Sequence[Scalar]) -> list[Tile]:
+        stream = iter(scalars)
+        return [home or uniform(next(stream), x.dtype) for home, x in zip(self._homes, self._values)]
+
+
+def _is_at(tile: Tile, home: Stored) -> bool:
+    return isinstance(tile, Stored) and tile.owned and tile.slots == home.slots
+
+
+@emits(ops.If)
+def _if(op: ops.If, context: Context) -> list[Tile]:
+    carrier = _Carrier(op.results, context)
+    then, otherwise = (lambda: carrier.send(context.run(op.then))), lambda: carrier.send(context.run(op.otherwise))
+    return carrier.receive(branch(context.integer(op.condition), then, otherwise, carrier.types))
+
+
+@emits(ops.Loop)
+def _loop(op: ops.Loop, context: Context) -> list[Tile]:
+    carrier = _Carrier(op.results, context)
+    start, step, stop = (context.integer(x) for x in (op.start, op.step, op.stop or op.start))
+    up, down = ZERO.less(step), step.less(0)
+
+    def trip(carried: list[Scalar]) -> tuple[Int, list[Scalar]]:
+        counter = Int(carried[0], 64)
+        leave, *following = context.run(op.body, [uniform(carried[0], I64), *carrier.receive(carried[1:])])
+        more = ~Int.of(Nest().read(leave, ()))
+        if op.stop:  # The next count might wrap, but the distance to the end cannot.
+            more &= up.choose(step, ZERO - step).less(up.choose(stop - counter, counter - stop), signed=False)
+        return more, [(counter + step).value, *carrier.send(following)]
+
+    runs = (up & start.less(stop) | down & stop.less(start)) if op.stop else up | down
+    return carrier.receive(repeat(runs, [start.value, *carrier.send([context[x] for x in op.initial])], trip)[1:])

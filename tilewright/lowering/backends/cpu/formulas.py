@@ -1,0 +1,117 @@
+"""The elementwise formulas, on scalars. `semantic.numerics` defines what they must give.
+
+Nothing of the user's fuses into a multiply-add: a value may be computed in two loops, and must be the same in both.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from mlir.dialects import arith
+from mlir.dialects import math as maths
+
+from tilewright.lowering.backends.common.integers import integer_arithmetic
+from tilewright.lowering.backends.common.scalars import Int, Scalar
+from tilewright.lowering.backends.cpu.approximations import APPROXIMATIONS
+from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, cast, compare, constant, held_type, is_narrow
+from tilewright.lowering.backends.cpu.plan import Machine
+from tilewright.semantic.ir.dtypes import F32, F64, DType
+from tilewright.semantic.ir.formulas import Formula
+
+_FLOAT_OPS: dict[Formula, Any] = {
+    Formula.ADD: arith.addf,
+    Formula.SUB: arith.subf,
+    Formula.MUL: arith.mulf,
+    Formula.DIV: arith.divf,
+    Formula.DIV_BROADCAST: arith.divf,
+    Formula.NEG: arith.negf,
+    Formula.MAXIMUM: arith.maximumf,
+    Formula.MINIMUM: arith.minimumf,
+    Formula.FMOD: arith.remf,
+    Formula.ABS: maths.absf,
+    Formula.FMA: maths.fma,
+    Formula.FLOOR: maths.floor,
+    Formula.CEIL: maths.ceil,
+    Formula.TRUNC: maths.trunc,
+    Formula.ROUND: maths.roundeven,
+    Formula.SQRT: maths.sqrt,
+    Formula.RSQRT: maths.rsqrt,
+    Formula.EXP: maths.exp,
+    Formula.EXP2: maths.exp2,
+    Formula.LOG: maths.log,
+    Formula.LOG2: maths.log2,
+    Formula.SIN: maths.sin,
+    Formula.COS: maths.cos,
+    Formula.TANH: maths.tanh,
+    Formula.ERF: maths.erf,
+    Formula.POW: maths.powf,
+}
+_PREDICATES = {
+    Formula.EQ: "OEQ",
+    Formula.NE: "UNE",
+    Formula.LT: "OLT",
+    Formula.LE: "OLE",
+    Formula.GT: "OGT",
+    Formula.GE: "OGE",
+}
+_COUNTS = {Formula.POPCOUNT: maths.ctpop, Formula.CLZ: maths.ctlz, Formula.CTZ: maths.cttz}
+
+
+def apply(formula: Formula, inputs: Sequence[Scalar], source: DType, dtype: DType, machine: Machine) -> Scalar:
+    """`source` is the dtype of the last input, and `dtype` the result's."""
+    if formula is Formula.CAST:
+        return cast(inputs[0], source, dtype, machine)
+    if formula is Formula.BITCAST:
+        return bitcast(inputs[0], held_type(dtype))
+    if formula is Formula.WHERE:
+        return arith.select(*inputs)
+    if not source.is_float:
+        return _of_integers(formula, list(map(Int.of, inputs)), source).value
+    if is_narrow(source):
+        return _of_narrow_floats(formula, inputs, source, machine)
+    if formula in _PREDICATES:
+        return compare(_PREDICATES[formula], *inputs).value
+    if source is F32 and formula in APPROXIMATIONS:
+        return APPROXIMATIONS[formula](*inputs)
+    return _FLOAT_OPS[formula](*inputs)
+
+
+def _of_narrow_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, machine: Machine) -> Scalar:
+    """`f32` has over twice the bits, so rounding twice is the same as once, for all but `fma`."""
+    sign = 1 << dtype.bits - 1
+    if formula in (Formula.NEG, Formula.ABS):
+        return (Int.of(inputs[0]) ^ sign if formula is Formula.NEG else Int.of(inputs[0]) & sign - 1).value
+    if formula is Formula.FMA:
+        a, b, c = (cast(x, dtype, F64, machine) for x in inputs)
+        return cast(_sum_to_odd(arith.mulf(a, b), c), F64, dtype, machine)
+    found = apply(formula, [cast(x, dtype, F32, machine) for x in inputs], F32, F32, machine)
+    return found if formula in _PREDICATES else cast(found, F32, dtype, machine)
+
+
+def _sum_to_odd(a: Scalar, b: Scalar) -> Scalar:
+    """Of two `f64`. What the sum loses is exact, and is NaN if the sum is not finite."""
+    total = arith.addf(a, b)
+    taken = arith.subf(total, a)
+    lost = arith.addf(arith.subf(a, arith.subf(total, taken)), arith.subf(b, taken))
+    word = bits_of(total)
+    odd = word - ((word ^ bits_of(lost)) >> 63) | 1
+    return compare("ONE", lost, constant(0, F64)).select(bitcast(odd.value, total.type), total)
+
+
+def _of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType) -> Int:
+    a, b, signed, bits = inputs[0], inputs[-1], dtype.is_signed, dtype.bits
+    match formula:
+        case Formula.SHIFT_LEFT | Formula.SHIFT_RIGHT:
+            inside, count = b.less(bits, signed=False), b & bits - 1
+            if formula is Formula.SHIFT_RIGHT and signed:
+                return Int.of(arith.shrsi(a.value, inside.choose(count, b.like(bits - 1)).value))
+            return inside.choose(a << count if formula is Formula.SHIFT_LEFT else a >> count, a.like(0))
+        case Formula.MULHI:
+            return Int.of((arith.mulsi_extended if signed else arith.mului_extended)(a.value, b.value)[1])
+        case Formula.POPCOUNT | Formula.CLZ | Formula.CTZ:
+            return Int.of(_COUNTS[formula](a.value))
+        case Formula.NEXT_POW2:
+            power = a.like(bits) - _of_integers(Formula.CLZ, [a - 1], dtype)
+            return a.at_most(1, signed).choose(a.like(1), _of_integers(Formula.SHIFT_LEFT, [a.like(1), power], dtype))
+    return integer_arithmetic(formula, inputs, dtype)

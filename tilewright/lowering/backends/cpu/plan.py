@@ -1,0 +1,105 @@
+"""Which kernels run natively, and what their code expects of its launcher. Nothing here needs MLIR."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import prod
+
+from tilewright.lang.source import Span
+from tilewright.lowering.canonical.cleanup import merge_scalars, remove_dead
+from tilewright.lowering.pipeline import Options, lower
+from tilewright.lowering.sync.memory_order import tensor_orders
+from tilewright.semantic.analysis.specialization import Facts, TensorFacts
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.ops.memory import root_buffer
+from tilewright.semantic.ir.program import Program
+
+SCRATCH_ALIGNMENT = 64
+HEADER_WORDS = 2
+"""A launch is a row of 64-bit words: the next block to run, how many a thread takes at once, and then the arguments.
+
+Those are the grid's three sides, `num_sms`, the dimensions, and each parameter. A scalar is its bits. A tensor is its
+lowest address, the elements from there to its highest, the offset of its first element, and its strides.
+"""
+_NATIVE = (
+    ops.Alias, ops.Arange, ops.Assume, ops.Atomic, ops.Broadcast, ops.Concat, ops.Constant, ops.ConvertLayout, ops.Dot,
+    ops.Elementwise, ops.FixLayout, ops.Gather, ops.Histogram, ops.If, ops.InlinePtx, ops.Load, ops.Loop, ops.Mma,
+    ops.Permute, ops.Position, ops.Reduce, ops.Reshape, ops.Scan, ops.Shared, ops.Slice, ops.Store, ops.Swap,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What the emitter must know of a processor. LLVM finds out the rest."""
+
+    vector_bytes: int = 16
+    vector_registers: int = 16
+    converts_halves: bool = False
+    """Without instructions for `f16`, LLVM would call a library that the process may not have."""
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Why a kernel is left to the simulator."""
+
+    what: str
+    span: Span
+
+
+@dataclass(frozen=True)
+class HostProgram:
+    program: Program
+    facts: Facts
+    machine: Machine
+    written: frozenset[Value]
+    """The tensors whose elements may change during a launch, under any of their names."""
+
+    @property
+    def block_work(self) -> int | None:
+        """Roughly the operations of one block, or None if it has a loop."""
+        found = list(self.program.body.walk())
+        if any(isinstance(op, ops.Loop) for op in found):
+            return None
+        products = sum(prod(op.acc.shape) * op.a.shape[-1] for op in found if isinstance(op, (ops.Dot, ops.Mma)))
+        return products + sum(prod(value.shape) for op in found for value in op.results)
+
+
+def find_obstacle(program: Program) -> Obstacle | None:
+    if program.resident or program.cluster_size > 1:
+        return Obstacle("a resident grid" if program.resident else "a cluster", program.span)
+    for op in program.body.walk():
+        if not isinstance(op, _NATIVE):
+            return Obstacle(f"`{op.name}`", op.span)
+        if isinstance(op, ops.InlinePtx) and op.model is None:
+            return Obstacle("inline PTX without a model", op.span)
+        if isinstance(op, ops.Alias) and op.layout is not None:
+            return Obstacle("`reinterpret` with a layout", op.span)
+        if isinstance(op, (ops.Load, ops.Store, ops.Atomic)) and op.view.peer is not None:
+            return Obstacle("`peer`", op.span)
+    return None
+
+
+def host_facts(facts: Facts) -> Facts:
+    """Only what the code depends on, so that calls which differ in alignment or size share a build."""
+    return Facts(tuple((name, TensorFacts(x.unit, 1, 1, x.same_as)) for name, x in facts.tensors), small=False)
+
+
+def plan_host(original: Program, facts: Facts, options: Options, machine: Machine) -> HostProgram:
+    """Layouts mean nothing here. But a kernel that names one is held to the GPU's checks, so that it stays portable."""
+    if options.strict or any(map(_names_layout, original.body.walk())):
+        lower(original, Facts.best(original), options)
+    program = original.clone()
+    remove_dead(program.body, thorough=True)
+    merge_scalars(program.body)
+    writers = (op for op in program.body.walk() if isinstance(op, (ops.Store, ops.Atomic)))
+    targets = {root_buffer(op.view.memory) for op in writers}
+    homes = {p.value: facts[p.name].same_as or p.name for p in program.parameters if not p.value.is_scalar}
+    changed = {home for tensor, home in homes.items() if tensor in targets}
+    if tensor_orders(program.body):  # Atomics with an order let others write what this kernel only reads.
+        changed = set(homes.values())
+    return HostProgram(program, facts, machine, frozenset(x for x, home in homes.items() if home in changed))
+
+
+def _names_layout(op: Op) -> bool:
+    return isinstance(op, (ops.FixLayout, ops.Mma)) or (isinstance(op, ops.ConvertLayout) and op.assert_trivial)

@@ -1,0 +1,76 @@
+"""From a program to MLIR and on to machine code in this process. Each stage changes one module in place."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mlir import ir
+from mlir.dialects import llvm
+from mlir.execution_engine import ExecutionEngine
+from mlir.passmanager import PassManager
+
+from tilewright.lang.interrupts import uninterrupted
+from tilewright.lowering.backends.cpu.kernel import ENTRY, build_block, build_entry
+from tilewright.lowering.backends.cpu.matmul import vectorize_products
+from tilewright.lowering.backends.cpu.plan import HostProgram
+
+_TO_LOOPS = "convert-linalg-to-loops,lower-affine,cse"
+_TO_LLVM = (
+    "convert-scf-to-cf,convert-math-to-llvm,convert-math-to-libm,convert-vector-to-llvm,finalize-memref-to-llvm,"
+    "convert-func-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts"
+)
+
+
+@dataclass(frozen=True)
+class Code:
+    address: int
+    """Of a C function that takes `void *[2]`: pointers to the launch's address and to the scratch memory's."""
+    scratch_bytes: int
+    engine: ExecutionEngine
+    """Owns the instructions."""
+
+
+class Compilation:
+    """It starts at the stage `linalg`. Its methods are the later stages, in order.
+
+    MLIR's bindings call back into Python, and would turn an interrupt there into other errors.
+    """
+
+    @uninterrupted()
+    def __init__(self, plan: HostProgram) -> None:
+        self._machine = plan.machine
+        with ir.Context() as context, ir.Location.unknown():
+            context.enable_multithreading(False)
+            self._module = ir.Module.create()
+            with ir.InsertionPoint(self._module.body):
+                self._scratch_bytes = build_block(plan)[1]
+        self._run("cse")
+
+    def __str__(self) -> str:
+        return str(self._module)
+
+    @uninterrupted()
+    def to_vector(self) -> None:
+        """Products become vector code here. The other loops are left in a form that LLVM vectorizes."""
+        with self._module.context:
+            vectorize_products(self._module.body.operations[0].operation, self._machine)
+        self._run(_TO_LOOPS)
+
+    @uninterrupted()
+    def to_llvm(self) -> None:
+        with self._module.context, ir.Location.unknown(), ir.InsertionPoint(self._module.body):
+            build_entry(self._module.body.operations[0], self._scratch_bytes)
+        self._run(_TO_LLVM)
+
+    def llvm_text(self) -> str:
+        """Before LLVM's own optimizations."""
+        return str(llvm.translate_module_to_llvmir(self._module.operation))
+
+    def to_native(self) -> Code:
+        engine = ExecutionEngine(self._module, opt_level=2)
+        address = engine.raw_lookup(ENTRY)
+        assert address, "the kernel calls a function that this process lacks"
+        return Code(address, self._scratch_bytes, engine)
+
+    def _run(self, passes: str) -> None:
+        PassManager.parse(f"builtin.module({passes})", self._module.context).run(self._module.operation)

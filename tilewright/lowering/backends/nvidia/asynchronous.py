@@ -1,0 +1,131 @@
+"""Barriers, fences, TMA and the waits for copies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from mlir.dialects import nvvm
+
+from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
+from tilewright.layouts.registers import LANES
+from tilewright.lowering.abi import SlotKind
+from tilewright.lowering.backends.common.scalars import Int
+from tilewright.lowering.backends.nvidia import debugging, ptx
+from tilewright.lowering.backends.nvidia.context import Context, emits
+from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
+from tilewright.targets import Feature
+
+_I32_LIMIT = 1 << 31
+_PTX_OF_LOCAL_LOADS = (8, 6)
+"""The first with `.shared::cta` as the destination of a TMA load."""
+
+
+@emits(ops.RoleBarrier)
+def _role_barrier(op: ops.RoleBarrier, context: Context) -> None:
+    context.sync()
+
+
+@emits(ops.ProxyFence)
+def _proxy_fence(op: ops.ProxyFence, context: Context) -> None:
+    if context.target.has(Feature.TMA):
+        in_one_block = not (op.global_too or context.lowered.wiring.touches_peers)
+        ptx.plain("fence.proxy.async" + ".shared::cta" * in_one_block)
+
+
+def sync_cluster(context: Context) -> None:
+    """Of all the threads of every block."""
+    if context.lowered.program.cluster_size > 1:
+        nvvm.cluster_arrive()
+        nvvm.cluster_wait()
+    else:
+        context.sync_block()
+
+
+@emits(ops.Arrive)
+def _arrive(op: ops.Arrive, context: Context) -> None:
+    expected = context.scalar(op.expected).to(32) if op.expected else None
+    address, wide = barrier_address(op.barrier, context), op.barrier.memory in context.lowered.wiring.cluster_scope
+    by_groups = op.barrier.memory in context.lowered.roles.group_arrivals
+    first = (context.seat.thread % (LANES * WARPGROUP_WARPS)).equals(0) if by_groups else None
+    ptx.arrive(
+        address, expected, debugging.issuer(context, first), remote=op.barrier.peer is not None, cluster_scope=wide
+    )
+
+
+@emits(ops.Wait)
+def _wait(op: ops.Wait, context: Context) -> None:
+    address, parity = barrier_address(op.barrier, context), context.scalar(op.parity).to(32) & 1
+    form = context.target.is_hopper_or_later, op.barrier.memory in context.lowered.wiring.cluster_scope
+    if context.lowered.options.debug:
+        index = context.scalar(op.barrier.indices[0].origin).to(32)
+        debugging.bounded_wait(op, lambda: ptx.try_wait(address, parity, *form), index, parity, context)
+    else:
+        ptx.wait(address, parity, *form)
+
+
+def _boxes(op: BulkTransfer, context: Context) -> Iterator[tuple[Int, Int, list[Int]]]:
+    """For each: its address in shared memory, the tensor map, and its corner in the tensor, innermost first."""
+    number, plan = context.lowered.wiring.copies[op]
+    start, indices = Placement.of(op.buffer, context).unswizzled(plan.memory), op.view.indices
+    origins = []
+    for index in indices:
+        origin, known = context.scalar(index.origin), context.ranges[index.origin]
+        most = _I32_LIMIT - 2 * max(op.view.shape)
+        if known.low < -_I32_LIMIT or known.high > most:  # Coordinates have 32 bits, and must not wrap into the tensor.
+            origin = origin.maximum(-_I32_LIMIT).minimum(most)
+        origins.append(origin.to(32))
+    order = context.lowered.interface.tensor_maps[number].dimensions
+    for corner in plan.corners:
+        at = [origins[d] + (0 if (axis := indices[d].axis) is None else corner[axis]) for d in order]
+        yield start + plan.memory.offset_bytes(corner), context.slot(SlotKind.TENSOR_MAP, index=number), at
+
+
+@emits(ops.TmaLoad)
+def _tma_load(op: ops.TmaLoad, context: Context) -> None:
+    barrier, issuer = barrier_address(op.barrier, context), debugging.issuer(context)
+    multicast = context.scalar(op.multicast).to(16) if op.multicast else None
+    # On sm_120, `.shared::cluster` is a call into the driver. On Hopper it is free, and serves older drivers.
+    is_local = not (op.multicast or op.buffer.peer) and context.target.least_ptx >= _PTX_OF_LOCAL_LOADS
+    space = "shared::cta" if is_local else "shared::cluster"
+    for address, tensor_map, corner in _boxes(op, context):
+        ptx.bulk_load(space, address, tensor_map, corner, barrier, multicast, issuer)
+
+
+@emits(ops.TmaStore)
+def _tma_store(op: ops.TmaStore, context: Context) -> None:
+    for address, tensor_map, corner in _boxes(op, context):
+        ptx.bulk_store(tensor_map, corner, address, op.reduction.spelling if op.reduction else None, context.leader)
+    ptx.plain("cp.async.bulk.commit_group", context.leader)
+
+
+def wait_for_stores(in_flight: int, done: bool) -> None:
+    """Every thread may run it, as the others have no groups to wait for."""
+    ptx.plain(f"cp.async.bulk.wait_group{'' if done else '.read'} {in_flight}")
+
+
+@emits(ops.TmaStoreWait)
+def _tma_store_wait(op: ops.TmaStoreWait, context: Context) -> None:
+    wait_for_stores(op.in_flight, op.done)
+    if op.done:
+        ptx.plain("fence.proxy.async.global")
+
+
+@emits(ops.CopyCommit)
+def _copy_commit(op: ops.CopyCommit, context: Context) -> None:
+    ptx.plain("cp.async.commit_group")
+
+
+@emits(ops.CopyWait)
+def _copy_wait(op: ops.CopyWait, context: Context) -> None:
+    ptx.plain(f"cp.async.wait_group {op.in_flight}")
+
+
+@emits(ops.CopyArrive)
+def _copy_arrive(op: ops.CopyArrive, context: Context) -> None:
+    """The role's one arrival comes only after every thread has asked the phase to wait for its copies."""
+    address = barrier_address(op.barrier, context)
+    ptx.arrive_after_copies(address)
+    context.sync()
+    ptx.arrive(address, None, debugging.issuer(context), remote=False, cluster_scope=False)

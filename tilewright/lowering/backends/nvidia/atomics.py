@@ -1,0 +1,116 @@
+"""Atomics. The first holder of an element runs it, and hands the old value to the others."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.layouts.registers import LANES
+from tilewright.lowering.backends.common.flow import repeat
+from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
+from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
+from tilewright.lowering.backends.nvidia.conversions import shuffled, through_shared
+from tilewright.lowering.backends.nvidia.formulas import of_floats, of_integers
+from tilewright.lowering.backends.nvidia.global_memory import TensorAccess
+from tilewright.lowering.backends.nvidia.shared_memory import element_addresses, space_of
+from tilewright.lowering.backends.nvidia.transfers import mask_of
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.dtypes import BF16
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops import AtomicKind
+from tilewright.targets import Feature
+
+_SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
+_FORMULAS = {
+    AtomicKind.ADD: Formula.ADD,
+    AtomicKind.MIN: Formula.MINIMUM,
+    AtomicKind.MAX: Formula.MAXIMUM,
+    AtomicKind.AND: Formula.AND,
+    AtomicKind.OR: Formula.OR,
+    AtomicKind.XOR: Formula.XOR,
+}
+
+
+@emits(ops.Atomic)
+def _atomic(op: ops.Atomic, context: Context) -> list[Registers]:
+    view, dtype, layout = op.view, op.view.dtype, context.layout((*op.values, *op.results)[0])
+    is_used = not context.lowered.exchanges.used.isdisjoint(op.results)
+    scope = "cta" if op.scope == "cluster" and not context.target.has(Feature.CLUSTERS) else _SCOPES[op.scope]
+    update, mask, owner = (
+        _Update(op, f"{scope}.{space_of(view)}", is_used, context),
+        mask_of(op, layout, context),
+        context.owns(layout),
+    )
+    if view.is_global:
+        places = list(map(TensorAccess(view, layout, context).element, range(layout.size)))
+    else:
+        places = [(address, TRUE) for address in map(element_addresses(view, layout, context), range(layout.size))]
+    words = [
+        update.run(address, [context[value][i] for value in op.values], inside & mask[i] & owner)
+        for i, (address, inside) in enumerate(places)
+    ]
+    if not is_used:
+        return [[] for _ in op.results]
+    old = [unpack([word], dtype, 1)[0] for word in words]
+    if context.seat.team.elected or not layout.replica_bits:
+        return [old]
+    if plan := context.lowered.exchanges.sharing(layout, dtype):
+        return [through_shared(old, plan, dtype, context)]
+    return [shuffled(old, dtype, context.seat.thread & (LANES - 1 & ~layout.replica_bits))]
+
+
+@dataclass(frozen=True)
+class _Update:
+    op: ops.Atomic
+    where: str
+    """The scope and the state space."""
+    is_used: bool
+    context: Context
+
+    def run(self, address: Int, values: Sequence[Scalar], when: Int) -> Scalar:
+        op, dtype = self.op, self.op.view.dtype
+        form, words = f"{op.ordering}.{self.where}", [pack([x], dtype)[0] for x in values]
+        if op.kind is AtomicKind.STORE:
+            return ptx.store(form, address, dtype.bytes, words, when)
+        if op.kind is AtomicKind.LOAD:
+            return ptx.load(form, address, dtype.bytes, [Int(0, word_bits(dtype, 1)).value], when)[0]
+        if (native := self._instruction()) is None:
+            return self._by_exchanging(address, values[0], when)
+        if not self.is_used and op.kind in _FORMULAS and op.ordering in ("relaxed", "release"):
+            return ptx.reduce_into(f"{form}.{native}", address, words[0], when)
+        return ptx.atomic(f"{form}.{native}", address, words, when)
+
+    def _instruction(self) -> str | None:
+        """From the PTX manual, "atom". Its float `min` and `max` would drop NaN, and exist only for vectors."""
+        kind, dtype = self.op.kind, self.op.view.dtype
+        if kind is AtomicKind.CAS:
+            return f"cas.b{dtype.bits}"
+        if kind is AtomicKind.ADD and dtype.is_float:
+            has_it = dtype is not BF16 or self.context.target.is_hopper_or_later
+            return f"add{'.noftz' * (dtype.bits == 16)}.{dtype.name}" if has_it else None
+        if dtype.bits == 16:
+            return None
+        if kind in (AtomicKind.MIN, AtomicKind.MAX):
+            return None if dtype.is_float else f"{kind.spelling}.{'s' if dtype.is_signed else 'u'}{dtype.bits}"
+        name = "exch" if kind is AtomicKind.EXCHANGE else kind.spelling
+        return f"{name}.{'u' if kind is AtomicKind.ADD else 'b'}{dtype.bits}"
+
+    def _by_exchanging(self, address: Int, value: Scalar, when: Int) -> Scalar:
+        """Tries until nobody came between. A relaxed update that would change nothing is done once it has read."""
+        op, dtype = self.op, self.op.view.dtype
+
+        def attempt(carried: list[Scalar]) -> tuple[Int, list[Scalar]]:
+            (old,), new = unpack(carried, dtype, 1), value
+            if op.kind in _FORMULAS and dtype.is_float:
+                new = of_floats(_FORMULAS[op.kind], [old, value], dtype, self.context)
+            elif op.kind in _FORMULAS:
+                new = of_integers(_FORMULAS[op.kind], [Int.of(old), Int.of(value)], dtype).value
+            expected, (word,) = Int.of(carried[0]), pack([new], dtype)
+            needed = expected.differs(Int.of(word)) if op.ordering == "relaxed" else TRUE
+            seen = ptx.atomic(f"{op.ordering}.{self.where}.cas.b{dtype.bits}", address, [carried[0], word], needed)
+            return needed & expected.differs(Int.of(seen)), [needed.select(seen, carried[0])]
+
+        first = ptx.load(f"relaxed.{self.where}", address, dtype.bytes, [Int(0, dtype.bits).value], when)
+        return repeat(when, first, attempt)[0]

@@ -1,0 +1,102 @@
+"""Conversions between dtypes, each with one rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from mlir.dialects import arith
+
+from tilewright.lowering.backends.common.packing import pack, unpack
+from tilewright.lowering.backends.common.scalars import Int, Scalar, constant, integer, intrinsic, reinterpret, type_of
+from tilewright.lowering.backends.nvidia import ptx
+from tilewright.semantic.ir.dtypes import BOOL, F8E5M2, F16, F32, F64, DType
+from tilewright.targets import Feature, Target
+
+_F32_FRACTION_BITS, _F32_BIAS = 23, 127
+
+
+def cast(values: Sequence[Scalar], source: DType, dtype: DType, target: Target) -> list[Scalar]:
+    native = target.has(Feature.FP8_CASTS)
+    if source is dtype:
+        return list(values)
+    if source.is_fp8:
+        halves = _decode_pairs(values, source) if native else [_decode(x, source) for x in values]
+        return cast(halves, F16, dtype, target)
+    if dtype.is_fp8:
+        singles = [_to_single(x, source) for x in values]
+        return _encode_pairs(singles, dtype) if native else [_encode(x, dtype) for x in singles]
+    return [_cast(x, source, dtype) for x in values]
+
+
+def _cast(x: Scalar, source: DType, dtype: DType) -> Scalar:
+    kind = type_of(dtype)
+    if dtype.is_float and dtype.bytes < F32.bytes:
+        return arith.truncf(kind, _to_single(x, source))
+    if source.is_float and source.bytes < F32.bytes:
+        x, source = arith.extf(type_of(F32), x), F32
+    if source is dtype:
+        return x
+    if not source.is_float:
+        if dtype.is_float:
+            return (arith.sitofp if source.is_signed else arith.uitofp)(kind, x)
+        return (Int.of(x).differs(0) if dtype is BOOL else Int.of(x).to(dtype.bits, source.is_signed)).value
+    if dtype is BOOL:
+        return arith.cmpf(arith.CmpFPredicate.UNE, x, constant(0, source))
+    if dtype.is_integer:
+        return intrinsic("fptosi.sat" if dtype.is_signed else "fptoui.sat", kind, x)
+    return (arith.extf if dtype is F64 else arith.truncf)(kind, x)
+
+
+def _to_single(x: Scalar, source: DType) -> Scalar:
+    """As `f32`. An inexact result is rounded to the odd neighbour, so that rounding it again does no harm."""
+    if source is F32 or source.bytes < F32.bytes:
+        return _cast(x, source, F32)
+    name = "f64" if source is F64 else f"{'s' if source.is_signed else 'u'}{source.bits}"
+    down, up = (ptx.compute(f"cvt.{mode}.f32.{name}", type_of(F32), x) for mode in ("rm", "rp"))
+    return Int(reinterpret(down, integer(32))).to(1).select(down, up)
+
+
+def _pairs(values: Sequence[Scalar]) -> list[tuple[Scalar, Scalar]]:
+    return [(values[i], values[min(i + 1, len(values) - 1)]) for i in range(0, len(values), 2)]
+
+
+def narrow_in_pairs(singles: Sequence[Scalar], dtype: DType) -> list[Scalar]:
+    """`f32` as a 16-bit float. ptxas serializes the products of an accumulator that is narrowed one at a time."""
+    words = [ptx.compute(f"cvt.rn.{dtype.name}x2.f32", integer(32), high, low) for low, high in _pairs(singles)]
+    return unpack(words, dtype, 2 * len(words))[: len(singles)]
+
+
+def _decode_pairs(values: Sequence[Scalar], source: DType) -> list[Scalar]:
+    form = f"cvt.rn.f16x2.{source.name[2:]}x2"
+    words = [ptx.compute(form, integer(32), *pack(pair, source)) for pair in _pairs(values)]
+    return unpack(words, F16, 2 * len(words))[: len(values)]
+
+
+def _encode_pairs(singles: Sequence[Scalar], dtype: DType) -> list[Scalar]:
+    form = f"cvt.rn.satfinite.{dtype.name[2:]}x2.f32"
+    words = [ptx.compute(form, integer(16), high, low) for low, high in _pairs(singles)]
+    return unpack(words, dtype, 2 * len(words))[: len(singles)]
+
+
+def _decode(x: Scalar, source: DType) -> Scalar:
+    """e5m2 is the top of an `f16`. e4m3, moved into the same fields, reads 256 times too small."""
+    bits, half = Int.of(x).to(16), type_of(F16)
+    if source is F8E5M2:
+        return reinterpret((bits << 8).value, half)
+    size = bits & 0x7F
+    scaled = arith.mulf(reinterpret(((bits & 0x80) << 8 | size << 7).value, half), constant(256, F16))
+    return size.equals(0x7F).select(constant(float("nan"), F16), scaled)
+
+
+def _encode(x: Scalar, dtype: DType) -> Scalar:
+    """Normal results are rounded on the bits. Adding a power of two makes the hardware round the denormal ones."""
+    word, dropped = Int(reinterpret(x, integer(32))), _F32_FRACTION_BITS - dtype.mantissa_bits
+    least = 1 - (bias := (1 << 6 - dtype.mantissa_bits) - 1)
+    size = word & 0x7FFFFFFF
+    clamped = size.minimum(Int(reinterpret(constant(dtype.largest, F32), integer(32))))
+    rounded = (clamped + (1 << dropped - 1) - 1 + (clamped >> dropped & 1)) >> dropped
+    normal = rounded - (_F32_BIAS - bias << dtype.mantissa_bits)
+    shifted = arith.addf(reinterpret(clamped.value, x.type), constant(2.0 ** (least + dropped), F32))
+    is_small = clamped.less(_F32_BIAS + least << _F32_FRACTION_BITS)
+    code = is_small.choose(Int(reinterpret(shifted, integer(32))) & 0x7F, normal)
+    return (size.at_most(0x7F800000).choose(code, Int(0x7F)) | word >> 24 & 0x80).to(8).value

@@ -1,0 +1,85 @@
+"""Moves a tile between layouts, by the plan from `layouts.conversion`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+
+from tilewright.layouts.conversion import ThroughShared, WithinWarp
+from tilewright.layouts.gf2 import Subspace, combinations, combine
+from tilewright.layouts.registers import LANES, RegisterLayout
+from tilewright.layouts.shared_access import register_groups
+from tilewright.lowering.backends.common.packing import pack, unpack
+from tilewright.lowering.backends.common.scalars import Int, Scalar
+from tilewright.lowering.backends.nvidia import shared_memory
+from tilewright.lowering.backends.nvidia.context import Context, Registers, shuffle
+from tilewright.lowering.memory.exchanges import room
+from tilewright.semantic.ir.dtypes import DType
+
+
+def convert(
+    values: Sequence[Scalar], source: RegisterLayout, destination: RegisterLayout, dtype: DType, context: Context
+) -> Registers:
+    if source == destination:
+        return list(values)
+    plan = context.lowered.exchanges.conversion(source, destination, dtype)
+    if isinstance(plan, ThroughShared):
+        return through_shared(values, plan, dtype, context)
+    return _within_warp(values, plan, source, destination, dtype, context)
+
+
+def shuffled(values: Sequence[Scalar], dtype: DType, lane: Int, butterfly: bool = False) -> Registers:
+    """Narrow elements share a word."""
+    bits, result = max(32, dtype.bits), []
+    each = bits // (8 * dtype.bytes)
+    for start in range(0, len(values), each):
+        part = [*values[start : start + each], *[values[-1]] * each][: each if len(values) > start + 1 else 1]
+        result += unpack([shuffle(pack(part, dtype, bits)[0], lane, butterfly)], dtype, len(part))
+    return result[: len(values)]
+
+
+def through_shared(values: Sequence[Scalar], plan: ThroughShared, dtype: DType, context: Context) -> Registers:
+    placement = shared_memory.Placement(context.scratch(room(plan)), plan.window, [Int(0)])
+    result: dict[int, Scalar] = {}
+    for number, (written, read) in enumerate(plan.rounds):
+        if number:
+            context.sync()
+        shared_memory.write(placement, plan.source, plan.write, [values[i] for i in written], dtype, context)
+        context.sync()
+        result.update(zip(read, shared_memory.read(placement, plan.destination, plan.read, dtype, context)))
+    return [result[register] for register in range(len(result))]
+
+
+def _within_warp(
+    values: Sequence[Scalar],
+    plan: WithinWarp,
+    source: RegisterLayout,
+    destination: RegisterLayout,
+    dtype: DType,
+    context: Context,
+) -> Registers:
+    thread, (numbers, lanes) = context.seat.thread, zip(*plan.threads)
+    choices = combinations(Subspace(numbers).reduced_basis())
+    chosen, lane = thread.mapped(numbers), (thread & LANES - 1) ^ thread.mapped(lanes)
+    wants = {choice: chosen.equals(choice) for choice in choices[1:]}
+
+    def origin(register: int) -> tuple[int, int]:
+        repeat, within = divmod(register, 1 << len(destination.register))
+        number, flip = (combine([move[i] for move in plan.register], within) for i in (0, 1))
+        return repeat << len(source.register) | number, flip
+
+    @cache
+    def fetch(registers: tuple[int, ...], flip: int) -> Registers:
+        elements = [values[register] for register in registers]
+        return shuffled(elements, dtype, lane ^ flip) if flip or any(lanes) else elements
+
+    result: Registers = [None] * destination.size
+    for group in register_groups(destination, plan.word):
+        registers, flip = [origin(register)[0] for register in group], origin(group[0])[1]
+        found = fetch(tuple(registers), flip)
+        for choice, wanted in wants.items():
+            others = fetch(tuple(register ^ choice for register in registers), flip)
+            found = [wanted.select(new, old) for new, old in zip(others, found)]
+        for register, x in zip(group, found):
+            result[register] = x
+    return result

@@ -1,0 +1,172 @@
+"""The elementwise formulas. `semantic.numerics` defines what they must give.
+
+LLVM treats a shift past the width as something that cannot happen, so it is guarded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mlir.dialects import arith, llvm
+
+from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.integers import integer_arithmetic
+from tilewright.lowering.backends.common.scalars import FALSE, Int, Scalar, constant, intrinsic, reinterpret, type_of
+from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.backends.nvidia.casts import cast, narrow_in_pairs
+from tilewright.lowering.backends.nvidia.context import Context, Registers
+from tilewright.lowering.canonical.fusion import FOLD_LIMIT, Fold
+from tilewright.semantic.analysis.ranges import Range
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BF16, F16, F32, F64, I32, I64, DType
+from tilewright.semantic.ir.formulas import COMPARISONS, Formula
+
+_FUSING = {Formula.ADD: arith.addf, Formula.SUB: arith.subf, Formula.MUL: arith.mulf}
+_FLOAT_OPS: dict[Formula, Any] = {
+    Formula.NEG: arith.negf,
+    Formula.MAXIMUM: arith.maximumf,
+    Formula.MINIMUM: arith.minimumf,
+    Formula.FMA: llvm.intr_fma,
+    Formula.ABS: llvm.intr_fabs,
+}
+_FLOAT_COMPARISONS = dict(
+    zip(
+        (Formula.EQ, Formula.NE, Formula.LT, Formula.LE, Formula.GT, Formula.GE),
+        ("OEQ", "UNE", "OLT", "OLE", "OGT", "OGE"),
+    )
+)
+_INTRINSICS = {
+    Formula.FLOOR: "floor",
+    Formula.CEIL: "ceil",
+    Formula.TRUNC: "trunc",
+    Formula.ROUND: "roundeven",
+    Formula.SQRT: "sqrt",
+}
+_APPROXIMATE_F32 = {
+    Formula.DIV_BROADCAST: "div.full.f32",
+    Formula.EXP2: "ex2.approx.ftz.f32",
+    Formula.RSQRT: "rsqrt.approx.f32",
+}
+_GREATEST_F32 = float(np.finfo(np.float32).max)
+_WIDTH_MATTERS = (Formula.SHIFT_LEFT, Formula.SHIFT_RIGHT, Formula.MULHI, Formula.POPCOUNT, Formula.CLZ, Formula.CTZ)
+
+
+def elementwise(op: ops.Elementwise, context: Context) -> Registers:
+    count = op.result.layout.size if op.result.layout else 1
+    if not op.dtype.is_float and (known := context.ranges[op.result].constant) is not None:
+        return [constant(known, op.dtype)] * count
+    if fold := context.lowered.fusion.folds.get(op):
+        return _folded_exponential(op.formula, fold, count, context)
+    rows = list(zip(*(context.spread(value, count) for value in op.inputs)))
+    distinct = list(dict.fromkeys(rows))  # A broadcast input often repeats whole rows.
+    results = dict(zip(distinct, _compute(op, distinct, context)))
+    return [results[row] for row in rows]
+
+
+def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: Context) -> Registers:
+    formula, source = op.formula, op.inputs[-1].dtype
+    ranges = [] if source.is_float else [context.ranges[value] for value in op.inputs]
+    narrow = source is I64 and all(each.is_narrow for each in ranges)
+    if formula is Formula.CAST and source is F32 and op.dtype in (F16, BF16) and _is_product(op.inputs[0]):
+        return narrow_in_pairs([x for (x,) in rows], op.dtype)
+    if formula is Formula.CAST:
+        values = [Int.of(x).to(32).value if narrow and op.dtype.is_float else x for (x,) in rows]
+        return cast(values, I32 if narrow and op.dtype.is_float else source, op.dtype, context.target)
+    if formula is Formula.BITCAST:
+        return [reinterpret(x, type_of(op.dtype)) for (x,) in rows]
+    if formula is Formula.WHERE:
+        return [arith.select(*row) for row in rows]
+    if op in context.lowered.fusion.apart:
+        return [_FUSING[formula](*row) for row in rows]
+    if source.is_float:
+        return [of_floats(formula, row, source, context) for row in rows]
+    result = context.ranges[op.result]
+    if narrow and result.is_narrow and formula not in _WIDTH_MATTERS:
+        found = [of_integers(formula, [Int.of(x).to(32) for x in row], I32, ranges) for row in rows]
+        return [x.to(op.dtype.bits, signed=result.low < 0).value for x in found]
+    return [of_integers(formula, list(map(Int.of, row)), source, ranges).value for row in rows]
+
+
+def _folded_exponential(formula: Formula, fold: Fold, count: int, context: Context) -> Registers:
+    """The branch is each thread's own. Its rare arm only takes the differences, so the exponentials stand once."""
+    xs, offsets = context.spread(fold.x, count), context.spread(fold.offset, count)
+    distinct, factor = list(dict.fromkeys(offsets)), context[fold.factor][0] if fold.factor else None
+    to_binary = constant(math.log2(math.e) if formula is Formula.EXP else 1, F32)
+    scale = to_binary if factor is None else arith.mulf(factor, to_binary)
+    large = FALSE if factor is None else _exceeds(scale, _GREATEST_F32)
+    for offset in distinct:
+        large |= _exceeds(offset, FOLD_LIMIT)
+
+    def as_written() -> Registers:
+        # Plain multiplies would merge with those of the maximum's rare arm, and so run every time.
+        scaled = xs if factor is None else [llvm.intr_fma(x, factor, constant(0, F32)) for x in xs]
+        return [to_binary, *map(arith.subf, scaled, offsets), *[constant(0, F32)] * len(distinct)]
+
+    folded = [scale, *xs, *(arith.mulf(offset, arith.negf(to_binary)) for offset in distinct)]
+    chosen, *rest = branch(large, as_written, lambda: folded, [type_of(F32)] * len(folded))
+    shifts = dict(zip(distinct, rest[count:]))
+    exponents = [llvm.intr_fma(x, chosen, shifts[offset]) for x, offset in zip(rest, offsets)]
+    return [of_floats(Formula.EXP2, [x], F32, context) for x in exponents]
+
+
+def _exceeds(x: Scalar, limit: float) -> Int:
+    """In size, or as NaN."""
+    return Int.of(arith.cmpf(arith.CmpFPredicate.UGT, llvm.intr_fabs(x), constant(limit, F32)))
+
+
+def _is_product(value: Value) -> bool:
+    while isinstance(op := value.producer, (ops.Slice, ops.FixLayout, ops.ConvertLayout, ops.Permute)):
+        value = op.x
+    return isinstance(op, ops.WgmmaWait)
+
+
+def of_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, context: Context) -> Scalar:
+    if formula in _FUSING:
+        return _FUSING[formula](*inputs, fastmath=arith.FastMathFlags.contract if context.may_fuse else None)
+    if formula in _FLOAT_OPS:
+        return _FLOAT_OPS[formula](*inputs)
+    if formula in COMPARISONS:
+        return arith.cmpf(getattr(arith.CmpFPredicate, _FLOAT_COMPARISONS[formula]), *inputs)
+    if dtype.bytes < F32.bytes:  # `f32` has over twice the bits, so rounding twice is the same as once.
+        singles = [arith.extf(type_of(F32), x) for x in inputs]
+        return arith.truncf(type_of(dtype), of_floats(formula, singles, F32, context))
+    if formula in _INTRINSICS:
+        return intrinsic(_INTRINSICS[formula], type_of(dtype), *inputs)
+    if dtype is F32 and formula is Formula.EXP:
+        formula, inputs = Formula.EXP2, [arith.mulf(inputs[0], constant(math.log2(math.e), F32))]
+    if dtype is F32 and formula in _APPROXIMATE_F32:
+        return ptx.compute(_APPROXIMATE_F32[formula], type_of(F32), *inputs)
+    if formula in (Formula.DIV, Formula.DIV_BROADCAST):
+        return arith.divf(*inputs)
+    return context.call_library(f"__nv_{formula.spelling}{'' if dtype is F64 else 'f'}", *inputs)
+
+
+def of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType, ranges: Sequence[Range] = ()) -> Int:
+    a, b, signed, bits = inputs[0], inputs[-1], dtype.is_signed, dtype.bits
+    right = ranges[-1] if ranges else Range.of(dtype)
+    match formula:
+        case Formula.SHIFT_LEFT | Formula.SHIFT_RIGHT:
+            inside = ~FALSE if 0 <= right.low <= right.high < bits else b.less(bits, signed=False)
+            count = inside.choose(b, b.like(bits - 1))
+            if formula is Formula.SHIFT_RIGHT and signed:
+                return Int.of(arith.shrsi(a.value, count.value))
+            if bits == 64 and inside.known is None:  # LLVM 22 folds this guard away, and then ignores the high word.
+                form = "shl.b64" if formula is Formula.SHIFT_LEFT else "shr.u64"
+                return Int.of(ptx.compute(form, a.value.type, a.value, inside.choose(b.to(32), Int(bits)).value))
+            return inside.choose(a << count if formula is Formula.SHIFT_LEFT else a >> count, a.like(0))
+        case Formula.MULHI if bits == 64:
+            return Int.of(ptx.compute(f"mul.hi.{'s' if signed else 'u'}64", a.value.type, a.value, b.value))
+        case Formula.MULHI:
+            return (a.to(2 * bits, signed) * b.to(2 * bits, signed) >> bits).to(bits)
+        case Formula.POPCOUNT:
+            return Int.of(intrinsic("ctpop", type_of(dtype), a.value))
+        case Formula.CLZ | Formula.CTZ:
+            return Int.of((llvm.intr_ctlz if formula is Formula.CLZ else llvm.intr_cttz)(a.value, False))
+        case Formula.NEXT_POW2:
+            power = a.like(bits) - of_integers(Formula.CLZ, [a - 1], dtype)
+            return a.at_most(1, signed).choose(a.like(1), of_integers(Formula.SHIFT_LEFT, [a.like(1), power], dtype))
+    return integer_arithmetic(formula, inputs, dtype, ranges)

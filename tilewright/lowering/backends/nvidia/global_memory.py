@@ -1,0 +1,126 @@
+"""Addresses in a tensor, and whether they are in bounds. Addresses have 64 bits, so any size of tensor works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from mlir import ir
+
+from tilewright.layouts.global_access import Contiguity, vector_bases
+from tilewright.layouts.registers import Bases, RegisterLayout
+from tilewright.layouts.shapes import Coordinate
+from tilewright.lowering.abi import SlotKind
+from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.positions import Positions
+from tilewright.lowering.backends.common.scalars import TRUE, Int
+from tilewright.lowering.backends.nvidia.context import Context, Registers
+from tilewright.lowering.memory.accesses import edge_vector
+from tilewright.semantic.ir.views import View
+
+_FAR = 1 << 61
+"""Past any tensor's end, and near enough that differences do not overflow."""
+
+
+class TensorAccess:
+    """A view of a tensor, as one thread sees it."""
+
+    def __init__(self, view: View, layout: RegisterLayout, context: Context) -> None:
+        self._view, self._layout, self._context = view, layout, context
+        self._positions = Positions(layout, context.seat.thread)
+        knowledge, size = context.lowered.knowledge, view.dtype.bytes
+        name, self._unit = knowledge.names[view.memory], knowledge.tensors[view.memory].unit
+        self._strides = [
+            Int(size, 64) if d == self._unit else context.slot(SlotKind.STRIDE, name, d) * size
+            for d in range(len(view.indices))
+        ]
+        self._start, self._whole = context.slot(SlotKind.POINTER, name), TRUE
+        self._edges: dict[int, tuple[Int | None, Int | None]] = {}
+        for d, index in enumerate(view.indices):
+            if index.origin.is_scalar:
+                self._start += context.scalar(index.origin) * self._strides[d]
+                if index.axis is None:
+                    self._whole &= self._inside(d, context.scalar(index.origin))
+                else:
+                    self._edges[d] = self._window_edges(d, view.shape[index.axis])
+        self._line, self._within = cache(self._line_address), cache(self._within_window)
+
+    def _bounds(self, d: int) -> tuple[Int, Int]:
+        index, scalar = self._view.indices[d], self._context.scalar
+        extent = scalar(self._view.extents[d])
+        high = extent.minimum(scalar(index.high)).maximum(0) if index.high else extent
+        return scalar(index.low).maximum(0).minimum(_FAR) if index.low else Int(0, 64), high
+
+    def _inside(self, d: int, position: Int) -> Int:
+        index, ranges = self._view.indices[d], self._context.ranges
+        (low, high), origin, extent = self._bounds(d), ranges[index.origin], ranges[self._view.extents[d]]
+        if origin.low >= 0 and origin.high < extent.low and not (index.low or index.high):
+            return TRUE
+        bits = 32 if origin.is_narrow and extent.is_narrow else 64
+        below = position.to(bits).less(high.to(bits), signed=False)
+        return below & low.at_most(position) if index.low else below
+
+    def _window_edges(self, d: int, size: int) -> tuple[Int | None, Int | None]:
+        """The window's first position in bounds and the first past them, where there may be such an edge."""
+        index, ranges = self._view.indices[d], self._context.ranges
+        (low, high), known, extent = self._bounds(d), ranges[index.origin], ranges[self._view.extents[d]]
+        origin = self._context.scalar(index.origin)
+        if known.low < -_FAR or known.high > _FAR:
+            origin = origin.maximum(-_FAR).minimum(_FAR)
+        narrow = known.is_narrow and extent.high - known.low + size < 1 << 31 and known.high + size < 1 << 31
+
+        def edge(bound: Int, narrow: bool) -> Int:
+            return bound.to(32) - origin.to(32) if narrow else (bound - origin).maximum(0).minimum(size).to(32)
+
+        first = edge(low, narrow and not index.low) if index.low or known.low < 0 else None
+        return first, edge(high, narrow) if index.high or known.high + size > extent.low else None
+
+    def _within_window(self, d: int, flipped: int, added: int) -> Int:
+        axis, (first, past) = self._view.axes[d], self._edges[d]
+        assert axis is not None
+        mine, inside = self._positions.varying(axis, flipped), TRUE
+        if first:
+            inside &= (first - mine).at_most(added)
+        return inside & Int(added).less(past - mine) if past else inside
+
+    def _line_address(self, flipped: Coordinate, added: Coordinate | None) -> Int:
+        address = self._start if added is None else self._line(flipped, None)
+        for d, axis in enumerate(self._view.axes):
+            if axis is not None:
+                steps = self._positions.varying(axis, flipped[axis]).to(64) if added is None else Int(added[axis], 64)
+                address += steps * self._strides[d]
+        return address
+
+    def element(self, register: int) -> tuple[Int, Int]:
+        """Its address, and whether it is in bounds."""
+        (flipped, added), view = self._positions.split(register), self._view
+        along = None if self._unit is None else view.axes[self._unit]
+        address, inside = self._line(flipped, tuple(x * (axis != along) for axis, x in enumerate(added))), self._whole
+        for d, index in enumerate(view.indices):
+            if index.axis is not None:
+                inside &= self._within(d, flipped[index.axis], added[index.axis])
+            elif index.origin.is_tile:
+                position = Int.of(self._context[index.origin][register])
+                address, inside = address + position * self._strides[d], inside & self._inside(d, position)
+        return address + (0 if along is None else added[along] * view.dtype.bytes), inside
+
+    def in_vectors(
+        self, memory: Contiguity, move: Callable[[Bases], Registers], types: Sequence[ir.Type] = ()
+    ) -> Registers:
+        """Calls `move` with the register bases of a vector. A window whose edge cuts one gets narrower vectors."""
+        wide = vector_bases(self._layout, memory)
+        if not wide or self._unit not in self._edges or (past := self._edges[self._unit][1]) is None:
+            return move(wide)
+        if (narrow := edge_vector(self._view, self._layout, memory, self._context.lowered.knowledge)) is None:
+            return move(wide)
+        assert memory.axis is not None
+        clean = (past & (1 << len(wide)) - 1).equals(0) | ~past.less(self._view.shape[memory.axis])
+
+        def arm(bases: Bases) -> Registers:
+            """What one arm computes and remembers is not in scope for the other."""
+            self._positions = Positions(self._layout, self._context.seat.thread)
+            self._line.cache_clear()
+            self._within.cache_clear()
+            return move(bases)
+
+        return branch(clean, lambda: arm(wide), lambda: arm(narrow), types)

@@ -1,0 +1,129 @@
+"""The MLIR module around the kernel's code: its parameters, its attributes, and how each block starts and ends."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from mlir import ir
+from mlir.dialects import gpu, llvm, nvvm
+
+from tilewright.layouts.registers import LANE_BITS, LANES
+from tilewright.lowering.abi import Slot, SlotKind
+from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.packing import unpack
+from tilewright.lowering.backends.common.scalars import TRUE, Int, integer
+from tilewright.lowering.backends.nvidia import ptx, roles, tensor_memory
+from tilewright.lowering.backends.nvidia.context import Context, Seat, location, shuffle
+from tilewright.lowering.backends.nvidia.tiles import block_number, grid_side
+from tilewright.lowering.memory.allocation import PATTERN_BYTES
+from tilewright.lowering.pipeline import Lowered
+from tilewright.lowering.schedule.roles import Team
+from tilewright.targets import BARRIER_BYTES, TENSOR_MAP_BYTES
+
+_SHARED_SPACE = 3
+_SHARED_SYMBOL = "shared_memory"
+
+
+def build_module(lowered: Lowered) -> tuple[ir.Module, bool]:
+    """In the current MLIR context. Also says whether the module calls libdevice."""
+    with location(lowered.program.span):
+        module = ir.Module.create()
+        module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
+        with ir.InsertionPoint(module.body):
+            device = gpu.GPUModuleOp("kernels").bodyRegion.blocks.append()
+        with ir.InsertionPoint(device):
+            linkage, array = ir.Attribute.parse("#llvm.linkage<external>"), ir.Type.parse("!llvm.array<0 x i8>")
+            llvm.GlobalOp(array, _SHARED_SYMBOL, linkage, addr_space=_SHARED_SPACE, alignment=PATTERN_BYTES)
+            entry = _declare(lowered)
+        with ir.InsertionPoint(entry):
+            context = _enter(lowered, entry, device)
+            is_real = TRUE
+            if lowered.knowledge.facts.folded:
+                is_real = block_number().less(grid_side(0, context) * grid_side(1, context) * grid_side(2, context))
+            branch(is_real, lambda: _run_block(context))
+            llvm.ReturnOp()
+    module.operation.verify()
+    return module, bool(context.library_calls)
+
+
+def _declare(lowered: Lowered) -> ir.Block:
+    interface, program = lowered.interface, lowered.program
+    by_value = [slot.kind is SlotKind.TENSOR_MAP for slot in interface.slots]
+    types = [llvm.PointerType.get() if is_map else integer(64) for is_map in by_value]
+    constant_map = {
+        "llvm.byval": ir.TypeAttr.get(ir.Type.parse(f"!llvm.array<{TENSOR_MAP_BYTES} x i8>")),
+        "llvm.align": ir.IntegerAttr.get(integer(64), 64),
+        "nvvm.grid_constant": ir.UnitAttr.get(),
+    }
+    function = llvm.LLVMFuncOp(
+        interface.symbol,
+        ir.TypeAttr.get(ir.Type.parse(f"!llvm.func<void ({', '.join(map(str, types))})>")),
+        arg_attrs=ir.ArrayAttr.get([ir.DictAttr.get(constant_map if is_map else {}) for is_map in by_value]),
+    )
+    function.attributes["nvvm.kernel"] = ir.UnitAttr.get()
+    function.attributes["nvvm.maxntid"] = ir.DenseI32ArrayAttr.get([interface.threads, 1, 1])
+    if lowered.roles.launch_registers:  # ptxas ignores `setmaxnreg` unless it can tell what the launch gives.
+        function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), 1)
+        function.attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(integer(32), lowered.roles.launch_registers)
+    elif program.blocks_per_sm:
+        function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), program.blocks_per_sm)
+    if program.cluster_size > 1:
+        function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get(list(program.cluster))
+    return function.body.blocks.append(*types)
+
+
+def _enter(lowered: Lowered, entry: ir.Block, device: ir.Block) -> Context:
+    program, slots = lowered.program, dict[Slot, Int]()
+    for slot, argument in zip(lowered.interface.slots, entry.arguments):
+        slots[slot] = Int(llvm.ptrtoint(integer(64), argument) if slot.kind is SlotKind.TENSOR_MAP else argument, 64)
+    thread = Int(nvvm.read_ptx_sreg_tid_x(integer(32)))
+    warp = Int(shuffle((thread >> LANE_BITS).value, Int(0)))  # The shuffle shows ptxas that it is uniform.
+    shared = llvm.ptrtoint(integer(32), llvm.mlir_addressof(llvm.PointerType.get(_SHARED_SPACE), _SHARED_SYMBOL))
+    block = Seat(Team(0, lowered.roles.warps), thread, warp, Int(0))
+    own = replace(block, team=lowered.roles.teams[program.body])
+    context = Context(lowered, slots, Int(shared), own, block, device)
+    for name, value in program.dimensions.items():
+        if found := slots.get(Slot(SlotKind.DIMENSION, name)):
+            context.values[value] = [(found.to(32).to(64) if context.ranges[value].is_narrow else found).value]
+    for parameter in program.parameters:
+        if found := slots.get(Slot(SlotKind.SCALAR, parameter.name)):
+            context.values[parameter.value] = unpack([found.value], parameter.value.dtype, 1)
+    return context
+
+
+def _run_block(context: Context) -> None:
+    lowered = context.lowered
+    clustered = lowered.program.cluster_size > 1
+    for number in range(len(lowered.interface.tensor_maps)):
+        ptx.prefetch_tensor_map(context.slot(SlotKind.TENSOR_MAP, index=number), context.leader)
+    _initialize_barriers(context)
+    if lowered.wiring.barriers and (clustered or lowered.interface.tensor_maps):
+        ptx.plain("fence.mbarrier_init.release.cluster")
+    if clustered:
+        nvvm.cluster_arrive_relaxed()  # The fence has published the barriers, and a release would be far slower.
+        nvvm.cluster_wait()
+    elif lowered.wiring.barriers:
+        context.sync_block()
+    if lowered.memory.tmem:
+        tensor_memory.allocate(context)
+    roles.run_all_warps(context)
+    if lowered.memory.tmem:
+        tensor_memory.deallocate(context)
+    if clustered:  # No block may leave while another can still reach its shared memory.
+        nvvm.cluster_arrive()
+    roles.drain(lowered.program.body, done=False)
+    if clustered:
+        nvvm.cluster_wait()
+
+
+def _initialize_barriers(context: Context) -> None:
+    """A warp sets up one barrier at a time, however many of its lanes ask. So the warps share them out."""
+    lowered, thread, done = context.lowered, context.block.thread, 0
+    for op in lowered.wiring.barriers:
+        address = context.address(lowered.memory.buffers[op.result])
+        count, lanes = op.count * lowered.roles.group_arrivals.get(op.result, 1), 1 if op.size <= LANES else LANES
+        for start in range(0, op.size, lanes):
+            lane = thread - done % lowered.roles.warps * LANES
+            mine = address + (start if lanes == 1 else lane + start) * BARRIER_BYTES
+            ptx.init_barrier(mine, count, lane.less(min(lanes, op.size - start), signed=False))
+            done += 1

@@ -1,0 +1,149 @@
+"""`mma` and `wgmma`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from mlir import ir
+from mlir.dialects import nvvm
+
+from tilewright.layouts.instructions.nvidia import fragments
+from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
+from tilewright.layouts.shapes import with_item
+from tilewright.lowering.backends.common.packing import pack, unpack
+from tilewright.lowering.backends.common.scalars import Int, Scalar, integer, type_of
+from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
+from tilewright.lowering.backends.nvidia.shared_memory import Placement, unswizzled_distance
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import F16, DType
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.views import View
+
+_OPERAND_NAMES = {"f32": "tf32", "f8e4m3": "e4m3", "f8e5m2": "e5m2", "i8": "s8"}
+_ADDRESS_MASK = 0x3FFFF
+
+
+def _names(op: ops.Mma | ops.Wgmma) -> tuple[str, str]:
+    """Of the accumulator's dtype, and of the two operands'."""
+    operands = ".".join(_OPERAND_NAMES.get(x.dtype.name, x.dtype.name) for x in (op.a, op.b))
+    return op.acc.dtype.name.replace("i", "s"), operands
+
+
+def _words(values: Sequence[Scalar], dtype: DType) -> Registers:
+    """An accumulator as the instructions take it: `f16` goes two to a register."""
+    return pack(values, dtype) if dtype is F16 else list(values)
+
+
+def _elements(words: Sequence[Scalar], dtype: DType) -> Registers:
+    return unpack(words, dtype, 2 * len(words)) if dtype is F16 else list(words)
+
+
+def _word_numbers(registers: Sequence[int], dtype: DType) -> Sequence[int]:
+    return [register // 2 for register in registers[::2]] if dtype is F16 else registers
+
+
+def register_types(value: Value, context: Context) -> list[ir.Type]:
+    size = context.layout(value).size
+    return [integer(32)] * (size // 2) if value.pending and value.dtype is F16 else [type_of(value.dtype)] * size
+
+
+def passed(source: Value, target: Value, context: Context) -> Registers:
+    """The registers of one value, in the form that another holds them.
+
+    ptxas serializes the products if it sees the constants that an accumulator starts from, so they are pinned.
+    """
+    if source.pending == target.pending:
+        return context[source]
+    return (
+        ptx.pin(_words(context[source], source.dtype)) if target.pending else _elements(context[source], source.dtype)
+    )
+
+
+def _fragments(operand: Value, index: int, context: Context) -> Callable[[int], list[Registers]]:
+    """For a row (or column) where a part starts, the words of each step along K."""
+    layout, values, dtype = context.layout(operand), context[operand], operand.dtype
+
+    @cache
+    def at(start: int) -> list[Registers]:
+        steps = fragments.operand_words(layout, index, start, dtype.bytes)
+        return [[pack([values[i] for i in word], dtype)[0] for word in step] for step in steps]
+
+    return at
+
+
+@emits(ops.Mma)
+def _mma(op: ops.Mma, context: Context) -> list[Registers]:
+    (total, operands), dtype, depth = _names(op), op.acc.dtype, K_BYTES // op.a.dtype.bytes
+    form = f"m16n8k{depth}.row.col.{total}.{operands}.{total}"
+    a, b, words = _fragments(op.a, 0, context), _fragments(op.b, 1, context), _words(context[op.acc], dtype)
+    parts = fragments.plan_tiling(context.layout(op.acc), warpgroup=False).parts
+    for step in range(op.a.shape[1] // depth):
+        for (row, column), registers in parts:
+            numbers = _word_numbers(registers, dtype)
+            for number, x in zip(numbers, ptx.mma(form, a(row)[step], b(column)[step], [words[i] for i in numbers])):
+                words[number] = x
+    return [_elements(words, dtype)]
+
+
+class _Descriptors:
+    """Of an operand in shared memory, as this warpgroup reads it."""
+
+    def __init__(self, op: ops.Wgmma, index: int, view: View, context: Context) -> None:
+        placement, self._index = Placement.of(view, context), index
+        self.plan = op.operand_plan(index, placement.window)
+        groups = context.layout(op.result).warp[len(fragments.WARPGROUP) :]
+        start = (context.seat.warp >> len(fragments.WARPGROUP)).mapped([basis[index] for basis in groups])
+        address = placement.unswizzled(self.plan.memory)
+        address += unswizzled_distance(self.plan.memory, view.axes.index(index), start, multiple=8)
+        low = ((address & _ADDRESS_MASK) >> 4) + (self.plan.descriptor & 0xFFFFFFFF)
+        # Pinned, or LLVM hoists each step's descriptor out of the loops, and they overflow the uniform registers.
+        self._low = Int.of(ptx.pin([low.value])[0])
+
+    def at(self, start: int, k: int) -> Int:
+        offset = self.plan.memory.offset_bytes(with_item((k, k), self._index, start))
+        return (self._low + (offset >> 4)).to(64) | self.plan.descriptor >> 32 << 32
+
+
+@emits(ops.Wgmma)
+def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
+    (total, operands), dtype, tiling = _names(op), op.acc.dtype, op.tiling()
+    depth, rows = K_BYTES // op.a.dtype.bytes, dict.fromkeys(row for (row, _), _ in tiling.parts)
+    steps, b = range(op.a.shape[1] // depth), _Descriptors(op, 1, op.b, context)
+    immediates = [] if dtype.is_integer else [1, 1]
+    left: dict[tuple[int, int], Int | Registers]
+    if isinstance(op.a, View):
+        a = _Descriptors(op, 0, op.a, context)
+        left, transposes = {(row, step): a.at(row, step * depth) for row in rows for step in steps}, [a, b]
+    else:
+        held = _fragments(op.a, 0, context)
+        # Words from `ldmatrix` need no packing, and pinning those that outlive the product would copy each of them.
+        ready = list if isinstance(op.a.producer, ops.Load) and op.explicit else ptx.pin
+        left, transposes = {(row, step): ready(held(row)[step]) for row in rows for step in steps}, [b]
+    immediates += [int(x.plan.transposed) for x in transposes] if op.a.dtype.bytes == 2 else []
+    from_zero = constant_of(op.acc) == 0
+    words = _words(context[op.acc], dtype) if from_zero else list(passed(op.acc, op.result, context))
+    form = f"m64n{tiling.width}k{depth}.{total}.{operands}"
+    nvvm.wgmma_fence_aligned()
+    for step in steps:
+        for (row, column), registers in tiling.parts:
+            numbers, adds = _word_numbers(registers, dtype), step > 0 or not from_zero
+            found = ptx.wgmma(
+                form, left[row, step], b.at(column, step * depth), [words[i] for i in numbers], adds, immediates
+            )
+            for number, x in zip(numbers, found):
+                words[number] = x
+    nvvm.wgmma_commit_group_sync_aligned()
+    return [words]
+
+
+@emits(ops.WgmmaWait)
+def _wgmma_wait(op: ops.WgmmaWait, context: Context) -> list[Registers]:
+    if hidden := context.lowered.hidden_work.get(op):
+        ptx.pin([x for value in hidden for x in context[value]])
+        ptx.end_block((context.block.warp * context.block.warp).equals(5))  # False, which neither compiler sees.
+    if op.in_flight < op.ANY_NUMBER:
+        ptx.plain(f"wgmma.wait_group.sync.aligned {op.in_flight}")
+    return [_elements(ptx.pin(context[x]), x.dtype) if x.pending else context[x] for x in op.values]

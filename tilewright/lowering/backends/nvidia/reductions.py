@@ -1,0 +1,140 @@
+"""Reductions, scans and swaps, by the plans from `layouts.reduction`.
+
+An item is one element of each input, and a row is the items in all of a thread's registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tilewright.layouts.reduction import Gathering, Pairing, halved, plan_pairing, plan_reduction, plan_scan
+from tilewright.layouts.registers import RegisterLayout
+from tilewright.layouts.shapes import Coordinate, unit, with_item, xor
+from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Scalar
+from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
+from tilewright.lowering.backends.nvidia.conversions import convert, shuffled
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Region
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.formulas import Formula
+
+Item = tuple[Scalar, ...]
+_COMMUTING = (Formula.ADD, Formula.MUL, Formula.MAXIMUM, Formula.MINIMUM, Formula.AND, Formula.OR, Formula.XOR)
+
+
+@dataclass(frozen=True)
+class _Rows:
+    dtypes: Sequence[DType]
+    context: Context
+
+    def across_lanes(self, row: Sequence[Item], mask: int) -> list[Item]:
+        return list(zip(*(shuffled(x, dtype, Int(mask), butterfly=True) for x, dtype in zip(zip(*row), self.dtypes))))
+
+    def gathered(self, row: Sequence[Item], gathering: Gathering) -> list[Item]:
+        source, destination = gathering.source, gathering.destination
+        return list(zip(*(convert(x, source, destination, d, self.context) for x, d in zip(zip(*row), self.dtypes))))
+
+    def pairs(
+        self, row: Sequence[Item], layout: RegisterLayout, axis: int, pairing: Pairing
+    ) -> list[tuple[Item, Item]]:
+        """For each register, the lower and the upper of the pair that its element is in."""
+        bit = unit(len(layout.shape), axis, pairing.step)
+        if pairing.thread_bit is not None and pairing.gathering is None:
+            upper, others = self.is_upper(pairing, 0), self.across_lanes(row, 1 << pairing.thread_bit)
+            return [(_select(upper, other, own), _select(upper, own, other)) for own, other in zip(row, others)]
+        both = pairing.gathering.destination if pairing.gathering else layout
+        row = self.gathered(row, pairing.gathering) if pairing.gathering else row
+        lowers = [with_item(at, axis, at[axis] & ~pairing.step) for at in layout.held]
+        return [(row[both.register_at[at]], row[both.register_at[xor(at, bit)]]) for at in lowers]
+
+    def is_upper(self, pairing: Pairing, position: int) -> Int:
+        if pairing.thread_bit is None:
+            return TRUE if position & pairing.step else FALSE
+        return (self.context.seat.thread & 1 << pairing.thread_bit).differs(0)
+
+
+def _select(condition: Int, then: Item, otherwise: Item) -> Item:
+    return tuple(condition.select(x, y) for x, y in zip(then, otherwise))
+
+
+def _combine(combiner: Region, first: Item, second: Item, context: Context, alike: bool = False) -> Item:
+    """With `alike`, threads that combine the same two items get the same bits: nothing fuses with what came before."""
+    outer, context.may_fuse = context.may_fuse, context.may_fuse and not alike
+    result = tuple(context.apply(combiner, [*first, *second]))
+    context.may_fuse = outer
+    return result
+
+
+def _commutes(combiner: Region) -> bool:
+    match combiner.ops:
+        case [ops.Elementwise(formula=formula, inputs=inputs) as only]:
+            return formula in _COMMUTING and set(inputs) == set(combiner.arguments) and combiner.results == only.results
+    return False
+
+
+@emits(ops.Reduce)
+def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
+    rows, layout = _Rows([x.dtype for x in op.inputs], context), context.layout(op.inputs[0])
+    row: list[Item] = list(zip(*(context[x] for x in op.inputs)))
+
+    def tree(items: Sequence[Item]) -> Item:
+        half = len(items) // 2
+        return _combine(op.combiner, tree(items[:half]), tree(items[half:]), context) if half else items[0]
+
+    plan = plan_reduction(layout, op.axis)
+    row = [tree([row[register] for register in group]) for group in plan.groups]
+    for mask in plan.lane_masks:
+        upper = FALSE if _commutes(op.combiner) else (context.seat.thread & mask).differs(0)
+        pairs = [(_select(upper, b, a), _select(upper, a, b)) for a, b in zip(row, rows.across_lanes(row, mask))]
+        row = [_combine(op.combiner, *pair, context, alike=True) for pair in pairs]
+    if plan.gathering:
+        row = rows.gathered(row, plan.gathering)
+        row = [tree([row[i] for i in group]) for group in plan_reduction(plan.gathering.destination, op.axis).groups]
+    return list(map(list, zip(*row)))
+
+
+@emits(ops.Swap)
+def _swap(op: ops.Swap, context: Context) -> list[Registers]:
+    rows, layout, row = _Rows([op.x.dtype], context), context.layout(op.x), [(x,) for x in context[op.x]]
+    pairing = plan_pairing(layout, op.axis, op.step)
+    if pairing.thread_bit is not None and pairing.gathering is None:
+        return [[x for (x,) in rows.across_lanes(row, 1 << pairing.thread_bit)]]
+    pairs = zip(layout.held, rows.pairs(row, layout, op.axis, pairing))
+    return [[rows.is_upper(pairing, at[op.axis]).select(lower, upper) for at, ((lower,), (upper,)) in pairs]]
+
+
+@emits(ops.Scan)
+def _scan(op: ops.Scan, context: Context) -> list[Registers]:
+    """On the way up, neighbouring runs merge their totals. On the way down, each learns what comes before it."""
+    rows, layout, axis = _Rows([x.dtype for x in op.inputs], context), context.layout(op.inputs[0]), op.axis
+    items: list[Item] = list(zip(*(context[x] for x in op.inputs)))
+
+    def after(prefix: tuple[Int, Item], item: Item) -> Item:
+        exists, before = prefix
+        return item if exists.known == 0 else _select(exists, _combine(op.combiner, before, item, context), item)
+
+    def parent(at: Coordinate) -> Coordinate:
+        return with_item(at, axis, at[axis] // 2)
+
+    totals, levels, top = items, [], layout
+    for level, pairing in plan_scan(layout, axis):
+        pairs = dict(zip(map(parent, level.held), rows.pairs(totals, level, axis, pairing)))
+        pairs = {at: pair[::-1] if op.reverse else pair for at, pair in pairs.items()}
+        top = halved(level, axis)
+        totals = [_combine(op.combiner, *pairs[at], context, alike=True) for at in top.held]
+        levels.append((level, pairing, pairs))
+    prefixes: dict[Coordinate, tuple[Int, Item]] = {}
+    running: dict[Coordinate, tuple[Int, Item]] = {}
+    for at in sorted(top.held, reverse=op.reverse):  # What is left are the odd repeats, all in registers.
+        line, total = with_item(at, axis, 0), totals[top.register_at[at]]
+        prefixes[at] = running.get(line, (FALSE, total))
+        running[line] = TRUE, after(prefixes[at], total)
+    for level, pairing, pairs in reversed(levels):
+        above, prefixes = prefixes, {}
+        for at in level.held:
+            (exists, before), later = above[parent(at)], rows.is_upper(pairing, at[axis]) ^ int(op.reverse)
+            if later.known != 0:
+                before = _select(later, after((exists, before), pairs[parent(at)][0]), before)
+            prefixes[at] = TRUE if 1 in (later.known, exists.known) else exists | later, before
+    return list(map(list, zip(*(after(prefixes[at], item) for at, item in zip(layout.held, items)))))

@@ -1,0 +1,226 @@
+"""`specialize`: the kernel's own warps run the body, and the workers join them for each event that needs them.
+
+    own warps                                workers
+    ...code before...
+    mail the values that roles use
+    ------------- block barrier -------------------------
+    the roles on own warps                   the other roles
+    ------------- block barrier -------------------------
+    ...code after...
+
+An event is a `specialize` or a `cluster_sync`. If one stands inside a loop or a branch, the workers cannot know what
+comes next, so its number is mailed too.
+
+All the warps of a warpgroup must run the very same `setmaxnreg`, and meet before the next (PTX manual, "setmaxnreg").
+So the code branches on the register count first, and only then on the role.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import groupby
+from typing import TypeVar
+
+from mlir.dialects import nvvm
+
+from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
+from tilewright.layouts.registers import LANES
+from tilewright.lowering.backends.common.flow import branch, repeat
+from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar, integer
+from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.backends.nvidia.asynchronous import sync_cluster, wait_for_stores
+from tilewright.lowering.backends.nvidia.context import Context, Registers, Seat, emits, location
+from tilewright.lowering.backends.nvidia.mma import passed
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region
+
+_FINISHED = -1
+Key = TypeVar("Key")
+
+
+def _events(context: Context) -> list[Op]:
+    return [op for op in context.lowered.program.body.walk() if isinstance(op, (ops.Specialize, ops.ClusterSync))]
+
+
+def _is_dispatched(context: Context) -> bool:
+    return bool(context.lowered.roles.handovers) and not set(_events(context)) <= set(context.lowered.program.body.ops)
+
+
+def _comes_first(op: Op, context: Context) -> bool:
+    """Whether the roles have nothing to wait for: no memory has been touched, and no value is mailed."""
+    lowered = context.lowered
+    if any(count != lowered.roles.launch_registers for count in lowered.roles.resting_registers[1:]):
+        return False  # The workers have run a `setmaxnreg`, and must meet before another.
+    idle = (ops.Shared, ops.MBarriers, ops.Assume)
+    busy = (x for x in lowered.program.body.ops if x in lowered.memory.scratch or not (x.pure or isinstance(x, idle)))
+    mails = op in lowered.roles.handovers and lowered.roles.handovers[op].mailed
+    return next(busy) is op and not mails and not _is_dispatched(context)
+
+
+def _mailbox(slot: int, context: Context) -> Int:
+    assert context.lowered.memory.mailbox is not None
+    return context.address(context.lowered.memory.mailbox) + 8 * slot
+
+
+def _announce(number: int, context: Context) -> None:
+    ptx.store("shared", _mailbox(0, context), 4, [Int(number).value], context.leader)
+
+
+def run_all_warps(context: Context) -> None:
+    plan, own = context.lowered.roles, context.lowered.program.warps
+
+    def run(registers: int | None, warps: range) -> None:
+        _set_registers(plan.launch_registers, registers)
+        is_own = {warp: warp < own for warp in warps}
+        _split(is_own, lambda yes, part: _run_own_warps(context) if yes else _run_workers(part, context), context)
+
+    _split(_registers_of(range(plan.warps), plan.resting_registers), run, context)
+
+
+def _run_own_warps(context: Context) -> None:
+    outer = dict(context.values)
+    context.emit(context.lowered.program.body.ops)
+    context.values = outer
+    if _is_dispatched(context):
+        _announce(_FINISHED, context)
+        context.sync_block()
+
+
+def _run_workers(warps: range, context: Context) -> None:
+    events = _events(context)
+
+    def next_event(_: list[Scalar]) -> tuple[Int, list[Scalar]]:
+        context.sync_block()
+        number = Int(ptx.load("shared", _mailbox(0, context), 4, [Int(0).value])[0])
+        for i, event in enumerate(events):
+            branch(number.equals(i), partial(_join_in, event, warps, context))
+        return number.differs(_FINISHED), []
+
+    if _is_dispatched(context):
+        repeat(TRUE, [], next_event)
+        return
+    for event in events:
+        if isinstance(event, ops.Specialize) and not _comes_first(event, context):
+            context.sync_block()
+        _join_in(event, warps, context)
+
+
+def _join_in(op: Op, warps: range, context: Context) -> None:
+    if not isinstance(op, ops.Specialize):
+        sync_cluster(context)
+        return
+    handover, outer = context.lowered.roles.handovers[op], dict(context.values)
+    with location(op.span):
+        for slot, value in enumerate(handover.mailed, 1):
+            word = ptx.load(
+                "shared", _mailbox(slot, context), value.dtype.bytes, [Int(0, word_bits(value.dtype, 1)).value]
+            )
+            context.values[value] = unpack(word, value.dtype, 1)
+        context.emit(handover.recomputed)
+        _run_roles(op, warps, context)
+    context.values = outer
+
+
+@emits(ops.ClusterSync)
+def _cluster_sync(op: ops.ClusterSync, context: Context) -> None:
+    if _is_dispatched(context):
+        _announce(_events(context).index(op), context)
+        context.sync_block()
+    sync_cluster(context)
+
+
+@emits(ops.Specialize)
+def _specialize(op: ops.Specialize, context: Context) -> list[Registers]:
+    if handover := context.lowered.roles.handovers.get(op):
+        for slot, value in enumerate(handover.mailed, 1):
+            ptx.store(
+                "shared", _mailbox(slot, context), value.dtype.bytes, pack(context[value], value.dtype), context.leader
+            )
+    if _is_dispatched(context):
+        _announce(_events(context).index(op), context)
+    if not _comes_first(op, context):
+        context.sync_block()
+    _run_roles(op, range(context.lowered.program.warps), context)
+    sources = op.own_role.body.results if op.own_role else []
+    return [passed(source, result, context) for source, result in zip(sources, op.results)]
+
+
+def _run_roles(op: ops.Specialize, warps: range, context: Context) -> None:
+    """All of `warps` have the same resting register count."""
+    plan = context.lowered.roles
+    role_of = {warp: role for role in op.roles for warp in plan.teams[role.body].span}
+    resting = _registers_of(warps, plan.resting_registers)[warps[0]]
+    is_last = op is context.lowered.program.body.ops[-1] and not _is_dispatched(context)
+
+    def run_role(role: ops.Role | None, _: range) -> None:
+        if role:
+            _run_role(role, role is op.own_role, is_last, context)
+
+    def run(registers: int | None, part: range) -> None:
+        _set_registers(resting, registers)
+        _split({warp: role_of.get(warp) for warp in part}, run_role, context)
+        if not is_last:
+            context.sync_block()
+            _set_registers(registers, resting)
+
+    _split(_registers_of(warps, plan.registers.get(op, ())), run, context)
+
+
+def _registers_of(warps: range, by_group: Sequence[int]) -> dict[int, int | None]:
+    return {warp: by_group[warp // WARPGROUP_WARPS] if by_group else None for warp in warps}
+
+
+def _split(keys: Mapping[int, Key], run: Callable[[Key, range], None], context: Context) -> None:
+    """Branches to one copy of `run` for each stretch of consecutive warps that have the same key."""
+    arms = []
+    for key, stretch in groupby(keys, keys.__getitem__):
+        warps = list(stretch)
+        arms.append((warps[-1] + 1, partial(run, key, range(warps[0], warps[-1] + 1))))
+    _first_below(arms, context.block.warp)
+
+
+def _first_below(arms: Sequence[tuple[int, Callable[[], None]]], warp: Int) -> None:
+    (end, arm), *others = arms
+    branch(warp.less(end) if others else TRUE, arm, lambda: _first_below(others, warp))
+
+
+def _set_registers(old: int | None, new: int | None) -> None:
+    if old and new and old != new:
+        actions = nvvm.SetMaxRegisterAction
+        nvvm.setmaxregister(new, actions.increase if new > old else actions.decrease)
+
+
+def _run_role(role: ops.Role, is_own: bool, is_last: bool, context: Context) -> None:
+    team, block = context.lowered.roles.teams[role.body], context.block
+    warp, thread = block.warp - team.first_warp, block.thread - LANES * team.first_warp
+    copy = warp // team.warps if team.copies > 1 else Int(0)
+    warp, thread = warp & team.warps - 1, thread & LANES * team.warps - 1
+
+    def body(seat: Seat) -> None:
+        with context.seated(seat):
+            context.emit(role.body.ops)
+            if not is_last and (team.elected or not is_own):  # No other thread can wait for this role's stores.
+                drain(role.body, done=True)
+
+    if team.elected:
+        alone = partial(body, Seat(team, Int(0), Int(0), copy))
+        branch(warp.equals(0), lambda: branch(_elect(thread, context), alone))
+        context.converge()
+    else:
+        body(Seat(team, thread, warp, copy))
+
+
+def _elect(thread: Int, context: Context) -> Int:
+    """ptxas keeps the values of an elected thread in uniform registers, which is where TMA wants them."""
+    return Int(nvvm.elect_sync(integer(1)), 1) if context.target.is_hopper_or_later else thread.equals(0)
+
+
+def drain(body: Region, done: bool) -> None:
+    """Shared memory must outlast the copies that use it."""
+    kinds = {type(op) for op in body.walk()}
+    if ops.TmaStore in kinds:
+        wait_for_stores(0, done)
+    if ops.CopyAsync in kinds and not done:
+        ptx.plain("cp.async.wait_all")

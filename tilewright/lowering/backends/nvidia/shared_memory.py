@@ -1,0 +1,181 @@
+"""Addresses in shared memory, and moving a thread's registers to and from them by a `SharedAccess` plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, reduce
+from operator import or_
+
+from tilewright.layouts.instructions.nvidia.descriptors import Unswizzled
+from tilewright.layouts.memory import SharedLayout
+from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.shapes import log2
+from tilewright.layouts.shared_access import Instruction, SharedAccess, Window
+from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
+from tilewright.lowering.backends.common.positions import Positions
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
+from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.backends.nvidia.context import Context, Registers
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.views import View
+from tilewright.targets import BARRIER_BYTES
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A window at its place."""
+
+    base: Int
+    window: Window
+    origins: Sequence[Int]
+    space: str = "shared"
+
+    @staticmethod
+    def of(view: View, context: Context) -> Placement:
+        assert view.memory.shared_layout is not None
+        window = context.lowered.knowledge.window(view, view.memory.shared_layout)
+        origins = [context.scalar(index.origin).to(32) for index in view.indices]
+        return Placement(base_address(view, context), window, origins, space_of(view))
+
+    def unswizzled(self, plain: Unswizzled) -> Int:
+        """The address by which TMA and `wgmma` name the window's first element."""
+        address = self.base
+        for dimension, (origin, multiple) in enumerate(zip(self.origins, self.window.multiples)):
+            address += unswizzled_distance(plain, dimension, origin, multiple)
+        return address
+
+
+def space_of(view: View) -> str:
+    return "global" if view.is_global else "shared::cluster" if view.peer else "shared"
+
+
+def base_address(view: View, context: Context) -> Int:
+    base = Int(context[view.memory][0])
+    return ptx.in_peer(base, context.scalar(view.peer).to(32)) if view.peer else base
+
+
+def barrier_address(view: View, context: Context) -> Int:
+    return base_address(view, context) + context.scalar(view.indices[0].origin).to(32) * BARRIER_BYTES
+
+
+def unswizzled_distance(plain: Unswizzled, dimension: int, position: Int, multiple: int = 1) -> Int:
+    bits = plain.bit_bytes[dimension]
+    inside = position.mapped([bit * (1 << i >= multiple) for i, bit in enumerate(bits)])
+    return inside + (position >> len(bits)) * plain.stride_bytes[dimension]
+
+
+def _split_offset(layout: SharedLayout, positions: Sequence[Int]) -> tuple[Int, Int]:
+    start = inside = Int(0)
+    for position, extent, stride, bits in zip(positions, layout.atom_shape, layout.strides, layout.atom_offsets):
+        start, inside = start + (position >> log2(extent)) * stride, inside ^ position.mapped(bits)
+    return start, inside
+
+
+def element_offset(layout: SharedLayout, positions: Sequence[Int]) -> Int:
+    """`SharedLayout.offset`, at run time."""
+    start, inside = _split_offset(layout, positions)
+    offset = plain = start + inside
+    for interval, pad in layout.padding:
+        offset += (plain >> log2(interval)) * pad
+    return offset
+
+
+def element_addresses(view: View, layout: RegisterLayout, context: Context) -> Callable[[int], Int]:
+    """For any view of a buffer, gathers too: the address of the element in a register."""
+    if not view.is_gather:
+        return window_addresses(Placement.of(view, context), Positions(layout, context.seat.thread))
+    positions, base, shared = (
+        Positions(layout, context.seat.thread),
+        base_address(view, context),
+        view.memory.shared_layout,
+    )
+    assert shared is not None
+
+    def address(register: int) -> Int:
+        origins = [Int.of(context.spread(index.origin, layout.size)[register]).to(32) for index in view.indices]
+        at = [x if axis is None else x + positions.along(axis, register) for x, axis in zip(origins, view.axes)]
+        return base + element_offset(shared, at) * view.dtype.bytes
+
+    return address
+
+
+def window_addresses(placement: Placement, positions: Positions) -> Callable[[int], Int]:
+    window, shared, size = placement.window, placement.window.layout, placement.window.element_bytes
+
+    def in_general(register: int) -> Int:
+        pairs = zip(placement.origins, window.axes)
+        at = [origin if axis is None else origin + positions.along(axis, register) for origin, axis in pairs]
+        return placement.base + element_offset(shared, at) * size
+
+    aligned = all(map(window.is_aligned, range(len(window.axes))))
+    if shared.padding or not aligned or not positions.layout.is_tidy:
+        return in_general
+    # Nothing carries between the origin, the thread and the register, so each has its own part of the offset.
+    mine = [Int(0) if axis is None else positions.varying(axis) for axis in window.axes]
+    (first, first_inside), (start, inside) = (_split_offset(shared, at) for at in (placement.origins, mine))
+    base, inside = placement.base + (first + start) * size, (first_inside ^ inside) * size
+    reach = 0
+    for axis, multiple, bits in zip(window.axes, window.multiples, shared.atom_offsets):
+        moving = -multiple | (0 if axis is None else positions.reach[axis])
+        reach |= reduce(or_, (bit for i, bit in enumerate(bits) if moving >> i & 1), 0)
+    flipped = cache(lambda bits: base + (inside ^ bits * size))
+
+    def address(register: int) -> Int:
+        atom, within = shared.split_offset(window.in_buffer(positions.layout.held[register]))
+        return flipped(within & reach) + (atom + (within & ~reach)) * size
+
+    return address
+
+
+def _steps(
+    placement: Placement, layout: RegisterLayout, plan: SharedAccess, context: Context
+) -> Iterator[tuple[Int, list[int]]]:
+    address = window_addresses(placement, Positions(layout, context.seat.thread, plan.lanes + layout.warp))
+    return ((address(group[0]), group) for group in plan.groups(layout))
+
+
+def write(
+    placement: Placement,
+    layout: RegisterLayout,
+    plan: SharedAccess,
+    values: Sequence[Scalar],
+    dtype: DType,
+    context: Context,
+    mask: Sequence[Int] | None = None,
+) -> None:
+    matrices = plan.instruction is not Instruction.VECTOR
+    idle = layout.replica_bits >> LANE_BITS << LANE_BITS if matrices else layout.replica_bits
+    owner = (context.seat.thread & idle).equals(0)
+    for address, group in _steps(placement, layout, plan, context):
+        words = pack([values[register] for register in group], dtype)
+        if matrices:
+            ptx.store_matrices(address, words, plan.instruction is Instruction.TRANSPOSED_MATRIX, owner)
+        else:
+            ptx.store(
+                placement.space, address, len(group) * dtype.bytes, words, owner & mask[group[0]] if mask else owner
+            )
+
+
+def read(
+    placement: Placement,
+    layout: RegisterLayout,
+    plan: SharedAccess,
+    dtype: DType,
+    context: Context,
+    masked: tuple[Sequence[Int], Sequence[Scalar]] | None = None,
+) -> Registers:
+    """`masked` has the mask, and the values for where it is false."""
+    values: Registers = [None] * layout.size
+    for address, group in _steps(placement, layout, plan, context):
+        size, bits = len(group) * dtype.bytes, word_bits(dtype, len(group))
+        if plan.instruction is not Instruction.VECTOR:
+            words = ptx.load_matrices(address, size // 4, plan.instruction is Instruction.TRANSPOSED_MATRIX)
+        elif masked:
+            others = pack([masked[1][register] for register in group], dtype)
+            words = ptx.load(placement.space, address, size, others, masked[0][group[0]])
+        else:
+            words = ptx.load(placement.space, address, size, [Int(0, bits).value] * max(1, 8 * size // bits), TRUE)
+        for register, x in zip(group, unpack(words, dtype, len(group))):
+            values[register] = x
+    return values

@@ -1,0 +1,117 @@
+"""Blackwell's products, copies and commits, which one thread issues."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand
+from tilewright.layouts.instructions.nvidia.tcgen05 import (
+    SCALE_CHUNK_DESCRIPTOR,
+    matrix_descriptor,
+    plan_packed_rows,
+    plan_scale_source,
+    plan_scales,
+)
+from tilewright.layouts.shapes import Coordinate
+from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS
+from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.scalars import TRUE, Int
+from tilewright.lowering.backends.nvidia import debugging, ptx_tcgen05
+from tilewright.lowering.backends.nvidia.context import Context, emits
+from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address, element_offset
+from tilewright.lowering.backends.nvidia.tensor_memory import in_columns, origin_address
+from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.views import View
+
+_ADDRESS_MASK = 0x3FFFF
+
+
+@dataclass(frozen=True)
+class _Operand:
+    at: Callable[[Coordinate], Int]
+    """The descriptor, or the address in tensor memory, of the part with that corner."""
+    transposed: bool = False
+
+
+def _descriptors(fields: int, address: Int, distance_bytes: Callable[[Coordinate], int]) -> Callable[[Coordinate], Int]:
+    low = ((address & _ADDRESS_MASK) >> 4) + (fields & 0xFFFFFFFF)
+    return lambda corner: (low + (distance_bytes(corner) >> 4)).to(64) | fields >> 32 << 32
+
+
+def _in_shared(placement: Placement, plan: MatrixOperand) -> _Operand:
+    address = placement.unswizzled(plan.memory)
+    return _Operand(_descriptors(matrix_descriptor(plan), address, plan.memory.offset_bytes), plan.transposed)
+
+
+def _in_tmem(view: View, context: Context) -> _Operand:
+    origin, table = origin_address(view, context), _place(context).tmem_window(view).addresses
+    return _Operand(lambda corner: origin + in_columns(int(table[corner])))
+
+
+def _place(context: Context) -> Place:
+    return Place(context.lowered.knowledge, context.seat.team.warps)
+
+
+def _issue(context: Context, instructions: Callable[[], None]) -> None:
+    def fenced() -> None:
+        ptx_tcgen05.fence_after_sync()
+        instructions()
+
+    branch(debugging.issuer(context), fenced)
+    context.converge()
+
+
+@emits(ops.Tcgen05Mma)
+def _mma(op: ops.Tcgen05Mma, context: Context) -> None:
+    place, kind, depth = _place(context), op.kind, K_BYTES // op.a.dtype.bytes
+    parts = op.accumulator_plan(place.tmem_window(op.acc))
+
+    def operand(index: int, view: View) -> _Operand:
+        if view.in_tmem:
+            return _in_tmem(view, context)
+        placement = Placement.of(view, context)
+        return _in_shared(placement, op.operand_plan(index, placement.window, place))
+
+    def instructions() -> None:
+        a, b, acc = operand(0, op.a), operand(1, op.b), _in_tmem(op.acc, context)
+        scales, (rows, columns) = [_in_tmem(view, context) for view in op.scales], parts.shape
+        for corner in parts.addresses:
+            for step, k in enumerate(range(0, op.a.shape[1], depth)):
+                scale = step * kind.scales
+                descriptor = kind.descriptor(
+                    rows << op.pair, columns, (a.transposed, b.transposed), scale % COLUMN_BYTES
+                )
+                matrices = acc.at(corner), a.at((corner[0], k)), b.at((k, corner[1]))
+                factors = [x.at((start, scale)) for x, start in zip(scales, corner)]
+                adds = TRUE if step else context.scalar(op.use_acc)
+                ptx_tcgen05.mma(kind.spelling, op.pair, *matrices, descriptor, factors, adds)
+
+    _issue(context, instructions)
+
+
+@emits(ops.Tcgen05Copy)
+def _copy(op: ops.Tcgen05Copy, context: Context) -> None:
+    def instructions() -> None:
+        window, placement = _place(context).tmem_window(op.target), Placement.of(op.source, context)
+        if window.layout.is_replicated:
+            shape, parts = "32x128b.warpx4", plan_scales(window, FULL_ROWS)
+            address = placement.base + element_offset(placement.window.layout, placement.origins)
+            source = _descriptors(SCALE_CHUNK_DESCRIPTOR, address, plan_scale_source(placement.window).__getitem__)
+        else:
+            shape, parts = "128x256b", plan_packed_rows(window)
+            source = _in_shared(placement, op.source_plan(placement.window)).at
+        target = _in_tmem(op.target, context)
+        for corner in parts.addresses:
+            ptx_tcgen05.copy(shape, target.at(corner), source(corner))
+
+    _issue(context, instructions)
+
+
+@emits(ops.Tcgen05Commit)
+def _commit(op: ops.Tcgen05Commit, context: Context) -> None:
+    barrier, pairs = barrier_address(op.barrier, context), context.lowered.wiring.pairs
+    multicast = context.scalar(op.multicast).to(16) if op.multicast else None
+    branch(debugging.issuer(context), lambda: ptx_tcgen05.commit(barrier, multicast, pairs))
+    context.converge()

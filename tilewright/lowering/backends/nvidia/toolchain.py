@@ -1,0 +1,119 @@
+"""From a lowered program to MLIR, LLVM IR, PTX and a cubin. Each is made when it is first asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import cast
+
+from mlir import ir
+from mlir.dialects import gpu, llvm
+from mlir.passmanager import PassManager
+
+from tilewright.lang.codes import Code
+from tilewright.lang.diagnostics import Diagnostic
+from tilewright.lang.errors import error
+from tilewright.lang.interrupts import uninterrupted
+from tilewright.lowering.backends.nvidia import (  # noqa: F401 - each registers the handlers of its ops
+    asynchronous,
+    atomics,
+    control,
+    debugging,
+    mma,
+    reductions,
+    roles,
+    tcgen05,
+    tiles,
+    transfers,
+)  # fmt: skip
+from tilewright.lowering.backends.nvidia.assembler import Assembled, assemble, libdevice
+from tilewright.lowering.backends.nvidia.kernel import build_module
+from tilewright.lowering.pipeline import Lowered
+from tilewright.targets import LEAST_DRIVER_PTX
+
+_TO_LLVM = (
+    "convert-scf-to-cf,convert-nvvm-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,reconcile-unrealized-casts,"
+    "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"
+)
+
+
+class Compilation:
+    def __init__(self, lowered: Lowered) -> None:
+        self._lowered = lowered
+
+    @uninterrupted()  # MLIR's bindings call back into Python, and turn an interrupt there into other errors.
+    def module(self) -> tuple[ir.Module, bool]:
+        """A new module, in a context of its own, and whether it calls libdevice."""
+        with ir.Context() as context:
+            context.enable_multithreading(False)
+            return build_module(self._lowered)
+
+    @cached_property
+    def mlir(self) -> str:
+        return str(self.module()[0])
+
+    @cached_property
+    def llvm(self) -> str:
+        """Before LLVM's own optimizations."""
+        module, _ = self.module()
+        _to_llvm_dialect(module)
+        with module.context:
+            return str(llvm.translate_module_to_llvmir(module.body.operations[0].operation))
+
+    def steps(self) -> Iterator[tuple[str, object]]:
+        """Takes one module through the stages, and gives the name and the product of each when it is done."""
+        module, calls_library = self.module()
+        yield "mlir", module
+        _to_llvm_dialect(module)
+        yield "llvm", module
+        yield "ptx", (ptx := self._to_ptx(module, calls_library))
+        yield "cubin", self._assemble(ptx)
+
+    @cached_property
+    def _assembled(self) -> Assembled:
+        return cast(Assembled, dict(self.steps())["cubin"])
+
+    @uninterrupted()
+    def _to_ptx(self, module: ir.Module, calls_library: bool) -> str:
+        """LLVM may choose any instruction that every driver for the target reads."""
+        with module.context:
+            libraries = ir.ArrayAttr.get([ir.StringAttr.get(str(libdevice()))])
+            link = f", link = {libraries}" if calls_library else ""
+            chip = self._lowered.program.target
+            major, minor = max(chip.least_ptx, LEAST_DRIVER_PTX)
+            target = f'#nvvm.target<O = 3, chip = "{chip.name}", features = "+ptx{major}{minor}"{link}>'
+            module.body.operations[0].attributes["targets"] = ir.ArrayAttr.get([ir.Attribute.parse(target)])
+            PassManager.parse("builtin.module(gpu-module-to-binary{format=isa})").run(module.operation)
+            text = bytes(gpu.ObjectAttr(module.body.operations[0].objects[0]).object)
+        return text.rstrip(b"\0").decode(errors="replace")
+
+    def _assemble(self, ptx: str) -> Assembled:
+        program, wanted = self._lowered.program, self._lowered.roles.launch_registers
+        assembled = assemble(ptx, program.target, program.span)
+        honoured = not any("setmaxnreg" in note for warning in assembled.warnings for note in warning.notes)
+        if wanted and honoured and "setmaxnreg" in assembled.ptx and assembled.registers < wanted:
+            message = (
+                f"ptxas launches each thread with {assembled.registers} registers, and the roles count on {wanted}"
+            )
+            raise error(Code.REGISTERS, message, program.span, help="remove `registers=` from the roles")
+        return assembled
+
+    @property
+    def ptx(self) -> str:
+        return self._assembled.ptx
+
+    @property
+    def cubin(self) -> bytes:
+        return self._assembled.cubin
+
+    @property
+    def registers(self) -> int:
+        return self._assembled.registers
+
+    @property
+    def warnings(self) -> list[Diagnostic]:
+        return list(self._assembled.warnings)
+
+
+def _to_llvm_dialect(module: ir.Module) -> None:
+    PassManager.parse(f"builtin.module({_TO_LLVM})", module.context).run(module.operation)

@@ -1,0 +1,150 @@
+"""Removes what nothing needs: repeated scalar arithmetic, bounds that cannot bite, and dead values."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from dataclasses import replace
+
+from tilewright.semantic.analysis.ranges import Ranges
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value, field_names, map_items
+from tilewright.semantic.ir.layout_rules import Tied
+from tilewright.semantic.ir.views import View
+
+CONTROL = (ops.If, ops.Loop, ops.Specialize)
+_BUFFERS = (ops.Shared, ops.Tmem)
+Users = dict[Value, list[Op | None]]
+"""None stands for the end of a region that passes the value on."""
+
+
+def merge_scalars(body: Region) -> None:
+    """So that passes can tell two equal origins by their being one value."""
+    renamed: dict[Value, Value] = {}
+
+    def visit(region: Region, seen: ChainMap[object, Value]) -> None:
+        kept = []
+        for op in region.ops:
+            op.map_operands(lambda value: renamed.get(value, value))
+            if isinstance(op, (ops.Constant, ops.Position, ops.Elementwise)) and op.result.is_scalar:
+                fields = (getattr(op, name) for name in field_names(type(op)))
+                key = (type(op), *(repr(item) if isinstance(item, float) else item for item in fields))
+                if (first := seen.setdefault(key, op.result)) is not op.result:
+                    renamed[op.result] = first
+                    continue
+            for inner in op.regions:
+                visit(inner, seen.new_child() if isinstance(op, CONTROL) else ChainMap())
+            kept.append(op)
+        region.ops, region.results = kept, [renamed.get(value, value) for value in region.results]
+
+    visit(body, ChainMap())
+
+
+def drop_slack_bounds(body: Region, ranges: Ranges) -> None:
+    """Forgets a view's own bounds where its window is sure to lie inside them."""
+
+    def tighten(view: View) -> View:
+        indices = []
+        for index in view.indices:
+            origin, reach = ranges[index.origin], 1 if index.axis is None else view.shape[index.axis]
+            low = index.low if index.low and ranges[index.low].high > max(origin.low, 0) else None
+            high = index.high if index.high and ranges[index.high].low < origin.high + reach else None
+            indices.append(replace(index, low=low, high=high))
+        return replace(view, indices=tuple(indices))
+
+    for op in body.walk():
+        for name in field_names(type(op)):
+            if isinstance(getattr(op, name), View):
+                setattr(op, name, map_items(getattr(op, name), View, tighten))
+
+
+def dependencies(body: Region, with_steering: bool = False) -> dict[Value, list[Value]]:
+    """What each value is made from. `with_steering` adds what decides the path that it takes."""
+    sources: dict[Value, list[Value]] = {}
+    for op in body.walk():
+        if isinstance(op, CONTROL):
+            path = steering(op) if with_steering else []
+            for *passed, result in op.ties():
+                sources[result] = [*passed, *path]
+                if isinstance(op, ops.Loop):
+                    sources[passed[1]] = [result]
+            if isinstance(op, ops.Loop):
+                sources[op.counter] = path
+        else:
+            needs = [*op.operands, *(value for region in op.regions for value in region.results)]
+            sources.update(dict.fromkeys(op.results, needs))
+    return sources
+
+
+def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) -> None:
+    """With `keep_ops`, only what loops and branches pass on in vain: ops that nothing uses are still to be checked.
+
+    Unused loads, loops and branches stay, for the simulator to check their bounds and races, unless `thorough`.
+    """
+    sources, needed = dependencies(body, with_steering=True), set[Op]()
+
+    def mark(op: Op) -> bool:
+        holds_needed = [mark(inner) for region in op.regions for inner in region.ops] if isinstance(op, CONTROL) else []
+        idle = op.pure or isinstance(op, (*_BUFFERS, ops.Load, *CONTROL) if thorough else _BUFFERS)
+        if keep_ops or not idle or any(holds_needed):
+            needed.add(op)
+        return op in needed
+
+    for op in body.ops:
+        mark(op)
+    wanted = [value for op in needed for value in (steering(op) if isinstance(op, CONTROL) else op.operands)]
+    live: set[Value] = set()
+    while wanted:
+        if (value := wanted.pop()) not in live:
+            live.add(value)
+            wanted += sources.get(value, ())
+
+    def sweep(region: Region) -> None:
+        region.ops = [op for op in region.ops if op in needed or live.intersection(op.results)]
+        for op in region.ops:
+            if isinstance(op, CONTROL):
+                _prune(op, [value in live for value in op.results])
+                for inner in op.regions:
+                    sweep(inner)
+
+    sweep(body)
+
+
+def used_values(body: Region) -> set[Value]:
+    used = {value for op in body.walk() for value in op.operands}
+    return used.union(*(region.results for region in body.regions()))
+
+
+def steering(op: Op) -> list[Value]:
+    if isinstance(op, ops.Loop):
+        return [op.start, op.step, op.leave, *([op.stop] if op.stop else [])]
+    return op.operands
+
+
+def _prune(op: Tied, keep: list[bool]) -> None:
+    def kept(values: list[Value], skip: int = 0) -> list[Value]:
+        return values[:skip] + [value for value, wanted in zip(values[skip:], keep) if wanted]
+
+    op.results = kept(op.results)
+    if isinstance(op, ops.Loop):
+        op.initial = tuple(kept(list(op.initial)))
+        op.body.arguments, op.body.results = kept(op.body.arguments, 1), kept(op.body.results, 1)
+    else:
+        for region in op.regions:
+            region.results = kept(region.results)
+
+
+def users_in(body: Region) -> Users:
+    """In program order."""
+    users: Users = defaultdict(list)
+
+    def visit(region: Region) -> None:
+        for op in region.ops:
+            for value in op.operands:
+                users[value].append(op)
+            for inner in op.regions:
+                visit(inner)
+        for value in region.results:
+            users[value].append(None)
+
+    visit(body)
+    return users

@@ -1,0 +1,147 @@
+"""Works out the kernel's parameters, tensor maps and log sites."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from tilewright.lang.codes import Code
+from tilewright.lang.errors import error
+from tilewright.layouts.instructions.nvidia.descriptors import BulkCopy
+from tilewright.layouts.memory import CHUNK_BYTES
+from tilewright.layouts.registers import LANES
+from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
+from tilewright.lowering.canonical.cleanup import used_values
+from tilewright.lowering.memory.tmem_columns import works_in_pairs
+from tilewright.semantic.analysis.analyses import Knowledge, Place
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.effects import Access, Effect, effects_of
+from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
+from tilewright.targets import TENSOR_MAP_RANK
+
+
+@dataclass
+class Wiring:
+    """Which tensor map and which log site each op uses, and what the barriers need."""
+
+    copies: dict[Op, tuple[int, BulkCopy]] = field(default_factory=dict)
+    sites: dict[Op, int] = field(default_factory=dict)
+    barriers: list[ops.MBarriers] = field(default_factory=list)
+    cluster_scope: set[Value] = field(default_factory=set)
+    """The barriers through which a block may publish its threads' accesses to another, which takes a slow fence."""
+    touches_peers: bool = False
+    """Whether anything but an arrival names another block's memory. A proxy fence must then reach that far."""
+    pairs: bool = False
+    """Whether each `tcgen05_mma` works on two blocks."""
+
+
+def check_bulk_copies(knowledge: Knowledge) -> None:
+    """What TMA asks of a tensor's view, whatever the buffer."""
+    for op, _ in knowledge.places():
+        if not isinstance(op, BulkTransfer):
+            continue
+        view, name, unit = op.view, knowledge.names[op.view.memory], knowledge.tensors[op.view.memory].unit
+        if len(view.indices) > TENSOR_MAP_RANK:
+            message = f"`{name}` has {len(view.indices)} dimensions, and TMA takes at most {TENSOR_MAP_RANK}"
+            raise error(Code.TMA, message, op.span)
+        if view.is_narrowed:
+            message = f"TMA stops only at the edges of `{name}`, and this view has bounds of its own"
+            raise error(Code.TMA, message, op.span, help="index the tensor itself, or use `load` and `store`")
+        if unit is None or view.indices[unit].axis is None:
+            found = "no dimension has" if unit is None else f"dimension {unit}, which it does not run along, has"
+            message = f"TMA needs a window along a dimension of `{name}` with a stride of 1, and {found} that stride"
+            raise error(Code.TMA, message, op.span)
+        step = CHUNK_BYTES // view.dtype.bytes
+        if knowledge.ranges[view.indices[unit].origin].alignment < step:
+            message = f"TMA needs this window of `{name}` to start at a multiple of {step} elements (16 bytes)"
+            advice = f"if its start along dimension {unit} is one, say `assume(start % {step} == 0)` beside it"
+            raise error(Code.TMA, message, op.span, help=advice)
+        if isinstance(op, ops.TmaStore) and any(knowledge.ranges[index.origin].high < 0 for index in view.indices):
+            raise error(
+                Code.TMA, f"a TMA store cannot start at a negative index of `{name}`", op.span, help="use `store`"
+            )
+
+
+def plan_interface(knowledge: Knowledge, warps: int, shared_bytes: int, debug: bool) -> tuple[Interface, Wiring]:
+    program, wiring = knowledge.program, Wiring()
+    maps: dict[TensorMap, int] = {}
+    sites: list[Site] = []
+    quantities = set()
+    for op, place in knowledge.places():
+        if isinstance(op, BulkTransfer):
+            assert (window := place.window(op.buffer)) is not None
+            plan = op.plan(window, place)
+            wiring.copies[op] = maps.setdefault(_tensor_map(op, plan, knowledge), len(maps)), plan
+        elif isinstance(op, ops.MBarriers):
+            wiring.barriers.append(op)
+        elif isinstance(op, ops.Position):
+            quantities.add(op.quantity)
+        elif site := _site(op, place, debug):
+            wiring.sites[op] = len(sites)
+            sites.append(site)
+    wiring.pairs = works_in_pairs(program)
+    if wiring.pairs or _threads_share_across_blocks(knowledge):
+        wiring.cluster_scope = {
+            op.barrier.memory for op in program.body.walk() if isinstance(op, ops.Arrive) and op.barrier.peer
+        }
+    wiring.touches_peers = wiring.pairs or any(
+        effect.view.peer for op in program.body.walk() if not isinstance(op, ops.Arrive) for effect in effects_of(op)
+    )
+    used = used_values(program.body)
+    slots = [Slot(SlotKind.TENSOR_MAP, index=i) for i in range(len(maps))]
+    for parameter in program.parameters:
+        name, value = parameter.name, parameter.value
+        if value in used and value.is_scalar:
+            slots.append(Slot(SlotKind.SCALAR, name))
+        elif value in used:
+            strided = [d for d in range(len(value.shape)) if d != knowledge.tensors[value].unit]
+            slots += [Slot(SlotKind.POINTER, name), *(Slot(SlotKind.STRIDE, name, d) for d in strided)]
+    slots += [Slot(SlotKind.DIMENSION, name) for name, value in program.dimensions.items() if value in used]
+    slots += [Slot(SlotKind.NUM_SMS)] * (ops.Quantity.NUM_SMS in quantities)
+    slots += [Slot(SlotKind.GRID, index=axis) for axis in range(3) if knowledge.facts.folded]
+    slots += [Slot(SlotKind.LOG)] * bool(sites)
+    symbol = "tile_" + "".join(c if c.isascii() else f"u{ord(c):x}" for c in program.name)
+    described = tuple(slots), tuple(maps), tuple(sites)
+    return Interface(symbol, LANES * warps, shared_bytes, *described, program.blocks_per_sm), wiring
+
+
+def _threads_share_across_blocks(knowledge: Knowledge) -> bool:
+    """Whether threads touch a peer's buffer, or a tensor that is also written elsewhere in the kernel."""
+    effects = [effect for op in knowledge.program.body.walk() for effect in effects_of(op)]
+    uses: dict[str, list[Effect]] = {}
+    for effect in effects:
+        if effect.view.is_global:
+            uses.setdefault(knowledge.storage(effect.view.memory), []).append(effect)
+    mixed = (
+        len(each) > 1 and any(x.access is not Access.READ for x in each) and not all(x.async_proxy for x in each)
+        for each in uses.values()
+    )
+    return any(mixed) or any(effect.view.peer and not effect.async_proxy for effect in effects)
+
+
+def _tensor_map(op: BulkTransfer, plan: BulkCopy, knowledge: Knowledge) -> TensorMap:
+    axes = op.view.axes
+    windows = [axes.index(axis) for axis in plan.order]
+    others = [d for d in reversed(range(len(axes))) if d not in windows]
+    box = (*(plan.box[axis] for axis in plan.order), *[1] * len(others))
+    swizzle_bytes = plan.memory.width_bytes if plan.memory.width_bytes > CHUNK_BYTES else 0
+    return TensorMap(knowledge.names[op.view.memory], op.view.dtype.name, (*windows, *others), box, swizzle_bytes)
+
+
+def _site(op: Op, place: Place, debug: bool) -> Site | None:
+    items: tuple[str | Printed, ...]
+    match op:
+        case ops.Print():
+            kind, items = (
+                SiteKind.PRINT,
+                tuple(x if isinstance(x, str) else Printed(x.dtype.name, x.shape) for x in op.items),
+            )
+        case ops.Assert():
+            kind, items = SiteKind.ASSERT, (op.message,)
+        case ops.Wait() if debug:
+            kind, items = SiteKind.HANG, (op.barrier.memory.name or "mbarriers",)
+        case _:
+            return None
+    span = op.span.in_user_code()
+    text = span.source.line_text(span.line).strip()
+    return Site(kind, span.source.name, span.line, text, place.role.name if place.role else None, items)

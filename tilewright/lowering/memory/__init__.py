@@ -1,0 +1,1 @@
+"""Passes that plan how data moves, and where it lies in shared and tensor memory."""

@@ -1,0 +1,60 @@
+"""The moves between threads that each op makes. Those through shared memory need scratch space and barriers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.layouts.conversion import Conversion, ThroughShared, plan_conversion, through_shared
+from tilewright.layouts.memory import LINE_BYTES
+from tilewright.layouts.reduction import Gathering, plan_pairing, plan_reduction, plan_scan
+from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.targets import Feature, Target
+
+
+@dataclass(frozen=True)
+class Exchanges:
+    target: Target
+    largest_scratch_bytes: int
+    used: frozenset[Value]
+
+    def conversion(self, source: RegisterLayout, destination: RegisterLayout, dtype: DType) -> Conversion:
+        stmatrix = self.target.has(Feature.STMATRIX)
+        return plan_conversion(source, destination, dtype.bytes, stmatrix, self.largest_scratch_bytes)
+
+    def sharing(self, layout: RegisterLayout, dtype: DType) -> ThroughShared | None:
+        """How an atomic's results get from the one holder that ran it to the others, unless shuffles can do that."""
+        if layout.replica_bits >> LANE_BITS == 0 and (layout.is_tidy or not layout.replica_bits):
+            return None
+        return through_shared(layout, layout, dtype.bytes, False, self.largest_scratch_bytes)
+
+    def scratch_bytes(self, op: Op, warps: int) -> int:
+        """Each move has a part of its own, so that no barrier is needed between them."""
+        return sum(room(plan) for plan in self._plans(op, warps) if isinstance(plan, ThroughShared))
+
+    def _plans(self, op: Op, warps: int) -> list[Conversion | None]:
+        gatherings: list[Gathering | None] = []
+        match op:
+            case ops.ConvertLayout():
+                gatherings = [Gathering(layout_of(op.x, warps), layout_of(op.result, warps))]
+            case ops.Reduce():
+                gatherings = [plan_reduction(layout_of(op.inputs[0], warps), op.axis).gathering]
+            case ops.Scan():
+                gatherings = [pairing.gathering for _, pairing in plan_scan(layout_of(op.inputs[0], warps), op.axis)]
+            case ops.Swap():
+                gatherings = [plan_pairing(layout_of(op.x, warps), op.axis, op.step).gathering]
+            case ops.Atomic() if self.used.intersection(op.results):
+                return [self.sharing(layout_of(op.result, warps), op.result.dtype)]
+        return [self.conversion(g.source, g.destination, x.dtype) for g in gatherings if g for x in op.results]
+
+
+def layout_of(value: Value, warps: int) -> RegisterLayout:
+    """A scalar is one element that every thread holds."""
+    assert value.layout or value.is_scalar, value
+    return value.layout or RegisterLayout.spread((), [], warps)
+
+
+def room(plan: ThroughShared) -> int:
+    return -(-plan.scratch_bytes // LINE_BYTES) * LINE_BYTES

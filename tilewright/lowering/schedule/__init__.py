@@ -1,0 +1,1 @@
+"""Passes that choose MMA instructions, pipeline loops, and give warps their roles."""

@@ -1,0 +1,191 @@
+"""Chooses the instructions for each `dot`: `wgmma` or `tcgen05_mma`, else `mma`, else one fused multiply-add at a time.
+
+Operands are staged in shared memory, from where each warp reads just its part. A left operand that was computed, rather
+than just loaded, stays in registers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import prod
+
+from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
+from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
+from tilewright.layouts.registers import LANES
+from tilewright.layouts.shapes import linear_part, repeat_of, with_item
+from tilewright.lowering.builder import Builder, replace_ops
+from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.tcgen05_selection import TensorProducts
+from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dtypes import BOOL, F16, F32, I64, DType
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops.mma import MMA_COLUMNS, WGMMA_ROWS, fits_instruction, fits_tensor_cores
+from tilewright.semantic.ir.types import Tile
+from tilewright.semantic.ir.views import View
+from tilewright.targets import Feature
+
+_REASON = "an operand of `dot`"
+_LARGEST_BATCH = 16
+_FMA_PER_TRIP = 512
+
+
+@dataclass
+class Staging:
+    """What pipelining has arranged for the products."""
+
+    operands: dict[tuple[ops.Dot, int], View] = field(default_factory=dict)
+    """These lie in shared memory, and the tile that the op names stands only for their type."""
+    left_in_flight: set[ops.Dot] = field(default_factory=set)
+
+
+def _operand_dtype(dtype: DType) -> DType:
+    """Hopper adds up fp8 products in fewer bits than `f32` has, and `f16` holds every fp8 value."""
+    return F16 if dtype.is_fp8 else dtype
+
+
+def _sum_dtype(dtype: DType) -> DType:
+    return F32 if dtype.is_float and dtype.bytes < F32.bytes else dtype
+
+
+def _suits_tensor_cores(op: ops.Dot) -> bool:
+    a, b, (rows, columns) = _operand_dtype(op.a.dtype), _operand_dtype(op.b.dtype), op.acc.shape[-2:]
+    suits = fits_tensor_cores(a, b, _sum_dtype(op.acc.dtype)) and (a is not F32 or op.tf32)
+    return suits and fits_instruction(rows, columns, op.a.shape[-1], a, warpgroup=False)
+
+
+def _fills_warpgroups(shape: Sequence[int], warps: int) -> bool:
+    parts = linear_part(shape[0]) // WGMMA_ROWS * (linear_part(shape[1]) // MMA_COLUMNS)
+    return parts >= warps // WARPGROUP_WARPS > 0
+
+
+def suits_wgmma(op: ops.Dot, warps: int) -> bool:
+    return len(op.acc.shape) == 2 and _suits_tensor_cores(op) and _fills_warpgroups(op.acc.shape, warps)
+
+
+def select_products(knowledge: Knowledge, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> None:
+    """A product whose operands take more than `staging_bytes` is done in parts."""
+    program, places = knowledge.program, dict(knowledge.places())
+    # The user's own groups are counted by their waits, so ours must not join them.
+    warpgroups = program.target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in places)
+    computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()
+    hoisted: dict[Value, View] = {}
+    tensor = TensorProducts(program, staging_bytes)
+
+    def operand(op: ops.Dot, index: int, builder: Builder) -> Value | View:
+        value, place = (op.a, op.b)[index], places[op]
+        if view := staging.operands.get((op, index)):
+            return view
+        made = value.producer
+        outside = made and places[made].loops < place.loops and places[made].role is place.role
+        if made and outside and len(value.shape) == 2 and 2 * value.type.bytes <= staging_bytes:
+            if value not in hoisted:  # It is the same on every trip, so it is staged once.
+                before = Builder(op.span)
+                hoisted[value] = before.view(before.staged(before.cast(value, _operand_dtype(value.dtype)), _REASON))
+                early.setdefault(made, []).extend(before.ops)
+                text = "an operand that the loop does not change is staged in shared memory once, before it"
+                remarks.append(Remark(op.span, text, Rewrite.STAGED_ONCE))
+            return hoisted[value]
+        return builder.cast(value, _operand_dtype(value.dtype))
+
+    def expand(op: Op, builder: Builder) -> Sequence[Value] | None:
+        if not isinstance(op, ops.Dot):
+            return None
+        product = _Product(
+            builder, places[op].warps, warpgroups, staging_bytes, _suits_tensor_cores(op), op.a in computed
+        )
+        a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _sum_dtype(op.acc.dtype))
+        if places[op].loops and product.tensor_cores and tensor.takes(a, b, acc):
+            return [builder.cast(tensor.multiply(a, b, acc, builder), op.acc.dtype)]
+        if isinstance(a, Value) and isinstance(b, Value):
+            return [builder.cast(product.multiply(a, b, acc), op.acc.dtype)]
+        return [builder.cast(product.in_one_piece(a, b, acc, waits=op not in staging.left_in_flight), op.acc.dtype)]
+
+    replace_ops(program.body, expand, early)
+    tensor.declare_barrier()
+
+
+def _computed_tiles(body: Region) -> set[Value]:
+    """Those that come from a product, which leaves them as the next one takes them, or from shared memory."""
+    made: set[Value] = set()
+    for op in body.walk():
+        passes_on = isinstance(op, (ops.Elementwise, ops.FixLayout)) and made.intersection(op.operands)
+        if passes_on or isinstance(op, (ops.Dot, ops.Mma)) or (isinstance(op, ops.Load) and not op.view.is_global):
+            made.add(op.result)
+    return made
+
+
+@dataclass(frozen=True)
+class _Product:
+    build: Builder
+    warps: int
+    warpgroups: bool
+    staging_bytes: int
+    tensor_cores: bool
+    a_in_registers: bool
+
+    def multiply(self, a: Value, b: Value, acc: Value) -> Value:
+        build, batch, depth = self.build, acc.shape[:-2], a.shape[-1]
+        if self.tensor_cores and batch and prod(batch) <= _LARGEST_BATCH:
+            slabs = []
+            for i in range(batch[0]):
+                parts = [build.reshape(build.slice(x, 0, i, 1), x.shape[1:]) for x in (a, b, acc)]
+                slabs.append(build.reshape(self.multiply(*parts), with_item(acc.shape, 0, 1)))
+            return build.add(ops.Concat(tuple(slabs), 0, span=build.span)).result
+        tensor_cores = self.tensor_cores and not batch
+        least = K_BYTES // a.dtype.bytes if tensor_cores else 1
+        if a.type.bytes + b.type.bytes > self.staging_bytes and depth > least:
+            part = depth // (2 if linear_part(depth) > least else repeat_of(depth))
+            for start in range(0, depth, part):
+                left, right = build.slice(a, len(batch) + 1, start, part), build.slice(b, len(batch), start, part)
+                acc = self.multiply(left, right, acc)
+            return acc
+        return self.in_one_piece(a, b, acc)
+
+    def in_one_piece(self, a: Value | View, b: Value | View, acc: Value, waits: bool = True) -> Value:
+        if not self.tensor_cores or len(acc.shape) > 2:
+            return self._by_fma(self._in_shared(a), self._in_shared(b), acc)
+        left, right = a if self.a_in_registers else self._in_shared(a), self._in_shared(b)
+        if self.warpgroups and _fills_warpgroups(acc.shape, self.warps):
+            return self._by_wgmma(left, right, acc, waits)
+        return self._by_mma(left, right, acc)
+
+    def _in_shared(self, x: Value | View) -> View:
+        return x if isinstance(x, View) else self.build.view(self.build.staged(x, _REASON))
+
+    def _by_wgmma(self, left: Value | View, right: View, acc: Value, waits: bool) -> Value:
+        build = self.build
+        result = build.add(ops.Wgmma(left, right, acc, explicit=False, span=build.span)).result
+        if waits:
+            build.add(ops.WgmmaWait(0, span=build.span))
+        return result
+
+    def _by_mma(self, a: Value | View, b: View, acc: Value) -> Value:
+        build, step = self.build, K_BYTES // a.dtype.bytes
+        for k in range(0, a.shape[1], step):
+            x = build.load(build.part(a, 1, k, step)) if isinstance(a, View) else build.slice(a, 1, k, step)
+            acc = build.add(
+                ops.Mma(x, build.load(build.part(b, 0, k, step)), acc, explicit=False, span=build.span)
+            ).result
+        return acc
+
+    def _by_fma(self, a: View, b: View, acc: Value) -> Value:
+        build, depth, rank = self.build, a.shape[-1], len(acc.shape)
+        each_step = max(1, prod(acc.shape) // (LANES * self.warps))
+        unrolled = max(n for n in range(1, 17) if depth % n == 0 and (n == 1 or n * each_step <= _FMA_PER_TRIP))
+        body, counter, carried = Builder(build.span), Value(Tile(I64)), Value(acc.type, acc.name)
+        total = carried
+        for i in range(unrolled):
+            k, factors = body.apply(Formula.ADD, counter, i), []
+            for view, axis in ((a, rank - 1), (b, rank - 2)):
+                line = body.load(body.part(view, axis, k, 1))
+                factors.append(body.broadcast(body.cast(line, acc.dtype), acc.shape))
+            if acc.dtype.is_float:
+                total = body.apply(Formula.FMA, *factors, total)
+            else:
+                total = body.apply(Formula.ADD, body.apply(Formula.MUL, *factors), total)
+        region = Region([counter, carried], body.ops, [body.constant(False, BOOL), total])
+        start, stop, step = (build.constant(n) for n in (0, depth, unrolled))
+        return build.add(ops.Loop(start, stop, step, (acc,), region, span=build.span)).result

@@ -1,0 +1,52 @@
+"""Pairs neighbouring tiles in a cluster, so that each block fetches half of what both need and multicasts it."""
+
+from __future__ import annotations
+
+from tilewright.layouts.memory import LINE_BYTES
+from tilewright.lowering.builder import Builder
+from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.streams import Stream, Survey
+from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.views import View
+
+BOTH_BLOCKS = 0b11
+
+
+def pair_tiles(knowledge: Knowledge, survey: Survey, remarks: list[Remark]) -> int | None:
+    """Marks the streams that neighbours along one axis of the grid have in common, and returns that axis."""
+    if any(effect.view.peer for op in survey.around for effect in effects_of(op)):
+        return None
+    streams = [stream for group in survey.groups if group.loop for stream in group.streams if _can_be_halved(stream)]
+    common = {axis: [x for x in streams if axis not in survey.grid_axes(x)] for axis in knowledge.facts.pairable}
+    axis = max(common, key=lambda axis: sum(x.load.result.type.bytes for x in common[axis]), default=None)
+    if axis is None or not common[axis]:
+        return None
+    if _may_wait_on_other_blocks(survey):
+        remarks.append(Remark(survey.span, "no multicast: a block that spins on an atomic would hold up its neighbour"))
+        return None
+    for stream in common[axis]:
+        stream.multicast = True
+        text = f"multicast to two neighbours along axis {axis} of the grid"
+        remarks.append(Remark(stream.load.span, text, Rewrite.MULTICAST))
+    return axis
+
+
+def _may_wait_on_other_blocks(survey: Survey) -> bool:
+    exits = [op.leave for op in survey.around if isinstance(op, ops.Loop)]
+    return any(isinstance(value.producer, ops.Atomic) for value in survey.closure(exits))
+
+
+def _can_be_halved(stream: Stream) -> bool:
+    view = stream.load.view
+    return stream.by_tma and max(view.shape) * view.dtype.bytes % (2 * LINE_BYTES) == 0
+
+
+def half_of(view: View, rank: Value, build: Builder) -> View:
+    """Along its longer axis."""
+    axis = view.shape.index(max(view.shape))
+    size = view.shape[axis] // 2
+    return build.part(view, axis, build.apply(Formula.MUL, rank, size), size)

@@ -1,0 +1,139 @@
+"""Makes a grid persistent: each block loops over the kernel's own blocks, here called tiles.
+
+So the producer loads the next tile's operands while the consumer is still writing the last one's result.
+"""
+
+from __future__ import annotations
+
+from itertools import combinations
+
+from tilewright.lowering.builder import Builder, replace_ops
+from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.streams import Survey
+from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dtypes import BOOL, DTYPES, I64, DType
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.size_expressions import NUM_SMS, Expression
+from tilewright.semantic.ir.types import Tile
+
+_BAND = 16
+"""Tiles are taken in bands of this many rows, so that those in flight together share their operands in L2."""
+
+
+def make_persistent(
+    knowledge: Knowledge, survey: Survey, blocks_per_sm: int, paired: int | None, head: Builder, remarks: list[Remark]
+) -> Region:
+    """What is the same for every tile goes into `head`. Returns a region that holds the loop over tiles."""
+    program, steady, varying = knowledge.program, set(knowledge.program.body.arguments), list[Op]()
+    for op in program.body.ops:
+        if _is_steady(op, steady):
+            steady.update(head.add(op).results)
+        else:
+            varying.append(op)
+    sides = [head.apply(Formula.MAXIMUM, _on_device(side, I64, program, head), 0) for side in program.grid]
+    total = head.apply(Formula.MUL, head.apply(Formula.MUL, sides[0], sides[1]), sides[2])
+    body, tile = Builder(head.span), Value(Tile(I64), "tile")
+    remarks.append(Remark(survey.span, "a producer role loads ahead, in persistent blocks", Rewrite.PRODUCER))
+    if banded := _banded_axes(survey):
+        text = f"blocks walk axis {banded[0]} of the grid in groups of {_BAND} tiles, to share operands in L2"
+        remarks.append(Remark(survey.span, text, Rewrite.TILE_GROUPS))
+    if paired is None:
+        place = _place_of(tile, sides, banded, _BAND, body)
+    else:  # The blocks of a cluster take an even tile and the next.
+        pair = body.apply(Formula.FLOOR_DIV, tile, 2)
+        halved = [head.apply(Formula.FLOOR_DIV, side, 1 + (axis == paired)) for axis, side in enumerate(sides)]
+        place = _place_of(pair, halved, banded, _BAND // 2 if banded and banded[0] == paired else _BAND, body)
+        first = body.apply(Formula.MUL, place[paired], 2)
+        place[paired] = body.apply(Formula.ADD, first, body.apply(Formula.MOD, tile, 2))
+    _promise_inside(place, knowledge, body)
+    region = Region([tile], [*body.ops, *varying], [])
+    for group in survey.groups:
+        group.region = region if group.region is program.body else group.region
+
+    def renumber(op: Op, build: Builder) -> list[Value] | None:
+        if isinstance(op, ops.Position) and op.quantity is ops.Quantity.CLUSTER_RANK:
+            return [build.constant(0)]
+        if isinstance(op, ops.Position) and op.quantity in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS):
+            return [(place if op.quantity is ops.Quantity.PROGRAM_ID else sides)[op.axis]]
+        return None
+
+    replace_ops(region, renumber)
+    region.results = [head.constant(False, BOOL)]
+    first, stride = (
+        head.add(ops.Position(x, span=head.span)).result for x in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS)
+    )
+    _relaunch(program, blocks_per_sm, cluster=1 if paired is None else 2)
+    return Region([], [ops.Loop(first, total, stride, (), region, span=head.span)], [])
+
+
+def _promise_inside(place: list[Value], knowledge: Knowledge, build: Builder) -> None:
+    """So that the new numbers have the ranges that `program_id` had."""
+    for axis, value in enumerate(place):
+        build.assume(build.apply(Formula.GE, value, 0))
+        build.assume(build.apply(Formula.LT, value, knowledge.ranges.grid[axis]))
+
+
+def _is_steady(op: Op, steady: set[Value]) -> bool:
+    if isinstance(op, ops.Position):
+        return op.quantity is ops.Quantity.NUM_SMS
+    is_arithmetic = isinstance(op, (ops.Constant, ops.Elementwise)) and op.result.is_scalar
+    return (is_arithmetic or isinstance(op, ops.Assume)) and steady.issuperset(op.operands)
+
+
+def _on_device(expression: Expression, dtype: DType, program: Program, build: Builder) -> Value:
+    """A literal takes `dtype`."""
+    if expression == NUM_SMS:
+        return build.add(ops.Position(ops.Quantity.NUM_SMS, span=build.span)).result
+    if isinstance(expression, str):
+        return ({each.name: each.value for each in program.parameters} | program.dimensions)[expression]
+    if not isinstance(expression, tuple):
+        return build.constant(expression, dtype)
+    formula, dtype, operands = Formula[expression[0]], DTYPES[expression[1]], expression[2:]
+    typed = {i: _on_device(x, dtype, program, build) for i, x in enumerate(operands) if isinstance(x, (str, tuple))}
+    beside = next((x.dtype for i, x in typed.items() if i or formula is not Formula.WHERE), dtype)
+    inputs = [typed.get(i) or _on_device(x, beside, program, build) for i, x in enumerate(operands)]
+    return build.add(ops.Elementwise(formula, tuple(inputs), dtype, span=build.span)).result
+
+
+def _relaunch(program: Program, blocks_per_sm: int, cluster: int) -> None:
+    tiles: Expression = program.grid[0]
+    for side in program.grid[1:]:
+        tiles = tiles if side == 1 else ("MUL", I64.name, tiles, side)
+    most: Expression = NUM_SMS if blocks_per_sm == 1 else ("MUL", I64.name, NUM_SMS, blocks_per_sm)
+    most = most if cluster == 1 else ("AND", I64.name, most, -cluster)
+    program.grid = ("MINIMUM", I64.name, tiles, most), 1, 1
+    program.blocks_per_sm, program.cluster = blocks_per_sm, (cluster, 1, 1)
+
+
+def _banded_axes(survey: Survey) -> tuple[int, int] | None:
+    """Two axes of the grid such that each has an operand that does not change along the other."""
+    followed = [survey.grid_axes(stream) for group in survey.groups if group.loop for stream in group.streams]
+    for pair in combinations(range(3), 2):
+        if all(any(axes & set(pair) == {axis} for axes in followed) for axis in pair):
+            return pair
+    return None
+
+
+def _place_of(
+    tile: Value, sides: list[Value], banded: tuple[int, int] | None, tall: int, build: Builder
+) -> list[Value]:
+    sides, place = [build.apply(Formula.MAXIMUM, side, 1) for side in sides], dict[int, Value]()
+
+    def split(number: Value, size: Value) -> tuple[Value, Value]:
+        return build.apply(Formula.FLOOR_DIV, number, size), build.apply(Formula.MOD, number, size)
+
+    if banded:
+        rows, columns = (sides[axis] for axis in banded)
+        place[3 - sum(banded)], tile = split(tile, build.apply(Formula.MUL, rows, columns))
+        band, within = split(tile, build.apply(Formula.MUL, columns, tall))
+        top = build.apply(Formula.MUL, band, tall)
+        height = build.apply(Formula.MINIMUM, build.apply(Formula.SUB, rows, top), tall)
+        place[banded[1]], row = split(within, build.apply(Formula.MAXIMUM, height, 1))
+        place[banded[0]] = build.apply(Formula.ADD, top, row)
+    else:
+        tile, place[0] = split(tile, sides[0])
+        place[2], place[1] = split(tile, sides[1])
+    return [place[axis] for axis in range(3)]

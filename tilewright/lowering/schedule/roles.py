@@ -1,0 +1,233 @@
+"""Gives each role its warps, named barriers and registers, and checks that they fit in a block.
+
+The kernel's own warps come first and run the code outside the roles. Further warps, the workers, wait for a
+`specialize`, run their role in it, and wait again. Where no role asks for the kernel's own warps, others take them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tilewright import targets
+from tilewright.lang.codes import Code
+from tilewright.lang.diagnostics import Label
+from tilewright.lang.errors import error
+from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
+from tilewright.layouts.registers import LANES
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value, captured
+from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
+from tilewright.semantic.ir.program import Program
+from tilewright.targets import REGISTER_STEP, REGISTERS_PER_BLOCK, ROLE_REGISTERS, Feature, targets_with
+
+BLOCK_BARRIER, OWN_BARRIER = 0, 1
+_MEMORY = (ops.Shared, ops.Tmem, ops.MBarriers)
+_ON_COPIES = (ops.CopyCommit, ops.CopyWait, ops.CopyArrive)
+_GROUP_THREADS = LANES * WARPGROUP_WARPS
+
+
+@dataclass(frozen=True)
+class Team:
+    """The warps of all copies of a role, one copy after another."""
+
+    first_warp: int
+    warps: int
+    copies: int = 1
+    barrier: int = OWN_BARRIER
+    """The named barrier of the first copy."""
+    elected: bool = False
+    """It has no tiles, so one thread of each copy runs it."""
+
+    @property
+    def span(self) -> range:
+        return range(self.first_warp, self.first_warp + self.warps * self.copies)
+
+    @property
+    def warpgroups(self) -> range:
+        return range(self.span[0] // WARPGROUP_WARPS, self.span[-1] // WARPGROUP_WARPS + 1)
+
+
+@dataclass
+class Handover:
+    """How the workers come by the outer values that their roles use."""
+
+    recomputed: list[Op] = field(default_factory=list)
+    mailed: list[Value] = field(default_factory=list)
+
+
+@dataclass
+class RolePlan:
+    warps: int
+    """Of the whole block."""
+    teams: dict[Region, Team]
+    """By the body of each role, and of the kernel."""
+    handovers: dict[Op, Handover] = field(default_factory=dict)
+    launch_registers: int | None = None
+    registers: dict[Op, list[int]] = field(default_factory=dict)
+    """For each `specialize` that sets any, those of a thread in each warpgroup."""
+    resting_registers: list[int] = field(default_factory=list)
+    """Likewise outside the roles."""
+    group_arrivals: dict[Value, int] = field(default_factory=dict)
+    """The barriers on which each of so many warpgroups arrives for itself, so that they need not meet first."""
+
+    @property
+    def mailbox_bytes(self) -> int:
+        """Eight for what to do next, and eight for each value."""
+        return 8 + 8 * max(len(each.mailed) for each in self.handovers.values()) if self.handovers else 0
+
+
+def plan_roles(program: Program) -> RolePlan:
+    plan = RolePlan(program.warps, {program.body: Team(0, program.warps)})
+    blocks = [op for op in program.body.walk() if isinstance(op, ops.Specialize)]
+    budgeted = [op for op in blocks if any(role.registers for role in op.roles)]
+    for op in blocks:
+        _place(op, program, plan)
+    if budgeted and not program.target.has(Feature.SETMAXNREG):
+        role = next(role for role in budgeted[0].roles if role.registers)
+        message = f"{program.target.name} cannot give each role its own `registers=`"
+        raise error(Code.TARGET, message, role.span, help=f"{' and '.join(targets_with(Feature.SETMAXNREG))} can")
+    if budgeted:
+        plan.warps = _round_up(plan.warps, WARPGROUP_WARPS)
+        most = min(targets.REGISTERS_PER_THREAD, REGISTERS_PER_BLOCK // (LANES * plan.warps))
+        plan.launch_registers = most - most % REGISTER_STEP
+        plan.registers = {op: _share_registers(op, plan, plan.launch_registers) for op in budgeted}
+        plan.resting_registers = [plan.launch_registers] * (plan.warps // WARPGROUP_WARPS)
+        if program.warps < WARPGROUP_WARPS:
+            _fix_first_group(blocks, plan, plan.launch_registers)
+    for op in blocks if plan.warps > program.warps else ():
+        workers = [role.body for role in op.roles if plan.teams[role.body].first_warp >= program.warps]
+        plan.handovers[op] = _hand_over(workers, program)
+    plan.group_arrivals = _group_arrivals(program, plan)
+    return plan
+
+
+def _group_arrivals(program: Program, plan: RolePlan) -> dict[Value, int]:
+    """A warpgroup cannot run a phase ahead: between its role's arrivals for two phases there must be a wait."""
+    groups: dict[Value, set[int]] = {}
+    for body, team in plan.teams.items():
+        own = list(body.walk())
+        if body is program.body:
+            inside = {op for other in plan.teams if other is not body for op in other.walk()}
+            own = [op for op in own if op not in inside]
+        count = team.warps // WARPGROUP_WARPS if any(isinstance(op, ops.Wgmma) for op in own) else 1
+        for op in own:
+            if isinstance(op, (ops.Arrive, ops.CopyArrive)):
+                is_plain = isinstance(op, ops.Arrive) and op.expected is None
+                groups.setdefault(op.barrier.memory, set()).add(count if is_plain else 1)
+    found = {barriers: max(counts) for barriers, counts in groups.items() if len(counts) == 1 and max(counts) > 1}
+    counts = {op.result: op.count for op in program.body.walk() if isinstance(op, ops.MBarriers)}
+    return {barriers: n for barriers, n in found.items() if counts[barriers] * n <= targets.BARRIER_COUNT_LIMIT}
+
+
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
+    own, extra, barrier = program.warps if op.own_role else 0, program.warps, OWN_BARRIER + 1
+    for role in sorted(op.roles, key=lambda role: -(role.warps or 0)):
+        elected = _is_scalar(role.body)
+        if role.warps is None:
+            # A bulk store, like `tcgen05` work, belongs to the thread that started it. So one from outside the role
+            # needs the same leader.
+            outside = _stores(program.body) - sum(_stores(each.body) for each in op.roles)
+            # Likewise each thread commits and awaits only its own part of a `copy_async` from outside.
+            inherits_copies = any(isinstance(x, _ON_COPIES) for x in role.body.walk())
+            plan.teams[role.body] = Team(0, program.warps, elected=elected and not outside and not inherits_copies)
+            continue
+        count = role.warps * role.copies
+        if own + count <= program.warps:
+            first, own = own, own + count
+        else:
+            first = _round_up(extra, min(role.warps, WARPGROUP_WARPS))
+            extra = first + count
+        plan.teams[role.body] = Team(first, role.warps, role.copies, barrier, elected)
+        barrier += role.copies if role.warps > 1 and not elected else 0
+    plan.warps = max(plan.warps, extra)
+    labels = [Label(role.span, f"{role.copies} x {role.warps or program.warps} warps") for role in op.roles]
+    if LANES * extra > targets.THREADS_PER_BLOCK:
+        message = f"these roles need {LANES * extra:,} threads, and a block has at most {targets.THREADS_PER_BLOCK:,}"
+        raise error(Code.ROLE, message, op.span, related=labels, notes=[f"the kernel's own warps are {program.warps}"])
+    if barrier > targets.NAMED_BARRIERS:
+        message = f"these roles need {barrier} named barriers, and a block has {targets.NAMED_BARRIERS}"
+        note = "each copy of a role of several warps takes one, and the kernel takes two"
+        raise error(Code.ROLE, message, op.span, related=labels, notes=[note])
+
+
+def _stores(body: Region) -> int:
+    return sum(isinstance(op, (ops.TmaStore, Tcgen05)) for op in body.walk())
+
+
+def _is_scalar(body: Region) -> bool:
+    return not body.results and not any(x.is_tile for op in body.walk() for x in (*op.operands, *op.results))
+
+
+def _share_registers(op: ops.Specialize, plan: RolePlan, at_launch: int) -> list[int]:
+    """A warpgroup has one count. Roles that name none share what is left."""
+    groups, teams = plan.warps // WARPGROUP_WARPS, [plan.teams[role.body] for role in op.roles]
+    counts = [0] * groups
+    for role, team in zip(op.roles, teams):
+        for group in team.warpgroups:
+            counts[group] = max(counts[group], role.registers or 0)
+    _level(counts, teams)
+    open_groups = {group for team in teams for group in team.warpgroups if not counts[group]}
+    counts = [count or ROLE_REGISTERS[0] for count in counts]
+    if (asked := _GROUP_THREADS * sum(counts)) > (limit := _GROUP_THREADS * groups * at_launch):
+        terms = " + ".join(f"{_GROUP_THREADS * counts.count(n)} x {n}" for n in dict.fromkeys(counts))
+        raise error(
+            Code.REGISTERS,
+            f"these roles ask for {asked:,} registers ({terms}), and the launch gives the block {limit:,}",
+            op.span,
+            related=[Label(role.span, f"{role.registers} for each thread") for role in op.roles if role.registers],
+            notes=[
+                f"a block has at most {REGISTERS_PER_BLOCK:,}; each of its {_GROUP_THREADS * groups} threads starts"
+                f" with {at_launch}, a multiple of {REGISTER_STEP}, and roles trade those by whole warpgroups"
+            ],
+            help="lower `registers=`: a role that waits for registers which nobody frees hangs the device",
+        )
+    for group in open_groups:
+        more = (limit - asked) // _GROUP_THREADS // len(open_groups) // REGISTER_STEP * REGISTER_STEP
+        counts[group] = min(counts[group] + more, ROLE_REGISTERS[-1])
+    return counts
+
+
+def _fix_first_group(blocks: Sequence[ops.Specialize], plan: RolePlan, at_launch: int) -> None:
+    """Gives one count, for the whole kernel, to a warpgroup that holds both the kernel's own warps and workers.
+
+    All the warps of a warpgroup must run the very same `setmaxnreg`, and these have only the kernel's start in common.
+    They get the most that they ever need, as far as every `specialize` can spare it.
+    """
+    total, others = sum(plan.resting_registers), len(plan.resting_registers) - 1
+    shares = [plan.registers.get(op, plan.resting_registers) for op in blocks]
+    needed = max(at_launch, *(counts[0] for counts in shares))
+    first = min(needed, *(total - sum(counts[1:]) for counts in shares))
+    for counts in plan.registers.values():
+        counts[0] = first
+    rest = min(at_launch, (total - first) // max(others, 1) // REGISTER_STEP * REGISTER_STEP)
+    plan.resting_registers = [first] + [rest] * others
+
+
+def _level(counts: list[int], teams: Sequence[Team]) -> None:
+    """All the warpgroups of one role run the same code, so they get the same count."""
+    for _ in teams:
+        for team in teams:
+            most = max(counts[group] for group in team.warpgroups)
+            for group in team.warpgroups:
+                counts[group] = most
+
+
+def _hand_over(bodies: Sequence[Region], program: Program) -> Handover:
+    wanted, seen = [value for body in bodies for value in captured(body)], set(program.body.arguments)
+    recomputed, mailed = set[Op](), []
+    while wanted:
+        if (value := wanted.pop()) in seen:
+            continue
+        seen.add(value)
+        op = value.producer
+        if op and (isinstance(op, _MEMORY) or op.pure) and not any(x.is_tile for x in op.operands):
+            recomputed.add(op)
+            wanted += op.operands
+        else:
+            mailed.append(value)
+    return Handover([op for op in program.body.walk() if op in recomputed], mailed)

@@ -1,0 +1,314 @@
+"""Finds the loads that a producer can run ahead of the products, and how many stages each ring gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from math import prod
+
+from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
+from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES
+from tilewright.layouts.registers import LANES
+from tilewright.lowering.canonical.cleanup import dependencies, steering, users_in
+from tilewright.lowering.memory.allocation import PATTERN_BYTES
+from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.mma_selection import suits_wgmma
+from tilewright.lowering.sync.memory_order import MemoryOrder
+from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dtypes import F32, I32
+from tilewright.semantic.ir.effects import Access, effects_of
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.views import View
+from tilewright.targets import TENSOR_MAP_RANK, Feature
+
+_EXPLICIT = (ops.Specialize, ops.Wgmma, ops.MBarriers, ops.ClusterSync, ops.TmaStore, ops.CopyAsync)
+_MOST_WARPS = 16
+_MOST_STAGES = 8
+BOOKKEEPING_BYTES = 2 * PATTERN_BYTES
+"""For barriers, small scratch areas and alignment."""
+
+
+@dataclass(eq=False)
+class Stream:
+    load: ops.Load
+    turns: list[ops.Permute]
+    """The transposes of what it loads."""
+    by_tma: bool
+    direct: set[tuple[ops.Dot, int]]
+    """The products, and which operand of each, that can read it where it lies."""
+    multicast: bool = False
+
+
+@dataclass(eq=False)
+class Group:
+    """Streams that are needed together, and so share their barriers."""
+
+    region: Region
+    loop: ops.Loop | None
+    """The innermost one around it."""
+    first_use: Op
+    last_use: Op
+    streams: list[Stream] = field(default_factory=list)
+    stages: int = 0
+
+    @property
+    def multicast(self) -> bool:
+        return any(stream.multicast for stream in self.streams)
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(stream.load.result.type.bytes for stream in self.streams)
+
+
+def why_not_tma(view: View, knowledge: Knowledge) -> str | None:
+    facts, size = knowledge.tensors[view.memory], view.dtype.bytes
+    if view.is_gather or view.is_narrowed:
+        return "it is a gather" if view.is_gather else "its view has bounds of its own"
+    if facts.unit is None or (axis := view.axes[facts.unit]) is None:
+        return "it does not run along a dimension with a stride of 1"
+    if facts.aligned_bytes < CHUNK_BYTES or not facts.ascending or not knowledge.facts.small:
+        return "the tensor's address and strides are not all positive multiples of 16 bytes"
+    if knowledge.ranges[view.indices[facts.unit].origin].alignment * size < CHUNK_BYTES:
+        return "the window may not start at a multiple of 16 bytes"
+    if view.shape[axis] * size % CHUNK_BYTES or view.tile.bytes % LINE_BYTES or len(view.indices) > TENSOR_MAP_RANK:
+        return "TMA has no box of this shape"
+    return None
+
+
+class Survey:
+    def __init__(self, knowledge: Knowledge, remarks: list[Remark], with_roles: bool = True) -> None:
+        """Without roles, the kernel's own warps are to start the copies, and there is no TMA."""
+        self._with_roles = with_roles
+        self._knowledge, self._remarks, program = knowledge, remarks, knowledge.program
+        self.sources = dependencies(program.body, with_steering=True)
+        self.around: dict[Op, tuple[Op, ...]] = {}
+        self._regions: dict[Op, Region] = {}
+        self._users = users_in(program.body)
+        self._index(program.body, ())
+        self.order = MemoryOrder(program.body)
+        self.groups: list[Group] = []
+        self.deferred: dict[ops.Loop, list[ops.Dot]] = {}
+        """The loops whose products only add up, so that each trip's can run on into the next."""
+        dots = [op for op in self.around if isinstance(op, ops.Dot)]
+        looping = [loop for dot in dots if (loop := self.loop_of(dot))]
+        self.span = looping[0].span if looping else program.span
+        effects = [effect for op in self.around for effect in effects_of(op) if effect.view.is_global]
+        self._written = {knowledge.storage(e.view.memory) for e in effects if e.access is not Access.READ}
+        if looping and (reason := self._obstacle(program, dots)):
+            remarks.append(Remark(self.span, f"{'no producer role' if with_roles else 'not pipelined'}: {reason}"))
+        elif looping:
+            self._group(filter(None, map(self._stream, self._operand_loads(dots))))
+
+    def _index(self, region: Region, around: tuple[Op, ...]) -> None:
+        for op in region.ops:
+            self.around[op], self._regions[op] = around, region
+            for inner in op.regions:
+                self._index(inner, (*around, op))
+
+    def loop_of(self, op: Op) -> ops.Loop | None:
+        return next((outer for outer in reversed(self.around[op]) if isinstance(outer, ops.Loop)), None)
+
+    def closure(self, values: Iterable[Value]) -> set[Value]:
+        found, wanted = set[Value](), list(values)
+        while wanted:
+            if (value := wanted.pop()) not in found:
+                found.add(value)
+                wanted += self.sources.get(value, ())
+        return found
+
+    def _needs(self, load: ops.Load) -> list[Value]:
+        return [load.result, *(value for outer in self.around[load] for value in steering(outer))]
+
+    def grid_axes(self, stream: Stream) -> set[int]:
+        """Those along which blocks differ in what it loads, or how often."""
+        found = [op for x in self.closure(self._needs(stream.load)) if isinstance(op := x.producer, ops.Position)]
+        return {op.axis for op in found if op.quantity is ops.Quantity.PROGRAM_ID}
+
+    def can_run_ahead(self, values: Iterable[Value]) -> bool:
+        """Whether a producer can work these out by itself, with no product and no memory that may change."""
+
+        def is_known(op: Op | None) -> bool:
+            if isinstance(op, ops.Load):
+                unwritten = op.view.is_global and self._knowledge.storage(op.view.memory) not in self._written
+                return unwritten and not (self._with_roles and self.order.acquires_before(op, self.around[op]))
+            return (
+                op is None or isinstance(op, (ops.Loop, ops.If)) or (op.pure and not isinstance(op, (ops.Dot, ops.Mma)))
+            )
+
+        return all(is_known(value.producer) for value in self.closure(values))
+
+    def _obstacle(self, program: Program, dots: list[ops.Dot]) -> str | None:
+        if not self._with_roles:
+            counted = any(isinstance(op, (ops.CopyAsync, ops.CopyCommit, ops.CopyWait)) for op in self.around)
+            return "the kernel has groups of `copy_async` of its own" if counted else None
+        if not program.target.has(Feature.WGMMA):
+            return f"{program.target.name} has no `wgmma`"
+        if reason := self.obstacle_to_roles(program):
+            return reason
+        if not any(suits_wgmma(dot, program.warps) for dot in dots):
+            return "no product has dtypes and extents that `wgmma` takes (rows in 64s, and `f32` only as tf32)"
+        return None
+
+    def obstacle_to_roles(self, program: Program) -> str | None:
+        if program.cluster_size > 1 or program.resident or any(isinstance(op, _EXPLICIT) for op in self.around):
+            return "the kernel has explicit asynchronous work, roles or clusters of its own"
+        if any(isinstance(op, (ops.Print, ops.Assert)) for op in self.around):
+            return "`print` and `assert` report the blocks as the kernel numbers them"
+        if not WARPGROUP_WARPS <= program.warps <= _MOST_WARPS:
+            return f"it takes {WARPGROUP_WARPS} to {_MOST_WARPS} warps, and the kernel has {program.warps}"
+        return None
+
+    def _operand_loads(self, dots: list[ops.Dot]) -> list[ops.Load]:
+        """Those that reach an operand through arithmetic alone, and are no mere row of scales."""
+        found, seen = set[Op](), set[Value]()
+        wanted = [operand for dot in dots for operand in (dot.a, dot.b)]
+        while wanted:
+            if (value := wanted.pop()) in seen or not value.is_tile or not (op := value.producer):
+                continue
+            seen.add(value)
+            if isinstance(op, ops.Load):
+                found.add(op)
+            elif op.pure and not isinstance(op, (ops.Dot, ops.Mma, ops.Broadcast, ops.Reduce)):
+                wanted += op.operands
+        return [op for op in self.around if isinstance(op, ops.Load) and op in found and len(op.view.shape) == 2]
+
+    def _stream(self, load: ops.Load) -> Stream | None:
+        loop, view, knowledge = self.loop_of(load), load.view, self._knowledge
+        reason = None
+        if self._would_pass_acquire(load):
+            reason = "it must wait for an acquire"
+        elif not self.can_run_ahead(self._needs(load)):
+            reason = "it depends on a product, or on memory that the kernel writes"
+        elif repr(constant_of(load.other)) not in ("0", "0.0"):
+            reason = "asynchronous copies fill with zero, not with its `other`"
+        elif loop and loop.stages == 1:
+            reason = "its loop has `stages=1`"
+        elif knowledge.contiguity(view).vector * view.dtype.bytes < 4 and not (
+            self._with_roles and not why_not_tma(view, knowledge)
+        ):
+            reason = "its elements are not known to lie in aligned runs of 4 bytes"
+        if reason:
+            if view.is_global:
+                self._remarks.append(Remark(load.span, f"loaded in step with the products: {reason}"))
+            return None
+        reason = "it has a mask" if load.mask else why_not_tma(view, knowledge)
+        stream, forms = Stream(load, [], reason is None, set()), [(load.result, knowledge.contiguity(view).axis)]
+        for value, contiguous in forms:
+            for user in dict.fromkeys(self._users[value]):
+                if isinstance(user, ops.Permute):
+                    forms.append((user.result, user.order.index(contiguous or 0)))
+                    stream.turns.append(user)
+                elif isinstance(user, ops.Dot) and len(value.shape) == 2 and not value.dtype.is_fp8:
+                    sides = [i for i, x in enumerate((user.a, user.b)) if x is value]
+                    stream.direct.update((user, i) for i in sides if self._reads_in_place(user, i, contiguous))
+        if self._with_roles and self._may_outlast_release(stream):
+            self._remarks.append(Remark(load.span, "loaded in step with the products: a release must wait for it"))
+            return None
+        if self._with_roles and reason:
+            self._remarks.append(Remark(load.span, f"streamed by `copy_async`, not TMA: {reason}"))
+        return stream
+
+    def _would_pass_acquire(self, load: ops.Load) -> bool:
+        """A producer starts with the kernel. Without one, a copy moves up only within its loop."""
+        if self._with_roles:
+            return self.order.acquires_before(load, self.around[load])
+        return (loop := self.loop_of(load)) is not None and self.order.acquires_in(loop)
+
+    def _may_outlast_release(self, stream: Stream) -> bool:
+        """The consumer knows that the operand has been loaded only where it uses it.
+
+        The producer also loads indices and bounds for itself. A consumer that skips the loop never learns of those.
+        """
+        loads = [op for x in self.closure(self._needs(stream.load)) if isinstance(op := x.producer, ops.Load)]
+        if any(self.order.releases_after(load) for load in loads if load is not stream.load):
+            return True
+        return self.order.releases_among([stream.load, *(dot for dot, _ in stream.direct)])
+
+    def _reads_in_place(self, dot: ops.Dot, index: int, contiguous: int | None) -> bool:
+        """`wgmma` transposes only 16-bit elements. The other instructions take their operands through registers."""
+        program = self._knowledge.program
+        if program.target.has(Feature.WGMMA) and suits_wgmma(dot, program.warps):
+            return dot.a.dtype.bytes == 2 or contiguous == 1 - index
+        return not self._with_roles
+
+    def _group(self, streams: Iterable[Stream]) -> None:
+        groups: dict[tuple[Op, Op], Group] = {}
+        for stream in streams:
+            load, region = stream.load, self._regions[stream.load]
+            depth, values = len(self.around[load]), [load.result, *(turn.result for turn in stream.turns)]
+            direct = [(*self.around[dot], dot)[depth] for dot, _ in stream.direct]
+            only_direct = sum(len(self._users[value]) for value in values) == len(stream.direct) + len(stream.turns)
+            uses = sorted(direct if only_direct else [load, *direct], key=region.ops.index)
+            key = uses[0], uses[-1]
+            groups.setdefault(key, Group(region, self.loop_of(load), *key)).streams.append(stream)
+        if any(group.loop for group in groups.values()):
+            self.groups = list(groups.values())
+        in_rings = {use for group in self.groups for stream in group.streams for use in stream.direct}
+        for loop in dict.fromkeys(group.loop for group in self.groups):
+            if loop and (dots := self._chained(loop, in_rings)):
+                self.deferred[loop] = dots
+
+    def _chained(self, loop: ops.Loop, direct: set[tuple[ops.Dot, int]]) -> list[ops.Dot] | None:
+        dots = [op for op in loop.body.walk() if isinstance(op, ops.Dot)]
+        if self._knowledge.ranges[loop.step].low <= 0 or not loop.stop:
+            return None
+        chained = set()
+        for value, following in zip(loop.body.arguments[1:], loop.body.results[1:]):
+            chain = []
+            while len(users := self._users[value]) == 1 and isinstance(dot := users[0], ops.Dot) and dot.acc is value:
+                chain.append(dot)
+                value = dot.result
+            if value is following and len(users) == 1 and value.dtype in (F32, I32):
+                chained.update(chain)
+        in_place = all({(dot, 0), (dot, 1)} <= direct and self._regions[dot] is loop.body for dot in dots)
+        return dots if in_place and chained == set(dots) else None
+
+    @property
+    def accumulator_registers(self) -> int:
+        """For each thread. Products that are waited for at once need room for what is done with them, too."""
+        dots, flowing = [op for op in self.around if isinstance(op, ops.Dot)], sum(self.deferred.values(), [])
+        elements = sum(prod(dot.acc.shape) * (1 if dot in flowing else 2) for dot in dots)
+        return elements // (LANES * self._knowledge.program.warps)
+
+
+def size_rings(survey: Survey, program: Program, reserve_bytes: int, remarks: list[Remark]) -> int:
+    """Sets each group's stages, and returns how many blocks share a multiprocessor: 0 if there is nothing to stream."""
+    if not survey.groups:
+        return 0
+    own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
+    light = program.warps == WARPGROUP_WARPS and survey.accumulator_registers <= 128
+    light = light and all(stream.by_tma for group in survey.groups for stream in group.streams)
+    for blocks, least in ((2, 3), (1, 2))[not light :]:
+        room = (program.target.shared_bytes + PATTERN_BYTES) // blocks - PATTERN_BYTES - BOOKKEEPING_BYTES
+        if _fit(survey.groups, room - own - reserve_bytes, least):
+            for group in survey.groups:
+                stages = f"{group.stages} stage{'s' * (group.stages > 1)} of {group.stage_bytes:,} bytes"
+                for stream in group.streams:
+                    rewrite = Rewrite.TMA_LOAD if stream.by_tma else Rewrite.ASYNC_COPY
+                    remarks.append(Remark(stream.load.span, f"streamed through a ring of {stages}", rewrite))
+            return blocks
+    remarks.append(Remark(survey.span, "no producer role: the stages of its operands do not fit in shared memory"))
+    return 0
+
+
+def _fit(groups: list[Group], room_bytes: int, least: int) -> bool:
+    """Loops get stages first. What is loaded once for each tile gets a second, when they have three."""
+    for group in groups:
+        group.stages = (group.loop.stages or least) if group.loop else 1
+
+    def grow(chosen: list[Group], most: int) -> None:
+        while chosen and chosen[0].stages < most and spare() >= sum(group.stage_bytes for group in chosen):
+            for group in chosen:
+                group.stages += 1
+
+    def spare() -> int:
+        return room_bytes - sum(group.stages * group.stage_bytes for group in groups)
+
+    open_ended = [group for group in groups if group.loop and not group.loop.stages]
+    grow(open_ended, 3)
+    grow([group for group in groups if not group.loop], 2)
+    grow(open_ended, _MOST_STAGES)
+    return spare() >= 0

@@ -1,0 +1,77 @@
+"""Rewrites a plain kernel whose loops load and multiply into an explicit one.
+
+    for k in range(0, K, BK):                     specialize:
+        acc = dot(load(a[...]),                       role producer: for each tile, for each k:
+                  load(b[...]), acc)                      wait(drained[s]); tma_load(ring[s], a[...], filled[s]); ...
+    store(c[...], acc.to(T))                          role consumer: for each tile, for each k:
+                                                          wait(filled[s]); acc = wgmma(...); arrive(drained[s - 1])
+                                                        store(staging, ...); tma_store(c[...], staging)
+
+`streams` finds the loads that can run ahead, `persistence` makes each block loop over tiles, `rings` connects the two
+roles, and `epilogue` stages the results. The consumer is the user's own code, so whatever else it does is kept.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from tilewright.lang.source import Span
+from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
+from tilewright.layouts.registers import LANES
+from tilewright.lowering.builder import Builder
+from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
+from tilewright.lowering.schedule.mma_selection import Staging
+from tilewright.lowering.schedule.pairing import pair_tiles
+from tilewright.lowering.schedule.persistence import make_persistent
+from tilewright.lowering.schedule.rings import Rings
+from tilewright.lowering.schedule.streams import Survey, size_rings
+from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Region
+
+_HELPER_REGISTERS = {True: 40, False: 56}
+"""By whether one thread does its work."""
+_GATHERING_REGISTERS, _FEW_SUMS = 152, 64
+"""What a producer with many indices gets, beside two warpgroups with at most so many sums in each thread."""
+
+
+def pipeline_loops(knowledge: Knowledge, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
+    """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
+    program, survey = knowledge.program, Survey(knowledge, remarks)
+    outputs = find_outputs(knowledge, survey, remarks) if survey.groups else []
+    reserve_bytes += sum(output.staging_bytes for output in outputs)
+    if not (blocks_per_sm := size_rings(survey, program, reserve_bytes, remarks)):
+        return None
+    head = Builder(survey.span)
+    work = make_persistent(knowledge, survey, blocks_per_sm, pair_tiles(knowledge, survey, remarks), head, remarks)
+    for loop in survey.deferred:
+        remarks.append(Remark(loop.span, "each iteration's MMAs run on into the next", Rewrite.MMAS_IN_FLIGHT))
+    rings = Rings(survey, head)
+    producing, staging = rings.producer(work), rings.consumer(work)
+    stage_outputs(work, outputs, head)
+    roles = (
+        helper_role("producer", producing, program.warps, count_sums(work), survey.span),
+        ops.Role("consumer", None, None, 1, work, survey.span),
+    )
+    program.body.ops = [*head.ops, ops.Specialize(roles, span=survey.span)]
+    return staging
+
+
+def count_sums(body: Region) -> int:
+    return sum(prod(op.acc.shape) for op in body.walk() if isinstance(op, ops.Dot))
+
+
+def helper_role(name: str, body: Region, warps: int, sums: int, span: Span) -> ops.Role:
+    """One that works for a consumer of so many warps, whose products have so many elements in all."""
+    alone = not any(value.is_tile for op in body.walk() for value in op.results)
+    registers = _HELPER_REGISTERS[alone] if warps > WARPGROUP_WARPS else None
+    if warps == 2 * WARPGROUP_WARPS and sums <= _FEW_SUMS * LANES * warps and _has_many_indices(body):
+        registers = _GATHERING_REGISTERS
+    return ops.Role(name, 1 if alone else WARPGROUP_WARPS, registers, 1, body, span)
+
+
+def _has_many_indices(body: Region) -> bool:
+    """As for a convolution's windows. Each tile of indices stays in registers throughout the loop."""
+    copies = (op for op in body.walk() if isinstance(op, ops.CopyAsync))
+    return any(sum(index.origin.is_tile for index in op.view.indices) > 1 for op in copies)

@@ -1,0 +1,143 @@
+"""Whether two accesses by one role may touch the same element from different threads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tilewright.layouts.registers import RegisterLayout
+from tilewright.lowering.memory.allocation import Allocation
+from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.effects import Access
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.views import Index, View
+
+THIS_TRIP = 1 << 30
+
+
+class Threads(Enum):
+    LEADER = "the role's first thread"
+    WARPGROUPS = "each warpgroup as a whole"
+    ANY = "any of the role's threads"
+
+
+@dataclass(frozen=True)
+class Touch:
+    storage: Allocation | str
+    """A tensor goes by its name."""
+    view: View | None
+    """None for any part."""
+    access: Access
+    threads: RegisterLayout | Threads
+    unordered: ops.AtomicKind | None = None
+    """An atomic update whose result nobody reads. Two of one kind give the same outcome in either order."""
+    depth: int = THIS_TRIP
+    """It was made on an earlier trip of the loop at this depth, so values defined that deep have since changed."""
+
+    def shares_storage(self, other: Touch) -> bool:
+        mine, theirs = self.storage, other.storage
+        return mine == theirs or (
+            isinstance(mine, Allocation) and isinstance(theirs, Allocation) and mine.overlaps(theirs)
+        )
+
+    def may_clash(self, other: Touch) -> bool:
+        return not (self.access is other.access is Access.READ) and self.shares_storage(other)
+
+
+class Hazards:
+    def __init__(self, knowledge: Knowledge) -> None:
+        self._ranges = knowledge.ranges
+        self._depths: dict[Value, int] = {}
+        for op, place in knowledge.places():
+            self._depths.update(dict.fromkeys(op.results, place.loops))
+            if isinstance(op, ops.Loop):
+                self._depths.update(dict.fromkeys(op.body.arguments, place.loops + 1))
+
+    def needs_barrier(self, earlier: Touch, later: Touch) -> bool:
+        if not earlier.may_clash(later) or earlier.threads is later.threads is Threads.LEADER:
+            return False
+        if earlier.unordered and earlier.unordered is later.unordered:
+            return False
+        old, new = earlier.view, later.view
+        if old is None or new is None or earlier.storage != later.storage:
+            return True
+        if not old.is_global and (old.memory is not new.memory or old.peer or new.peer):
+            return True
+        pairs = list(zip(old.indices, new.indices))
+        if any(self._apart(old, first, new, second, earlier.depth) for first, second in pairs):
+            return False
+        return not (
+            _same_threads(earlier, later)
+            and (old.shape, old.axes) == (new.shape, new.axes)
+            and not (old.is_gather or new.is_gather)
+            and all(self._in_step(old, first, second, earlier.depth) for first, second in pairs)
+        )
+
+    def _distance(self, old: Value, new: Value, depth: int) -> int | None:
+        (old_base, old_offset), (new_base, new_offset) = _split(old), _split(new)
+        steady = old_base is None or (old_base.is_scalar and self._depths.get(old_base, 0) < depth)
+        return new_offset - old_offset if old_base is new_base and steady else None
+
+    def _apart(self, old: View, first: Index, new: View, second: Index, depth: int) -> bool:
+        old_size, new_size = _reach(old, first), _reach(new, second)
+        if (distance := self._distance(first.origin, second.origin, depth)) is not None:
+            return distance >= old_size or -distance >= new_size
+        if old_size == new_size == 1 and self._are_other_stages(first.origin, second.origin, depth):
+            return True
+        before, after = self._ranges[first.origin], self._ranges[second.origin]
+        return before.high + old_size <= after.low or after.high + new_size <= before.low
+
+    def _are_other_stages(self, old: Value, new: Value, depth: int) -> bool:
+        """As `s` and `(s + 2) % 3` are, or `n % 3` and `(n + 1) % 3`."""
+        (old_count, old_stages), (new_count, new_stages) = _in_ring(old), _in_ring(new)
+        distance, stages = self._distance(old_count, new_count, depth), old_stages or new_stages
+        if distance is None or not stages or {old_stages, new_stages} - {None, stages}:
+            return False
+        unwrapped = all(self._ranges[count].high < I64.limits[1] for count in (old_count, new_count))
+        return unwrapped and distance % stages != 0
+
+    def _in_step(self, view: View, first: Index, second: Index, depth: int) -> bool:
+        """Whether the two windows either coincide along this dimension or do not meet."""
+        size = _reach(view, first)
+        aligned = all(self._ranges[index.origin].multiple % size == 0 for index in (first, second))
+        return aligned or self._distance(first.origin, second.origin, depth) == 0
+
+
+def _reach(view: View, index: Index) -> int:
+    return 1 if index.axis is None else view.shape[index.axis]
+
+
+def _in_ring(value: Value) -> tuple[Value, int | None]:
+    """As a count modulo a constant, if it is one."""
+    match value.producer:
+        case ops.Elementwise(formula=Formula.MOD, inputs=(count, divisor)) if stages := constant_of(divisor):
+            return count, int(stages)
+    return value, None
+
+
+def _same_threads(earlier: Touch, later: Touch) -> bool:
+    """Of an element's holders, all read it and only the first writes it."""
+    layout = earlier.threads
+    if not isinstance(layout, RegisterLayout) or layout != later.threads:
+        return False
+    return not layout.replica_bits or Access.READ not in (earlier.access, later.access)
+
+
+def _split(value: Value) -> tuple[Value | None, int]:
+    """As another value plus a constant."""
+    offset = 0
+    while (number := constant_of(value)) is None:
+        match value.producer:
+            case ops.Elementwise(formula=Formula.ADD, inputs=(x, y)) if (step := constant_of(y)) is not None:
+                value, offset = x, offset + int(step)
+            case ops.Elementwise(formula=Formula.ADD, inputs=(y, x)) if (step := constant_of(y)) is not None:
+                value, offset = x, offset + int(step)
+            case ops.Elementwise(formula=Formula.SUB, inputs=(x, y)) if (step := constant_of(y)) is not None:
+                value, offset = x, offset - int(step)
+            case _:
+                return value, offset
+    return None, offset + int(number)

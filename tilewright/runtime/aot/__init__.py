@@ -1,0 +1,1 @@
+"""Ahead-of-time compilation: bundles that run with no compiler, and export to C."""

@@ -1,0 +1,130 @@
+"""From one entry of a list of configurations to the build that it describes.
+
+{"T": "bf16", "BLOCK": 1024, "x": {"alignment": 2}, "bias": {}, "$free": ["BLOCK"]}
+
+The keys are the kernel's own names. Those of the entry's settings begin with `$`, which no name can.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from math import gcd
+from typing import Any
+
+from tilewright.lang.diagnostics import did_you_mean
+from tilewright.lang.errors import Error
+from tilewright.runtime.builds.build import Build
+from tilewright.runtime.kernels import Kernel
+from tilewright.runtime.modules import Module
+from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, Facts, TensorFacts
+from tilewright.semantic.checker.signature import Binding
+from tilewright.semantic.ir.program import Parameter, Program
+from tilewright.targets import TARGETS
+
+_SETTINGS = ("$kernel", "$target", "$free", "$large", "$folded")
+_FACTS = ("contiguous", "alignment", "multiple_of", "any_strides", "same_as")
+
+
+@dataclass(frozen=True)
+class Config:
+    kernel: Kernel
+    binding: Binding
+    build: Build
+    given: dict[str, Any]
+    """The compile-time parameters as the entry spells them."""
+    free: frozenset[str]
+    """Those that a call which leaves them out lets the bundle choose."""
+
+
+def read_config(module: Module, entry: object, kernel_name: str | None, defines: Mapping[str, object]) -> Config:
+    """Raises `Error` with the reason why there is no such build. `defines` are values that the entry may override."""
+    if not isinstance(entry, dict):
+        raise Error('an entry is an object, such as {"BLOCK": 128}')
+    names = [kernel.name for kernel in module]
+    if (name := entry.get("$kernel", kernel_name or (names[0] if len(names) == 1 else None))) is None:
+        raise Error(f"the file has several kernels ({', '.join(names)}); choose one with `$kernel` or -k")
+    kernel = module[_one_of(name, names, "a kernel of the file")]
+    header = kernel.header
+    settable = (*header.statics, *header.dimensions)
+    for key in entry:
+        _one_of(key, [*settable, *sorted(header.tensors), *_SETTINGS], f"a parameter or a tensor of `{kernel.name}`")
+    values = {key: value for key, value in {**defines, **entry}.items() if key in settable}
+    for key, value in values.items():
+        if isinstance(value, list | dict):
+            raise Error(f"`{key}` takes one value, not {json.dumps(value)}; write an entry for each")
+    call = header.sort((), values, complete=False)
+    binding = header.bind(call)
+    stated = {key: value for key, value in entry.items() if key in header.tensors}
+    for key in (key for key, value in stated.items() if value is None and key not in binding.absent):
+        raise Error(f"`{key}` is not optional, so it cannot be null")
+    stated = {key: value for key, value in stated.items() if value is not None}
+    binding = replace(binding, absent=binding.absent - stated.keys())
+
+    target = kernel.settings.host_target()
+    if "$target" in entry:
+        target = TARGETS[_one_of(entry["$target"], TARGETS, "a GPU target")]
+    instance = kernel.instance(binding, target, show_notes=False)
+    facts = _facts(instance.program, stated)
+    facts = replace(facts, small=not _flag(entry, "$large"), folded=_flag(entry, "$folded"))
+    if not isinstance(free := entry.get("$free", []), list):
+        raise Error('`$free` is a list of compile-time parameters, such as ["BLOCK"]')
+    free = [_one_of(key, header.statics, f"a compile-time parameter of `{kernel.name}`") for key in free]
+    tuned = (key for candidate in kernel.candidates for key in candidate)
+    build = instance.build(facts)
+    _ = build.lowered  # which makes the rest of the checks
+    return Config(kernel, binding, build, call.statics, frozenset([*free, *tuned]))
+
+
+def _one_of(name: object, known: Collection[str], what: str) -> str:
+    if not isinstance(name, str) or name not in known:
+        hint = did_you_mean(str(name), known) or f"there are {', '.join(known) or 'none'}"
+        raise Error(f"{json.dumps(name, ensure_ascii=False)} is not {what}; {hint}")
+    return name
+
+
+def _flag(fields: Mapping[str, object], key: str) -> bool:
+    if not isinstance(value := fields.get(key, False), bool):
+        raise Error(f"`{key}` is true or false, not {json.dumps(value)}")
+    return value
+
+
+def _facts(program: Program, stated: Mapping[str, object]) -> Facts:
+    tensors, parameters = dict(Facts.best(program).tensors), {x.name: x for x in program.parameters}
+    for at, name in enumerate(tensors):
+        fields = stated.get(name, {})
+        if not isinstance(fields, dict):
+            raise Error(f'`{name}` is a tensor, and takes an object of facts, such as {{}} or {{"alignment": 4}}')
+        for key in fields:
+            _one_of(key, _FACTS, f"a fact of `{name}`")
+        if "same_as" not in fields:
+            tensors[name] = _tensor_facts(parameters[name], fields)
+            continue
+        twin = _one_of(fields["same_as"], list(tensors)[:at], f"a tensor before `{name}`")
+        first, second = parameters[twin].value, parameters[name].value
+        if len(fields) > 1:
+            raise Error(f"`{name}` has the facts of `{twin}`, so `same_as` takes no others beside it")
+        if (first.dtype, len(first.shape)) != (second.dtype, len(second.shape)):
+            raise Error(f"`{name}` and `{twin}` differ in dtype or rank, so they cannot be the same view")
+        tensors[name] = replace(tensors[twin], same_as=tensors[twin].same_as or twin)
+    return Facts(tuple(tensors.items()))
+
+
+def _tensor_facts(tensor: Parameter, fields: Mapping[str, object]) -> TensorFacts:
+    rank, size = len(tensor.extents), tensor.value.dtype.bytes
+
+    def number(key: str, default: int | None, allowed: Collection[int | None]) -> Any:
+        value = fields.get(key, default)
+        if type(value) not in (int, type(None)) or value not in allowed:
+            listed = ", ".join(map(json.dumps, allowed))
+            raise Error(f"`{key}` of `{tensor.name}` must be one of {listed}, and is {json.dumps(value)}")
+        return value
+
+    unit = number("contiguous", rank - 1 if rank else None, [*range(rank), None])
+    extent = 1 if unit is None else tensor.extents[unit]
+    most = gcd(ALIGNED_BYTES, extent * size) if isinstance(extent, int) else ALIGNED_BYTES
+    powers = [1 << bit for bit in range(ALIGNED_BYTES.bit_length())]
+    aligned = number("alignment", most, [x for x in powers if x >= size])
+    multiple = number("multiple_of", min(aligned, most) // size, [x for x in powers if x * size <= most])
+    return TensorFacts(unit, aligned, multiple * size, ascending=not _flag(fields, "any_strides"))

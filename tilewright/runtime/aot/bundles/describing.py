@@ -1,0 +1,165 @@
+"""Writes down, as JSON, all that launching a build takes. `entries` reads it back, and docs/shipping.md specifies it.
+
+Each field is named here on purpose: the compiler's own records may change, and these may not.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tilewright.lang import syntax
+from tilewright.lang.errors import CompileError, LaunchError
+from tilewright.lowering.abi import Interface
+from tilewright.runtime.aot.bundles.configs import Config
+from tilewright.runtime.kernels import Kernel
+from tilewright.semantic.analysis.specialization import Facts
+from tilewright.semantic.checker.constants import evaluate_with
+from tilewright.semantic.checker.names import names_in
+from tilewright.semantic.checker.signature import Static
+from tilewright.semantic.checker.values import spell
+from tilewright.semantic.ir.program import Parameter
+from tilewright.semantic.ir.size_expressions import Expression
+
+_FORMULAS = {"+": "ADD", "-": "SUB", "*": "MUL", "//": "FLOOR_DIV", "%": "MOD", "<<": "SHIFT_LEFT", ">>": "SHIFT_RIGHT"}
+_FORMULAS |= {"cdiv": "CEIL_DIV", "minimum": "MINIMUM", "maximum": "MAXIMUM", "next_pow2": "NEXT_POW2"}
+
+
+def describe_kernel(kernel: Kernel) -> dict[str, Any]:
+    signature = kernel.definition.signature
+    arguments = [
+        {
+            "name": x.name,
+            "kind": "result" if x.is_result else "tensor" if x.is_tensor else "scalar",
+            "written": x.mutable,
+            "required": not (x.is_result or x.optional or x.has_default),
+        }
+        for x in (*signature.arguments, *signature.results)
+    ]
+    names = {"arguments": arguments, "statics": kernel.header.statics, "dimensions": signature.dimensions}
+    return {"signature": str(signature), "doc": kernel.__doc__, **names, "entries": []}
+
+
+def describe_entry(config: Config) -> dict[str, Any]:
+    build = config.build
+    program, facts = build.instance.program, build.facts
+    return {
+        "target": program.target.name,
+        "statics": {x.name: _static(x, config) for x in config.kernel.definition.signature.statics},
+        "parameters": [_parameter(x, facts) for x in program.parameters],
+        "dimensions": list(program.dimensions),
+        "requirements": [
+            {"condition": _expression(x.condition), "text": " ".join(x.span.text.split()), "message": x.message}
+            for x in program.requirements
+        ],
+        "grid": list(map(_expression, program.grid)),
+        "cluster": program.cluster,
+        "resident": program.resident,
+        "small": facts.small,
+        "folded": facts.folded,
+        **_interface(build.binary.interface),
+    }
+
+
+def _expression(expression: Expression | None) -> object:
+    """JSON has no infinities, so a float is an object that holds its exact text."""
+    if isinstance(expression, tuple):
+        return [*expression[:2], *map(_expression, expression[2:])]
+    return {"float": expression.hex()} if isinstance(expression, float) else expression
+
+
+def _parameter(parameter: Parameter, facts: Facts) -> dict[str, Any]:
+    fields = {"name": parameter.name, "dtype": parameter.value.dtype.name}
+    if parameter.value.is_scalar:
+        return {**fields, "default": _expression(parameter.default)}
+    known = facts[parameter.name]
+    return {
+        **fields,
+        "extents": list(map(_expression, parameter.extents)),
+        "fill": _expression(parameter.fill),
+        "contiguous": known.unit,
+        "alignment": known.aligned_bytes,
+        "extent_bytes": known.extent_bytes,
+        "any_strides": not known.ascending,
+        "same_as": known.same_as,
+    }
+
+
+def _interface(interface: Interface) -> dict[str, Any]:
+    sites = [
+        {
+            "kind": site.kind.name.lower(),
+            "file": site.file,
+            "line": site.line,
+            "source": site.source_line,
+            "role": site.role,
+            "items": [x if isinstance(x, str) else {"dtype": x.dtype, "shape": x.shape} for x in site.items],
+        }
+        for site in interface.sites
+    ]
+    return {
+        "symbol": interface.symbol,
+        "threads": interface.threads,
+        "shared_bytes": interface.shared_bytes,
+        "blocks_per_sm": interface.blocks_per_sm,
+        "slots": [[slot.kind.name.lower(), slot.name, slot.index] for slot in interface.slots],
+        "tensor_maps": [
+            {"tensor": x.tensor, "dtype": x.dtype, "dimensions": x.dimensions, "box": x.box, "swizzle": x.swizzle_bytes}
+            for x in interface.tensor_maps
+        ],
+        "sites": sites,
+    }
+
+
+def _static(static: Static, config: Config) -> dict[str, Any]:
+    """Its value, and when a call that does not pass it means that value."""
+    signature, value = config.kernel.definition.signature, config.binding.statics[static.name]
+    tensors = [x for x in (*signature.arguments, *signature.results) if x.is_tensor]
+    given_by = [
+        tensor.name
+        for tensor in tensors
+        if any(isinstance(node, syntax.Name) and node.name == static.name for node in (tensor.dtype, *tensor.extents))
+    ]
+    values = [value if isinstance(value, int | float) else spell(value)]
+    if isinstance(text := config.given.get(static.name), str) and text not in values:
+        values.append(text)
+    implied = static.name in config.free or _is_default(static, config)
+    return {"values": list(map(_expression, values)), "given_by": given_by, "implied": _expression(implied)}
+
+
+def _is_default(static: Static, config: Config) -> Expression:
+    """A condition on the call's sizes. It is False where that cannot be said, and the caller must pass the value."""
+    definition, statics = config.kernel.definition, config.binding.statics
+    if (default := static.node.default) is None:
+        extents = [node for x in definition.signature.arguments if not x.optional for node in x.extents]
+        return any(node.name == static.name for node in names_in(extents))
+    late = {*definition.signature.dimensions, *config.kernel.header.scalars}
+
+    def is_late(node: syntax.Expr) -> bool:
+        return any(name.name in late for name in names_in([node]))
+
+    def translated(node: syntax.Expr) -> Expression | None:
+        if not is_late(node):
+            constant = evaluate_with(node, definition.namespace, statics)
+            return constant if type(constant) is int and abs(constant) < 1 << 63 else None
+        match node:
+            case syntax.Name(name=name):
+                return name if name in config.build.instance.program.dimensions else None
+            case syntax.Binary(operator=name, left=left, right=right):
+                operands = [translated(left), translated(right)]
+            case syntax.Call(callee=syntax.Name(name=name)) if name not in definition.namespace.values:
+                operands = list(map(translated, node.arguments))
+            case _:
+                return None
+        is_known = name in _FORMULAS and None not in operands and len(operands) == (1 if name == "next_pow2" else 2)
+        return (_FORMULAS[name], "i64", *operands) if is_known else None
+
+    value = statics[static.name]
+    try:
+        if is_late(default):
+            expression = translated(default)
+            return expression is not None and type(value) is int and ("EQ", "bool", expression, value)
+        others = {name: other for name, other in statics.items() if name != static.name}
+        usual = config.kernel.header.bind(config.kernel.header.sort((), others, complete=False)).statics[static.name]
+    except (CompileError, LaunchError):
+        return False
+    return bool(usual == value)

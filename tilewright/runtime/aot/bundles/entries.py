@@ -1,0 +1,211 @@
+"""One build of a bundle, read from the manifest, and whether it serves a call.
+
+It stands in for a compiled instance, as a program with no body. So a call from a bundle has the very checks and the
+launcher of any other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tilewright.lang.errors import LaunchError
+from tilewright.lang.source import Source, Span
+from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
+from tilewright.lowering.pipeline import Options
+from tilewright.runtime.aot.bundles.sizes import dimensions_of
+from tilewright.runtime.builds.build import Build, Instance
+from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.calls.arguments import Call
+from tilewright.runtime.calls.evaluation import evaluate, names_in
+from tilewright.runtime.calls.plans import Plan, make_plan
+from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.semantic.analysis.specialization import Facts, TensorFacts
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.dtypes import DTYPES, I64
+from tilewright.semantic.ir.program import Parameter, Program, Requirement
+from tilewright.semantic.ir.types import DYNAMIC, Tensor, Tile
+from tilewright.targets import TARGETS
+
+
+class Entry(Instance):
+    def __init__(
+        self, name: str, fields: Mapping[str, Any], kinds: Mapping[str, Any], code: Mapping[str, bytes]
+    ) -> None:
+        """`kinds` has the kernel's arguments by name."""
+        self.number: int = fields["number"]
+        self._statics: dict[str, Any] = fields["statics"]
+        super().__init__(_program(name, fields, kinds), Options(), fields["cubin"])
+        tensors = tuple(
+            (
+                x["name"],
+                TensorFacts(x["contiguous"], x["alignment"], x["extent_bytes"], x["same_as"], not x["any_strides"]),
+            )
+            for x in fields["parameters"]
+            if "extents" in x
+        )
+        self._optional = [name for name, kind in kinds.items() if kind["kind"] == "tensor" and not kind["required"]]
+        binary = Binary(_interface(fields), code[fields["ptx"]].decode(), code[fields["cubin"]], 0, ())
+        self.stored = Build(self, Facts(tensors, fields["small"], fields["folded"]), binary)
+
+    def build(self, facts: Facts | None = None) -> Build:
+        return self.stored
+
+    def plan(self, call: Call, num_sms: int) -> Plan:
+        """The call with this entry's parameters, and its own facts. Raises `LaunchError` if they do not fit it."""
+        present = {parameter.name for parameter in self.program.parameters}
+        for name in self._optional:
+            if (name in present) != (name in call.tensors):
+                raise LaunchError(f"it is built {'with' if name in present else 'without'} `{name}`")
+        for name, value in call.statics.items():
+            if not any(_equal(value, _expression(stored)) for stored in self._statics[name]["values"]):
+                raise LaunchError(f"it has {name}={self.program.statics[name]}, and the call has {name}={value}")
+        dimensions = dimensions_of(self.program, call)
+        return make_plan(self, call.tensors, call.scalars, dimensions, call.device, num_sms)
+
+    def unimplied(self, call: Call, plan: Plan) -> list[str]:
+        """The parameters that the call leaves out, and to which the source might not give this entry's values."""
+        sizes = {name: (size, I64) for name, size in plan.dimensions.items()}
+        return [
+            name
+            for name, static in self._statics.items()
+            if name not in call.statics
+            and call.tensors.keys().isdisjoint(static["given_by"])
+            and not evaluate(_expression(static["implied"]), sizes)
+        ]
+
+    def fitted(self, plan: Plan) -> Plan:
+        """The plan for the stored build. Raises `LaunchError` if that assumes what is not so."""
+        facts = self.stored.facts
+        if facts.small and not plan.facts.small:
+            raise LaunchError("it takes sizes up to 2**30")
+        if plan.facts.folded and not facts.folded:
+            raise LaunchError(f"the grid {plan.grid} is past CUDA's limits")
+        for name, assumed in facts.tensors:
+            if fault := _misfit(assumed, plan.tensors[name], plan.facts[name]):
+                raise LaunchError(f"it needs `{name}` {fault}")
+        fitted = replace(plan, facts=facts)
+        if not plan.is_empty:
+            fitted.build(lambda build: build.binary.interface)
+        return fitted
+
+    def inferred(self, call: Call) -> dict[str, object]:
+        """The values that the call's tensors give to dtype parameters, and the sizes that defaults depend on."""
+        config: dict[str, object] = {}
+        sizes = {
+            extent: size
+            for parameter in reversed(self.program.parameters)
+            if (memory := call.tensors.get(parameter.name))
+            for extent, size in zip(parameter.extents, memory.shape)
+        }
+        for name, static in self._statics.items():
+            given = [call.tensors[x] for x in static["given_by"] if x in call.tensors]
+            if given and isinstance(static["values"][0], str):
+                config[name] = given[0].dtype.name
+            elif not given and name not in call.statics:
+                config |= {x: sizes[x] for x in names_in(_expression(static["implied"])) if x in sizes}
+        return config
+
+    def wanted(self, plan: Plan) -> dict[str, object]:
+        """A configuration with this entry's parameters that would serve the plan's tensors."""
+        config: dict[str, object] = {name: _expression(x["values"][0]) for name, x in self._statics.items()}
+        for name, usual in Facts.best(self.program).tensors:
+            found, size = plan.facts[name], plan.tensors[name].dtype.bytes
+            fields: dict[str, object] = {}
+            if found.same_as:
+                fields = {"same_as": found.same_as}
+            elif _misfit(usual, plan.tensors[name], found):
+                fields = {"contiguous": found.unit, "alignment": found.aligned_bytes}
+                fields |= {"multiple_of": found.extent_bytes // size} | (
+                    {} if found.ascending else {"any_strides": True}
+                )
+            if fields or name in self._optional:
+                config[name] = fields
+        return config | {
+            key: True for key, on in (("$large", not plan.facts.small), ("$folded", plan.facts.folded)) if on
+        }
+
+
+def _equal(passed: object, stored: object) -> bool:
+    if isinstance(stored, str):
+        return "".join(str(passed).split()) == "".join(stored.split())
+    if isinstance(stored, float) and type(passed) in (int, float):
+        with np.errstate(over="ignore"):
+            return np.float32(passed).tobytes() == np.float32(stored).tobytes()  # type: ignore[arg-type]
+    return type(passed) in (int, bool) and passed == stored and (type(passed) is int or type(stored) is bool)
+
+
+def _misfit(assumed: TensorFacts, memory: Memory, found: TensorFacts) -> str | None:
+    size, unit = memory.dtype.bytes, assumed.unit
+    if unit is not None and memory.shape[unit] > 1 and memory.strides[unit] != 1 and not memory.is_empty:
+        return f"to be contiguous along axis {unit}"
+    if unit is not None and memory.shape[unit] * size % assumed.extent_bytes:
+        return f"to have a multiple of {assumed.extent_bytes // size} elements along axis {unit}"
+    if memory.is_empty:
+        return None
+    steps = [stride * size for axis, stride in enumerate(memory.strides) if axis != unit and memory.shape[axis] > 1]
+    if any(number % assumed.aligned_bytes for number in (memory.address, *steps)):
+        return f"to have its address and strides aligned to {assumed.aligned_bytes} bytes"
+    if assumed.ascending and not all(0 < step < 1 << 40 for step in steps):
+        return "to have positive strides"
+    if assumed.same_as != found.same_as:
+        return f"to be the same view as `{assumed.same_as}`" if assumed.same_as else f"apart from `{found.same_as}`"
+    return None
+
+
+def _expression(stored: Any) -> Any:
+    if isinstance(stored, list):
+        return (*stored[:2], *map(_expression, stored[2:]))
+    return float.fromhex(stored["float"]) if isinstance(stored, dict) else stored
+
+
+def _program(name: str, fields: Mapping[str, Any], kinds: Mapping[str, Any]) -> Program:
+    def span(text: str) -> Span:
+        return Span(Source(f"<entry {fields['number']}>", text), 0, len(text))
+
+    def parameter(x: Mapping[str, Any]) -> Parameter:
+        dtype, kind = DTYPES[x["dtype"]], kinds[x["name"]]
+        if "extents" not in x:
+            return Parameter(x["name"], Value(Tile(dtype)), span(x["name"]), default=_expression(x["default"]))
+        extents = tuple(map(_expression, x["extents"]))
+        value = Value(Tensor(dtype, tuple(n if isinstance(n, int) else DYNAMIC for n in extents), kind["written"]))
+        return Parameter(x["name"], value, span(x["name"]), extents, kind["kind"] == "result", _expression(x["fill"]))
+
+    three: Callable[[Any], Any] = tuple
+    return Program(
+        name=name,
+        span=span(name),
+        target=TARGETS[fields["target"]],
+        statics={key: str(_expression(static["values"][0])) for key, static in fields["statics"].items()},
+        parameters=list(map(parameter, fields["parameters"])),
+        dimensions={key: Value(Tile(I64), key) for key in fields["dimensions"]},
+        body=Region(),
+        grid=three(map(_expression, fields["grid"])),
+        cluster=three(fields["cluster"]),
+        resident=fields["resident"],
+        requirements=[
+            Requirement(_expression(x["condition"]), span(x["text"]), x["message"]) for x in fields["requirements"]
+        ],
+    )
+
+
+def _interface(fields: Mapping[str, Any]) -> Interface:
+    def site(x: Mapping[str, Any]) -> Site:
+        items = tuple(y if isinstance(y, str) else Printed(y["dtype"], tuple(y["shape"])) for y in x["items"])
+        return Site(SiteKind[x["kind"].upper()], x["file"], x["line"], x["source"], x["role"], items)
+
+    return Interface(
+        symbol=fields["symbol"],
+        threads=fields["threads"],
+        shared_bytes=fields["shared_bytes"],
+        slots=tuple(Slot(SlotKind[kind.upper()], name, index) for kind, name, index in fields["slots"]),
+        tensor_maps=tuple(
+            TensorMap(x["tensor"], x["dtype"], tuple(x["dimensions"]), tuple(x["box"]), x["swizzle"])
+            for x in fields["tensor_maps"]
+        ),
+        sites=tuple(map(site, fields["sites"])),
+        blocks_per_sm=fields["blocks_per_sm"],
+    )

@@ -1,0 +1,110 @@
+"""A bundle as a module, whose kernels each pick the first entry that serves a call."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright.lang.errors import LaunchError
+from tilewright.runtime.aot.bundles import archive
+from tilewright.runtime.aot.bundles.entries import Entry
+from tilewright.runtime.calls.arguments import Call, Header
+from tilewright.runtime.calls.launchers import Launcher
+from tilewright.runtime.calls.plans import Plan, planning_names
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.modules import Module
+
+_MOST_REASONS = 12
+
+
+class Bundle(Module):
+    __module__ = "tilewright.runtime.bundles.loading"  # The name in pickles, which every release can load.
+
+    def __init__(self, path: str, data: bytes, target: str | None) -> None:
+        """With a `target`, only its entries are used."""
+        kernels, code = archive.unpack(data, path)
+        self.__arguments = path, data, target
+        try:
+            self._hold(path, {name: BundledKernel(name, x, code, path, target) for name, x in kernels.items()})
+        except (KeyError, TypeError, ValueError) as fault:
+            raise archive.damaged(path, f"its manifest has an unknown or missing {fault}") from None
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Bundle, self.__arguments
+
+
+class _StoredHeader(Header):
+    def __init__(self, name: str, fields: Mapping[str, Any]) -> None:
+        arguments = fields["arguments"]
+        self.name, self._signature = name, fields["signature"]
+        self.positional = tuple(x["name"] for x in arguments if x["kind"] != "result")
+        self.results = tuple(x["name"] for x in arguments if x["kind"] == "result")
+        self.statics, self.dimensions = tuple(fields["statics"]), tuple(fields["dimensions"])
+        self.scalars = frozenset(x["name"] for x in arguments if x["kind"] == "scalar")
+        self.tensors = frozenset(x["name"] for x in arguments) - self.scalars
+        self.written = frozenset(x["name"] for x in arguments if x["written"])
+        self.required = tuple(x["name"] for x in arguments if x["required"])
+        self._omissible, self.shaping = self.tensors - set(self.required), frozenset()
+
+
+class BundledKernel(Launcher):
+    """It is called as the kernel of the source is, with tensors on a GPU."""
+
+    def __init__(
+        self, name: str, fields: Mapping[str, Any], code: Mapping[str, bytes], path: str, target: str | None
+    ) -> None:
+        super().__init__(_StoredHeader(name, fields))
+        kinds = {x["name"]: x for x in fields["arguments"]}
+        self.__doc__, self._path = fields["doc"], path
+        self._entries = [Entry(name, x, kinds, code) for x in fields["entries"] if target in (None, x["target"])]
+        for entry in self._entries:
+            self._unplanned -= planning_names(entry.program)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("simulate", "build", "tune", "torch_op"):
+            raise AttributeError(f"a bundle holds only machine code, and `{name}` needs the `.tile` file")
+        raise AttributeError(name)
+
+    def _run_here(self, call: Call) -> Any:
+        raise LaunchError(f"`{self.name}` is from a bundle, which runs only on a GPU, and its tensors are on the CPU")
+
+    def _prepare(self, device: driver.Device, call: Call) -> CudaLaunch:
+        reasons, advice = list[str](), None
+        for entry in self._entries:
+            plan = None
+            try:
+                plan = entry.plan(call, device.num_sms)
+                if not device.runs(entry.program.target):
+                    raise LaunchError(f"{device} cannot run it")
+                fitted = entry.fitted(plan)
+                if unimplied := entry.unimplied(call, plan):
+                    passed = ", ".join(f"{name}={entry.program.statics[name]}" for name in unimplied)
+                    raise LaunchError(f"it serves this call only if that passes {passed}")
+                return CudaLaunch.of(fitted, device, call)
+            except LaunchError as fault:
+                reason = str(fault).partition("\n")[0]
+                reasons.append(f"entry {entry.number}, {entry.stored.title}: {reason}")
+            if plan and not advice and not entry.unimplied(call, plan):
+                advice = self._advice(entry, plan, device)
+        if len(reasons) > _MOST_REASONS:
+            reasons[_MOST_REASONS:] = [f"and {len(reasons) - _MOST_REASONS:,} more"]
+        advice = advice or self._guess(call, device)
+        lines = [f"no entry of {self._path} serves this call of `{self.header}`", *reasons]
+        raise LaunchError("\n  ".join(lines) + f"\nhelp: {advice}")
+
+    def _advice(self, entry: Entry, plan: Plan, device: driver.Device) -> str:
+        return f"add this entry, and build it again: {self._spelled(entry.wanted(plan), device)}"
+
+    def _guess(self, call: Call, device: driver.Device) -> str:
+        """No entry has the call's parameters, so the source is needed to say whether it would take the call at all."""
+        config: dict[str, object] = {}
+        for entry in self._entries[:1]:
+            config = entry.inferred(call)
+        config |= {name: x if isinstance(x, int | float) else str(x) for name, x in call.statics.items()}
+        config |= {name: {} for name in call.tensors if name not in (*self.header.required, *self.header.results)}
+        return f"if the arguments are right, add this entry, and build it again: {self._spelled(config, device)}"
+
+    def _spelled(self, config: dict[str, object], device: driver.Device) -> str:
+        return json.dumps({"$kernel": self.name, **config} | ({"$target": device.target.name} if device.target else {}))

@@ -1,0 +1,93 @@
+"""The header of an exported kernel: its function, and in words what that asks of its arguments."""
+
+from __future__ import annotations
+
+from tilewright.runtime.aot.export.spelling import argument_type, comment, is_narrow
+from tilewright.runtime.builds.build import Build
+from tilewright.semantic.analysis.specialization import TensorFacts
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.program import Program
+
+SIGNATURE = "Written by `tile build`."
+"""It tells a file that may be replaced from one of the user's own."""
+
+
+def dimension_sources(program: Program) -> dict[str, tuple[str, int]]:
+    """The first tensor and axis that gives each dimension. The caller passes those that none gives as it is."""
+    found: dict[str, tuple[str, int]] = {}
+    for parameter in program.parameters:
+        for axis, extent in enumerate(parameter.extents):
+            if isinstance(extent, str) and extent in program.dimensions:
+                found.setdefault(extent, (parameter.name, axis))
+    return found
+
+
+def prototype(program: Program, symbol: str) -> str:
+    """The user's names take a prefix, since any of them may be a keyword or a macro of C."""
+    items = ["CUstream stream"]
+    for parameter in program.parameters:
+        value = parameter.value
+        kind = argument_type(value.dtype) if value.is_scalar else f"tw_tensor{len(parameter.extents)}"
+        items.append(f"{kind} arg_{parameter.name}")
+    items += [f"int64_t dim_{name}" for name in program.dimensions if name not in dimension_sources(program)]
+    return f"CUresult {symbol}({', '.join(items)})"
+
+
+def header_text(build: Build, symbol: str) -> str:
+    program = build.instance.program
+    ranks = sorted({len(x.extents) for x in program.parameters if not x.value.is_scalar})
+    parts = [
+        comment([f"{SIGNATURE} Link with -lcuda.", f"{build.title}, from {program.span.source.name}."]),
+        f"#ifndef TW_HEADER_{symbol}\n#define TW_HEADER_{symbol}",
+        "#include <stdbool.h>\n#include <stdint.h>\n\n#include <cuda.h>",
+        *map(_tensor_type, ranks),
+        '#ifdef __cplusplus\nextern "C" {\n#endif',
+        f"{comment(_manual(build, symbol))}\n{prototype(program, symbol)};",
+        f"/* Why this thread's last failed call failed. */\nconst char *{symbol}_error(void);",
+        "#ifdef __cplusplus\n}\n#endif\n\n#endif",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _tensor_type(rank: int) -> str:
+    """Each is guarded, since several exported headers may meet in one file."""
+    name, sizes = f"tw_tensor{rank}", [f"n{axis}" for axis in range(rank)]
+    strides = [" * ".join(sizes[axis + 1 :]) or "1" for axis in range(rank)]
+    fields = f" int64_t shape[{rank}], strides[{rank}];" if rank else ""
+    values = f", {{{', '.join(sizes)}}}, {{{', '.join(strides)}}}" if rank else ""
+    return f"""#ifndef TW_TENSOR{rank}
+#define TW_TENSOR{rank}
+/* Strides count elements. */
+typedef struct {{ CUdeviceptr data;{fields} }} {name};
+
+/* A row-major tensor with no gaps. */
+static inline {name} tw_dense{rank}({", ".join(["CUdeviceptr data", *(f"int64_t {n}" for n in sizes)])}) {{
+    {name} tensor = {{data{values}}};
+    return tensor;
+}}
+#endif"""
+
+
+def _manual(build: Build, symbol: str) -> list[str]:
+    program = build.instance.program
+    lines = ["Launches the kernel in `stream`, in the current context. The caller allocates the results.", ""]
+    for parameter in program.parameters:
+        dtype = parameter.value.dtype
+        lines.append(" ".join(parameter.span.text.split()) + f"    ({dtype})")
+        if not parameter.value.is_scalar:
+            lines += [f"    {text}" for text in _assumed(build.facts[parameter.name], dtype)]
+        elif is_narrow(dtype):
+            lines.append("    passed as its bits")
+    lines += [f"require {' '.join(x.span.text.split())}" for x in program.requirements]
+    return [*lines, "", f"Returns CUDA_SUCCESS, or a status that {symbol}_error() explains."]
+
+
+def _assumed(facts: TensorFacts, dtype: DType) -> list[str]:
+    lines = []
+    if facts.unit is not None:
+        multiple = facts.extent_bytes // dtype.bytes
+        extent = f", and an extent that is a multiple of {multiple}" if multiple > 1 else ""
+        lines.append(f"axis {facts.unit} has a stride of 1{extent}")
+    positive = "positive " if facts.ascending else ""
+    lines.append(f"the address and any other strides are {positive}multiples of {facts.aligned_bytes} bytes")
+    return lines + ([f"the same view as {facts.same_as}"] if facts.same_as else [])

@@ -1,0 +1,93 @@
+"""A build for the CPU."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from tilewright.lang.codes import Code
+from tilewright.lang.errors import Error, error
+from tilewright.lowering.backends.cpu.plan import HostProgram, find_obstacle, plan_host
+from tilewright.runtime.builds.build import COMPILING, Build, load_toolchain
+from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.devices.cpu import processor
+from tilewright.runtime.settings import CPU
+from tilewright.semantic.ir.printer import print_program
+
+if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation that is half done.
+    os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
+
+
+class HostBuild(Build):
+    """`ir`, `linalg`, `mlir` and `llvm` are text. The machine code stays in this process."""
+
+    stages = ("ir", "linalg", "mlir", "llvm")
+
+    @property
+    def target(self) -> str:
+        return CPU
+
+    @cached_property
+    def plan(self) -> HostProgram:
+        return self._planned()
+
+    def checked(self) -> HostBuild:
+        """Raises the program's faults now, and not with the first attribute."""
+        _ = self.plan
+        return self
+
+    @property
+    def ir(self) -> str:
+        return print_program(self.plan.program)
+
+    @property
+    def linalg(self) -> str:
+        """One block, in upstream dialects, before any choice of vectors."""
+        with COMPILING:
+            return str(self._until("linalg"))
+
+    @property
+    def mlir(self) -> str:
+        with COMPILING:
+            return str(self._until("mlir"))
+
+    @property
+    def llvm(self) -> str:
+        with COMPILING:
+            return self._until("llvm").llvm_text()
+
+    @property
+    def binary(self) -> Binary:
+        raise Error(f"a build for `{CPU}` has no PTX or cubin; its stages are {', '.join(self.stages)}")
+
+    @cached_property
+    def code(self) -> Any:
+        with COMPILING:
+            return vars(self).get("code") or vars(self).setdefault("code", self._until("llvm").to_native())
+
+    def _planned(self) -> HostProgram:
+        program = self.instance.program
+        if found := find_obstacle(program):
+            message = f"`{program.name}` has no native code for the CPU, because of {found.what}"
+            raise error(Code.TARGET, message, found.span, help="on the CPU it runs in the simulator")
+        return plan_host(program, self.facts, self.instance.options, processor.machine())
+
+    def _until(self, stage: str) -> Any:
+        return next(made for name, made in self._from_linalg(self.plan) if name == stage)
+
+    def _from_linalg(self, plan: HostProgram) -> Iterator[tuple[str, Any]]:
+        yield "linalg", (made := load_toolchain("tilewright.lowering.backends.cpu.toolchain").Compilation(plan))
+        made.to_vector()
+        yield "mlir", made
+        made.to_llvm()
+        yield "llvm", made
+        yield "machine code", made.to_native()
+
+    def _steps(self) -> Iterator[str]:
+        load_toolchain("tilewright.lowering.backends.cpu.toolchain")
+        yield "imports"
+        plan = self._planned()
+        yield "ir"
+        yield from (name for name, _ in self._from_linalg(plan))

@@ -1,0 +1,200 @@
+"""Checks one call against an instance of its kernel. Every way of running a kernel starts from the plan made here."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from math import gcd, prod
+
+import numpy as np
+
+from tilewright.lang.codes import Code
+from tilewright.lang.diagnostics import Label, excerpt
+from tilewright.lang.errors import CompileError, LaunchError
+from tilewright.layouts.shapes import show
+from tilewright.lowering.abi import Interface
+from tilewright.runtime.builds.build import Build, Instance
+from tilewright.runtime.calls.evaluation import Typed, evaluate, names_in
+from tilewright.runtime.calls.overlap import check_overlaps
+from tilewright.runtime.calls.scalars import checked_scalar
+from tilewright.runtime.devices.cuda.tensor_maps import check_tensor_map
+from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, SMALL, Facts, TensorFacts, pairable_axes
+from tilewright.semantic.ir import numerics
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.program import Parameter, Program
+from tilewright.semantic.ir.size_expressions import NUM_SMS
+from tilewright.semantic.ir.types import Tensor
+from tilewright.targets import GRID_LIMITS
+
+Grid = tuple[int, int, int]
+_MOST_BLOCKS = SMALL * GRID_LIMITS[1]
+_MOST_BYTES = 1 << 48
+
+
+@dataclass(frozen=True)
+class Plan:
+    instance: Instance
+    tensors: dict[str, Memory]
+    """Results too. One that is yet to be allocated has the address 0."""
+    allocated: tuple[str, ...]
+    written: frozenset[str]
+    scalars: dict[str, np.ndarray]
+    dimensions: dict[str, int]
+    fills: dict[str, np.ndarray]
+    grid: Grid
+    facts: Facts
+    num_sms: int
+
+    @property
+    def program(self) -> Program:
+        return self.instance.program
+
+    @property
+    def results(self) -> list[str]:
+        return [parameter.name for parameter in self.program.parameters if parameter.is_result]
+
+    @property
+    def is_empty(self) -> bool:
+        return 0 in self.grid
+
+    def launched_grid(self, interface: Interface) -> Grid:
+        most = interface.blocks_per_sm * self.num_sms & (-2 if self.facts.pairable else -1)
+        return (min(prod(self.grid), most), 1, 1) if most else self.grid
+
+    def cuda_grid(self, interface: Interface) -> Grid:
+        if interface.blocks_per_sm or not self.facts.folded:
+            return self.launched_grid(interface)
+        cluster = self.program.cluster_size
+        clusters = prod(self.grid) // cluster
+        rows = -(-clusters // (SMALL // cluster))
+        return -(-clusters // rows) * cluster, rows, 1
+
+    def build(self, interface_of: Callable[[Build], Interface]) -> Build:
+        """The build for these tensors, taken as far as `interface_of` takes it, with its tensor maps checked."""
+        build = self.instance.build(self.facts)
+        try:
+            interface = interface_of(build)
+        except CompileError as fault:
+            if any(found.code is not Code.TMA for found in fault.diagnostics):
+                raise
+            # If the best tensors do not compile either, the fault is the program's, and this raises it.
+            self._check_maps(self.instance.build().lowered.interface)
+            raise LaunchError(f"TMA cannot copy these tensors: {self._describe()}\n{fault}") from None
+        self._check_maps(interface)
+        return build
+
+    def _check_maps(self, interface: Interface) -> None:
+        for tensor_map in interface.tensor_maps:
+            check_tensor_map(tensor_map, self.tensors[tensor_map.tensor], tensor_map.tensor in self.written)
+
+    def _describe(self) -> str:
+        found = self.tensors.items()
+        return "; ".join(f"`{name}` has shape {show(m.shape)} and strides {show(m.strides)}" for name, m in found)
+
+
+def make_plan(
+    instance: Instance,
+    given: Mapping[str, Memory],
+    scalars: Mapping[str, object],
+    dimensions: Mapping[str, int],
+    device: int | None,
+    num_sms: int,
+) -> Plan:
+    program = instance.program
+    for name in program.dimensions:
+        if name not in dimensions:
+            raise LaunchError(f"no argument gives the dimension `{name}`; pass it by name, as in `{name}=128`")
+        if dimensions[name] > I64.limits[1]:
+            raise LaunchError(f"the dimension `{name}` does not fit `i64`")
+    numbers = {p.name: _scalar(p, scalars) for p in program.parameters if p.value.is_scalar}
+    names: dict[str, Typed] = {name: (size, I64) for name, size in {**dimensions, NUM_SMS: num_sms}.items()}
+    names |= {
+        p.name: (numerics.to_number(numbers[p.name]), p.value.dtype) for p in program.parameters if p.name in numbers
+    }
+    _check_requirements(program, names)
+
+    parameters = [p for p in program.parameters if isinstance(p.value.type, Tensor)]
+    written = frozenset(p.name for p in parameters if isinstance(p.value.type, Tensor) and p.value.type.mutable)
+    tensors = {p.name: _tensor(p, given.get(p.name), p.name in written, names, device) for p in parameters}
+    same_as = check_overlaps({name: memory for name, memory in tensors.items() if name in given}, written)
+    fills = {
+        p.name: numerics.from_number(evaluate(p.fill, names), p.value.dtype) for p in parameters if p.fill is not None
+    }
+    grid = _grid(program, names)
+    sizes = [*dimensions.values(), *grid, *(extent for memory in tensors.values() for extent in memory.shape)]
+    strides = (step * x.dtype.bytes for name, x in tensors.items() if name not in written for step in x.strides)
+    facts = Facts(
+        tuple((name, _facts(memory, same_as.get(name))) for name, memory in tensors.items()),
+        small=max(sizes) <= SMALL,
+        folded=any(side > limit for side, limit in zip(grid, GRID_LIMITS)),
+        pairable=pairable_axes(program, grid, strides),
+    )
+    allocated = tuple(name for name in tensors if name not in given)
+    return Plan(instance, tensors, allocated, written, numbers, dict(dimensions), fills, grid, facts, num_sms)
+
+
+def planning_names(program: Program) -> set[str]:
+    """The dimensions and scalars whose values a plan depends on."""
+    expressions = [*program.grid, *(requirement.condition for requirement in program.requirements)]
+    for parameter in program.parameters:
+        expressions += [*parameter.extents, *([] if parameter.fill is None else [parameter.fill])]
+    return {name for expression in expressions for name in names_in(expression)}
+
+
+def _scalar(parameter: Parameter, scalars: Mapping[str, object]) -> np.ndarray:
+    return checked_scalar(parameter.name, scalars.get(parameter.name, parameter.default), parameter.value.dtype)
+
+
+def _check_requirements(program: Program, names: Mapping[str, Typed]) -> None:
+    for requirement in program.requirements:
+        if not evaluate(requirement.condition, names):
+            text = requirement.span.text.removeprefix("require").strip()
+            values = {name: names[name][0] for name in names_in(requirement.condition)}
+            words = set(re.findall(r"\w+", text))
+            statics = {name: value for name, value in program.statics.items() if name in words}
+            shown = ", ".join(f"{name} = {value}" for name, value in (values | statics).items())
+            message = f"`{program.name}` requires `{text}`" + (f", and here {shown}" if shown else "")
+            footer = [f"note: {requirement.message}"] if requirement.message else []
+            raise LaunchError(f"{message}\n{excerpt([Label(requirement.span, 'not met')], footer)}")
+
+
+def _tensor(
+    parameter: Parameter, memory: Memory | None, written: bool, names: Mapping[str, Typed], device: int | None
+) -> Memory:
+    name, dtype = parameter.name, parameter.value.dtype
+    shape = tuple(int(evaluate(extent, names)) for extent in parameter.extents)
+    if memory is None:
+        if min(shape, default=0) < 0:
+            raise LaunchError(f"the result `{name}` would have the shape {show(shape)}, with a negative extent")
+        if prod(extent or 1 for extent in shape) * dtype.bytes > _MOST_BYTES:
+            raise LaunchError(f"the result `{name}` would have the shape {show(shape)}, which no memory holds")
+        return Memory.row_major(dtype, shape, device)
+    if memory.dtype is not dtype or memory.shape != shape:
+        raise LaunchError(f"`{name}` must be {dtype}{show(shape)}, and is {memory.dtype}{show(memory.shape)}")
+    if written and not memory.writable:
+        raise LaunchError(f"`{name}` is written by the kernel, and the array is read-only; pass `{name}.copy()`")
+    if memory.address % dtype.bytes and not memory.is_empty:
+        raise LaunchError(f"the address of `{name}` is not aligned to its {dtype.bytes}-byte elements; pass a copy")
+    return memory
+
+
+def _grid(program: Program, names: Mapping[str, Typed]) -> Grid:
+    x, y, z = grid = tuple(int(evaluate(side, names)) for side in program.grid)
+    if min(grid) < 0:
+        raise LaunchError(f"the grid of `{program.name}` is {grid}, with a negative side")
+    if x * y * z > _MOST_BLOCKS:
+        raise LaunchError(f"the grid of `{program.name}` is {grid}, and a launch has at most {_MOST_BLOCKS:,} blocks")
+    if 0 not in grid and any(side % size for side, size in zip(grid, program.cluster)):
+        raise LaunchError(
+            f"the grid of `{program.name}` is {grid}, which its cluster {program.cluster} does not divide"
+        )
+    return x, y, z
+
+
+def _facts(memory: Memory, same_as: str | None) -> TensorFacts:
+    if memory.is_empty:  # nothing is ever addressed, so the best case serves, but for what the extent implies
+        last = len(memory.shape) - 1
+        return TensorFacts(last, ALIGNED_BYTES, gcd(ALIGNED_BYTES, memory.shape[last] * memory.dtype.bytes))
+    return replace(TensorFacts.of(memory.address, memory.shape, memory.strides, memory.dtype.bytes), same_as=same_as)

@@ -1,0 +1,101 @@
+"""The dtypes and shapes of a kernel's results, from its signature alone, where the sizes may be symbols.
+
+A tracing compiler's symbol does arithmetic like an integer, and turning it into one ties the trace to that size. So
+only what a result mentions is worked out: `BLOCK = next_pow2(N)` costs nothing unless a result has `BLOCK` elements.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tilewright.lang import syntax
+from tilewright.semantic.checker.constants import evaluate_with
+from tilewright.semantic.checker.modules import KernelDefinition
+from tilewright.semantic.checker.names import names_in
+from tilewright.semantic.checker.signature import bind
+from tilewright.semantic.ir.dtypes import DType
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": lambda a, b: a // b if b != 0 else 0,
+    "%": lambda a, b: a % b if b != 0 else 0,
+}
+_CALLS: dict[str, Callable[[Any, Any], Any]] = {"cdiv": lambda a, b: -(-a // b) if b != 0 else 0}
+
+
+class ResultShapes:
+    def __init__(
+        self,
+        kernel: KernelDefinition,
+        statics: Mapping[str, object],
+        tensors: Mapping[str, tuple[DType, Sequence[Any]]],
+        numbers: Mapping[str, Any],
+        calls: Mapping[str, Callable[[Any, Any], Any]],
+    ) -> None:
+        """`numbers` are the scalars and dimensions that were passed. `calls` has functions that take symbols."""
+        self._kernel, self._statics, self._tensors, self._numbers = kernel, statics, tensors, numbers
+        signature = kernel.signature
+        self._calls = {name: call for name, call in {**_CALLS, **calls}.items() if name not in kernel.namespace.values}
+        self._defaults = {x.name: x.node.default for x in signature.statics}
+        self._defaults |= {x.name: x.node.default for x in signature.arguments}
+        self._variables = {*self._defaults, *signature.dimensions}
+        self._known: dict[str, Any] = {**statics, **numbers}
+        self._uses: list[tuple[syntax.Expr, Any]] = []
+        for argument in (x for x in signature.arguments if x.name in tensors):
+            dtype, shape = tensors[argument.name]
+            if len(shape) != argument.rank:
+                _ = self._concrete  # raises what a real call does
+            self._uses += [(argument.dtype, dtype), *zip(argument.extents, shape)]
+        for node, value in self._uses:
+            if isinstance(node, syntax.Name) and node.name in self._variables:
+                self._known.setdefault(node.name, value)
+
+    def results(self) -> list[tuple[DType, list[Any]]]:
+        results = self._kernel.signature.results
+        return [(self._evaluate(x.dtype), [self._evaluate(node) for node in x.extents]) for x in results]
+
+    def _evaluate(self, node: syntax.Expr) -> Any:
+        match node:
+            case syntax.Name(name=name) if name in self._variables:
+                return self._value(name)
+            case syntax.Binary(operator=sign, left=left, right=right) if sign in _OPERATORS:
+                return _OPERATORS[sign](self._evaluate(left), self._evaluate(right))
+            case syntax.Call(callee=syntax.Name(name=name), arguments=(left, right)) if name in self._calls:
+                return self._calls[name](self._evaluate(left), self._evaluate(right))
+        values = {x.name: self._value(x.name) for x in names_in([node]) if x.name in self._variables}
+        plain = {name: operator.index(x) if _is_symbol(x) else x for name, x in values.items()}
+        return evaluate_with(node, self._kernel.namespace, plain)
+
+    def _value(self, name: str) -> Any:
+        if name not in self._known:
+            self._known[name] = self._find(name)
+        return self._known[name]
+
+    def _find(self, name: str) -> Any:
+        uses = [(node, value) for node, value in self._uses if any(x.name == name for x in names_in([node]))]
+        for node, extent in uses if name in self._kernel.signature.dimensions else ():
+            match node:
+                case syntax.Binary(operator="+" | "-" | "*" as sign, left=syntax.Name(), right=right) if all(
+                    x.name in self._known or x.name not in self._variables for x in names_in([right])
+                ):
+                    return _OPERATORS[{"+": "-", "-": "+", "*": "//"}[sign]](extent, self._evaluate(right))
+        is_scalar = any(x.name == name for x in self._kernel.signature.arguments)
+        if (default := self._defaults.get(name)) and (is_scalar or not uses):
+            return self._evaluate(default)
+        return self._concrete[name]
+
+    @cached_property
+    def _concrete(self) -> dict[str, object]:
+        tensors = {name: (dtype, tuple(map(int, shape))) for name, (dtype, shape) in self._tensors.items()}
+        sizes = {name: int(x) for name, x in self._numbers.items() if hasattr(x, "__index__")}
+        binding = bind(self._kernel, self._statics, tensors, sizes)
+        return {**binding.statics, **binding.dimensions}
+
+
+def _is_symbol(value: object) -> bool:
+    return hasattr(value, "__index__") and not isinstance(value, int)

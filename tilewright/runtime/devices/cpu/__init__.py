@@ -1,0 +1,1 @@
+"""This machine's processor, on a pool of threads."""

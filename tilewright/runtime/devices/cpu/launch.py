@@ -1,0 +1,168 @@
+"""Calls whose tensors are on the host. As on a GPU, the first of a kind is checked in full, and leaves a launch."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Hashable
+from functools import partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilewright.lang.errors import LaunchError
+from tilewright.layouts.shapes import show
+from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, find_obstacle, host_facts
+from tilewright.runtime.builds.build import Instance, warn
+from tilewright.runtime.builds.cpu import HostBuild
+from tilewright.runtime.calls.arguments import Call
+from tilewright.runtime.calls.overlap import check_overlaps
+from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.calls.shortcuts import value_key
+from tilewright.runtime.devices.cpu import processor, workers
+from tilewright.runtime.frameworks.arrays import NUMPY, Library
+from tilewright.runtime.recent import Recent
+from tilewright.semantic.analysis.specialization import Facts
+
+_FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+"""A call through it releases the GIL."""
+_WORK_PER_THREAD = 1 << 19
+"""Waking a thread takes about as long as this many operations on elements."""
+_SHARES_PER_THREAD = 16
+_KEPT_SCRATCH_BYTES = 64 << 20
+_THREAD = threading.local()
+
+
+class HostLauncher:
+    """The builds and launches of one kernel."""
+
+    cores = staticmethod(processor.cores)
+
+    def __init__(self) -> None:
+        self._builds: Recent[tuple[Instance, Facts], HostBuild] = Recent(256)
+        self._launches: Recent[Hashable, HostLaunch] = Recent(1024)
+        self._has_warned = False
+
+    def build(self, instance: Instance, facts: Facts | None = None) -> HostBuild:
+        key = instance, host_facts(facts or Facts.best(instance.program))
+        return self._builds.get(key) or self._builds.add(key, HostBuild(*key))
+
+    def prepare(self, call: Call, plan_for: Callable[[int], Plan]) -> HostLaunch | None:
+        """None if the kernel needs the simulator. `plan_for` takes the value of `num_sms()`."""
+        try:
+            known = self._launches.get(key := _fingerprint(call))
+        except TypeError:  # An unhashable value: the full checks say which.
+            key = known = None
+        if known:
+            known.check_overlaps(call)
+            return known
+        plan = plan_for(self.cores())
+        if found := find_obstacle(plan.program):
+            if not self._has_warned:
+                self._has_warned, place = True, found.span.in_user_code()
+                warn(f"`{plan.program.name}` runs in the simulator, which is slow, because of {found.what} at {place}")
+            return None
+        launch = HostLaunch(plan, self.build(plan.instance, plan.facts), call)
+        if key is not None:
+            self._launches.add(key, launch)
+        return launch
+
+
+def _fingerprint(call: Call) -> Hashable:
+    key: list[object] = list(call.values)
+    addresses: list[int] = []
+    for name, value in call.values.items():
+        if memory := call.tensors.get(name):
+            addresses.append(address := memory.address)
+            key.append((*memory[:3], memory.writable, address % memory.dtype.bytes, addresses.index(address)))
+            key.append(call.libraries[name])
+        else:
+            key.append(value_key(value))
+    return tuple(key)
+
+
+class HostLaunch:
+    def __init__(self, plan: Plan, build: HostBuild, call: Call) -> None:
+        self._plan, self._results = plan, plan.results
+        self._library: Library = next((call.libraries[name] for name in plan.tensors if name in call.libraries), NUMPY)
+        self._allocators = {name: _allocator(self._library, name, plan) for name in plan.allocated}
+        self._may_overlap = len(call.tensors) > 1 and not plan.written.isdisjoint(call.tensors)
+        blocks, work = prod(plan.grid), build.plan.block_work
+        self._code = build.code if blocks else None
+        self._function = self._code and _FUNCTION(self._code.address)
+        self._threads = max(1, min(plan.num_sms, blocks, blocks if work is None else blocks * work // _WORK_PER_THREAD))
+        share = max(1, blocks // (self._threads * _SHARES_PER_THREAD))
+        words = [0, share, *plan.grid, plan.num_sms, *(plan.dimensions[name] for name in plan.program.dimensions)]
+        self._addresses: list[tuple[str, int, int]] = []
+        """Each tensor, its word, and the bytes from its first element to its lowest."""
+        for name in (parameter.name for parameter in plan.program.parameters):
+            if memory := plan.tensors.get(name):
+                (low, high), size = (0, 0) if memory.is_empty else memory.reach_bytes, memory.dtype.bytes
+                self._addresses.append((name, len(words), low))
+                words += [0, (high - low) // size, -low // size, *memory.strides]
+            else:
+                words.append(int.from_bytes(plan.scalars[name].tobytes(), "little"))
+        self._words = (ctypes.c_int64 * len(words))(*words)
+
+    def check_overlaps(self, call: Call) -> None:
+        """They depend on the addresses, which a fingerprint leaves out."""
+        if self._may_overlap:
+            check_overlaps(call.tensors, self._plan.written)
+
+    def run(self, call: Call) -> Any:
+        arrays, tensors = dict(call.values), dict(call.tensors)
+        for name, allocate in self._allocators.items():
+            arrays[name] = allocate()
+            tensors[name] = self._library.memory(name, arrays[name])
+        for name, value in self._plan.fills.items():
+            call.libraries.get(name, self._library).fill(arrays[name], value)
+        if self._code:
+            words = type(self._words).from_buffer_copy(self._words)
+            for name, at, low in self._addresses:
+                words[at] = tensors[name].address + low
+            try:
+                if self._threads == 1:
+                    self._work(words, arrays)
+                else:
+                    workers.share(partial(self._work, words, arrays), self._threads)
+            except MemoryError:
+                size = self._code.scratch_bytes
+                raise LaunchError(f"there is no memory for the {size:,} bytes of one block's tiles") from None
+        results = tuple(arrays[name] for name in self._results)
+        return results[0] if len(results) == 1 else results or None
+
+    def _work(self, words: ctypes.Array[ctypes.c_int64], arrays: object) -> None:
+        """`arrays` is only here to stay alive."""
+        assert self._code and self._function
+        scratch = getattr(_THREAD, "scratch", None)
+        if scratch is None or scratch.bytes < self._code.scratch_bytes:
+            scratch = _Scratch(self._code.scratch_bytes)
+            if scratch.bytes <= _KEPT_SCRATCH_BYTES:
+                _THREAD.scratch = scratch
+        # The function takes the first two, which point to the other two.
+        pointers = (ctypes.c_void_p * 4)(0, 0, ctypes.addressof(words), scratch.address)
+        pointers[0] = (third := ctypes.addressof(pointers) + 16)
+        pointers[1] = third + 8
+        self._function(pointers)
+
+
+class _Scratch:
+    def __init__(self, size_bytes: int) -> None:
+        self.bytes, self._memory = size_bytes, np.zeros(size_bytes + SCRATCH_ALIGNMENT, np.uint8)
+        self.address = -(-self._memory.ctypes.data // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+
+def _allocator(library: Library, name: str, plan: Plan) -> Callable[[], Any]:
+    """As on a GPU, a result starts with no contents."""
+    memory = plan.tensors[name]
+    dtype, shape = memory.dtype, memory.shape
+    make = partial(np.empty, shape, dtype.numpy) if library is NUMPY else library.allocator(dtype, shape, None)
+
+    def allocate() -> Any:
+        try:
+            return make()
+        except MemoryError:
+            raise LaunchError(f"there is no memory for the result `{name}`, {dtype}{show(shape)}") from None
+
+    return allocate

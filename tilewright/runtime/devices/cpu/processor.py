@@ -1,0 +1,30 @@
+"""What this machine's processor has."""
+
+from __future__ import annotations
+
+import os
+import platform
+from functools import cache
+
+from tilewright.lowering.backends.cpu.plan import Machine
+
+
+@cache
+def machine() -> Machine:
+    """Where the features cannot be read, the code is still right, and only slower."""
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return Machine(16, 32, converts_halves=True)
+    try:
+        with open("/proc/cpuinfo") as lines:
+            flags = next((line for line in lines if line.startswith("flags")), "").split()
+    except OSError:
+        flags = []
+    vectors = (64, 32) if "avx512f" in flags else (32, 16) if "avx" in flags else (16, 16)
+    return Machine(*vectors, converts_halves="f16c" in flags)
+
+
+def cores() -> int:
+    """Those that this process may run on, or `TILEWRIGHT_THREADS`."""
+    if (asked := os.environ.get("TILEWRIGHT_THREADS", "")).isdecimal() and int(asked):
+        return int(asked)
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

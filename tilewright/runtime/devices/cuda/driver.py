@@ -1,0 +1,244 @@
+"""The CUDA driver, through `cuda.bindings`, which is imported only where a driver is installed."""
+
+from __future__ import annotations
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.lang.errors import LaunchError
+from tilewright.lang.interrupts import import_whole
+from tilewright.lowering.abi import TensorMap
+from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.devices.cuda.tensor_maps import Geometry
+from tilewright.semantic.ir.dtypes import DTYPES
+from tilewright.targets import TARGETS, TENSOR_MAP_BYTES, Target
+
+_MAP_DTYPES = {
+    "i32": "INT32",
+    "i64": "INT64",
+    "f16": "FLOAT16",
+    "bf16": "BFLOAT16",
+    "f32": "FLOAT32",
+    "f64": "FLOAT64",
+}
+"""The others travel as unsigned integers of their width."""
+
+
+def map_names(tensor_map: TensorMap) -> tuple[str, str]:
+    """The driver's names for its dtype and its swizzle."""
+    dtype = _MAP_DTYPES.get(tensor_map.dtype, f"UINT{8 * DTYPES[tensor_map.dtype].bytes}")
+    swizzle = f"{tensor_map.swizzle_bytes}B" if tensor_map.swizzle_bytes else "NONE"
+    return f"CU_TENSOR_MAP_DATA_TYPE_{dtype}", f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"
+
+
+@cache
+def library() -> Any:
+    """The driver itself, for the calls that every launch makes. Nothing checks the types of their arguments."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@cache
+def bindings() -> Any:
+    """The initialized `cuda.bindings.driver`, or None where there is no driver or no GPU."""
+    try:
+        library()
+        cu = import_whole("cuda.bindings.driver")
+        return None if cu.cuInit(0)[0] else cu
+    except (OSError, ImportError, RuntimeError):
+        return None
+
+
+def has_gpu() -> bool:
+    """This starts CUDA. Work on the host asks `inventory` instead."""
+    return bindings() is not None
+
+
+def is_started() -> bool:
+    """Whether anything in this process has run `cuInit`. Until then, every other call of the driver fails."""
+    try:
+        return not library().cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p()))
+    except OSError:
+        return False
+
+
+def best_target(capability: tuple[int, int]) -> Target | None:
+    return max((x for x in TARGETS.values() if _runs(capability, x)), key=lambda x: x.capability, default=None)
+
+
+def _runs(capability: tuple[int, int], target: Target) -> bool:
+    """Code for a target that ends in `a` runs on that architecture alone, and other code on all later ones."""
+    return target.capability == capability if target.name.endswith("a") else target.capability <= capability
+
+
+@cache
+def device(number: int) -> Device:
+    if (cu := bindings()) is None:
+        raise LaunchError("there is no GPU to run on: the NVIDIA driver or the `cuda-bindings` package did not load")
+    return Device(cu, number)
+
+
+class Device:
+    """One GPU. Calls need its context, so they go inside `with device.current()`, unless they enter it themselves."""
+
+    def __init__(self, cu: Any, number: int) -> None:
+        self.cu, self.native, self.number = cu, library(), number
+        self._handle = self.call("cuDeviceGet", number)
+        self.name: str = self.call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
+        self.capability = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.is_alone = self.call("cuDeviceGetCount") == 1
+        self.num_sms = self.attribute("MULTIPROCESSOR_COUNT")
+        self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        self.target = best_target(self.capability)
+        self.log_lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._context: Any = None
+        self._functions: dict[bytes, Any] = {}
+        self._reserved: dict[str, int] = {}
+
+    def __str__(self) -> str:
+        return f"cuda:{self.number} ({self.name}, compute capability {self.capability[0]}.{self.capability[1]})"
+
+    def call(self, name: str, *arguments: object) -> Any:
+        status, *values = getattr(self.cu, name)(*arguments)
+        if status:
+            raise self.failure(name, status)
+        return values[0] if values else None
+
+    def failure(self, name: str, status: Any) -> LaunchError:
+        reason = self.cu.cuGetErrorString(status)[1] or b"unknown error"
+        return LaunchError(f"{name} failed on cuda:{self.number} with {status.name}: {reason.decode()}")
+
+    def attribute(self, name: str) -> int:
+        attribute = getattr(self.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return self.call("cuDeviceGetAttribute", attribute, self._handle)
+
+    def runs(self, target: Target) -> bool:
+        return _runs(self.capability, target)
+
+    @property
+    def context(self) -> Any:
+        """The primary context, which PyTorch and every other user of the CUDA runtime share."""
+        with self._lock:
+            if self._context is None:
+                self._context = self.call("cuDevicePrimaryCtxRetain", self._handle)
+            return self._context
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        self.call("cuCtxPushCurrent", self.context)
+        try:
+            yield
+        finally:
+            self.cu.cuCtxPopCurrent()
+
+    @contextmanager
+    def _outside_capture(self) -> Iterator[None]:
+        """Lets this thread set things up while a graph is being captured, which CUDA forbids by default."""
+        relaxed = self.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        before = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
+        try:
+            yield
+        finally:
+            self.cu.cuThreadExchangeStreamCaptureMode(before)
+
+    def function(self, binary: Binary) -> Any:
+        """It stays loaded for good, since a captured graph may outlive whatever asked for it."""
+        with self._lock:
+            if binary.cubin not in self._functions:
+                with self._outside_capture():
+                    self._functions[binary.cubin] = self._load(binary)
+            return self._functions[binary.cubin]
+
+    def _load(self, binary: Binary) -> Any:
+        status, module = self.cu.cuModuleLoadData(binary.cubin)
+        if status:  # the driver is older than the assembler, or the device newer than the target
+            module = self.call("cuModuleLoadData", binary.ptx.encode() + b"\0")
+        function = self.call("cuModuleGetFunction", module, binary.interface.symbol.encode())
+        most_shared = self.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, most_shared, binary.interface.shared_bytes)
+        return function
+
+    def reserved(self, purpose: str, size_bytes: int) -> int:
+        """The address of memory that is allocated on first use, and kept."""
+        with self._lock:
+            if purpose not in self._reserved:
+                self._reserved[purpose] = self.allocate(size_bytes)
+            return self._reserved[purpose]
+
+    def resident_blocks(self, function: Any, threads: int, shared_bytes: int, cluster: tuple[int, int, int]) -> int:
+        """How many blocks the device holds at once."""
+        if cluster == (1, 1, 1):
+            per_sm = self.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared_bytes)
+            return per_sm * self.num_sms
+        config = self.cu.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = cluster
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        return self.call("cuOccupancyMaxActiveClusters", function, config) * cluster[0] * cluster[1] * cluster[2]
+
+    def is_capturing(self, stream: int) -> bool:
+        status = self.call("cuStreamIsCapturing", stream)
+        return bool(status != self.cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
+
+    def order(self, earlier: int, later: int) -> None:
+        """What the stream `later` is given from now on waits for what `earlier` has been given so far."""
+        with self.current():
+            event = self.call("cuEventCreate", int(self.cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+            try:
+                self.call("cuEventRecord", event, earlier)
+                self.call("cuStreamWaitEvent", later, event, 0)
+            finally:
+                self.cu.cuEventDestroy(event)
+
+    def wait(self, stream: int) -> None:
+        with self.current():
+            self.call("cuStreamSynchronize", stream)
+
+    def allocate(self, size_bytes: int) -> int:
+        """A capture that is under way in any stream stays whole."""
+        with self.current(), self._outside_capture():
+            return int(self.call("cuMemAlloc", size_bytes))
+
+    def free(self, address: int) -> None:
+        """A finalizer calls this at any moment, so it cannot wait for the context: that spoils every capture in it.
+
+        Driver 580 was seen to wait for the work in flight by itself. The manual says only that `cuMemFree` may.
+        """
+        with self.current(), self._outside_capture():
+            self.call("cuMemFree", address)
+
+    def read(self, address: int, size_bytes: int) -> np.ndarray:
+        data = np.empty(size_bytes, np.uint8)
+        if size_bytes:
+            self.call("cuMemcpyDtoH", data.ctypes.data, address, size_bytes)
+        return data
+
+    def map_encoder(self, tensor_map: TensorMap, geometry: Geometry) -> Callable[[int], bytes]:
+        """From a tensor's address to the bytes of its map."""
+        cu = self.cu
+        dtype, swizzle = map_names(tensor_map)
+        kind = getattr(cu.CUtensorMapDataType, dtype)
+        encode = partial(self.call, "cuTensorMapEncodeTiled", kind, len(geometry.extents))
+        rest = (
+            [cu.cuuint64_t(extent) for extent in geometry.extents],
+            # A map of rank 1 has no strides, and the driver refuses the null pointer that an empty list becomes.
+            [cu.cuuint64_t(stride) for stride in geometry.strides_bytes or (0,)],
+            [cu.cuuint32_t(side) for side in tensor_map.box],
+            [cu.cuuint32_t(1) for _ in tensor_map.box],
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, swizzle),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+
+        def encoded(address: int) -> bytes:
+            made = encode(address, *rest)
+            return ctypes.string_at(made.getPtr(), TENSOR_MAP_BYTES)
+
+        return encoded

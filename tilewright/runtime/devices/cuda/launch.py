@@ -1,0 +1,203 @@
+"""A launch on a GPU, prepared once for all the calls that differ only in addresses and scalars."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
+from itertools import combinations
+from math import prod
+from typing import Any
+
+from tilewright.lang.errors import LaunchError
+from tilewright.lowering.abi import LOG_BYTES, LOG_RECORD_BYTES, Interface, TensorMap
+from tilewright.runtime.calls.arguments import Call
+from tilewright.runtime.calls.overlap import check_apart, near_distances
+from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.calls.scalars import encoder
+from tilewright.runtime.calls.scripts import Script
+from tilewright.runtime.devices.cuda import device_log
+from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.parameter_block import ParameterBlock
+from tilewright.runtime.devices.cuda.streams import MixedStreams
+from tilewright.runtime.devices.cuda.tensor_maps import geometry
+from tilewright.runtime.frameworks.arrays import DeviceLibrary
+from tilewright.runtime.recent import Memo
+from tilewright.semantic.ir.dtypes import FROM_NUMPY
+
+_SPARE_BYTES = 256
+_MAPS_KEPT = 256
+
+
+class CudaLaunch:
+    """`run(*values, *addresses)` takes a call's values and the addresses of its tensors, and returns its results."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        device: Device,
+        names: Sequence[str],
+        libraries: Mapping[str, DeviceLibrary],
+        private: Set[str],
+    ) -> None:
+        """`names` are those of the call's values, in order, and `libraries` has one for each tensor among them.
+
+        The user has not seen the `private` tensors, so their libraries need not hear of writes to them.
+        """
+        self._plan, self._device, self.names, self.libraries = plan, device, names, libraries
+        given = [name for name in names if name in libraries]
+        self._marked = [name for name in given if name in plan.written - private]
+        self._tensors = [*given, *plan.allocated]
+        self._scalars = [name for name in names if name in plan.scalars]
+        self.pairs = [
+            (i, j, a.address == b.address)
+            for (i, a), (j, b) in combinations(enumerate(plan.tensors[name] for name in given), 2)
+            if {given[i], given[j]} & plan.written and not (a.is_empty or b.is_empty)
+        ]
+        """The tensors that must not overlap, and whether they have one address. Every call must agree on that."""
+        if not plan.is_empty:
+            self._load()
+        self.run = self._write_run()
+
+    @staticmethod
+    def of(plan: Plan, device: Device, call: Call, private: Set[str] = frozenset()) -> CudaLaunch:
+        libraries = {name: found for name, found in call.libraries.items() if isinstance(found, DeviceLibrary)}
+        return CudaLaunch(plan, device, list(call.values), libraries, private)
+
+    def _write_run(self) -> Callable[..., Any]:
+        plan, tensors = self._plan, self._tensors
+        value = {name: f"v{at}" for at, name in enumerate([*self.names, *plan.allocated])}
+        address = {name: f"a{at}" for at, name in enumerate(tensors)}
+        script = Script("run", [*map(value.__getitem__, self.names), *list(address.values())[: len(self.libraries)]])
+        ordered = {name: self.libraries[name] for name in plan.tensors if name in self.libraries}
+        constant, (first, *others) = script.constant, dict.fromkeys(ordered.values())
+        for i, j, same in self.pairs:
+            if not same:
+                low, high = map(constant, near_distances(plan.tensors[tensors[i]], plan.tensors[tensors[j]]))
+                script.add(f"if {low} < a{j} - a{i} < {high}: {constant(self._check_apart)}({i}, a{i}, {j}, a{j})")
+        for name in self._scalars:
+            encode = encoder(name, FROM_NUMPY[plan.scalars[name].dtype])
+            script.add(f"{value[name]} = {constant(encode)}({value[name]})")
+        if mixed := others and constant(MixedStreams(self._device, ordered, plan.fills)):
+            script.add(f"pairs = {mixed}.pairs()")
+        for name in plan.allocated:
+            script.add(f"{value[name]} = {constant(first.allocator(*plan.tensors[name][:2], self._device.number))}()")
+            script.add(f"{address[name]} = {constant(first.address_getter())}({value[name]})")
+        for library in (first, *others):
+            written = [value[name] for name in self._marked if self.libraries[name] is library]
+            if written and (mark := library.write_marker()):
+                script.add(f"{constant(mark)}(({', '.join(written)},))")
+        for name, fill in plan.fills.items():
+            script.add(f"{constant(self.libraries.get(name, first).fill)}({value[name]}, {constant(fill)})")
+        if not plan.is_empty:
+            stream = f"{constant(first.stream_getter())}({self._device.number})"
+            maps = [f"{constant(known)}[a{at}]" for at, known in self._maps]
+            if mixed:
+                script.add(f"{mixed}.before(pairs)")
+            self._write_launch(
+                script, ", ".join([stream, *maps, *address.values(), *map(value.__getitem__, self._scalars)])
+            )
+            if mixed:
+                script.add(f"{mixed}.after(pairs)")
+        script.add(f"return {', '.join(value[name] for name in plan.results)}")
+        return script.function()
+
+    def _write_launch(self, script: Script, parameters: str) -> None:
+        """The driver runs without the GIL, so a launch takes a block out of the pool for as long as it reads it."""
+        constant, pool = script.constant, script.constant([self._new_block()])
+        script.add(f"try: block = {pool}.pop()", f"except IndexError: block = {constant(self._new_block)}()")
+        script.add(f"block.write({parameters})")
+        carefully = f"{constant(self._launch_with_care)}(block)"
+        if self._spares or self._sites:
+            script.add(carefully)
+        elif self._device.is_alone and self._has_context(self._new_block()):
+            script.add(f"if status := block.launch(): {constant(self._retry)}(block, status)")
+        else:
+            # The manual does not say what a launch does under another device's context, so that is never tried.
+            script.add(f"if block.ask_context() or block.context[0] != {constant(int(self._device.context))}:")
+            script.add(f"    {carefully}", f"elif status := block.launch(): raise {constant(self._failure)}(status)")
+        script.add(f"{pool}.append(block)")
+
+    def _load(self) -> None:
+        plan, device = self._plan, self._device
+        binary = plan.build(lambda build: build.binary.interface).binary
+        interface = binary.interface
+        if interface.shared_bytes > device.shared_bytes:
+            raise LaunchError(
+                f"`{plan.program.name}` needs {interface.shared_bytes:,} bytes of shared memory, and {device} "
+                f"gives a block {device.shared_bytes:,}"
+            )
+        self._spares: set[int] = set()
+        with device.current():
+            function = device.function(binary)
+            if plan.program.resident:
+                self._check_resident(function, interface)
+        self._maps = [(self._tensors.index(found.tensor), self._maps_of(found)) for found in interface.tensor_maps]
+        self._sites = interface.sites
+        self._new_block = partial(ParameterBlock, interface, plan, device, int(function), self._tensors, self._scalars)
+
+    def _check_resident(self, function: Any, interface: Interface) -> None:
+        program, blocks = self._plan.program, prod(self._plan.grid)
+        room = self._device.resident_blocks(function, interface.threads, interface.shared_bytes, program.cluster)
+        if blocks > room:
+            raise LaunchError(
+                f"`{program.name}` is launched with `resident=True` and a grid of {blocks:,} blocks, and "
+                f"{self._device} holds {room:,} at once; size the grid by `num_sms()`"
+            )
+
+    def _maps_of(self, tensor_map: TensorMap) -> Memo[int, bytes]:
+        """The maps of one window, by the tensor's address."""
+        memory = self._plan.tensors[tensor_map.tensor]
+        device, encode_here = self._device, self._device.map_encoder(tensor_map, geometry(tensor_map, memory))
+
+        def encode(address: int) -> bytes:
+            with device.current():
+                return encode_here(address)
+
+        if not memory.is_empty:
+            return Memo(encode, _MAPS_KEPT)
+        # Stores go to a spare of their own, so that they never reach the zeros that loads see.
+        with device.current():
+            spare = device.reserved("sink" if tensor_map.tensor in self._plan.written else "zeros", _SPARE_BYTES)
+        self._spares.add(spare)
+        return Memo(lambda address: encode(spare), _MAPS_KEPT)
+
+    def _check_apart(self, i: int, address_i: int, j: int, address_j: int) -> None:
+        first, second, tensors = self._tensors[i], self._tensors[j], self._plan.tensors
+        a, b = tensors[first]._replace(address=address_i), tensors[second]._replace(address=address_j)
+        check_apart(first, a, second, b, self._plan.written)
+
+    def _failure(self, status: int) -> LaunchError:
+        verb = "cuLaunchCooperativeKernel" if self._plan.program.resident else "cuLaunchKernel"
+        return self._device.failure(verb, self._device.cu.CUresult(status))
+
+    def _has_context(self, block: ParameterBlock) -> bool:
+        return not block.ask_context() and block.context[0] == int(self._device.context)
+
+    def _retry(self, block: ParameterBlock, status: int) -> None:
+        """With one GPU, the worst that a wrong context or none can do is to make the driver refuse the launch."""
+        if self._has_context(block):
+            raise self._failure(status)
+        self._launch_with_care(block)
+
+    def _launch_with_care(self, block: ParameterBlock) -> None:
+        with self._device.current():
+            for spare in self._spares:
+                self._device.call("cuMemsetD8Async", spare, 0, _SPARE_BYTES, block.stream)
+            if self._sites:
+                self._launch_with_log(block)
+            elif status := block.launch():
+                raise self._failure(status)
+
+    def _launch_with_log(self, block: ParameterBlock) -> None:
+        device, stream = self._device, block.stream
+        captured = device.is_capturing(stream)
+        with device.log_lock:
+            # A graph replays at any time, so it writes to a log of its own, which nothing reads.
+            log = device.reserved("captured log" if captured else "log", LOG_BYTES)
+            device.call("cuMemsetD8Async", log, 0, LOG_RECORD_BYTES, stream)
+            block.set_log(log)
+            if status := block.launch():
+                raise self._failure(status)
+            if not captured:
+                device.call("cuStreamSynchronize", stream)
+                device_log.report(lambda at, size: device.read(log + at, size).tobytes(), self._sites, self._plan.grid)

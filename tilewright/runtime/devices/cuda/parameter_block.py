@@ -1,0 +1,117 @@
+"""The memory from which the driver copies a launch's settings and its kernel's parameters.
+
+The driver takes one pointer for each parameter, so their order in memory is free. What changes between calls lies
+together, from the stream at the end of the `CUlaunchConfig` on, and one `pack_into` writes it all:
+
+    | config | tensor maps | addresses | scalars that were passed | strides, dimensions, the grid, default scalars |
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import assert_never
+
+from tilewright.lowering.abi import Interface, Slot, SlotKind
+from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.targets import TENSOR_MAP_BYTES
+
+_SLOT_BYTES = 8
+_MAP_ALIGNMENT_BYTES = 64
+_SIZES, _STREAM = struct.Struct("<7I4x"), struct.Struct("<Q16x")
+"""The two parts of a `CUlaunchConfig`: the grid, the block and shared memory; the stream, and no attributes."""
+_CONFIG_BYTES = _SIZES.size + _STREAM.size
+
+
+class ParameterBlock:
+    """`write(stream, *maps, *addresses, *scalars)` readies it, and `launch()` returns the driver's status.
+
+    `ask_context()` puts the thread's context into `context[0]`. One thread at a time may use a block.
+    """
+
+    def __init__(
+        self,
+        interface: Interface,
+        plan: Plan,
+        device: Device,
+        function: int,
+        tensors: Sequence[str],
+        scalars: Sequence[str],
+    ) -> None:
+        varying = [(Slot(SlotKind.TENSOR_MAP, "", i), TENSOR_MAP_BYTES) for i in range(len(interface.tensor_maps))]
+        varying += [(Slot(SlotKind.POINTER, name), _SLOT_BYTES) for name in tensors]
+        varying += [(Slot(SlotKind.SCALAR, name), _SLOT_BYTES) for name in scalars]
+        offsets, end = {}, 0
+        for slot, size in varying:
+            offsets[slot], end = end, end + size
+        size_bytes = _CONFIG_BYTES + _MAP_ALIGNMENT_BYTES + end + _SLOT_BYTES * len(interface.slots)
+        self._memory = ctypes.create_string_buffer(size_bytes)
+        self._start = _CONFIG_BYTES + -(ctypes.addressof(self._memory) + _CONFIG_BYTES) % _MAP_ALIGNMENT_BYTES
+        self._log: int | None = None
+
+        places = []
+        for slot in interface.slots:
+            offset = offsets.get(Slot(slot.kind, "", slot.index) if slot.kind is SlotKind.TENSOR_MAP else slot)
+            if offset is None:
+                offset, end = end, end + _SLOT_BYTES
+                struct.pack_into("8s", self._memory, self._start + offset, _constant(slot, plan, device.num_sms))
+            if slot.kind is SlotKind.LOG:
+                self._log = offset
+            places.append(ctypes.addressof(self._memory) + self._start + offset)
+        self._places = (ctypes.c_void_p * max(1, len(places)))(*places)
+        self.pointers = ctypes.addressof(self._places)
+        form = f"{TENSOR_MAP_BYTES}s" * len(interface.tensor_maps) + "Q" * len(tensors) + "8s" * len(scalars)
+        self.write = partial(struct.Struct(_STREAM.format + form).pack_into, self._memory, self._start - _STREAM.size)
+
+        sizes = (*plan.cuda_grid(interface), interface.threads, 1, 1, interface.shared_bytes)
+        _SIZES.pack_into(self._memory, self._start - _CONFIG_BYTES, *sizes)
+        self.launch = self._launcher(device, function, sizes, plan.program.resident)
+        context = ctypes.c_uint64()
+        self.context = memoryview(context).cast("B").cast("Q")
+        self.ask_context = partial(device.native.cuCtxGetCurrent, ctypes.byref(context))
+
+    def _launcher(self, device: Device, function: int, sizes: Sequence[int], resident: bool) -> Callable[[], int]:
+        handle, pointers = _pointer(function), _pointer(self.pointers)
+        if resident:
+            launch = partial(device.native.cuLaunchCooperativeKernel, handle, *sizes)
+            return lambda: launch(ctypes.c_void_p(self.stream), pointers)
+        # ctypes charges by the argument, and `cuLaunchKernel` has eleven.
+        config = _pointer(ctypes.addressof(self._memory) + self._start - _CONFIG_BYTES)
+        return partial(device.native.cuLaunchKernelEx, config, handle, pointers, None)
+
+    @property
+    def stream(self) -> int:
+        return _STREAM.unpack_from(self._memory, self._start - _STREAM.size)[0]
+
+    def set_log(self, address: int) -> None:
+        if self._log is not None:
+            struct.pack_into("<Q", self._memory, self._start + self._log, address)
+
+
+def _pointer(address: int) -> object:
+    """ctypes passes this as it is, where it would convert a `c_void_p` on every call."""
+    return ctypes.byref(ctypes.c_char.from_address(address))
+
+
+def _constant(slot: Slot, plan: Plan, num_sms: int) -> bytes:
+    match slot.kind:
+        case SlotKind.SCALAR:
+            return plan.scalars[slot.name].tobytes()
+        case SlotKind.STRIDE:
+            number = plan.tensors[slot.name].strides[slot.index]
+        case SlotKind.DIMENSION:
+            number = plan.dimensions[slot.name]
+        case SlotKind.NUM_SMS:
+            number = num_sms
+        case SlotKind.GRID:
+            number = plan.grid[slot.index]
+        case SlotKind.LOG:
+            number = 0
+        case SlotKind.POINTER | SlotKind.TENSOR_MAP:
+            raise AssertionError(f"{slot} is not of this call")
+        case _:
+            assert_never(slot.kind)
+    return struct.pack("<q", number)

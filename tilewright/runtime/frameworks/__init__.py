@@ -1,0 +1,1 @@
+"""Arrays of NumPy, PyTorch, and any library with DLPack, such as JAX and CuPy."""

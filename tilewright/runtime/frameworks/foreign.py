@@ -1,0 +1,258 @@
+"""Arrays of any other library, borrowed for one call through DLPack or `__cuda_array_interface__`.
+
+An array is borrowed for one stream: CuPy's for its current one, and any other's for the default stream. The producer
+orders its earlier work before that stream, and `streams` orders that with the launch. Neither protocol can tell a
+producer of the kernel's work, so the call then waits for the default stream, unless all that was borrowed is CuPy's.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilewright.lang.errors import LaunchError
+from tilewright.layouts.shapes import Shape
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda.streams import current_streams, is_captured
+from tilewright.runtime.frameworks import dlpack
+from tilewright.runtime.frameworks.arrays import NUMPY, DeviceLibrary, Library, Memory, host_view, unsupported_dtype
+from tilewright.runtime.recent import Recent
+from tilewright.semantic.ir.dtypes import FROM_NUMPY, DType
+
+_IMMUTABLE = ("jax", "jaxlib")
+_REFUSALS = (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError)
+"""What producers raise for an array that they cannot export, such as a traced, deleted or sharded one."""
+
+
+@dataclass(frozen=True, eq=False)
+class Borrowed:
+    array: Any
+    memory: Memory
+    library: Foreign
+    stream: int
+    keep: object = None
+
+
+def run_borrowing(
+    run: Callable[[dict[str, Any]], Any],
+    tensors: Mapping[str, Any],
+    libraries: Collection[Library],
+    written: Collection[str],
+) -> Any:
+    """`libraries` are those of the call's other arrays that may be in a stream of their own.
+
+    `run` takes the `tensors`, borrowed. Whatever it returns of them is handed back as the arrays themselves.
+    """
+    homes = {name: _home(name, array) for name, array in tensors.items()}
+    awaited = {home.device: name for name, home in homes.items() if home.device is not None and not home.is_cupy}
+    for number, name in awaited.items():
+        device = driver.device(number)
+        if any(is_captured(device, stream) for stream in current_streams(device, [*libraries, *homes.values()])):
+            raise LaunchError(
+                f"a call with `{name}` waits for its kernel, so it cannot be captured in a CUDA graph; convert "
+                f"`{name}` before the capture, as with `torch.from_dlpack`"
+            )
+    borrowed = {name: home.borrow(name, tensors[name]) for name, home in homes.items()}
+    for name in (name for name in written if name in borrowed and not borrowed[name].memory.writable):
+        if homes[name].is_immutable:
+            raise LaunchError(f"`{name}` is written by the kernel, and a JAX array is immutable; make it a new result")
+        raise LaunchError(f"`{name}` is written by the kernel, and its library lends it as read-only")
+    results = run(borrowed)
+    for number in awaited:
+        driver.device(number).wait(0)
+    return tuple(map(_returned, results)) if isinstance(results, tuple) else _returned(results)
+
+
+class Foreign(DeviceLibrary):
+    """The arrays of one namespace on one device. With no namespace, results are NumPy's or the runtime's own."""
+
+    def __init__(self, namespace: Any, device: int | None, place: object) -> None:
+        """`place` is the device as the namespace knows it."""
+        self._namespace, self.device, self._place = namespace, device, place
+        package = getattr(namespace, "__name__", "").partition(".")[0]
+        self.is_cupy, self.is_immutable = package == "cupy", package in _IMMUTABLE
+
+    def borrow(self, name: str, array: Any) -> Borrowed:
+        capsule, stream = None, self.stream_getter()(self.device or 0)
+        try:
+            if hasattr(array, "__dlpack__"):
+                memory, capsule, has_flags = dlpack.import_array(name, array, self.device, stream)
+                if not has_flags and self.device is not None:
+                    memory = memory._replace(writable=self.is_cupy or _interface_says_writable(array))
+            else:
+                memory = _from_interface(name, array.__cuda_array_interface__, self.device or 0, stream)
+        except _REFUSALS as fault:
+            raise _refused(name, fault) from fault
+        writable = memory.writable and not self.is_immutable
+        return Borrowed(array, memory._replace(writable=writable), self, stream, capsule)
+
+    def memory(self, name: str, array: Borrowed) -> Memory:
+        return array.memory
+
+    def fingerprint(self, array: Borrowed, addresses: list[int]) -> Hashable:
+        return fingerprint(array, addresses)
+
+    def matcher(self, array: Borrowed, narrow: bool) -> Callable[[Any], bool]:
+        form = array.memory._replace(address=0)
+        return lambda x: type(x) is Borrowed and x.library is self and x.memory._replace(address=0) == form
+
+    def view(self, data: Borrowed, memory: Memory) -> Borrowed:
+        return replace(data, memory=memory)
+
+    def address_getter(self) -> Callable[[Borrowed], int]:
+        return lambda array: array.memory.address
+
+    def stream_getter(self) -> Callable[[int], int]:
+        def current(device: int) -> int:
+            with self._on_device():
+                return int(self._namespace.cuda.get_current_stream().ptr)
+
+        return current if self.is_cupy else lambda device: 0
+
+    def _on_device(self) -> AbstractContextManager[object]:
+        return self._namespace.cuda.Device(self.device) if self.is_cupy else nullcontext()
+
+    def allocator(self, dtype: DType, shape: Shape, device: int | None) -> Callable[[], Borrowed]:
+        return lambda: self._allocate(dtype, shape)
+
+    def _allocate(self, dtype: DType, shape: Shape) -> Borrowed:
+        if self._namespace is None and self.device is None:
+            return Borrowed(host := np.empty(shape, dtype.numpy), NUMPY.memory("a result", host), self, 0)
+        if self._namespace is None:
+            return Borrowed(own := DeviceArray(dtype, shape, self.device or 0), own.memory, self, 0)
+        where = {} if self.is_cupy or self._place is None else {"device": self._place}
+        try:
+            with self._on_device():
+                array = self._namespace.empty(
+                    shape, dtype=getattr(self._namespace, dtype.numpy_name, dtype.numpy), **where
+                )
+        except _REFUSALS as fault:
+            raise LaunchError(f"`{self._namespace.__name__}` cannot make a result of `{dtype}`: {fault}") from fault
+        made = self.borrow("a result", array)
+        found, wanted = made.memory, Memory.row_major(dtype, shape, self.device)
+        if found[:3] != wanted[:3] or found.device != wanted.device or (found.address % 16 and not found.is_empty):
+            hint = "; set `jax_enable_x64`" if self.is_immutable and dtype.bytes == 8 else ""
+            raise LaunchError(f"`{self._namespace.__name__}` did not make an aligned, row-major `{dtype}` result{hint}")
+        # Even an immutable array may be written before anyone else has seen it.
+        return replace(made, memory=found._replace(writable=True))
+
+    def fill(self, array: Borrowed, value: np.ndarray) -> None:
+        memory, data = array.memory, value.tobytes()
+        if memory.device is None or memory.is_empty or len(set(data)) > 1 or not _is_dense(memory):
+            self.assign(array, value)
+            return
+        (low, high), device = memory.reach_bytes, driver.device(memory.device)
+        with device.current():
+            device.call("cuMemsetD8Async", memory.address + low, data[0], high - low, array.stream)
+
+    def to_numpy(self, array: Borrowed) -> np.ndarray:
+        if (memory := array.memory).is_empty:
+            return np.empty(memory.shape, memory.dtype.numpy)
+        if memory.device is None:
+            return host_view(memory, array)
+        (low, high), device = memory.reach_bytes, driver.device(memory.device)
+        device.wait(array.stream)
+        with device.current():
+            data = device.read(memory.address + low, high - low)
+        return host_view(memory._replace(address=data.ctypes.data - low, writable=True), data)
+
+    def assign(self, array: Borrowed, values: np.ndarray) -> None:
+        if (memory := array.memory).is_empty or memory.device is None:
+            self.to_numpy(array)[...] = values
+            return
+        low, high = memory.reach_bytes
+        data, device = np.empty(high - low, np.uint8), driver.device(memory.device)
+        host_view(memory._replace(address=data.ctypes.data - low, writable=True), data)[...] = values
+        device.wait(array.stream)
+        with device.current():
+            for start, size in _runs(memory):  # what lies between them is not the array's
+                device.call("cuMemcpyHtoD", memory.address + low + start, data.ctypes.data + start, size)
+        device.wait(0)
+
+
+def fingerprint(array: Borrowed, addresses: list[int]) -> Hashable:
+    addresses.append(address := array.memory.address)
+    return array.library, array.memory._replace(address=address & 15), addresses.index(address)
+
+
+_HOMES: Recent[Hashable, Foreign] = Recent(256)
+
+
+def _home(name: str, array: Any) -> Foreign:
+    try:
+        if hasattr(array, "__dlpack__"):
+            device, where = dlpack.device_of(name, array), tuple(array.__dlpack_device__())
+        else:
+            where = (device := _device_of(array.__cuda_array_interface__["data"][0]),)
+        namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
+    except _REFUSALS as fault:
+        raise _refused(name, fault) from fault
+    if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
+        namespace = cupy
+    key = id(namespace), where
+    return _HOMES.get(key) or _HOMES.add(key, Foreign(namespace, device, getattr(array, "device", None)))
+
+
+def _refused(name: str, fault: Exception) -> LaunchError:
+    reason = str(fault).strip().partition("\n")[0]
+    return LaunchError(f"`{name}` cannot be shared by its library ({type(fault).__name__}: {reason})")
+
+
+def _device_of(address: int) -> int:
+    """The interface does not say. An empty array has no address, and counts as being on the first GPU."""
+    first = driver.device(0)
+    if first.is_alone or not address:
+        return 0
+    attribute = first.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(first.call("cuPointerGetAttribute", attribute, address))
+
+
+def _from_interface(name: str, fields: Mapping[str, Any], device: int, stream: int) -> Memory:
+    if fields.get("mask") is not None:
+        raise LaunchError(f"`{name}` has a mask, which a kernel cannot see")
+    if (dtype := FROM_NUMPY.get(np.dtype(fields["typestr"]))) is None:
+        raise unsupported_dtype(name, f"`{fields['typestr']}` (bf16 and fp8 need DLPack)")
+    shape, (address, read_only) = tuple(map(int, fields["shape"])), fields["data"]
+    steps = fields.get("strides") or [dtype.bytes * prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    if 0 not in shape and any(step % dtype.bytes for step, extent in zip(steps, shape) if extent > 1):
+        raise LaunchError(f"`{name}` has strides of {list(steps)} bytes, which are no multiple of its elements")
+    if (theirs := fields.get("stream")) == 0:
+        raise LaunchError(f"`{name}` names the stream 0, which its protocol forbids; the default stream is 1")
+    if theirs is not None and theirs != (stream or dlpack.LEGACY_STREAM):
+        driver.device(device).wait(theirs)
+    return Memory.of(dtype, shape, tuple(int(step) // dtype.bytes for step in steps), address, device, not read_only)
+
+
+def _interface_says_writable(array: Any) -> bool:
+    try:
+        return not array.__cuda_array_interface__["data"][1]
+    except _REFUSALS:
+        return False
+
+
+def _returned(result: Any) -> Any:
+    return result.array if isinstance(result, Borrowed) else result
+
+
+def _is_dense(memory: Memory) -> bool:
+    low, high = memory.reach_bytes
+    return high - low == prod(memory.shape) * memory.dtype.bytes
+
+
+def _runs(memory: Memory) -> list[tuple[int, int]]:
+    """The stretches with no gaps, each as its distance from the lowest byte and its size."""
+    size, starts = memory.dtype.bytes, [0]
+    axes = sorted((abs(stride) * size, extent) for stride, extent in zip(memory.strides, memory.shape) if extent > 1)
+    for step, extent in axes:
+        if step == size and len(starts) == 1:
+            size *= extent
+        else:
+            starts = [start + at * step for at in range(extent) for start in starts]
+    return [(start, size) for start in starts]

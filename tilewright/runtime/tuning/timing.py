@@ -1,0 +1,53 @@
+"""How long a call takes."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+
+from tilewright.runtime.devices.cuda.driver import Device
+
+FLUSH_BYTES = 256 << 20
+_HEAD_START = 16
+"""Flushes that keep the device busy while the host queues the first call, so that launch cost stays out."""
+
+
+def device_seconds(
+    call: Callable[[], object],
+    repeats: int,
+    device: Device,
+    flush_address: int,
+    stream: int = 0,
+    prepare: Callable[[], object] = lambda: None,
+) -> list[float]:
+    """The device's time for each of `repeats` calls. Before each, `prepare` runs and `FLUSH_BYTES` empty the L2."""
+    with device.current():
+        events = [[device.call("cuEventCreate", 0) for _ in range(2)] for _ in range(repeats)]
+        try:
+            for turn, (start, end) in enumerate(events):
+                prepare()
+                for _ in range(1 if turn else _HEAD_START):
+                    device.call("cuMemsetD8Async", flush_address, 0, FLUSH_BYTES, stream)
+                device.call("cuEventRecord", start, stream)
+                call()
+                device.call("cuEventRecord", end, stream)
+            device.call("cuCtxSynchronize")
+            return [device.call("cuEventElapsedTime", start, end) / 1e3 for start, end in events]
+        finally:
+            for event in (event for pair in events for event in pair):
+                device.cu.cuEventDestroy(event)
+
+
+def host_seconds(call: Callable[[], object], repeats: int) -> list[float]:
+    call()
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.4g} {unit}"

@@ -1,0 +1,89 @@
+"""How a tile of indices or a mask varies along one axis, so that gathers and masked accesses can use vectors.
+
+With `at` and `N` multiples of 4, `at + arange(1024)` counts up in aligned runs of 4, and so `at + arange(1024) < N` is
+the same throughout each run. All lengths are powers of two, and runs start at their multiples.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.layouts.shapes import linear_part
+from tilewright.semantic.analysis.ranges import Ranges
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.formulas import Formula
+
+_LONGEST = 16
+
+
+@dataclass(frozen=True)
+class Runs:
+    same: int = 1
+    """The length of the runs of one value."""
+    counting: int = 1
+    """The length of the runs that count up by one from a multiple of that length."""
+
+
+class RunAnalysis:
+    def __init__(self, body: Region, ranges: Ranges) -> None:
+        self._ranges = ranges
+        self._runs: dict[Value, tuple[Runs, ...]] = {}
+        for op in body.walk():
+            if op.pure and len(op.results) == 1 and op.result.is_tile and not op.result.dtype.is_float:
+                self._runs[op.result] = tuple(self._infer(op.result, axis) for axis in range(len(op.result.shape)))
+
+    def along(self, value: Value, axis: int) -> Runs:
+        if value.is_scalar:
+            return Runs(same=_LONGEST)
+        return self._runs[value][axis] if value in self._runs else Runs()
+
+    def _infer(self, value: Value, axis: int) -> Runs:
+        most, op = min(_LONGEST, linear_part(value.shape[axis])), value.producer
+        found = Runs()
+        match op:
+            case ops.Constant():
+                found = Runs(same=most)
+            case ops.Arange():
+                found = Runs(counting=most)
+            case ops.Broadcast():
+                found = Runs(same=most) if op.x.is_scalar or op.x.shape[axis] == 1 else self.along(op.x, axis)
+            case ops.FixLayout() | ops.ConvertLayout():
+                found = self.along(op.x, axis)
+            case ops.Permute():
+                found = self.along(op.x, op.order[axis])
+            case ops.Reshape() if most > 1:
+                old, new = ([i for i, n in enumerate(shape) if n > 1] for shape in (op.x.shape, op.shape))
+                if [op.x.shape[i] for i in old] == [op.shape[i] for i in new]:
+                    found = self.along(op.x, old[new.index(axis)])
+            case ops.Elementwise():
+                found = self._elementwise(op, axis)
+        return Runs(min(found.same, most), min(found.counting, most))
+
+    def _elementwise(self, op: ops.Elementwise, axis: int) -> Runs:
+        inputs = [self.along(value, axis) for value in op.inputs]
+        same = min(runs.same for runs in inputs)
+        if not op.inputs[0].dtype.is_integer:
+            return Runs(same)
+
+        def beside(counter: int) -> int:
+            """The runs in which one input counts, and the other stays at a multiple of their length."""
+            other = 1 - counter
+            return min(inputs[counter].counting, inputs[other].same, self._ranges[op.inputs[other]].alignment)
+
+        match op.formula:
+            case Formula.CAST if op.dtype.is_integer:
+                return inputs[0]
+            case Formula.ADD:
+                return Runs(same, max(beside(0), beside(1)))
+            case Formula.SUB:
+                return Runs(same, beside(0))
+            case Formula.LT | Formula.GE:
+                return Runs(max(same, beside(0)))
+            case Formula.GT | Formula.LE:
+                return Runs(max(same, beside(1)))
+            case Formula.FLOOR_DIV if self._ranges[op.inputs[1]].low > 0:
+                return Runs(max(same, beside(0)))
+            case Formula.MOD if self._ranges[op.inputs[1]].low > 0:
+                return Runs(same, beside(0))
+        return Runs(same)

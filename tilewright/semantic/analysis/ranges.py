@@ -1,0 +1,346 @@
+"""The range and divisibility of every integer value. It serves narrowing, vector widths and masks.
+
+With `N` at most 2**30 and `at = program_id(0) * 1024` under `grid=cdiv(N, 1024)`, `at` is a multiple of 1024 from 0 to
+2**30 - 1024. So it is computed in 32 bits, and a window that starts there is aligned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import gcd
+
+from tilewright.layouts.shapes import linear_part, next_power_of_two
+from tilewright.semantic.analysis.specialization import SMALL, Facts
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dtypes import DTYPES, I32, I64, DType
+from tilewright.semantic.ir.formulas import COMPARISONS, Formula
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.size_expressions import NUM_SMS, Expression
+from tilewright.semantic.ir.types import Tile
+
+_MOST_SMS = 1 << 16
+_SMALL_STEP = 1 << 8
+_LIFETIME = 1 << 58
+"""A counter that moves by small steps would take weeks to get this far."""
+_PATIENCE = 3
+_FIRST_GUESS = 1 << 10
+"""A value that keeps growing may be a stage of a ring, which stays below this."""
+_MOST_PASSES = 12
+
+
+@dataclass(frozen=True)
+class Range:
+    low: int
+    high: int
+    multiple: int = 1
+    """Divides the value. It is 0 for a value that is always 0."""
+
+    @staticmethod
+    def of(dtype: DType) -> Range:
+        return Range(*dtype.limits)
+
+    @staticmethod
+    def exactly(number: int) -> Range:
+        return Range(number, number, abs(number))
+
+    @property
+    def constant(self) -> int | None:
+        return self.low if self.low == self.high else None
+
+    @property
+    def alignment(self) -> int:
+        """The largest power of two that is sure to divide the value."""
+        return linear_part(self.multiple) or 1 << 62
+
+    def fits(self, dtype: DType) -> bool:
+        return dtype.limits[0] <= self.low and self.high <= dtype.limits[1]
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.fits(I32)
+
+    def join(self, other: Range) -> Range:
+        return Range(min(self.low, other.low), max(self.high, other.high), gcd(self.multiple, other.multiple))
+
+    def wrapped(self, dtype: DType) -> Range:
+        if self.fits(dtype):
+            return self if self.constant is None else Range.exactly(self.low)
+        return Range(*dtype.limits, min(self.alignment, 1 << dtype.bits - 1))
+
+
+class Ranges:
+    """A tile's range covers all its elements. A `bool` is 0 or 1."""
+
+    def __init__(self, program: Program, facts: Facts) -> None:
+        self._program, self._facts = program, facts
+        self._ranges: dict[Value, Range] = {}
+        self._promised: dict[Value, Range] = {}
+        self._carried: dict[Value, tuple[Range, int]] = {}
+        self._copies = 1
+        for region in program.body.regions():
+            self._gather_promises(region)
+        self._seed()
+        for passes in range(_MOST_PASSES + 1):
+            self._changed, self._gave_up = False, passes == _MOST_PASSES
+            self._visit(program.body)
+            if not self._changed:
+                break
+
+    def __getitem__(self, value: Value) -> Range:
+        return self._ranges.get(value) or Range.of(value.dtype)
+
+    def _set(self, value: Value, found: Range) -> None:
+        if isinstance(value.type, Tile) and not value.dtype.is_float:
+            if promised := self._promised.get(value):
+                multiple = found.multiple * promised.multiple // (gcd(found.multiple, promised.multiple) or 1)
+                low, high = max(found.low, promised.low), min(found.high, promised.high)
+                found = Range(low, high, multiple) if low <= high else found
+            self._ranges[value] = found
+
+    def _seed(self) -> None:
+        program, largest = self._program, SMALL if self._facts.small else I64.limits[1]
+        multiples = dict.fromkeys(program.dimensions, 1)
+        for parameter in program.parameters:
+            if parameter.value.is_scalar:
+                self._set(parameter.value, Range.of(parameter.value.dtype))
+            elif (known := self._facts[parameter.name]).unit is not None:
+                name = parameter.extents[known.unit]
+                if isinstance(name, str) and name in multiples:
+                    multiples[name] = max(multiples[name], known.extent_bytes // parameter.value.dtype.bytes)
+        for name, value in program.dimensions.items():
+            self._set(value, Range(0, largest, multiples[name]))
+        self.grid = [max(1, min(self._on_host(side).high, largest)) for side in program.grid]
+
+    def _on_host(self, expression: Expression) -> Range:
+        if isinstance(expression, int):
+            return Range.exactly(int(expression))
+        if expression == NUM_SMS:
+            return Range(1, _MOST_SMS)
+        if isinstance(expression, str) and expression in self._program.dimensions:
+            return self[self._program.dimensions[expression]]
+        if isinstance(expression, tuple) and expression[1] == I64.name and expression[0] not in ("CAST", "BITCAST"):
+            return _apply(Formula[expression[0]], list(map(self._on_host, expression[2:])), DTYPES[expression[1]])
+        return Range.of(I64)
+
+    def _gather_promises(self, region: Region) -> None:
+        """A region always runs to its end, so what it assumes of its own values holds wherever they are seen."""
+        own = {*region.arguments, *(value for op in region.ops for value in op.results)}
+        conditions = [op.condition for op in region.ops if isinstance(op, ops.Assume)]
+        while conditions:
+            match conditions.pop().producer:
+                case ops.Elementwise(formula=Formula.AND, inputs=inputs):
+                    conditions += inputs
+                case ops.Elementwise(formula=formula, inputs=(left, right)) if formula in COMPARISONS:
+                    for value, promised in _promises(formula, left, right):
+                        if value in own:
+                            old = self._promised.get(value, Range.of(value.dtype))
+                            multiple = old.multiple * promised.multiple // gcd(old.multiple, promised.multiple)
+                            low, high = max(old.low, promised.low), min(old.high, promised.high)
+                            self._promised[value] = Range(low, high, multiple)
+
+    def _visit(self, region: Region) -> None:
+        for op in region.ops:
+            if isinstance(op, ops.Loop):
+                self._visit_loop(op)
+                continue
+            if isinstance(op, ops.Specialize):
+                for role in op.roles:
+                    self._copies = role.copies
+                    self._visit(role.body)
+            else:
+                for inner in op.regions:
+                    self._visit(inner)
+            for i, value in enumerate(op.results):
+                if isinstance(value.type, Tile) and not value.dtype.is_float:
+                    self._set(value, self._result(op, i) or Range.of(value.dtype))
+
+    def _result(self, op: Op, i: int) -> Range | None:
+        match op:
+            case ops.Constant():
+                return Range.exactly(int(op.value))
+            case ops.Arange():
+                return Range(0, op.extent - 1, int(op.extent > 1))
+            case ops.Position():
+                return self._position(op)
+            case ops.Elementwise() if not any(value.dtype.is_float for value in op.inputs):
+                return _apply(op.formula, [self[value] for value in op.inputs], op.dtype)
+            case ops.Broadcast() | ops.Reshape() | ops.Permute() | ops.Slice() | ops.FixLayout() | ops.ConvertLayout():
+                return self[op.x]
+            case ops.If():
+                return self[op.then.results[i]].join(self[op.otherwise.results[i]])
+        return None
+
+    def _position(self, op: ops.Position) -> Range:
+        match op.quantity:
+            case ops.Quantity.PROGRAM_ID:
+                return Range(0, self.grid[op.axis] - 1)
+            case ops.Quantity.NUM_PROGRAMS:
+                return Range(1, self.grid[op.axis])
+            case ops.Quantity.NUM_SMS:
+                return Range(1, _MOST_SMS)
+            case ops.Quantity.CLUSTER_RANK:
+                return Range(0, self._program.cluster_size - 1)
+            case ops.Quantity.ROLE_ID:
+                return Range(0, self._copies - 1)
+
+    def _visit_loop(self, op: ops.Loop) -> None:
+        self._set(op.counter, self._counter(op))
+        carries = [
+            (first, inside, following, result)
+            for first, inside, following, result in op.ties()
+            if not inside.dtype.is_float
+        ]
+        guesses = {}
+        for first, inside, following, _ in carries:
+            known = self[first]
+            if inside.dtype is I64 and (steps := _steps(following, inside, 0)) is not None:
+                known = Range(known.low, known.high + _LIFETIME, gcd(known.multiple, steps)).wrapped(I64)
+            elif self._gave_up:
+                known = Range.of(inside.dtype)
+            else:
+                known = guesses[inside] = known.join(self._carried[inside][0]) if inside in self._carried else known
+            self._set(inside, known)
+        self._visit(op.body)
+        for first, inside, following, result in carries:
+            if inside in guesses and (joined := guesses[inside].join(self[following])) != guesses[inside]:
+                self._widen(inside, guesses[inside], joined)
+            self._set(result, self[first].join(self[following]))
+
+    def _widen(self, value: Value, old: Range, new: Range) -> None:
+        times = self._carried[value][1] + 1 if value in self._carried else 1
+        if times >= _PATIENCE:
+            low, high = value.dtype.limits
+            high = _FIRST_GUESS if new.high <= _FIRST_GUESS < high else high
+            new = Range(low if new.low < old.low else new.low, high if new.high > old.high else new.high, new.multiple)
+        self._carried[value], self._changed = (new, times), True
+
+    def _counter(self, op: ops.Loop) -> Range:
+        start, step = self[op.start], self[op.step]
+        multiple = gcd(start.multiple, step.multiple)
+        if op.stop is None:
+            small = 0 <= step.low <= step.high <= _SMALL_STEP
+            return Range(start.low, start.high + _LIFETIME, multiple).wrapped(I64) if small else Range.of(I64)
+        stop = self[op.stop]
+        low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
+        high = start.high if step.high <= 0 else stop.high - 1 if step.low >= 0 else max(start.high, stop.high - 1)
+        return Range(low, max(low, high - high % multiple if multiple else high), multiple)
+
+    def always_runs(self, op: ops.Loop) -> bool:
+        if op.stop is None:
+            return True
+        start, stop, step = self[op.start], self[op.stop], self[op.step]
+        return (step.low > 0 and start.high < stop.low) or (step.high < 0 and start.low > stop.high)
+
+
+def _steps(value: Value, base: Value, depth: int) -> int | None:
+    """If the value is `base` plus small constants that are not negative, their greatest common divisor."""
+    if value is base:
+        return 0
+    op, parts = value.producer, list[int | None]([None])
+    if op is None or depth > 12:
+        return None
+    i = op.results.index(value)
+    match op:
+        case ops.Elementwise(formula=Formula.ADD, inputs=(left, right)):
+            if constant_of(left) is not None:
+                left, right = right, left
+            if (step := constant_of(right)) is not None and 0 <= step <= _SMALL_STEP:
+                parts = [int(step), _steps(left, base, depth + 1)]
+        case ops.If():
+            parts = [_steps(region.results[i], base, depth + 3) for region in op.regions]
+        case ops.Loop():
+            inner = _steps(op.body.results[i + 1], op.body.arguments[i + 1], depth + 2)
+            parts = [inner, _steps(op.initial[i], base, depth + 2)]
+    return None if None in parts else gcd(*filter(None, parts))
+
+
+def _promises(formula: Formula, left: Value, right: Value) -> list[tuple[Value, Range]]:
+    if constant_of(right) is None:
+        mirrored = {Formula.LT: Formula.GT, Formula.LE: Formula.GE, Formula.GT: Formula.LT, Formula.GE: Formula.LE}
+        formula, left, right = mirrored.get(formula, formula), right, left
+    if (number := constant_of(right)) is None or not left.dtype.is_integer:
+        return []
+    bound, (low, high) = int(number), left.dtype.limits
+    match formula, left.producer:
+        case Formula.EQ, ops.Elementwise(formula=Formula.MOD, inputs=(value, divisor)) if bound == 0:
+            return [(value, Range(low, high, abs(int(constant_of(divisor) or 1))))]
+        case Formula.EQ, _:
+            return [(left, Range(bound, bound, abs(bound) or 1))]
+        case Formula.LT | Formula.LE, _:
+            return [(left, Range(low, bound - (formula is Formula.LT)))]
+        case Formula.GT | Formula.GE, _:
+            return [(left, Range(bound + (formula is Formula.GT), high))]
+    return []
+
+
+def _apply(formula: Formula, inputs: Sequence[Range], dtype: DType) -> Range:
+    if formula in COMPARISONS:
+        return _compare(formula, *inputs)
+    if formula is Formula.CAST and dtype.bits == 1:
+        return Range.of(dtype)
+    return (_unwrapped(formula, inputs, dtype.bits) or Range.of(dtype)).wrapped(dtype)
+
+
+def _compare(formula: Formula, a: Range, b: Range) -> Range:
+    if formula in (Formula.GT, Formula.GE):
+        a, b = b, a
+    if formula in (Formula.EQ, Formula.NE):
+        same, apart = a.low == a.high == b.low == b.high, a.high < b.low or b.high < a.low
+        holds, fails = (same, apart) if formula is Formula.EQ else (apart, same)
+    else:
+        strict = formula in (Formula.LT, Formula.GT)
+        holds, fails = a.high + strict <= b.low, a.low + strict > b.high
+    return Range.exactly(int(holds)) if holds or fails else Range(0, 1)
+
+
+def _unwrapped(formula: Formula, inputs: Sequence[Range], bits: int) -> Range | None:
+    """As if integers had no limit."""
+    a, b = inputs[0], inputs[-1]
+    common, shift = gcd(a.multiple, b.multiple), b.constant if b.constant is not None and 0 <= b.low < bits else None
+    match formula:
+        case Formula.CAST:
+            return a
+        case Formula.ADD:
+            return Range(a.low + b.low, a.high + b.high, common)
+        case Formula.SUB:
+            return Range(a.low - b.high, a.high - b.low, common)
+        case Formula.NEG:
+            return Range(-a.high, -a.low, a.multiple)
+        case Formula.ABS:
+            return Range(max(0, a.low, -a.high), max(a.high, -a.low), a.multiple)
+        case Formula.MUL:
+            corners = [x * y for x in (a.low, a.high) for y in (b.low, b.high)]
+            return Range(min(corners), max(corners), a.multiple * b.multiple)
+        case Formula.FLOOR_DIV | Formula.CEIL_DIV if b.low >= 0:
+            return _quotient(a, b, up=formula is Formula.CEIL_DIV)
+        case Formula.MOD if b.low >= 0:
+            return Range(0, max(0, min(b.high - 1, a.high if a.low >= 0 else b.high)), common)
+        case Formula.MAXIMUM:
+            return Range(max(a.low, b.low), max(a.high, b.high), common)
+        case Formula.MINIMUM:
+            return Range(min(a.low, b.low), min(a.high, b.high), common)
+        case Formula.WHERE:
+            return inputs[1].join(b) if a.constant is None else inputs[1] if a.constant else b
+        case Formula.AND if a.low >= 0 or b.low >= 0:
+            high = min(x.high for x in (a, b) if x.low >= 0)
+            return Range(min(a.low, b.low) if bits == 1 else 0, high, max(a.alignment, b.alignment))
+        case Formula.OR | Formula.XOR if a.low >= 0 and b.low >= 0:
+            low = max(a.low, b.low) if formula is Formula.OR else 0
+            return Range(low, next_power_of_two(max(a.high, b.high) + 1) - 1, min(a.alignment, b.alignment))
+        case Formula.SHIFT_LEFT if shift is not None:
+            return Range(a.low << shift, a.high << shift, a.multiple << shift)
+        case Formula.SHIFT_RIGHT if shift is not None:
+            return _quotient(a, Range.exactly(1 << shift), up=False)
+        case Formula.POPCOUNT | Formula.CLZ | Formula.CTZ:
+            return Range(0, bits)
+    return None
+
+
+def _quotient(a: Range, b: Range, up: bool) -> Range:
+    corners = [-(-x // y) if up else x // y for x in (a.low, a.high) for y in (max(1, b.low), max(1, b.high))]
+    corners += [0] * (b.low == 0)
+    exact = b.constant and a.multiple % b.low == 0
+    return Range(min(corners), max(corners), a.multiple // b.low if exact else 1)

@@ -1,0 +1,80 @@
+"""What a build assumes of its arguments. The launcher works these out for each call, and builds are keyed on them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import gcd
+
+from tilewright.layouts.memory import LINE_BYTES
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.types import DYNAMIC, Tensor
+
+ALIGNED_BYTES = 16
+_FARTHEST_STEP = 1 << 40
+SMALL = 1 << 30
+"""Half of what 31 bits hold, so that a size plus a tile's extent still fits."""
+
+
+@dataclass(frozen=True)
+class TensorFacts:
+    unit: int | None
+    """The dimension whose stride is one element."""
+    aligned_bytes: int
+    """A power of two up to 16 that divides the base address and every other stride, in bytes."""
+    extent_bytes: int
+    """A power of two up to 16 that divides the bytes along `unit`."""
+    same_as: str | None = None
+    """An earlier argument that is the very same view."""
+    ascending: bool = True
+    """Every stride is positive and under 2**40 bytes, as TMA needs."""
+
+    @staticmethod
+    def of(address: int, shape: Sequence[int], strides: Sequence[int], element_bytes: int) -> TensorFacts:
+        """Strides count elements. That of a dimension of extent 1 or 0 is never used, so it may be anything."""
+        dimensions = range(len(shape) - 1, -1, -1)
+        candidates = [d for d in dimensions if strides[d] == 1 and shape[d] > 1] + [
+            d for d in dimensions if shape[d] <= 1
+        ]
+        unit = candidates[0] if candidates else None
+        others = [strides[d] * element_bytes for d in dimensions if d != unit and shape[d] > 1]
+        extent = element_bytes * (1 if unit is None else shape[unit])
+        aligned, ascending = gcd(ALIGNED_BYTES, address, *others), all(0 < step < _FARTHEST_STEP for step in others)
+        return TensorFacts(unit, aligned, gcd(ALIGNED_BYTES, extent), ascending=ascending)
+
+
+@dataclass(frozen=True)
+class Facts:
+    tensors: tuple[tuple[str, TensorFacts], ...]
+    small: bool = True
+    """Every dimension, every extent and each side of the grid is at most `SMALL`."""
+    folded: bool = False
+    """A side of the grid is past CUDA's limit, so blocks are numbered in one row and `program_id` is worked out."""
+    pairable: tuple[int, ...] = ()
+    """The axes of the grid along which it pays for two blocks to share their loads. See `pairable_axes`."""
+
+    @staticmethod
+    def best(program: Program) -> Facts:
+        """Row-major, aligned and small: what a build without arguments assumes."""
+        tensors = []
+        for parameter in program.parameters:
+            if isinstance(kind := parameter.value.type, Tensor):
+                last = kind.shape[-1] if kind.shape else 1
+                extent = ALIGNED_BYTES if last == DYNAMIC else gcd(ALIGNED_BYTES, last * kind.dtype.bytes)
+                tensors.append(
+                    (parameter.name, TensorFacts(len(kind.shape) - 1 if kind.shape else None, extent, extent))
+                )
+        return Facts(tuple(tensors))
+
+    def __getitem__(self, name: str) -> TensorFacts:
+        return dict(self.tensors)[name]
+
+
+def pairable_axes(program: Program, grid: Sequence[int], strides_bytes: Iterable[int]) -> tuple[int, ...]:
+    """The even sides of the grid, for a kernel of products whose inputs have rows that straddle cache lines.
+
+    Each row of a window then touches an extra line, and L2 cannot keep up unless neighbours share what they fetch.
+    """
+    if not program.has_products or all(stride % LINE_BYTES == 0 or stride < ALIGNED_BYTES for stride in strides_bytes):
+        return ()
+    return tuple(axis for axis, side in enumerate(grid) if side % 2 == 0)

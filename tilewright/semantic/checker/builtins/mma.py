@@ -1,0 +1,141 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from tilewright.lang.codes import Code
+from tilewright.lang.diagnostics import Label, plural
+from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
+from tilewright.layouts.shapes import Shape, show
+from tilewright.semantic.checker import tiles
+from tilewright.semantic.checker.arguments import choice, either, expected, static_int, tile_argument
+from tilewright.semantic.checker.builtins.registry import Section
+from tilewright.semantic.checker.context import Context
+from tilewright.semantic.checker.conversions import adopt, common_dtype, is_untyped, materialize, numeric
+from tilewright.semantic.checker.places import view_of
+from tilewright.semantic.checker.values import Place, dtype_of, is_tile
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import BOOL, F32, F64, I32, DType
+from tilewright.semantic.ir.ops import Dot, Mma, Wgmma, WgmmaWait
+from tilewright.semantic.ir.ops.mma import (
+    ACCUMULATORS,
+    MMA_COLUMNS,
+    MMA_ROWS,
+    WGMMA_ROWS,
+    fits_instruction,
+    fits_tensor_cores,
+)
+from tilewright.semantic.ir.views import View
+from tilewright.targets import Feature
+
+builtin = Section("Matrix products")
+WARPGROUP = 4
+
+
+def product_shape(cx: Context, a: Shape, b: Shape, batches: bool) -> Shape:
+    labels = [Label(cx.span_of(cx.argument_nodes[x]), show(s)) for x, s in zip("ab", (a, b)) if x in cx.argument_nodes]
+    if len(a) != len(b) or len(a) < 2 or (len(a) > 2 and not batches):
+        message = f"a product takes two matrices, and these are {show(a)} and {show(b)}"
+        raise cx.error(Code.SHAPE, message, related=labels, help="give a vector a second axis, as in `v[:, None]`")
+    if a[-1] != b[-2]:
+        message = f"cannot multiply {show(a)} by {show(b)}: {a[-1]} columns meet {b[-2]} rows"
+        help = f"did you mean `{cx.text_of('b', 'b')}.T`?" if a[-1] == b[-1] and len(b) == 2 else None
+        raise cx.error(Code.SHAPE, message, related=labels, help=help)
+    if any(1 != x != y != 1 for x, y in zip(a[:-2], b[:-2])):
+        raise cx.error(Code.SHAPE, f"the leading axes of {show(a)} and {show(b)} differ", related=labels)
+    return (*map(max, a[:-2], b[:-2]), a[-2], b[-1])
+
+
+def _accumulator(cx: Context, acc: object, inputs: DType, shape: Shape) -> Value:
+    usual = F64 if inputs is F64 else F32 if inputs.is_float else I32
+    given = numeric(cx, 0 if acc is None else acc, "acc")
+    if is_untyped(cx, given):
+        given = adopt(cx, given, usual, "acc")
+    dtype = dtype_of(given)
+    if dtype.is_float != inputs.is_float or dtype is BOOL or dtype.is_fp8 or (inputs is F64 and dtype is not F64):
+        message = f"products of `{inputs}` cannot add up in `{dtype}`"
+        raise cx.error(Code.DTYPE, message, "acc", help=f"make the accumulator `{usual}`")
+    if is_tile(given) and given.shape != shape:
+        raise cx.error(Code.SHAPE, f"the product is {show(shape)}, and `acc` is {show(given.shape)}", "acc")
+    return tiles.broadcast(cx, given, cx.check_shape(shape))
+
+
+@builtin(method=True)
+def dot(
+    cx: Context, a: object, b: object, acc: object = None, *, precision: object = None, layout: object = None
+) -> Value:
+    """`acc` plus the matrix product, over the last two axes, of any extents. The compiler picks the instructions.
+
+    Without `acc` it returns `f32`: `i32` for integers, `f64` for `f64`. `f32` inputs keep all their bits unless
+    `precision="tf32"`.
+    """
+    x, y = tile_argument(cx, a, "a"), tile_argument(cx, b, "b")
+    shape = product_shape(cx, x.shape, y.shape, batches=True)
+    if not (x.dtype.is_fp8 and y.dtype.is_fp8):
+        if (dtype := common_dtype(cx, (x, y))) is BOOL:
+            raise cx.error(Code.DTYPE, "`dot` does not work on `bool`", help="convert with `.to(i8)`")
+        x, y = (materialize(cx, adopt(cx, operand, dtype)) for operand in (x, y))
+    x, y = (tiles.broadcast(cx, operand, shape[:-2] + operand.shape[-2:]) for operand in (x, y))
+    tf32 = precision is not None and choice(cx, precision, "precision", ("tf32", "ieee", "f32")) == "tf32"
+    op = Dot(x, y, _accumulator(cx, acc, x.dtype, shape), tf32 and x.dtype is F32, span=cx.span)
+    return tiles.fix_layout(cx, cx.emit(op).result, layout)
+
+
+def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: object) -> Value:
+    """Checks that the tensor cores take these operands, and returns the accumulator."""
+    rows, columns = shape = product_shape(cx, a.shape, b.shape, batches=False)
+    if not fits_tensor_cores(a.dtype, b.dtype, ACCUMULATORS.get(a.dtype, (F32,))[0]):
+        message = f"`{name}` cannot multiply `{a.dtype}` by `{b.dtype}`"
+        raise cx.error(Code.INSTRUCTION, message, help=f"it takes two of {either(list(ACCUMULATORS))}; `dot` takes any")
+    total = _accumulator(cx, acc, a.dtype, shape)
+    if not fits_tensor_cores(a.dtype, b.dtype, total.dtype):
+        message = f"`{name}` adds products of `{a.dtype}` up in {either(ACCUMULATORS[a.dtype])}, not `{total.dtype}`"
+        raise cx.error(Code.INSTRUCTION, message, "acc")
+    if not fits_instruction(rows, columns, a.shape[1], a.dtype, warpgroup=name == "wgmma"):
+        unit = f"{WGMMA_ROWS if name == 'wgmma' else MMA_ROWS}, {MMA_COLUMNS} and {K_BYTES // a.dtype.bytes}"
+        message = (
+            f"`{name}` needs M, N and K to be multiples of {unit}, and they are {rows}, {columns} and {a.shape[1]}"
+        )
+        raise cx.error(Code.INSTRUCTION, message, help="`dot` takes any extents")
+    if a.dtype.is_fp8:
+        cx.need(Feature.FP8_CASTS, f"`{name}` of fp8")
+    return total
+
+
+@builtin()
+def mma(cx: Context, a: object, b: object, acc: object = None, *, layout: object = None) -> Value:
+    """`acc` plus the product of two tiles, on each warp's tensor cores, in fixed layouts. `f32` is read as tf32."""
+    x, y = tile_argument(cx, a, "a"), tile_argument(cx, b, "b")
+    op = Mma(x, y, _instruction(cx, "mma", x, y, acc), span=cx.span)
+    return tiles.fix_layout(cx, cx.emit(op).result, layout)
+
+
+def _in_shared(cx: Context, value: object, parameter: str) -> View:
+    if not isinstance(value, Place) or not value.is_buffer:
+        raise expected(cx, "a view of a `shared` buffer" + ", or a tile" * (parameter == "a"), value, parameter)
+    view = view_of(cx, value, parameter)
+    if view.is_gather or view.peer:
+        raise cx.error(Code.INSTRUCTION, "`wgmma` reads plain windows of this block's buffers", parameter)
+    return view
+
+
+@builtin()
+def wgmma(cx: Context, a: object, b: object, acc: object = None, *, layout: object = None) -> Value:
+    """Starts `acc` plus a product on each warpgroup's tensor cores, as one group.
+
+    `b` is a view of a buffer, and `a` a view or a tile. Until a `wgmma_wait` covers it, the result can only be the
+    `acc` of another `wgmma`.
+    """
+    cx.need(Feature.WGMMA, "`wgmma`")
+    if cx.warps % WARPGROUP:
+        message = f"`wgmma` runs on groups of {WARPGROUP} warps, and this code has {plural(cx.warps, 'warp')}"
+        raise cx.error(Code.INSTRUCTION, message, help=f"give it `warps={WARPGROUP}`, or use `mma`")
+    x, y = a if is_tile(a) else _in_shared(cx, a, "a"), _in_shared(cx, b, "b")
+    total = tiles.fix_layout(cx, _instruction(cx, "wgmma", x, y, acc), layout)
+    return cx.emit(Wgmma(x, y, total, span=cx.span)).result
+
+
+@builtin()
+def wgmma_wait(cx: Context, n: object = 0) -> None:
+    """Waits until at most `n` groups are in flight. They finish in order."""
+    cx.need(Feature.WGMMA, "`wgmma_wait`")
+    cx.emit(WgmmaWait(static_int(cx, n, "n", 0, WgmmaWait.ANY_NUMBER), span=cx.span))

@@ -1,0 +1,240 @@
+"""The tile IR: typed, structured SSA. The ops themselves are in `ops/`.
+
+An op is a dataclass. Its operands are the `Value`s in its fields, found through tuples and `Part`s such as views, and
+its regions are the `Region`s found in the same way. So passes can walk and rewrite ops that they have never heard of.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, field, fields, replace
+from functools import cache
+from typing import Any, ClassVar, TypeVar, dataclass_transform
+
+from tilewright.lang.source import Span
+from tilewright.layouts.memory import SharedLayout
+from tilewright.layouts.registers import RegisterLayout
+from tilewright.layouts.shapes import Shape
+from tilewright.layouts.tensor_memory import TmemLayout
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.types import Tile, Type
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a value has its layout."""
+
+    text: str
+    span: Span | None = None
+    """Of what fixed the layout, offered it or led to it."""
+    fixed: bool = False
+    candidates: int = 1
+    """How many layouts were weighed."""
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    type: Type
+    name: str | None = None
+    """The user's name for it."""
+    producer: Op | None = None
+    """None for a region's argument."""
+    layout: RegisterLayout | None = None
+    """Of a tile with axes, once inferred. Always canonical."""
+    shared_layout: SharedLayout | None = None
+    """Of a buffer, once inferred."""
+    tmem_layout: TmemLayout | None = None
+    """Of a buffer in tensor memory, once inferred."""
+    pending: bool = False
+    """A `wgmma` may still be writing it. Such a value is only chained, carried or waited for."""
+    why: Reason | None = None
+    """Set together with its layout."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def is_scalar(self) -> bool:
+        return isinstance(self.type, Tile) and not self.shape
+
+    @property
+    def is_tile(self) -> bool:
+        """In registers, with at least one axis."""
+        return isinstance(self.type, Tile) and bool(self.shape)
+
+    def __repr__(self) -> str:
+        return f"<{self.name or type(self.producer).__name__}: {self.type}>"
+
+
+@dataclass(eq=False)
+class Region:
+    arguments: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Op]:
+        """Every op in it at any depth, in program order, each before those inside it."""
+        stack = self.ops[::-1]
+        while stack:
+            yield (current := stack.pop())
+            for region in reversed(current.regions):
+                stack.extend(reversed(region.ops))
+
+    def regions(self) -> Iterator[Region]:
+        """This region and all inside it."""
+        yield self
+        for inner in self.walk():
+            yield from inner.regions
+
+    def substitute(self, mapping: Mapping[Value, Value]) -> None:
+        """Replaces uses, at any depth. A replacement that is itself replaced is followed."""
+
+        def follow(value: Value) -> Value:
+            while value in mapping:
+                value = mapping[value]
+            return value
+
+        for region in self.regions() if mapping else ():
+            region.results = list(map(follow, region.results))
+            for inner in region.ops:
+                inner.map_operands(follow)
+
+
+@dataclass(frozen=True)
+class Part:
+    """An immutable group of operands or regions in a field of an op."""
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    name: ClassVar[str]
+    """As the printed IR calls it."""
+    pure: ClassVar[bool] = False
+    """Its results depend on its operands alone, and it does nothing else. Its regions are pure too."""
+    cheap: ClassVar[bool] = False
+    """When its tile operands can be recomputed in any layout, so can its result."""
+
+    span: Span = field(kw_only=True)
+    results: list[Value] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.results = [Value(kind, producer=self) for kind in self.result_types()]
+
+    def result_types(self) -> Sequence[Type]:
+        return ()
+
+    def verify(self) -> None:
+        """Asserts what the checker and the passes must have made sure of."""
+
+    @property
+    def result(self) -> Value:
+        (only,) = self.results
+        return only
+
+    @property
+    def operands(self) -> list[Value]:
+        """In the order of the fields. What its regions use is not among them."""
+        return _collect(self, Value, [])
+
+    @property
+    def regions(self) -> list[Region]:
+        return _collect(self, Region, []) if _has_regions(type(self)) else []
+
+    def map_operands(self, function: Callable[[Value], Value]) -> None:
+        """Calls the function on each operand in turn, and puts what it returns in that place."""
+        _map_fields(self, Value, function)
+
+    def clone(self, mapping: dict[Value, Value]) -> Op:
+        """A deep copy that uses the mapped operands. Its results, and all defined inside it, join the mapping."""
+        twin = copy(self)
+        _map_fields(twin, Value, lambda value: mapping.get(value, value))
+        _map_fields(twin, Region, lambda region: clone_region(region, mapping))
+        twin.results = [replace(value, producer=twin) for value in self.results]
+        mapping.update(zip(self.results, twin.results))
+        return twin
+
+    def __repr__(self) -> str:
+        return f"{self.results} = {type(self).__name__}({self.operands}) at {self.span}"
+
+
+OPS: list[type[Op]] = []
+_OpClass = TypeVar("_OpClass", bound=type[Op])
+_Item = TypeVar("_Item")
+
+
+@dataclass_transform(eq_default=False, field_specifiers=(field,))
+def op(name: str, *, pure: bool = False, cheap: bool = False) -> Callable[[_OpClass], _OpClass]:
+    def declare(kind: _OpClass) -> _OpClass:
+        kind.name, kind.pure, kind.cheap = name, pure, cheap
+        OPS.append(kind)
+        return dataclass(eq=False, repr=False)(kind)  # type: ignore[return-value]
+
+    return declare
+
+
+def clone_region(region: Region, mapping: dict[Value, Value]) -> Region:
+    arguments = [replace(value) for value in region.arguments]
+    mapping.update(zip(region.arguments, arguments))
+    ops = [inner.clone(mapping) for inner in region.ops]
+    return Region(arguments, ops, [mapping.get(value, value) for value in region.results])
+
+
+def captured(region: Region) -> list[Value]:
+    """The values that a region uses and does not define, in order of first use."""
+    defined: set[Value] = set()
+    used: dict[Value, None] = {}
+    for inner in region.regions():
+        defined.update(inner.arguments, *(each.results for each in inner.ops))
+        used.update(dict.fromkeys([*(value for each in inner.ops for value in each.operands), *inner.results]))
+    return [value for value in used if value not in defined]
+
+
+def types_of(values: Iterable[Value]) -> list[Type]:
+    return [value.type for value in values]
+
+
+@cache
+def _describe(kind: Any) -> tuple[tuple[str, ...], bool]:
+    names = tuple(each.name for each in fields(kind) if each.name not in ("span", "results"))
+    return names, any("Region" in str(each.type) or "Role" in str(each.type) for each in fields(kind))
+
+
+def field_names(kind: Any) -> tuple[str, ...]:
+    return _describe(kind)[0]
+
+
+def _has_regions(kind: Any) -> bool:
+    return _describe(kind)[1]
+
+
+def _collect(item: Any, kind: type[_Item], found: list[_Item]) -> list[_Item]:
+    for child in item if isinstance(item, tuple) else map(item.__getattribute__, field_names(type(item))):
+        if isinstance(child, kind):
+            found.append(child)
+        elif isinstance(child, (tuple, Part)):
+            _collect(child, kind, found)
+    return found
+
+
+def _map_fields(owner: Op, kind: type[_Item], function: Callable[[_Item], _Item]) -> None:
+    for name in field_names(type(owner)):
+        setattr(owner, name, map_items(getattr(owner, name), kind, function))
+
+
+def map_items(item: Any, kind: type[_Item], function: Callable[[_Item], _Item]) -> Any:
+    """A copy of a field with each item of that kind replaced."""
+    if isinstance(item, kind):
+        return function(item)
+    if isinstance(item, tuple):
+        return tuple(map_items(child, kind, function) for child in item)
+    if isinstance(item, Part):
+        old = {name: getattr(item, name) for name in field_names(type(item))}
+        new = {name: map_items(child, kind, function) for name, child in old.items()}
+        return item if new == old else replace(item, **new)
+    return item

@@ -1,0 +1,211 @@
+"""Barriers, and the copies that run beside the threads. A `barrier` operand is a view of one mbarrier."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.layouts.instructions.nvidia.descriptors import BulkCopy, plan_bulk_copy
+from tilewright.layouts.shapes import LayoutError
+from tilewright.layouts.shared_access import Window
+from tilewright.semantic.ir.core import Op, Value, op
+from tilewright.semantic.ir.dtypes import BOOL, I64, U64
+from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order
+from tilewright.semantic.ir.layout_rules import Setting, UsesShared
+from tilewright.semantic.ir.ops.memory import AtomicKind, Transfer
+from tilewright.semantic.ir.types import Barriers, Buffer, Tile, Type
+from tilewright.semantic.ir.views import View
+
+
+@op("mbarriers")
+class MBarriers(Op):
+    """Each completes a phase after `count` arrivals and its expected bytes. Never inside a loop or a role."""
+
+    size: int
+    count: int
+
+    def result_types(self) -> Sequence[Type]:
+        return [Barriers(U64, (self.size,))]
+
+
+@op("arrive")
+class Arrive(Effectful):
+    """One arrival for the role copy. With `expected`, an `i64`, the phase also waits for that many more bytes."""
+
+    barrier: View
+    expected: Value | None = None
+
+    def verify(self) -> None:
+        _verify_barrier(self.barrier)
+        assert self.expected is None or self.expected.type == Tile(I64)
+
+    def order(self) -> Order:
+        return Order.RELEASE
+
+
+@op("wait")
+class Wait(Effectful):
+    """Blocks until the phase of that parity (the low bit of an `i64`) is complete. The barrier is the block's own."""
+
+    barrier: View
+    parity: Value
+
+    def verify(self) -> None:
+        _verify_barrier(self.barrier)
+        assert self.parity.type == Tile(I64) and self.barrier.peer is None
+
+    def order(self) -> Order:
+        return Order.ACQUIRE
+
+
+class BulkTransfer(Effectful, UsesShared):
+    """A TMA copy between windows of one shape and dtype, issued by one thread of the role."""
+
+    buffer: View
+    view: View
+
+    def verify(self) -> None:
+        for view in (self.buffer, self.view):
+            view.verify()
+            assert not view.is_gather and view.shape
+        assert (
+            self.view.is_global and isinstance(self.buffer.memory.type, Buffer) and self.buffer.tile == self.view.tile
+        )
+
+    def plan(self, window: Window, setting: Setting) -> BulkCopy:
+        inner = setting.contiguity(self.view).axis
+        if inner is None:
+            raise LayoutError("the window does not run along the tensor's contiguous axis")
+        return plan_bulk_copy(window, inner)
+
+    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
+        return 8 * len(self.plan(window, setting).corners)
+
+
+@op("tma_load")
+class TmaLoad(BulkTransfer):
+    """Fills the buffer, with zero outside the tensor, and counts its bytes on the barrier.
+
+    `multicast` is an `i64` mask of cluster ranks, each of which gets the data and the bytes at the same place. Without
+    it, the buffer and the barrier belong to one block, which may be a peer.
+    """
+
+    buffer: View
+    view: View
+    barrier: View
+    multicast: Value | None = None
+
+    def verify(self) -> None:
+        super().verify()
+        _verify_barrier(self.barrier)
+        assert (self.buffer.peer is None) == (self.barrier.peer is None)
+        assert self.multicast is None or (self.multicast.type == Tile(I64) and self.buffer.peer is None)
+
+    def effects(self) -> Sequence[Effect]:
+        pairs = (self.view, Access.READ), (self.buffer, Access.WRITE)
+        return [Effect(view, access, Completion.BARRIER, async_proxy=True) for view, access in pairs]
+
+
+@op("tma_store")
+class TmaStore(BulkTransfer):
+    """Writes the block's own buffer out as one group, or with `reduction`, combines it atomically with the tensor."""
+
+    view: View
+    buffer: View
+    reduction: AtomicKind | None = None
+
+    def effects(self) -> Sequence[Effect]:
+        pairs = (self.buffer, Access.READ), (self.view, Access.ATOMIC if self.reduction else Access.WRITE)
+        return [Effect(view, access, Completion.BULK_STORE, async_proxy=True) for view, access in pairs]
+
+    def commits(self) -> Completion:
+        return Completion.BULK_STORE
+
+
+@op("tma_store_wait")
+class TmaStoreWait(Effectful):
+    """Frees the buffers of all but the role copy's last `in_flight` stores. `done` also awaits their global writes."""
+
+    in_flight: int
+    done: bool = False
+
+    def awaits(self) -> tuple[Completion, int]:
+        return Completion.BULK_STORE, self.in_flight
+
+
+@op("copy_async")
+class CopyAsync(Transfer):
+    """Copies a tensor's view to the block's own buffer, with zero where masked off or out of bounds.
+
+    The mask is always a whole tile, as its layout says which thread copies what. Either side may be a gather.
+    """
+
+    buffer: View
+    view: View
+    mask: Value
+
+    def verify(self) -> None:
+        self.buffer.verify()
+        self.view.verify()
+        assert self.view.is_global and isinstance(self.buffer.memory.type, Buffer) and self.buffer.peer is None
+        assert self.buffer.tile == self.view.tile and self.mask.type == Tile(BOOL, self.view.shape)
+
+    def effects(self) -> Sequence[Effect]:
+        pairs = (self.view, Access.READ), (self.buffer, Access.WRITE)
+        return [Effect(view, access, Completion.COPY, tile=self.mask) for view, access in pairs]
+
+
+@op("copy_commit")
+class CopyCommit(Effectful):
+    """Makes one group of the copies since the last commit."""
+
+    def commits(self) -> Completion:
+        return Completion.COPY
+
+
+@op("copy_wait")
+class CopyWait(Effectful):
+    """Waits for all but the last `in_flight` committed groups."""
+
+    in_flight: int
+
+    def awaits(self) -> tuple[Completion, int]:
+        return Completion.COPY, self.in_flight
+
+
+@op("copy_arrive")
+class CopyArrive(Effectful):
+    """One arrival on the block's own barrier, when all the role copy's earlier copies have landed."""
+
+    barrier: View
+
+    def verify(self) -> None:
+        _verify_barrier(self.barrier)
+        assert self.barrier.peer is None
+
+
+@op("cluster_sync")
+class ClusterSync(Effectful):
+    """Waits for every block of the cluster. Never inside a role."""
+
+    def order(self) -> Order:
+        return Order.ACQUIRE | Order.RELEASE | Order.RENDEZVOUS
+
+
+@op("sync_threads")
+class RoleBarrier(Effectful):
+    """Waits for every thread of the role copy. The compiler inserts those that are needed."""
+
+    def order(self) -> Order:
+        return Order.RENDEZVOUS
+
+
+@op("fence_async")
+class ProxyFence(Effectful):
+    """Makes each thread's earlier writes visible to TMA and `wgmma`. The compiler inserts those that are needed."""
+
+    global_too: bool = False
+
+
+def _verify_barrier(view: View) -> None:
+    view.verify()
+    assert isinstance(view.memory.type, Barriers) and view.shape == ()

@@ -1,0 +1,99 @@
+"""Structured control flow. Only scalars and tiles pass through it; memory is used where it is in scope."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tilewright.lang.source import Span
+from tilewright.semantic.ir.core import Part, Region, Value, op, types_of
+from tilewright.semantic.ir.dtypes import BOOL, I64
+from tilewright.semantic.ir.layout_rules import Tied
+from tilewright.semantic.ir.types import Tile, Type
+
+
+@op("if")
+class If(Tied):
+    """Runs one region, and returns its results."""
+
+    condition: Value
+    then: Region
+    otherwise: Region
+
+    def result_types(self) -> Sequence[Type]:
+        return types_of(self.then.results)
+
+    def verify(self) -> None:
+        assert self.condition.type == Tile(BOOL) and types_of(self.otherwise.results) == types_of(self.then.results)
+
+    def ties(self) -> Iterable[Sequence[Value]]:
+        return zip(self.then.results, self.otherwise.results, self.results)
+
+
+@op("loop")
+class Loop(Tied):
+    """Counts as Python's `range` does, in `i64`; without `stop` it has no end, and with a step of 0 no trips.
+
+    The body takes the counter and the carried values. It returns a `bool` that says whether to leave now, and then
+    their next values. The results are the last of those, or `initial` after no trips.
+    """
+
+    start: Value
+    stop: Value | None
+    step: Value
+    initial: tuple[Value, ...]
+    body: Region
+    stages: int | None = None
+    """The user's choice of how many trips' loads may be under way at once."""
+    unroll: int = 1
+
+    def result_types(self) -> Sequence[Type]:
+        return types_of(self.initial)
+
+    def verify(self) -> None:
+        assert all(value is None or value.type == Tile(I64) for value in (self.start, self.stop, self.step))
+        assert types_of(self.body.arguments) == [Tile(I64), *types_of(self.initial)]
+        assert types_of(self.body.results) == [Tile(BOOL), *types_of(self.initial)]
+
+    @property
+    def counter(self) -> Value:
+        return self.body.arguments[0]
+
+    @property
+    def leave(self) -> Value:
+        return self.body.results[0]
+
+    def ties(self) -> Iterable[Sequence[Value]]:
+        return zip(self.initial, self.body.arguments[1:], self.body.results[1:], self.results)
+
+
+@dataclass(frozen=True)
+class Role(Part):
+    name: str
+    warps: int | None
+    """For each copy. The role without any runs on the kernel's own warps: only it uses outer tiles, or has results."""
+    registers: int | None
+    copies: int
+    body: Region
+    span: Span
+
+
+@op("specialize")
+class Specialize(Tied):
+    """Runs its roles side by side, and joins them. Never inside a role."""
+
+    roles: tuple[Role, ...]
+
+    @property
+    def own_role(self) -> Role | None:
+        return next((role for role in self.roles if role.warps is None), None)
+
+    def result_types(self) -> Sequence[Type]:
+        return types_of(self.own_role.body.results) if self.own_role else ()
+
+    def verify(self) -> None:
+        assert all(role is self.own_role or (role.warps and not role.body.results) for role in self.roles)
+        assert self.own_role is None or self.own_role.copies == 1
+
+    def ties(self) -> Iterable[Sequence[Value]]:
+        return zip(self.own_role.body.results, self.results) if self.own_role else ()

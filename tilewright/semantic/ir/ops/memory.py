@@ -1,0 +1,225 @@
+"""Buffers, and the synchronous ops that move data between memory and registers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from enum import Enum
+
+from tilewright.layouts.global_access import Contiguity, access_cost, coalesced
+from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
+from tilewright.layouts.registers import RegisterLayout
+from tilewright.layouts.shapes import powers_below
+from tilewright.layouts.shared_access import Window, plan_shared_access
+from tilewright.semantic.ir.core import Op, Value, op, types_of
+from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.effects import Access, Effect, Effectful, Order
+from tilewright.semantic.ir.formulas import Takes
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, UsesShared
+from tilewright.semantic.ir.types import Buffer, Tile, Type
+from tilewright.semantic.ir.views import View
+from tilewright.targets import Feature
+
+ORDERS = ("relaxed", "acquire", "release", "acq_rel")
+SCOPES = ("block", "cluster", "gpu", "system")
+LOAD_CACHES = ("ca", "cg", "cs", "cv")
+STORE_CACHES = ("wb", "cg", "cs", "wt")
+EVICTIONS = ("first", "last", "normal", "no_allocate")
+
+
+@op("shared")
+class Shared(Op):
+    """A buffer with no contents yet. Inside a role, each copy has its own.
+
+    `layout` is the user's, if they wrote one. `reason` says why the compiler made it; the user's own have none.
+    """
+
+    type: Buffer
+    layout: SharedLayout | None = None
+    reason: str | None = None
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.type]
+
+
+class Renaming(Op):
+    """Its result is another name for a slab of a buffer."""
+
+    source: View
+
+
+@op("reinterpret", pure=True)
+class Alias(Renaming):
+    """The memory of a slab of a buffer, as another type of no more bytes.
+
+    The source has scalar indices and then whole axes, in their order. Without `layout` the two share their bytes in
+    row-major order, as with NumPy's `view` and `reshape`. With it, they share the bytes as each lays them out.
+    """
+
+    source: View
+    type: Buffer
+    layout: SharedLayout | None = None
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.type]
+
+    def verify(self) -> None:
+        rank, whole = len(self.source.shape), self.source.memory.shape
+        self.source.verify()
+        assert self.source.axes == (None,) * (len(whole) - rank) + tuple(range(rank)) and not self.source.is_gather
+        assert self.source.shape == whole[len(whole) - rank :] and self.source.peer is None
+        assert isinstance(self.source.memory.type, Buffer) and self.type.bytes <= self.source.tile.bytes
+
+
+class Transfer(Ruled, Effectful, UsesShared):
+    """Each thread moves its own elements, in any layout. All its tiles have that one layout."""
+
+    view: View
+    mask: Value | None
+
+    @property
+    def layout(self) -> RegisterLayout | None:
+        return next((port.layout for port in self.ports), None)
+
+    def contiguity(self, setting: Setting) -> Contiguity:
+        """A vector is moved whole or not at all, so it ends where the mask may change."""
+        memory = setting.contiguity(self.view)
+        return replace(memory, vector=min(memory.vector, setting.sameness(self.mask, memory.axis or 0)))
+
+    def fixes(self, port: int) -> bool:
+        return True
+
+    def can_use_matrices(self, setting: Setting) -> bool:
+        return False
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        shape, size = self.view.shape, self.view.dtype.bytes
+        layouts = [layout for layout in known if layout]
+        if self.view.is_global:
+            memory = self.contiguity(setting)
+            layouts += [coalesced(shape, setting.warps, memory.axis, n) for n in powers_below(2 * memory.vector)[::-1]]
+            costs = [access_cost(layout, memory) for layout in layouts]
+        else:
+            window = setting.window(self.view)
+            axes = [axis for axis in reversed(self.view.axes) if axis is not None] or [len(shape) - 1]
+            layouts += [
+                coalesced(shape, setting.warps, axis, CHUNK_BYTES // size) for axis in axes[: 2 if window else 1]
+            ]
+            matrices = self.can_use_matrices(setting)
+            costs = [plan_shared_access(x, window, matrices).cost if window else x.size * size // 4 for x in layouts]
+        return sorted((Option((x,) * len(known), cost) for x, cost in zip(layouts, costs)), key=lambda x: x.cost)
+
+    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
+        layout = self.layout
+        return plan_shared_access(layout, window, self.can_use_matrices(setting)).cost if layout else 0
+
+
+@op("load")
+class Load(Transfer):
+    """Where the mask is false, or outside a tensor view's bounds, the result is `other`: a scalar, or a whole tile."""
+
+    view: View
+    other: Value
+    mask: Value | None = None
+    cache: str | None = None
+    evict: str | None = None
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.view.tile]
+
+    def verify(self) -> None:
+        self.view.verify(self.mask)
+        assert self.other.type in (self.view.tile, Tile(self.view.dtype))
+        assert self.cache in (None, *LOAD_CACHES) and self.evict in (None, *EVICTIONS)
+
+    def effects(self) -> Sequence[Effect]:
+        return [Effect(self.view, Access.READ, tile=self.result)]
+
+    def contiguity(self, setting: Setting) -> Contiguity:
+        """Whatever the mask: elements that are in bounds can be read and then dropped."""
+        return setting.contiguity(self.view)
+
+    def can_use_matrices(self, setting: Setting) -> bool:
+        return self.mask is None and self.view.peer is None
+
+
+@op("store")
+class Store(Transfer):
+    """Where the mask is false, or outside a tensor view's bounds, nothing is written."""
+
+    view: View
+    value: Value
+    mask: Value | None = None
+    cache: str | None = None
+    evict: str | None = None
+
+    def verify(self) -> None:
+        self.view.verify(self.mask)
+        assert self.value.type == self.view.tile
+        assert self.cache in (None, *STORE_CACHES) and self.evict in (None, *EVICTIONS)
+
+    def effects(self) -> Sequence[Effect]:
+        return [Effect(self.view, Access.WRITE, tile=self.value)]
+
+    def can_use_matrices(self, setting: Setting) -> bool:
+        return self.mask is None and self.view.peer is None and setting.target.has(Feature.STMATRIX)
+
+
+class AtomicKind(Enum):
+    ADD = "add", 1, Takes.NUMBER
+    MIN = "min", 1, Takes.NUMBER
+    MAX = "max", 1, Takes.NUMBER
+    AND = "and", 1, Takes.BITS
+    OR = "or", 1, Takes.BITS
+    XOR = "xor", 1, Takes.BITS
+    EXCHANGE = "exchange", 1, Takes.ANY
+    CAS = "cas", 2, Takes.ANY
+    """Takes the expected value and the new one, and compares bits."""
+    LOAD = "load", 0, Takes.ANY
+    STORE = "store", 1, Takes.ANY
+
+    def __init__(self, spelling: str, arity: int, takes: Takes) -> None:
+        self.spelling, self.arity, self.takes = spelling, arity, takes
+
+    def allows(self, dtype: DType) -> bool:
+        """In global memory, the hardware has no 8-bit update that would not also write the neighbouring bytes."""
+        return self.takes.allows(dtype) and (dtype.bytes > 1 or self in (AtomicKind.LOAD, AtomicKind.STORE))
+
+
+@op("atomic")
+class Atomic(Transfer):
+    """Returns the old values, and 0 where it is masked off or out of bounds. `STORE` returns nothing."""
+
+    kind: AtomicKind
+    view: View
+    values: tuple[Value, ...]
+    mask: Value | None = None
+    ordering: str = "relaxed"
+    scope: str = "gpu"
+
+    def result_types(self) -> Sequence[Type]:
+        return [] if self.kind is AtomicKind.STORE else [self.view.tile]
+
+    def verify(self) -> None:
+        self.view.verify(self.mask)
+        assert types_of(self.values) == [self.view.tile] * self.kind.arity and self.kind.allows(self.view.dtype)
+        assert self.ordering in ORDERS and self.scope in SCOPES
+        assert self.kind is not AtomicKind.LOAD or Order.RELEASE not in self.order()
+        assert self.kind is not AtomicKind.STORE or Order.ACQUIRE not in self.order()
+
+    def effects(self) -> Sequence[Effect]:
+        return [Effect(self.view, Access.ATOMIC, tile=(*self.values, *self.results)[0])]
+
+    def order(self) -> Order:
+        both = Order.ACQUIRE | Order.RELEASE
+        return dict(zip(ORDERS, (Order.NONE, Order.ACQUIRE, Order.RELEASE, both)))[self.ordering]
+
+    def contiguity(self, setting: Setting) -> Contiguity:
+        return replace(setting.contiguity(self.view), vector=1)
+
+
+def root_buffer(memory: Value) -> Value:
+    """The buffer that an alias is part of."""
+    while isinstance(memory.producer, Renaming):
+        memory = memory.producer.source.memory
+    return memory

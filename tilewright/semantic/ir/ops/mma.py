@@ -1,0 +1,207 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar
+
+from tilewright.layouts.instructions.nvidia import fragments
+from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand, plan_matrix_operand
+from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.shapes import linear_part, powers_below
+from tilewright.layouts.shared_access import Window
+from tilewright.semantic.ir.core import Op, Value, op, types_of
+from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
+from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied, UsesShared
+from tilewright.semantic.ir.types import Type
+from tilewright.semantic.ir.views import View
+
+ACCUMULATORS: dict[DType, tuple[DType, ...]] = {
+    F16: (F32, F16),
+    BF16: (F32,),
+    F32: (F32,),
+    F8E4M3: (F32, F16),
+    F8E5M2: (F32, F16),
+    I8: (I32,),
+    U8: (I32,),
+}
+"""What the tensor cores multiply, and what they can add it to. They read `f32` as tf32, ignoring its low 13 bits."""
+MMA_ROWS, WGMMA_ROWS, MMA_COLUMNS = 16, 64, 8
+
+
+def fits_tensor_cores(a: DType, b: DType, accumulator: DType) -> bool:
+    mixable = (a.is_fp8 and b.is_fp8) or (a.is_integer and b.is_integer and b in ACCUMULATORS)
+    return (a is b or mixable) and accumulator in ACCUMULATORS.get(a, ())
+
+
+def fits_instruction(rows: int, columns: int, depth: int, dtype: DType, warpgroup: bool) -> bool:
+    whole_rows = rows % (WGMMA_ROWS if warpgroup else MMA_ROWS) == 0
+    return whole_rows and columns % MMA_COLUMNS == 0 and depth * dtype.bytes % K_BYTES == 0
+
+
+@op("dot", pure=True)
+class Dot(Op):
+    """`acc + a @ b` over the last two axes, of any extents; leading axes are equal in all three.
+
+    Products are formed in the accumulator's dtype, or in `f32` if that is a narrower float. With `tf32`, `f32` inputs
+    may lose their low 13 bits. The compiler chooses the instructions.
+    """
+
+    a: Value
+    b: Value
+    acc: Value
+    tf32: bool = False
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.acc.type]
+
+    def verify(self) -> None:
+        (*batch, rows, columns), depth = self.acc.shape, self.a.shape[-1]
+        assert self.a.shape == (*batch, rows, depth) and self.b.shape == (*batch, depth, columns)
+
+
+class _Instruction(Ruled):
+    """Its last two ports are the accumulator and the result, whose layout settles the operands'."""
+
+    explicit: bool
+
+    @property
+    def is_instruction(self) -> bool:
+        return True
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.explicit
+
+    def fixes(self, port: int) -> bool:
+        return self.explicit
+
+    def leads(self, port: int) -> bool:
+        return port >= len(self.ports) - 2
+
+
+@op("mma", pure=True)
+class Mma(_Instruction):
+    """`acc + a @ b` on each warp's tensor cores. Unless `explicit`, the compiler chose it for a `dot`."""
+
+    a: Value
+    b: Value
+    acc: Value
+    explicit: bool = True
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.acc.type]
+
+    def verify(self) -> None:
+        _verify_product(self.a, self.b, self.acc, warpgroup=False)
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        shape, depth = self.acc.shape, self.a.shape[1]
+        accumulators = [x for x in known[2:] if x and fragments.is_accumulator(x, warpgroup=False)]
+        accumulators += _accumulators_for(known[0], known[1], self.acc, warpgroup=False)
+        accumulators += fragments.warp_accumulators(shape, setting.warps)
+        natural = fragments.natural_k_width(self.a.dtype.bytes)
+        given = [max(layout.lane[0]) for layout in known[:2] if layout]
+        widths = [natural, *(n for n in given if n in powers_below(linear_part(depth) // 2, natural))]
+        options = []
+        for acc in dict.fromkeys(accumulators):
+            for width in dict.fromkeys(widths):
+                a, b = (fragments.operand_layout(acc, index, depth, width) for index in (0, 1))
+                options.append(Option((a, b, acc, acc), acc.size * depth // 16 + (a.size + b.size) // 2))
+        return sorted(options, key=lambda option: option.cost)
+
+
+@op("wgmma")
+class Wgmma(_Instruction, Effectful, UsesShared):
+    """Starts `acc + a @ b` on each warpgroup's tensor cores, as one group. The result is pending until waited for."""
+
+    a: Value | View
+    b: View
+    acc: Value
+    explicit: bool = True
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.acc.type]
+
+    def verify(self) -> None:
+        _verify_product(self.a, self.b, self.acc, warpgroup=True)
+        for view in self.views:
+            view.verify()
+            assert not view.is_global and not view.is_gather and view.peer is None
+
+    @property
+    def views(self) -> list[View]:
+        return [operand for operand in (self.a, self.b) if isinstance(operand, View)]
+
+    def effects(self) -> Sequence[Effect]:
+        return [Effect(view, Access.READ, Completion.WGMMA, async_proxy=True) for view in self.views]
+
+    def commits(self) -> Completion:
+        return Completion.WGMMA
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        accumulators = [x for x in known[-2:] if x and fragments.is_accumulator(x, warpgroup=True)]
+        if isinstance(self.a, Value):
+            accumulators += _accumulators_for(known[0], None, self.acc, warpgroup=True)
+        accumulators.append(fragments.warpgroup_accumulator(self.acc.shape, setting.warps))
+        width = fragments.natural_k_width(self.a.dtype.bytes)
+        options = [(fragments.operand_layout(acc, 0, self.a.shape[1], width), acc, acc) for acc in accumulators]
+        return [Option(layouts[-len(known) :]) for layouts in dict.fromkeys(options)]
+
+    def tiling(self) -> fragments.Tiling:
+        assert self.result.layout is not None
+        return fragments.plan_tiling(self.result.layout, warpgroup=True, integers=self.a.dtype.is_integer)
+
+    def operand_plan(self, index: int, window: Window) -> MatrixOperand:
+        return plan_matrix_operand(window, 1 - index, self.tiling().width if index else WGMMA_ROWS)
+
+    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
+        plans = [self.operand_plan(index, window) for index, x in enumerate((self.a, self.b)) if x is view]
+        return sum(view.tile.bytes // plan.memory.width_bytes for plan in plans)
+
+
+@op("wgmma_wait")
+class WgmmaWait(Tied, Effectful):
+    """Waits until at most `in_flight` groups are unfinished, and returns `values` unchanged.
+
+    The checker leaves `values` empty. The pass that tracks pending values threads the accumulators and register
+    operands through it, so that no use of them can move above it.
+    """
+
+    ANY_NUMBER: ClassVar[int] = 255
+    """With this many or more, it waits for nothing."""
+
+    in_flight: int
+    values: tuple[Value, ...] = ()
+
+    def result_types(self) -> Sequence[Type]:
+        return types_of(self.values)
+
+    def ties(self) -> Iterable[Sequence[Value]]:
+        return zip(self.values, self.results)
+
+    def awaits(self) -> tuple[Completion, int] | None:
+        return (Completion.WGMMA, self.in_flight) if self.in_flight < self.ANY_NUMBER else None
+
+
+def _verify_product(a: Value | View, b: Value | View, acc: Value, warpgroup: bool) -> None:
+    (rows, columns), depth = acc.shape, a.shape[1]
+    assert a.shape == (rows, depth) and b.shape == (depth, columns)
+    assert fits_tensor_cores(a.dtype, b.dtype, acc.dtype) and fits_instruction(rows, columns, depth, a.dtype, warpgroup)
+
+
+def _accumulators_for(
+    a: RegisterLayout | None, b: RegisterLayout | None, acc: Value, warpgroup: bool
+) -> list[RegisterLayout]:
+    """The accumulator whose warps own the rows of `a` and the columns of `b`, if there is one."""
+    given = a or b
+    if given is None:
+        return []
+    warps = [(a.warp[i][0] if a else 0, b.warp[i][1] if b else 0) for i in range(len(given.threads) - LANE_BITS)]
+    if not (a and b):
+        axis = 1 if a else 0
+        spare = powers_below(linear_part(acc.shape[axis]), MMA_COLUMNS if a else MMA_ROWS)
+        warps = [w if any(w) or not spare else (0, spare.pop()) if a else (spare.pop(), 0) for w in warps]
+    layout = RegisterLayout.from_threads(acc.shape, [*fragments.ACCUMULATOR_LANES, *warps])
+    return [layout] if fragments.is_accumulator(layout, warpgroup) else []

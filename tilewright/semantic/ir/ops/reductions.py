@@ -1,0 +1,148 @@
+"""Ops that combine or exchange the elements along an axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.layouts.global_access import coalesced
+from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.shapes import Shape, coordinate_bits, is_power_of_two, linear_part, with_item, without
+from tilewright.semantic.ir.core import Op, Region, Value, op, types_of
+from tilewright.semantic.ir.dtypes import BOOL, I32, I64
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting
+from tilewright.semantic.ir.types import Tile, Type
+
+_SHUFFLE_COST = 2
+_WARPS_COST = 32
+
+
+@op("reduce", pure=True)
+class Reduce(Ruled):
+    """Combines tiles of one shape along an axis, in any grouping and any order.
+
+    The combiner takes one scalar of each input and then another of each, and has only pure ops without regions.
+    """
+
+    inputs: tuple[Value, ...]
+    axis: int
+    combiner: Region
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(x.dtype, without(x.shape, self.axis)) for x in self.inputs]
+
+    def verify(self) -> None:
+        _verify_combiner(self.inputs, self.axis, self.combiner)
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        count, shape = len(self.inputs), self.inputs[0].shape
+        layouts = [layout.tidied() for layout in known[:count] if layout]
+        for result in filter(None, known[count:]):
+            spare = coordinate_bits(shape, [self.axis])[::-1]
+            threads = [(*basis[: self.axis], 0, *basis[self.axis :]) for basis in result.tidied().threads]
+            layouts.append(
+                RegisterLayout.from_threads(shape, [b if any(b) or not spare else spare.pop() for b in threads])
+            )
+        options = []
+        for layout in layouts or [coalesced(shape, setting.warps)]:
+            result = layout.reduced(self.axis).canonical()
+            cost = _crossing_cost(layout, self.axis, result.size)
+            options.append(Option((layout,) * count + (result,) * (len(known) - count), cost))
+        return options
+
+    def leads(self, port: int) -> bool:
+        return port < len(self.inputs)
+
+    def fixes(self, port: int) -> bool:
+        return port < len(self.inputs)
+
+
+class _AlongAxis(Ruled):
+    """Every port has one tidy layout."""
+
+    axis: int
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        layouts = [layout.tidied() for layout in known if layout] or [coalesced(self.results[0].shape, setting.warps)]
+        return [Option((layout,) * len(known), _crossing_cost(layout, self.axis, layout.size)) for layout in layouts]
+
+    def leads(self, port: int) -> bool:
+        return True
+
+    def fixes(self, port: int) -> bool:
+        return True
+
+
+@op("scan", pure=True)
+class Scan(_AlongAxis):
+    """Inclusive, in any grouping. The combiner is as `Reduce`'s; what the scan met earlier is its first operand."""
+
+    inputs: tuple[Value, ...]
+    axis: int
+    reverse: bool
+    combiner: Region
+
+    def result_types(self) -> Sequence[Type]:
+        return types_of(self.inputs)
+
+    def verify(self) -> None:
+        _verify_combiner(self.inputs, self.axis, self.combiner)
+
+
+@op("swap", pure=True)
+class Swap(_AlongAxis):
+    """Position `i` along the axis takes the element at `i ^ step`. `step` is a bit of its linear part."""
+
+    x: Value
+    axis: int
+    step: int
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.x.type]
+
+    def verify(self) -> None:
+        assert is_power_of_two(self.step) and self.step < linear_part(self.x.shape[self.axis])
+
+
+@op("gather", pure=True)
+class Gather(Op):
+    """As NumPy's `take_along_axis`, with an `i64` index. An index outside the axis gives 0."""
+
+    x: Value
+    index: Value
+    axis: int
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(self.x.dtype, self.index.shape)]
+
+    def verify(self) -> None:
+        assert self.index.dtype is I64
+        assert with_item(self.x.shape, self.axis, 0) == with_item(self.index.shape, self.axis, 0)
+
+
+@op("histogram", pure=True)
+class Histogram(Op):
+    """How many elements of an `i64` tile equal each of 0 to `bins - 1`, as `i32`. Other values count nowhere."""
+
+    x: Value
+    bins: int
+    mask: Value | None = None
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(I32, (self.bins,))]
+
+    def verify(self) -> None:
+        assert self.x.is_tile and self.x.dtype is I64
+        assert self.mask is None or self.mask.type == Tile(BOOL, self.x.shape)
+
+
+def _verify_combiner(inputs: Sequence[Value], axis: int, combiner: Region) -> None:
+    shapes: set[Shape] = {x.shape for x in inputs}
+    scalars = [Tile(x.dtype) for x in inputs]
+    assert len(shapes) == 1 and 0 <= axis < len(shapes.pop())
+    assert types_of(combiner.arguments) == 2 * scalars and types_of(combiner.results) == scalars
+    assert all(inner.pure and all(x.is_scalar for x in (*inner.operands, *inner.results)) for inner in combiner.ops)
+
+
+def _crossing_cost(layout: RegisterLayout, axis: int, values: int) -> int:
+    crossing = [i for i, basis in enumerate(layout.threads) if basis[axis]]
+    return layout.size + values * _SHUFFLE_COST * len(crossing) + _WARPS_COST * any(i >= LANE_BITS for i in crossing)

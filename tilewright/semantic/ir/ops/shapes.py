@@ -1,0 +1,205 @@
+"""Ops that renumber a tile's elements, or move them between threads."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import prod
+
+from tilewright.layouts.global_access import coalesced
+from tilewright.layouts.registers import RegisterLayout
+from tilewright.layouts.shapes import (
+    Coordinate,
+    Shape,
+    coordinate_bits,
+    inverse_order,
+    linear_part,
+    linear_shape,
+    with_item,
+)
+from tilewright.semantic.ir.core import Value, op
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied
+from tilewright.semantic.ir.types import Tile, Type
+
+
+@op("broadcast_to", pure=True, cheap=True)
+class Broadcast(Ruled):
+    """Repeats a scalar, or a tile of the same rank along its axes of extent 1."""
+
+    x: Value
+    shape: Shape
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(self.x.dtype, self.shape)]
+
+    def verify(self) -> None:
+        assert len(self.x.shape) in (0, len(self.shape)) and self.shape
+        assert all(old in (1, new) for old, new in zip(self.x.shape, self.shape))
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        results = [known[-1]] if known[-1] else []
+        if self.x.is_tile and known[0]:
+            free = [bit for bit in coordinate_bits(self.shape) if any(x and n == 1 for x, n in zip(bit, self.x.shape))]
+            results.append(_with_threads(self.shape, known[0].threads, free))
+        results = results or [coalesced(self.shape, setting.warps)]
+        if self.x.is_scalar:
+            return [Option((layout,)) for layout in results]
+        return [Option((layout.clipped(self.x.shape).canonical(), layout)) for layout in results]
+
+    def leads(self, port: int) -> bool:
+        return port == 1
+
+
+@op("reshape", pure=True, cheap=True)
+class Reshape(Ruled):
+    """Renumbers in row-major order. One that moves an odd repeat is expanded through shared memory before inference."""
+
+    x: Value
+    shape: Shape
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(self.x.dtype, self.shape)]
+
+    def verify(self) -> None:
+        assert self.x.is_tile and prod(self.x.shape) == prod(self.shape)
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        sources = [known[0], known[1].reshaped(self.x.shape) if self.shape and known[1] else None]
+        options = []
+        for source in [layout for layout in sources if layout] or [coalesced(self.x.shape, setting.warps)]:
+            result = source.reshaped(self.shape)
+            assert result is not None
+            options.append(Option((source.canonical(), result.canonical())[: len(known)]))
+        return options
+
+    def leads(self, port: int) -> bool:
+        return True
+
+    def fixes(self, port: int) -> bool:
+        return True
+
+
+@op("permute", pure=True, cheap=True)
+class Permute(Ruled):
+    """Axis `i` of the result is axis `order[i]`. No data moves between threads."""
+
+    x: Value
+    order: tuple[int, ...]
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(self.x.dtype, tuple(self.x.shape[axis] for axis in self.order))]
+
+    def verify(self) -> None:
+        assert self.x.is_tile and sorted(self.order) == list(range(len(self.x.shape)))
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        sources = [known[0], known[1] and known[1].permuted(inverse_order(self.order)).canonical()]
+        sources = [layout for layout in sources if layout] or [coalesced(self.x.shape, setting.warps)]
+        return [Option((source, source.permuted(self.order).canonical())) for source in sources if source]
+
+    def leads(self, port: int) -> bool:
+        return True
+
+    def fixes(self, port: int) -> bool:
+        return True
+
+
+@op("slice", pure=True)
+class Slice(Ruled):
+    """The box of that shape at `starts`, of the same rank. Each thread picks from its own registers."""
+
+    x: Value
+    starts: Coordinate
+    shape: Shape
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(self.x.dtype, self.shape)]
+
+    def verify(self) -> None:
+        assert self.x.is_tile and len(self.starts) == len(self.shape) == len(self.x.shape)
+        assert all(0 <= start <= whole - n for start, n, whole in zip(self.starts, self.shape, self.x.shape))
+
+    @property
+    def common_box(self) -> Shape:
+        """The largest box that tiles both the source and the slice."""
+        return tuple(linear_part(start | n | whole) for start, n, whole in zip(self.starts, self.shape, self.x.shape))
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        return _aligned_options(self.ports, self.common_box, known, setting)
+
+    def leads(self, port: int) -> bool:
+        return port == 0
+
+
+@op("concat", pure=True)
+class Concat(Ruled):
+    """Tiles end to end along an axis. Each thread's parts go into its own registers."""
+
+    parts: tuple[Value, ...]
+    axis: int
+
+    def result_types(self) -> Sequence[Type]:
+        first = self.parts[0]
+        return [Tile(first.dtype, with_item(first.shape, self.axis, sum(x.shape[self.axis] for x in self.parts)))]
+
+    def verify(self) -> None:
+        assert len({(x.dtype, with_item(x.shape, self.axis, 0)) for x in self.parts}) == 1
+
+    @property
+    def common_box(self) -> Shape:
+        """The largest box that tiles every part."""
+        return tuple(min(extents) for extents in zip(*(linear_shape(x.shape) for x in self.parts)))
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        return _aligned_options(self.ports, self.common_box, known, setting)
+
+    def leads(self, port: int) -> bool:
+        return True
+
+
+@op("fix_layout", pure=True)
+class FixLayout(Tied):
+    """The tile itself, which the user says has this layout. `spelled` is the layout as they wrote it."""
+
+    x: Value
+    layout: RegisterLayout
+    spelled: str
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.x.type]
+
+    def verify(self) -> None:
+        assert self.layout.shape == self.x.shape != () and self.layout == self.layout.canonical()
+
+
+@op("convert_layout", pure=True)
+class ConvertLayout(Ruled):
+    """The same tile in any other layout. `reason` says why the compiler inserted it; the user's own have none."""
+
+    x: Value
+    assert_trivial: bool = False
+    reason: str | None = None
+
+    def result_types(self) -> Sequence[Type]:
+        return [self.x.type]
+
+    def options(self, known: Known, setting: Setting) -> list[Option]:
+        layouts = [layout for layout in known if layout] or [coalesced(self.x.shape, setting.warps)]
+        return [Option((layout, layout)) for layout in layouts]
+
+
+def _with_threads(shape: Shape, threads: Iterable[Coordinate], free: Sequence[Coordinate]) -> RegisterLayout:
+    """Keeps these thread bases, and hands the free bits to those that are zero."""
+    spare = list(reversed(free))
+    return RegisterLayout.from_threads(shape, [b if any(b) or not spare else spare.pop() for b in threads])
+
+
+def _aligned_options(ports: Sequence[Value], common: Shape, known: Known, setting: Setting) -> list[Option]:
+    """All ports have the same thread bases, which stay inside a box that tiles each of them."""
+    options = []
+    for layout in [layout for layout in known if layout] or [coalesced(common, setting.warps)]:
+        threads = layout.tidied().threads
+        kept = [b if all(x < n for x, n in zip(b, common)) else (0,) * len(b) for b in threads]
+        spare = [bit for bit in coordinate_bits(common) if bit not in kept]
+        kept = [spare.pop() if spare and new != old else new for new, old in zip(kept, threads)]
+        options.append(Option(tuple(RegisterLayout.from_threads(port.shape, kept) for port in ports)))
+    return options

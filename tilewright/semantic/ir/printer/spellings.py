@@ -1,0 +1,321 @@
+"""How each op without control flow is written: as one expression, or for `assert`, one statement."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import singledispatch
+
+from tilewright.layouts.shapes import show
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.printer.scope import Scope
+from tilewright.semantic.ir.printer.text import Text, group, infix
+from tilewright.semantic.ir.printer.views import view_text
+
+_REDUCTIONS = {Formula.ADD: "sum", Formula.MAXIMUM: "max", Formula.MINIMUM: "min"}
+
+
+@singledispatch
+def spelling(op: Op, scope: Scope) -> Text:
+    raise NotImplementedError(f"{type(op).__name__} has no spelling")
+
+
+def quoted(text: str | None) -> str | None:
+    return None if text is None else '"' + repr(text + '"')[1:-2].replace('"', '\\"') + '"'
+
+
+def _several(scope: Scope, values: Sequence[Value]) -> object:
+    return scope.typed(values[0]) if len(values) == 1 else group([scope.typed(value) for value in values])
+
+
+@spelling.register
+def _constant(op: ops.Constant, scope: Scope) -> Text:
+    kind = scope.type(op.type.dtype, op.type.shape)
+    if repr(op.value) in ("0", "0.0", "False"):
+        return scope.call("zeros", kind)
+    return scope.call("full", kind, scope.number(op.value))
+
+
+@spelling.register
+def _arange(op: ops.Arange, scope: Scope) -> Text:
+    return scope.call("arange", op.extent)
+
+
+@spelling.register
+def _position(op: ops.Position, scope: Scope) -> Text:
+    has_axis = op.quantity in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS)
+    return scope.call(op.quantity.value, *[op.axis] * has_axis)
+
+
+@spelling.register
+def _elementwise(op: ops.Elementwise, scope: Scope) -> Text:
+    alike = op.inputs[op.formula is Formula.WHERE :]
+    anchored = any(x.is_tile or constant_of(x) is None for x in alike)
+    operands = [scope.bare(x) if anchored else scope.typed(x) for x in op.inputs]
+    if op.formula in (Formula.DIV, Formula.DIV_BROADCAST):
+        a, b = op.inputs
+        repeated = a.is_tile and (b.is_scalar or isinstance(b.producer, ops.Broadcast))
+        if repeated == (op.formula is Formula.DIV_BROADCAST) and not (b.is_tile and repeated):
+            return infix("/", *operands)
+    return scope.formula(op.formula, operands, op.dtype)
+
+
+@spelling.register
+def _inline_ptx(op: ops.InlinePtx, scope: Scope) -> Text:
+    dtypes = [scope.builtin(dtype) for dtype in op.dtypes]
+    return scope.call(
+        "inline_ptx",
+        quoted(op.text),
+        *map(scope.typed, op.inputs),
+        dtype=dtypes[0] if len(dtypes) == 1 else group(dtypes),
+        pack=op.pack if op.pack > 1 else None,
+        model=op.model and scope.function("model", op.model),
+    )
+
+
+@spelling.register
+def _broadcast(op: ops.Broadcast, scope: Scope) -> Text:
+    return scope.call("broadcast_to", scope.typed(op.x), show(op.shape))
+
+
+@spelling.register
+def _reshape(op: ops.Reshape, scope: Scope) -> Text:
+    if len(op.shape) > len(op.x.shape) and tuple(n for n in op.shape if n > 1) == op.x.shape:
+        return scope.typed(op.x).then(show(":" if n > 1 else None for n in op.shape))
+    return scope.call("reshape", scope.typed(op.x), show(op.shape))
+
+
+@spelling.register
+def _permute(op: ops.Permute, scope: Scope) -> Text:
+    x = scope.typed(op.x)
+    return x.then(".T") if op.order == (1, 0) else scope.call("permute", x, show(op.order))
+
+
+@spelling.register
+def _slice(op: ops.Slice, scope: Scope) -> Text:
+    boxes = zip(op.starts, op.shape, op.x.shape)
+    return scope.typed(op.x).then(show(":" if n == whole else f"{start} +: {n}" for start, n, whole in boxes))
+
+
+@spelling.register
+def _concat(op: ops.Concat, scope: Scope) -> Text:
+    return scope.call("concat", group([scope.typed(part) for part in op.parts]), axis=op.axis)
+
+
+@spelling.register
+def _fix_layout(op: ops.FixLayout, scope: Scope) -> Text:
+    return Text(f"{scope.typed(op.x).then('')} @ {scope.constant('LAYOUT', op.spelled)}", precedence=0)
+
+
+@spelling.register
+def _convert_layout(op: ops.ConvertLayout, scope: Scope) -> Text:
+    return scope.call("convert_layout", scope.typed(op.x), assert_trivial=op.assert_trivial or None)
+
+
+def _one_formula(combiner: Region) -> Formula | None:
+    """The formula of a combiner that does nothing else, in a dtype that the builtin for it would keep."""
+    match combiner.ops:
+        case [ops.Elementwise(formula=formula, inputs=inputs, dtype=dtype) as only]:
+            plain = list(inputs) == combiner.arguments and combiner.results == only.results
+            return formula if plain and (formula is not Formula.ADD or dtype.bits >= 32) else None
+    return None
+
+
+@spelling.register
+def _reduce(op: ops.Reduce, scope: Scope) -> Text:
+    if (formula := _one_formula(op.combiner)) in _REDUCTIONS:
+        return scope.call(_REDUCTIONS[formula], scope.typed(op.inputs[0]), axis=op.axis)
+    return scope.call("reduce", _several(scope, op.inputs), scope.function("combine", op.combiner), axis=op.axis)
+
+
+@spelling.register
+def _scan(op: ops.Scan, scope: Scope) -> Text:
+    x, reverse = _several(scope, op.inputs), op.reverse or None
+    if _one_formula(op.combiner) is Formula.ADD:
+        return scope.call("cumsum", x, axis=op.axis, reverse=reverse)
+    return scope.call("scan", x, scope.function("combine", op.combiner), axis=op.axis, reverse=reverse)
+
+
+@spelling.register
+def _swap(op: ops.Swap, scope: Scope) -> Text:
+    return scope.call("swap", scope.typed(op.x), axis=op.axis, step=op.step)
+
+
+@spelling.register
+def _gather(op: ops.Gather, scope: Scope) -> Text:
+    return scope.call("gather", scope.typed(op.x), scope.typed(op.index), axis=op.axis)
+
+
+@spelling.register
+def _histogram(op: ops.Histogram, scope: Scope) -> Text:
+    return scope.call("histogram", scope.typed(op.x), op.bins, mask=scope.optional(op.mask))
+
+
+@spelling.register
+def _dot(op: ops.Dot, scope: Scope) -> Text:
+    return scope.call("dot", *map(scope.typed, (op.a, op.b, op.acc)), precision='"tf32"' if op.tf32 else None)
+
+
+@spelling.register
+def _mma(op: ops.Mma, scope: Scope) -> Text:
+    return scope.call("mma", *map(scope.typed, (op.a, op.b, op.acc)))
+
+
+@spelling.register
+def _wgmma(op: ops.Wgmma, scope: Scope) -> Text:
+    a = scope.typed(op.a) if isinstance(op.a, Value) else view_text(scope, op.a)
+    return scope.call("wgmma", a, view_text(scope, op.b), scope.typed(op.acc))
+
+
+@spelling.register
+def _waits(op: ops.WgmmaWait | ops.CopyWait, scope: Scope) -> Text:
+    return scope.call(op.name, op.in_flight)
+
+
+@spelling.register
+def _shared(op: ops.Shared, scope: Scope) -> Text:
+    layout = op.layout or op.result.shared_layout
+    kind = scope.type(op.type.dtype, op.type.shape)
+    return scope.call("shared", kind, layout=layout and scope.constant("SHARED", layout))
+
+
+@spelling.register
+def _alias(op: ops.Alias, scope: Scope) -> Text:
+    kind, layout = scope.type(op.type.dtype, op.type.shape), op.layout and scope.constant("SHARED", op.layout)
+    return scope.call("reinterpret", view_text(scope, op.source), kind, layout=layout)
+
+
+@spelling.register
+def _load(op: ops.Load, scope: Scope) -> Text:
+    other = None if op.other.is_scalar and repr(constant_of(op.other)) in ("0", "0.0", "False") else op.other
+    settings = {"mask": scope.optional(op.mask), "other": scope.optional(other)}
+    return scope.call("load", view_text(scope, op.view), **settings, cache=quoted(op.cache), evict=quoted(op.evict))
+
+
+@spelling.register
+def _store(op: ops.Store, scope: Scope) -> Text:
+    settings = {"mask": scope.optional(op.mask), "cache": quoted(op.cache), "evict": quoted(op.evict)}
+    return scope.call("store", view_text(scope, op.view), scope.bare(op.value), **settings)
+
+
+@spelling.register
+def _atomic(op: ops.Atomic, scope: Scope) -> Text:
+    return scope.call(
+        f"atomic_{op.kind.spelling}",
+        view_text(scope, op.view),
+        *map(scope.bare, op.values),
+        mask=scope.optional(op.mask),
+        order=None if op.ordering == "relaxed" else quoted(op.ordering),
+        scope=None if op.scope == "gpu" else quoted(op.scope),
+    )
+
+
+@spelling.register
+def _mbarriers(op: ops.MBarriers, scope: Scope) -> Text:
+    return scope.call("mbarriers", op.size, count=op.count)
+
+
+@spelling.register
+def _arrive(op: ops.Arrive, scope: Scope) -> Text:
+    barrier = view_text(scope, op.barrier)
+    return scope.call("expect", barrier, scope.bare(op.expected)) if op.expected else scope.call("arrive", barrier)
+
+
+@spelling.register
+def _wait(op: ops.Wait, scope: Scope) -> Text:
+    return scope.call("wait", view_text(scope, op.barrier), scope.bare(op.parity))
+
+
+@spelling.register
+def _tma_load(op: ops.TmaLoad, scope: Scope) -> Text:
+    views = (view_text(scope, view) for view in (op.buffer, op.view, op.barrier))
+    return scope.call("tma_load", *views, multicast=scope.optional(op.multicast))
+
+
+@spelling.register
+def _tma_store(op: ops.TmaStore, scope: Scope) -> Text:
+    reduction = op.reduction and quoted(op.reduction.spelling)
+    return scope.call("tma_store", view_text(scope, op.view), view_text(scope, op.buffer), reduce=reduction)
+
+
+@spelling.register
+def _tma_store_wait(op: ops.TmaStoreWait, scope: Scope) -> Text:
+    return scope.call("tma_store_wait", op.in_flight, done=op.done or None)
+
+
+@spelling.register
+def _copy_async(op: ops.CopyAsync, scope: Scope) -> Text:
+    return scope.call("copy_async", view_text(scope, op.buffer), view_text(scope, op.view), mask=scope.bare(op.mask))
+
+
+@spelling.register
+def _copy_arrive(op: ops.CopyArrive, scope: Scope) -> Text:
+    return scope.call("copy_arrive", view_text(scope, op.barrier))
+
+
+@spelling.register
+def _without_operands(op: ops.CopyCommit | ops.ClusterSync | ops.RoleBarrier, scope: Scope) -> Text:
+    return scope.call(op.name)
+
+
+@spelling.register
+def _proxy_fence(op: ops.ProxyFence, scope: Scope) -> Text:
+    return scope.call("fence_async", global_too=op.global_too or None)
+
+
+@spelling.register
+def _print(op: ops.Print, scope: Scope) -> Text:
+    return scope.call("print", *(quoted(item) if isinstance(item, str) else scope.typed(item) for item in op.items))
+
+
+@spelling.register
+def _assert(op: ops.Assert, scope: Scope) -> Text:
+    return Text(f"assert {scope.bare(op.condition)}, {quoted(op.message)}")
+
+
+@spelling.register
+def _assume(op: ops.Assume, scope: Scope) -> Text:
+    return scope.call("assume", scope.bare(op.condition))
+
+
+@spelling.register
+def _tmem(op: ops.Tmem, scope: Scope) -> Text:
+    layout = op.layout or op.result.tmem_layout
+    return scope.call(
+        "tmem", scope.type(op.type.dtype, op.type.shape), layout=layout and scope.constant("TMEM", layout)
+    )
+
+
+@spelling.register
+def _tmem_alias(op: ops.TmemAlias, scope: Scope) -> Text:
+    kind = scope.type(op.type.dtype, op.type.shape)
+    return scope.call("reinterpret", view_text(scope, op.source), kind, layout=scope.constant("TMEM", op.layout))
+
+
+@spelling.register
+def _tmem_load(op: ops.TmemLoad, scope: Scope) -> Text:
+    return scope.call("load", view_text(scope, op.view))
+
+
+@spelling.register
+def _tmem_store(op: ops.TmemStore, scope: Scope) -> Text:
+    return scope.call("store", view_text(scope, op.view), scope.typed(op.value))
+
+
+@spelling.register
+def _tcgen05_mma(op: ops.Tcgen05Mma, scope: Scope) -> Text:
+    views = (view_text(scope, view) for view in (op.a, op.b, op.acc))
+    scales = {name: view_text(scope, view) for name, view in zip(("a_scale", "b_scale"), op.scales)}
+    return scope.call(op.name, *views, use_acc=scope.bare(op.use_acc), **scales, pair=op.pair or None)
+
+
+@spelling.register
+def _tcgen05_copy(op: ops.Tcgen05Copy, scope: Scope) -> Text:
+    return scope.call(op.name, view_text(scope, op.target), view_text(scope, op.source))
+
+
+@spelling.register
+def _tcgen05_commit(op: ops.Tcgen05Commit, scope: Scope) -> Text:
+    return scope.call(op.name, view_text(scope, op.barrier), multicast=scope.optional(op.multicast))

@@ -1,0 +1,77 @@
+"""One instance of a kernel, as IR: its compile-time parameters are settled and its functions inlined."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+from tilewright.lang.diagnostics import Diagnostic
+from tilewright.lang.source import Span
+from tilewright.semantic.ir.core import Region, Value, clone_region
+from tilewright.semantic.ir.numerics import Number
+from tilewright.semantic.ir.ops import Dot
+from tilewright.semantic.ir.size_expressions import Expression
+from tilewright.targets import Target
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A tensor, a run-time scalar or a result. An optional tensor that is absent has none."""
+
+    name: str
+    value: Value
+    span: Span
+    extents: tuple[Expression, ...] = ()
+    is_result: bool = False
+    fill: Expression | None = None
+    """What a result holds at the start."""
+    default: Number | None = None
+    """Of a scalar."""
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A `require`, which the launcher checks. The body has an `Assume` of the same condition."""
+
+    condition: Expression
+    span: Span
+    message: str | None = None
+
+
+@dataclass(eq=False)
+class Program:
+    name: str
+    span: Span
+    target: Target
+    statics: dict[str, str]
+    """The compile-time parameters, as source text."""
+    parameters: list[Parameter]
+    dimensions: dict[str, Value]
+    """`i64` scalars. These and the parameters' values are the arguments of the body."""
+    body: Region
+    grid: tuple[Expression, Expression, Expression]
+    warps: int = 4
+    cluster: tuple[int, int, int] = (1, 1, 1)
+    resident: bool = False
+    requirements: list[Requirement] = field(default_factory=list)
+    notes: list[Diagnostic] = field(default_factory=list)
+    """Diagnostics that are not errors."""
+    blocks_per_sm: int = 0
+    """Set when the compiler has made the grid persistent."""
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster[0] * self.cluster[1] * self.cluster[2]
+
+    @cached_property
+    def has_products(self) -> bool:
+        """As the checker made it."""
+        return any(isinstance(op, Dot) for op in self.body.walk())
+
+    def clone(self) -> Program:
+        """Passes rewrite a program in place, so each build starts from a copy."""
+        mapping: dict[Value, Value] = {}
+        body = clone_region(self.body, mapping)
+        parameters = [replace(parameter, value=mapping[parameter.value]) for parameter in self.parameters]
+        dimensions = {name: mapping[value] for name, value in self.dimensions.items()}
+        return replace(self, parameters=parameters, dimensions=dimensions, body=body, notes=list(self.notes))

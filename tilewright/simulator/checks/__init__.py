@@ -1,0 +1,1 @@
+"""Finds races, hangs, and results that depend on the order of atomics."""

@@ -1,0 +1,50 @@
+"""Finds what decides whether a loop ends, so that a trip that changes none of it is known to be a spin.
+
+In `while atomic_load(flag[0]) == 0: tries += 1`, only the tensor `flag` does. `tries` changes on every trip, but it
+does not steer the loop.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.ops.memory import root_buffer
+
+
+@dataclass(frozen=True)
+class Steering:
+    carried: tuple[Value, ...]
+    """Arguments of the body, the counter among them."""
+    memories: tuple[Value, ...]
+    reads: tuple[Op, ...] = ()
+    """The ops through which it depends on those memories."""
+
+
+def steering_of(loop: ops.Loop) -> Steering:
+    sources: dict[Value, list[Value]] = defaultdict(list)
+    read: dict[Value, list[Value]] = {}
+    for op in (loop, *loop.body.walk()):
+        if isinstance(op, ops.Loop):
+            for initial, argument, following, result in op.ties():
+                sources[argument] += [following] if op is loop else [initial, following]
+                sources[result] += [argument, op.leave, op.counter]
+            sources[op.counter] += [] if op is loop else [x for x in (op.start, op.stop, op.step) if x]
+        elif isinstance(op, ops.If):
+            for first, second, result in op.ties():
+                sources[result] += [first, second, op.condition]
+        else:
+            for result in op.results:
+                sources[result] += op.operands + [value for region in op.regions for value in region.results]
+                read[result] = [root_buffer(effect.view.memory) for effect in effects_of(op)]
+    reached, stack = {loop.leave: None}, [loop.leave]
+    while stack:
+        fresh = [value for value in dict.fromkeys(sources[stack.pop()]) if value not in reached]
+        reached.update(dict.fromkeys(fresh))
+        stack += fresh
+    memories = dict.fromkeys(memory for value in reached for memory in read.get(value, ()))
+    reads = tuple(value.producer for value in reached if read.get(value) and value.producer)
+    return Steering(tuple(value for value in loop.body.arguments if value in reached), tuple(memories), reads)

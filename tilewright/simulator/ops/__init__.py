@@ -1,0 +1,1 @@
+"""A handler for each op of the IR, which computes it on NumPy."""

@@ -1,0 +1,183 @@
+"""Atomics: their values, and the order that release and acquire give."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from tilewright.semantic.ir import numerics, ops
+from tilewright.semantic.ir.dtypes import FROM_NUMPY, UNSIGNED_OF_BYTES
+from tilewright.semantic.ir.effects import Order
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops import AtomicKind
+from tilewright.semantic.ir.ops.memory import SCOPES
+from tilewright.simulator import tracing
+from tilewright.simulator.agents import Agent, Delayed, Running
+from tilewright.simulator.checks.clocks import Clock, joined
+from tilewright.simulator.checks.shadow import Mode
+from tilewright.simulator.places import Place, elements, locator
+from tilewright.simulator.steps import Step, array_of, held, prepare
+
+_FORMULAS = {
+    AtomicKind.ADD: Formula.ADD,
+    AtomicKind.MIN: Formula.MINIMUM,
+    AtomicKind.MAX: Formula.MAXIMUM,
+    AtomicKind.AND: Formula.AND,
+    AtomicKind.OR: Formula.OR,
+    AtomicKind.XOR: Formula.XOR,
+}
+_COARSE = 2.0**-100
+_MODES = {
+    AtomicKind.LOAD: Mode.ATOMIC_READ,
+    AtomicKind.STORE: Mode.ATOMIC_WRITE,
+    AtomicKind.EXCHANGE: Mode.ATOMIC_WRITE,
+}
+
+
+def combine(kind: AtomicKind, old: np.ndarray, operands: Sequence[np.ndarray], is_global: bool) -> np.ndarray:
+    """What an atomic leaves in memory."""
+    if kind is AtomicKind.CAS:
+        return np.where(_bits(old) == _bits(operands[0]), operands[1], old)
+    if kind not in _FORMULAS:
+        return operands[0]
+    if kind is AtomicKind.ADD and is_global and old.dtype == np.float32:
+        return _flushed(_flushed(old) + _flushed(operands[0]))
+    return numerics.evaluate(_FORMULAS[kind], [old, operands[0]], FROM_NUMPY[old.dtype])
+
+
+def _bits(x: np.ndarray) -> np.ndarray:
+    return x.view(UNSIGNED_OF_BYTES[x.itemsize].numpy)
+
+
+def _flushed(x: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+
+def _sums_plainly(*terms: np.ndarray) -> bool:
+    """Whether they are `f32` or `f64`, and too coarse for any sum of them to be a denormal that needs flushing."""
+    return all(x.dtype in (np.float32, np.float64) and not (np.abs(x[x != 0]) < _COARSE).any() for x in terms)
+
+
+def _update(kind: AtomicKind, place: Place, operands: Sequence[np.ndarray]) -> np.ndarray:
+    """Applies the atomics one after another, and returns what each one found."""
+    memory, flat = place.memory, place.flat()
+    order = np.argsort(flat, kind="stable")
+    targets, starts, counts = np.unique(flat[order], return_index=True, return_counts=True)
+    index = elements(memory, targets)
+    before = memory.get(index)
+    current, found = before.copy(), np.empty(len(flat), memory.dtype)
+    if kind is AtomicKind.ADD and current.dtype.kind in "iu":
+        addends = operands[0][order]
+        earlier = np.cumsum(addends, dtype=addends.dtype) - addends
+        found[order] = np.repeat(current - earlier[starts], counts) + earlier
+        current += np.add.reduceat(addends, starts, dtype=addends.dtype)
+    elif kind is AtomicKind.ADD and counts.max() > len(targets) and _sums_plainly(current, operands[0]):
+        for target, chosen in enumerate(np.split(order, starts[1:])):
+            totals = np.add.accumulate(np.append(current[target], operands[0][chosen]))
+            found[chosen], current[target] = totals[:-1], totals[-1]
+    else:
+        live = np.arange(len(targets))
+        for turn in range(counts.max()):
+            live = live[counts[live] > turn]
+            chosen = order[starts[live] + turn]
+            found[chosen] = old = current[live]
+            current[live] = combine(kind, old, [x[chosen] for x in operands], place.view.is_global)
+    if not np.array_equal(_bits(before), _bits(current)):
+        memory.set(index, current)
+        memory.storage.changes += 1
+    return found
+
+
+def _domains(agent: Agent, scope: str) -> list[Hashable]:
+    """A release and an acquire meet in a domain that both of their scopes cover."""
+    domains = {"block": agent.block, "cluster": agent.block.cluster, "gpu": None, "system": None}
+    return list({domains[name] for name in SCOPES[: SCOPES.index(scope) + 1] if name in agent.launch.scopes})
+
+
+def _acquire(agent: Agent, op: ops.Atomic, place: Place, offsets: list[int]) -> None:
+    released, domains = place.memory.storage.released, _domains(agent, op.scope)
+    clocks = [released[offset].get(domain) for offset in offsets if offset in released for domain in domains]
+    for clock in {id(clock): clock for clock in clocks if clock}.values():
+        agent.acquire(clock)
+
+
+def _release(agent: Agent, op: ops.Atomic, place: Place, offsets: list[int]) -> None:
+    """An update carries on what earlier ones released, and a store starts afresh."""
+    released = place.memory.storage.released
+    if op.kind is AtomicKind.STORE:
+        for offset in offsets:
+            released.pop(offset, None)
+    if Order.RELEASE not in op.order():
+        return
+    own, domains = agent.release(), _domains(agent, op.scope)
+    merged: dict[int, tuple[Clock, Clock]] = {}
+    for offset in offsets:
+        clocks = released.setdefault(offset, {})
+        for domain in domains:
+            old = clocks.get(domain)
+            if old is not None and Order.ACQUIRE not in op.order() and id(old) not in merged:
+                merged[id(old)] = old, joined(old, own)
+            clocks[domain] = merged[id(old)][1] if id(old) in merged else own
+
+
+def _stale_values(agent: Agent, op: ops.Atomic, place: Place, offsets: list[int]) -> dict[int, np.generic]:
+    """What the atomic finds in place of the latest values, by the index in `offsets`. An update finds the latest."""
+    storage = place.memory.storage
+    old = storage.old_values.visit(agent, offsets, place.read()[place.within], storage.changes, storage.released)
+    return old if op.kind is AtomicKind.LOAD else {}
+
+
+def _delay_of(agent: Agent, op: ops.Atomic) -> int | None:
+    """A spin is delayed only once at each atomic, or it would never be seen to wait."""
+    if not agent.idle:
+        agent.polled.clear()
+    elif op in agent.polled:
+        return None
+    agent.polled.add(op)
+    return agent.launch.schedule.delay_of(op, agent.id)
+
+
+@prepare.register
+def _atomic(op: ops.Atomic) -> Step:
+    locate, order = locator(op.view, op, op.mask, scattered=True), op.order()
+
+    def execute(agent: Agent) -> None:
+        place, site, launch = locate(agent), agent.site(op), agent.launch
+        memory, storage, flat = place.memory, place.memory.storage, place.flat()
+        checked, stale = storage.shadow is not None, {}
+        if launch.log:
+            launch.log.add(storage, op, agent.id)
+        if checked and (launch.schedule.stale or Order.ACQUIRE in order):
+            offsets = memory.offsets_bytes(flat).tolist()
+            if launch.schedule.stale:
+                stale = _stale_values(agent, op, place, offsets)
+            if Order.ACQUIRE in order:
+                _acquire(agent, op, place, [offset for index, offset in enumerate(offsets) if index not in stale])
+        place.touch(_MODES.get(op.kind, Mode.ATOMIC_UPDATE), site, agent.stamp())
+        old = np.zeros(op.view.shape, memory.dtype)
+        if op.kind is AtomicKind.LOAD:
+            old = place.read()
+            if stale:
+                old.flat[np.flatnonzero(place.within)[list(stale)]] = list(stale.values())
+        elif flat.size:
+            operands = [array_of(agent, value)[place.within] for value in op.values]
+            old[place.within] = found = _update(op.kind, place, operands)
+            if checked and (order or storage.released):
+                stored = flat[_bits(found) == _bits(operands[0])] if op.kind is AtomicKind.CAS else flat
+                _release(agent, op, place, memory.offsets_bytes(np.unique(stored)).tolist())
+        storage.old_values.changes = storage.changes
+        agent.values.update(zip(op.results, [held(old)]))
+        tracing.executed(site, place)
+
+    def execute_late(agent: Agent, delay: int) -> Running:
+        yield Delayed(delay)
+        execute(agent)
+
+    def step(agent: Agent) -> Running | None:
+        if agent.launch.may_delay and (delay := _delay_of(agent, op)) is not None:
+            return execute_late(agent, delay)
+        execute(agent)
+        return None
+
+    return step

@@ -1,0 +1,71 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from tilewright.semantic.ir import numerics, ops
+from tilewright.semantic.ir.dtypes import FROM_NUMPY
+from tilewright.semantic.ir.views import View
+from tilewright.simulator import tracing
+from tilewright.simulator.agents import Agent
+from tilewright.simulator.checks.shadow import Mode
+from tilewright.simulator.places import locator
+from tilewright.simulator.steps import Step, computing, prepare
+
+_TF32_BITS = np.uint32(0xFFFFE000)
+
+
+def multiply_add(a: np.ndarray, b: np.ndarray, acc: np.ndarray, tf32: bool) -> np.ndarray:
+    dtype = FROM_NUMPY[acc.dtype]
+    if not dtype.is_float:
+        if max(a.itemsize, b.itemsize) <= 2:
+            # Exact for any depth that a tile can have, and BLAS is far faster than NumPy's integer loop.
+            return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(acc.dtype) + acc
+        return a.astype(acc.dtype) @ b.astype(acc.dtype) + acc
+    if tf32:
+        a, b = ((x.view(np.uint32) & _TF32_BITS).view(np.float32) if x.dtype == np.float32 else x for x in (a, b))
+    # In `f32`, BLAS rounds an element according to where it lies. On a GPU, equal rows give equal products.
+    total = a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False)
+    total += acc.astype(np.float64, copy=False)
+    return total if total.dtype == acc.dtype else numerics.cast(total, dtype)
+
+
+@prepare.register
+def _dot(op: ops.Dot) -> Step:
+    return computing(op, lambda a, b, acc: multiply_add(a, b, acc, op.tf32), op.a, op.b, op.acc)
+
+
+@prepare.register
+def _mma(op: ops.Mma) -> Step:
+    return computing(op, lambda a, b, acc: multiply_add(a, b, acc, tf32=True), op.a, op.b, op.acc)
+
+
+@prepare.register
+def _wgmma(op: ops.Wgmma) -> Step:
+    result, locators = op.result, [locator(view, op) for view in op.views]
+
+    def step(agent: Agent) -> None:
+        site = agent.site(op)
+        stamp = agent.products.issue(site)
+        places = [locate(agent) for locate in locators]
+        for place in places:
+            place.touch(Mode.READ, site, stamp)
+        if result in agent.launch.used:
+            operands = [] if isinstance(op.a, View) else [agent.values[op.a]]
+            operands += [place.read() for place in places]
+            agent.values[result] = multiply_add(operands[0], operands[1], agent.values[op.acc], tf32=True)
+        tracing.issued(site, agent.products)
+
+    return step
+
+
+@prepare.register
+def _wgmma_wait(op: ops.WgmmaWait) -> Step:
+    def step(agent: Agent) -> None:
+        finished = agent.products.issued - op.in_flight
+        agent.observe(agent.products, finished)
+        tracing.awaited(agent, op, agent.products, finished)
+        agent.values.update(zip(op.results, [agent.values[value] for value in op.values]))
+
+    return step

@@ -1,0 +1,127 @@
+"""Blackwell's products and copies, and the commit that tells of their end.
+
+Each takes effect when it is issued, and lasts until a wait sees a later commit. A role copy has one queue for its
+copies, one for its commits and one for each accumulator, since only within those does the hardware keep the order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.ops.tcgen05 import Scaling
+from tilewright.simulator import tracing
+from tilewright.simulator.agents import Agent, Block, Queue
+from tilewright.simulator.barriers import Signal
+from tilewright.simulator.checks.reports import fault, label
+from tilewright.simulator.checks.shadow import Mode
+from tilewright.simulator.ops.asynchronous import barrier_of
+from tilewright.simulator.ops.mma import multiply_add
+from tilewright.simulator.places import Place, locator, peer_block
+from tilewright.simulator.steps import Step, prepare
+
+_COPIES, _COMMITS = "copies", "commits"
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+_E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
+
+
+def _queue(agent: Agent, key: Hashable) -> Queue:
+    return agent.tcgen05.setdefault(key, Queue())
+
+
+@contextmanager
+def _behind(agent: Agent, *queues: Queue) -> Iterator[None]:
+    """Accesses made inside it come after all that is in these queues, of which the role itself learns nothing."""
+    own = agent.clock
+    agent.clock = own | {queue: queue.issued for queue in queues}
+    try:
+        yield
+    finally:
+        agent.clock = own
+
+
+def _scaled(rows: np.ndarray, scales: np.ndarray, scaling: Scaling) -> np.ndarray:
+    """The numbers that rows of an operand stand for. An `f8e4m3` scale has no sign."""
+    if scaling is not Scaling.MXFP8:
+        rows = _E2M1[np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)]
+    factors = np.abs(scales.astype(np.float64)) if scaling is Scaling.NVFP4 else _E8M0[scales]
+    return rows.astype(np.float64) * np.repeat(factors, rows.shape[1] // scales.shape[1], axis=1)
+
+
+def _blocks_of(op: ops.Tcgen05Mma, agent: Agent) -> Sequence[Block]:
+    if not op.pair:
+        return [agent.block]
+    if (rank := agent.block.rank) % 2:
+        message = f"the block of rank {rank} starts a pair's product, which only the even one of the two may do"
+        raise fault("barrier", message, [label(agent.site(op), "here")], help="put it under `cluster_rank() % 2 == 0`")
+    return [agent.block, peer_block(agent, rank + 1, op)]
+
+
+def _first_byte(place: Place) -> int:
+    first = np.ravel_multi_index([origin or 0 for origin in place.origins], place.memory.shape)
+    return int(place.memory.offsets_bytes(np.asarray(first)))
+
+
+@prepare.register
+def _mma(op: ops.Tcgen05Mma) -> Step:
+    locate_acc, scaling = locator(op.acc, op), op.scaling
+    locators = [locator(view, op) for view in (op.a, op.b, *op.scales)]
+
+    def step(agent: Agent) -> None:
+        site, blocks, adds = agent.site(op), _blocks_of(op, agent), agent.values[op.use_acc]
+        sums = [locate_acc(agent, block) for block in blocks]
+        queue = _queue(
+            agent, (sums[0].memory.storage, op.acc.dtype, _first_byte(sums[0]), op.acc.shape, op.kind.spelling)
+        )
+        operands = [[locate(agent, block) for locate in locators] for block in blocks]
+        stamp = queue.issue(site)
+        with _behind(agent, _queue(agent, _COPIES), queue):
+            for place in (*(place for places in operands for place in places), *sums * adds):
+                place.touch(Mode.READ, site, stamp)
+            for place in sums:
+                place.touch(Mode.WRITE, site, stamp)
+        b = np.concatenate([places[1].read() for places in operands], axis=1)
+        for total, (left, _, *scales) in zip(sums, operands):
+            acc = total.read() if adds else np.zeros(op.acc.shape, op.acc.dtype.numpy)
+            if scaling:
+                x, y = (_scaled(rows, scale.read(), scaling) for rows, scale in zip((left.read(), b.T), scales))
+                total.write((x @ y.T + acc).astype(acc.dtype))
+            else:
+                total.write(multiply_add(left.read(), b, acc, tf32=True))
+        tracing.issued(site, queue)
+
+    return step
+
+
+@prepare.register
+def _copy(op: ops.Tcgen05Copy) -> Step:
+    locate_source, locate_target = locator(op.source, op), locator(op.target, op)
+
+    def step(agent: Agent) -> None:
+        source, target, site, queue = locate_source(agent), locate_target(agent), agent.site(op), _queue(agent, _COPIES)
+        stamp = queue.issue(site)
+        source.touch(Mode.READ, site, stamp)
+        target.touch(Mode.WRITE, site, stamp)
+        target.write(source.read())
+        tracing.issued(site, queue, target)
+
+    return step
+
+
+@prepare.register
+def _commit(op: ops.Tcgen05Commit) -> Step:
+    def step(agent: Agent) -> None:
+        site, blocks = agent.site(op), [agent.block]
+        if op.multicast:
+            blocks = [peer_block(agent, rank, op) for rank in range(64) if agent.values[op.multicast] >> rank & 1]
+        stamps = agent.signal(), _queue(agent, _COMMITS).issue(site)
+        clock = agent.release() | {queue: queue.issued for queue in agent.tcgen05.values()}
+        for barrier in (barrier_of(agent, op.barrier, op, block) for block in blocks):
+            tracing.executed(site, barrier)
+            end = max([agent.time, *(time for queue in agent.tcgen05.values() for time in queue.times[-1:])])
+            barrier.receive(Signal(site, stamps, clock, end, arrivals=1))
+
+    return step
