@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tilewright.lang.source import Source
 from tilewright.lowering.pipeline import lower
-from tilewright.semantic.analysis.specialization import Facts
+from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.checker import instantiate
 from tilewright.semantic.checker.modules import load_module
 from tilewright.semantic.checker.signature import bind
@@ -29,7 +29,7 @@ def seconds_to_check(text: str) -> float:
     started = time.process_time()
     kernel = load_module(Source.of(text), lambda path, importer: None).kernels["attention"]
     program = instantiate(kernel, bind(kernel, {"CAUSAL": True}, {}), DEFAULT_TARGET)
-    lower(program, Facts.best(program))
+    lower(program, Specialization.best(program))
     return time.process_time() - started
 
 

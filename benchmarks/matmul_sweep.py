@@ -87,7 +87,7 @@ def tilings(problem: Problem, count: int) -> tuple[Tiling, ...]:
     chosen = [*order[:count], *(tiling for tiling in kinds.values() if cycles(problem, tiling) < limit)]
     chosen += [tiling for tiling in order if not tiling.pair][:3]
     schedule = Schedule.of(problem, best)
-    if schedule.jobs > schedule.teams:
+    if schedule.jobs > schedule.partitions:
         chosen += [replace(best, band=band) for band in (max(1, schedule.band // 2), 2 * schedule.band)]
     elif best.rows * best.cols <= 128 * 64:
         chosen += [replace(best, stages=5)]

@@ -90,7 +90,7 @@ def emulate(plan, lowered, arrays):
         memory.add({_LOG: np.zeros(LOG_BYTES // 8, np.uint64)}, {_LOG}, tracked=False)
     parameters = [_parameter(slot, plan, memory) for slot in interface.slots]
     maps = {_map_address(i): _tensor_map(found, plan, memory) for i, found in enumerate(interface.tensor_maps)}
-    copies = tuple(warp for team in lowered.roles.teams.values() for warp in team.span[team.warps :: team.warps])
+    copies = tuple(warp for team in lowered.roles.partitions.values() for warp in team.span[team.warps :: team.warps])
     scatters = any(isinstance(op, ops.Store) and op.view.is_gather for op in lowered.program.body.walk())
     kernel, sizes = decode(Compilation(lowered).module()[0]), (interface.threads, interface.shared_bytes)
     Launch(kernel, plan.cuda_grid(interface), *sizes, parameters, memory, maps, copies, scatters).run()

@@ -244,7 +244,9 @@ def test_a_folded_grid_runs_each_block_once(monkeypatch):
     monkeypatch.setattr("tilewright.runtime.calls.plans.SMALL", 8)
     line = "atomic_add(y[program_id(0), program_id(1), program_id(2)], num_programs(1))"
     case = kernel("() -> (y: i64[3, 5, 3] = 0)", line, launch="grid=(3, 5, 3)")
-    assert np.prod((plan := plan_of(case, {})).cuda_grid(plan.instance.build(plan.facts).lowered.interface)) > 45
+    assert (
+        np.prod((plan := plan_of(case, {})).cuda_grid(plan.instance.build(plan.specialization).lowered.interface)) > 45
+    )
     assert (emulated(case, {})["y"] == 5).all()
 
 

@@ -87,7 +87,7 @@ def test_the_blocks_of_a_folded_grid_find_their_places(monkeypatch):
     """With the limit lowered, so that the emulator has few blocks to run."""
     monkeypatch.setattr("tilewright.runtime.calls.plans.GRID_LIMITS", (2**31 - 1, 4, 4))
     case = numbered((2, 5, 3))
-    assert plan_of(case, case.arguments()).facts.folded
+    assert plan_of(case, case.arguments()).specialization.folded
     case.check(emulated)
 
 

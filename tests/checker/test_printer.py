@@ -21,7 +21,7 @@ def test_a_printed_case_gives_its_results(case, lowered):
     def run(case, arguments):
         kernel = kernel_named(case.source, case.kernel)
         plan = kernel.plan(kernel.header.sort((), arguments | case.statics), DEFAULT_TARGET, NUM_SMS)
-        text = print_program(plan.instance.build(plan.facts).lowered.program if lowered else plan.program)
+        text = print_program(plan.instance.build(plan.specialization).lowered.program if lowered else plan.program)
         print(text)
         return simulated(kernel_named(text), arguments, {})
 

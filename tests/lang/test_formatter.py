@@ -7,7 +7,7 @@ from tilewright.lang import formatter, spacing
 from tilewright.lang.errors import CompileError, Error
 from tilewright.lang.formatter import format_source, meaning
 from tilewright.lang.source import Source
-from tilewright.lang.tokens import CLOSERS, OPENERS, Kind, scan
+from tilewright.lang.tokens import CLOSERS, OPENERS, TokenKind, scan
 
 ROOT = Path(__file__).parents[2]
 FILES = sorted(path for folder in ("examples", "tilewright", "tests") for path in (ROOT / folder).rglob("*.tile"))
@@ -128,7 +128,7 @@ def with_other_blanks(text, rng, breaks):
         gap = text[end : token.start]
         if fresh and not depth:
             gap = gap.replace("    ", unit)
-        elif breaks and token.kind not in (Kind.NEWLINE, Kind.COMMENT) and not fresh and rng.random() < 0.1:
+        elif breaks and token.kind not in (TokenKind.NEWLINE, TokenKind.COMMENT) and not fresh and rng.random() < 0.1:
             gap = (
                 rng.choice(["\n", " # é 😀\n  ", "\n\n# own\n\t"]) if depth else " " if token.text == "=" else " \\\n "
             )
@@ -138,12 +138,12 @@ def with_other_blanks(text, rng, breaks):
             gap += rng.choice(["", "", " ", "\t "])
         parts += [gap, token.text.replace("\n    ", "\n" + unit) if breaks else token.text]
         depth += (token.text in OPENERS) - (token.text in CLOSERS)
-        end, fresh = token.end, token.kind is Kind.NEWLINE
+        end, fresh = token.end, token.kind is TokenKind.NEWLINE
     return "".join(parts).replace("\n", rng.choice(["\n", "\r\n"]))
 
 
 def spelling(text):
-    tokens = (token for token in scan(text) if token.kind not in (Kind.NEWLINE, Kind.CONTINUATION))
+    tokens = (token for token in scan(text) if token.kind not in (TokenKind.NEWLINE, TokenKind.CONTINUATION))
     return ["".join(token.text.split()).replace("'", '"') for token in tokens if token.text != ";"]
 
 

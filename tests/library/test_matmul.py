@@ -157,14 +157,14 @@ def test_every_candidate_fits_the_machine(size):
     for tiling in candidates(problem):
         staging, schedule = Staging.of(tiling, 2, problem.shared_bytes), Schedule.of(problem, tiling)
         assert staging.stages >= 4 and staging.buffers >= 1
-        assert schedule.teams * tiling.team <= problem.num_sms
+        assert schedule.partitions * tiling.team <= problem.num_sms
         assert schedule.jobs - schedule.whole <= 2 * problem.num_sms
 
 
 def test_the_model_fills_the_machine_and_splits_only_deep_products():
     large, small, deep = Problem(8192, 8192, 8192), Problem(1024, 1024, 1024), Problem(128, 128, 65536)
     assert choose(large).rows * choose(large).cols == 128 * 256
-    assert Schedule.of(small, choose(small)).teams * choose(small).team > 100 and choose(small).splits == 1
+    assert Schedule.of(small, choose(small)).partitions * choose(small).team > 100 and choose(small).splits == 1
     assert choose(deep).splits > 1
 
 

@@ -80,7 +80,7 @@ def test_matmul_has_no_barrier_in_its_k_loop():
     assert synchronization(depth.body) == ["wait", "wgmma", "arrive"]
     epilogue = ["tma_store_wait", "sync_threads", "store", "fence_async", "sync_threads", "tma_store"]
     assert synchronization(tiles.body)[3:] == ["arrive", *epilogue * 4]
-    assert lowered.roles.teams[producer.body].elected
+    assert lowered.roles.partitions[producer.body].elected
     assert lowered.conversions == []
 
 

@@ -34,7 +34,7 @@ def test_the_plain_matmul_becomes_the_explicit_one():
     assert synchronization(ops_of(ops.Loop, consumer.body)[1].body) == ["wait", "wgmma", "arrive"]
     assert [wait.in_flight for wait in ops_of(ops.WgmmaWait, consumer.body)] == [1, 0]
     assert len(ops_of(ops.TmaStore, consumer.body)) == 4 and lowered.conversions == []
-    assert lowered.roles.teams[producer.body].elected and lowered.interface.blocks_per_sm == 1
+    assert lowered.roles.partitions[producer.body].elected and lowered.interface.blocks_per_sm == 1
     assert [op.type.shape[0] for op in ops_of(ops.Shared, lowered.program.body)] == [4, 4, 2]
 
 

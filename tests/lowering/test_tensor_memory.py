@@ -119,7 +119,7 @@ def test_a_plain_matmul_adds_up_in_two_sets_of_columns():
     (specialize,), (sums,) = (ops_of(kind, result.program.body) for kind in (ops.Specialize, ops.Tmem))
     producer, multiplier, consumer = specialize.roles
     assert sums.type.shape == (2, 128, 256) and result.conversions == []
-    assert result.roles.teams[producer.body].elected and result.roles.teams[multiplier.body].elected
+    assert result.roles.partitions[producer.body].elected and result.roles.partitions[multiplier.body].elected
     _, depth = ops_of(ops.Loop, multiplier.body)
     assert [op.name for op in depth.body.ops if not op.pure] == ["wait", "tcgen05_mma", "tcgen05_commit"]
     assert len(ops_of(ops.Loop, consumer.body)) == 1

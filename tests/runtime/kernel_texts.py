@@ -5,7 +5,7 @@ from copy import copy
 from cases import example
 
 import tilewright as tw
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 
 TEXT = """
 kernel scale[T: dtype = f32](x: &T[N], by: T = 2, bias: &T[N] | None = None) -> (y: T[N]):
@@ -81,7 +81,9 @@ kernel wrong[BLOCK: int = 32](x: &f32[N]) -> (y: f32[N]):
 def view(array, offset, shape, strides):
     part, memory = copy(array), array.memory
     part.base = array
-    part.memory = Memory.of(memory.dtype, shape, strides, memory.address + offset * memory.dtype.bytes, memory.device)
+    part.memory = ArrayInfo.of(
+        memory.dtype, shape, strides, memory.address + offset * memory.dtype.bytes, memory.device
+    )
     return part
 
 

@@ -42,7 +42,7 @@ def test_a_build_has_every_stage():
 def test_a_build_from_arguments_knows_their_strides():
     add, x = kernel_of("add"), np.zeros(64, np.float32)
     assert add.build(x, x) is add.build()
-    assert add.build(x[::2], x[:32]).facts["x"].unit is None
+    assert add.build(x[::2], x[:32]).specialization["x"].unit is None
     assert kernels().blocks.build(np.zeros(1, np.int32)).ir
 
 

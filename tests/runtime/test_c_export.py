@@ -20,7 +20,7 @@ from tilewright.runtime.calls.evaluation import evaluate
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
-from tilewright.runtime.frameworks.arrays import NUMPY, Memory
+from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, U8
 from tilewright.tools.cli import tile
@@ -48,7 +48,7 @@ kernel main(int: &f32[NULL], errno: &mut f32[EOF + 1], stream: f32, linux: bool,
 
 
 def dense(dtype, shape, address):
-    return Memory.row_major(dtype, shape, 0, address)
+    return ArrayInfo.row_major(dtype, shape, 0, address)
 
 
 def run(*arguments, status=0):
@@ -66,13 +66,13 @@ def both(monkeypatch, tmp_path):
 
     def call(kernel, **values):
         arrays = dict(values)
-        for name in (name for name, value in values.items() if isinstance(value, Memory)):
+        for name in (name for name, value in values.items() if isinstance(value, ArrayInfo)):
             arrays[name] = copy(template)
             arrays[name].memory = values[name]
         kernel(**arrays)
         theirs = gpu.launches[-1]
         if (build := theirs.build) not in made:
-            made[build] = Exported(builds.Build(build.instance, build.facts, COMPILE(build)), tmp_path)
+            made[build] = Exported(builds.Build(build.instance, build.specialization, COMPILE(build)), tmp_path)
         assert (exported := made[build])(**values) is None
         sizes, stream, cooperative, slots = exported.launch(fake_cuda._decode)
         for slot, found in slots.items():
@@ -89,7 +89,7 @@ def test_tensor_maps_and_what_is_refused(both):
     kernel = kernel_of("matmul_hopper")
     good = {"a": dense(BF16, (300, 200), A), "b": dense(BF16, (520, 200), B), "c": dense(BF16, (300, 520), C)}
     both(kernel, a=dense(BF16, (0, 200), 0), b=good["b"], c=dense(BF16, (0, 520), 0))
-    both(kernel, a=dense(BF16, (1, 200), A), b=Memory.of(BF16, (8, 200), (256, 1), B, 0), c=dense(BF16, (1, 8), C))
+    both(kernel, a=dense(BF16, (1, 200), A), b=ArrayInfo.of(BF16, (8, 200), (256, 1), B, 0), c=dense(BF16, (1, 8), C))
     exported = both(kernel, **good)
     launches = exported.number("launches").value
     for changes, words in [
@@ -97,15 +97,15 @@ def test_tensor_maps_and_what_is_refused(both):
         ({"a": dense(BF16, (300, 0), A), "b": dense(BF16, (520, 0), B)}, "requires `K > 0"),
         ({"a": dense(BF16, (300, 200), A + 2)}, "address of `a` aligned to 16 bytes"),
         ({"a": dense(BF16, (300, 200), 0)}, "`a` is a null pointer"),
-        ({"a": Memory.of(BF16, (300, 200), (1, 304), A, 0)}, "stride of axis 0 of `a` to be aligned"),
-        ({"a": Memory.of(BF16, (300, 200), (400, 2), A, 0)}, "stride of axis 1 of `a` to be 1"),
-        ({"a": Memory.of(BF16, (300, 200), (-200, 1), A, 0)}, "to be positive"),
-        ({"a": Memory.of(BF16, (300, 200), (1 << 62, 1), A, 0)}, "further than any memory"),
-        ({"a": Memory(BF16, (-1, 200), (200, 1), A, 0)}, "has the extent -1"),
+        ({"a": ArrayInfo.of(BF16, (300, 200), (1, 304), A, 0)}, "stride of axis 0 of `a` to be aligned"),
+        ({"a": ArrayInfo.of(BF16, (300, 200), (400, 2), A, 0)}, "stride of axis 1 of `a` to be 1"),
+        ({"a": ArrayInfo.of(BF16, (300, 200), (-200, 1), A, 0)}, "to be positive"),
+        ({"a": ArrayInfo.of(BF16, (300, 200), (1 << 62, 1), A, 0)}, "further than any memory"),
+        ({"a": ArrayInfo(BF16, (-1, 200), (200, 1), A, 0)}, "has the extent -1"),
         ({"b": dense(BF16, (4, 200), B), "c": dense(BF16, (300, 4), C)}, "multiple of 8 elements, and it is 4"),
         ({"a": dense(BF16, (1 << 31, 200), A)}, "the dimension `M` is 2147483648"),
         ({"c": dense(BF16, (300, 520), A + 1600)}, "`c` is written, and overlaps `a`"),
-        ({"c": Memory.of(BF16, (300, 520), (8, 1), C, 0)}, "`c` is written, and overlaps itself"),
+        ({"c": ArrayInfo.of(BF16, (300, 520), (8, 1), C, 0)}, "`c` is written, and overlaps itself"),
     ]:
         assert words in exported(**good | changes)
     assert exported.number("launches").value == launches and exported.number("loads").value == 1
@@ -134,7 +134,7 @@ def test_folded_and_resident_grids(both):
 
 
 def test_scalars_strides_and_the_same_view(both):
-    m, x = kernels(), Memory.of(F16, (100,), (-3,), A + 2, 0)
+    m, x = kernels(), ArrayInfo.of(F16, (100,), (-3,), A + 2, 0)
     exported = both(m.scale, x=x, by=0.3, bias=dense(F16, (100,), B), y=x)
     assert "same view as `x`" in exported(x=x, by=1, bias=dense(F16, (100,), B), y=x._replace(address=C))
 
@@ -179,7 +179,7 @@ def test_overlaps_are_exactly_those_that_python_finds(tmp_path):
         for name, dtype, rank in (("x", U8, 2), ("y", I32, 3)):
             shape = tuple(draw.randint(1, 4) for _ in range(rank))
             strides = tuple(draw.randint(-12, 12) for _ in range(rank))
-            tensors[name] = Memory.of(dtype, shape, strides, A + 4 * draw.randint(0, 12), 0)
+            tensors[name] = ArrayInfo.of(dtype, shape, strides, A + 4 * draw.randint(0, 12), 0)
         try:
             wanted = check_overlaps(tensors, {"y"}) or None
         except tw.LaunchError as fault:

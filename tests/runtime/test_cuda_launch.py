@@ -118,7 +118,10 @@ def test_alignment_and_aliasing_choose_the_build(gpu, m):
     x, y = on_gpu(X), on_gpu(X[:200])
     for source in (view(x, 0, (200,), (1,)), view(x, 1, (200,), (1,)), y):
         m.scale(source, y=y)
-    found = [(launch.build.facts["x"].aligned_bytes, launch.build.facts["y"].same_as) for launch in gpu.launches]
+    found = [
+        (launch.build.specialization["x"].aligned_bytes, launch.build.specialization["y"].same_as)
+        for launch in gpu.launches
+    ]
     assert found == [(16, None), (4, None), (16, "x")]
 
 
@@ -153,7 +156,7 @@ def test_a_large_grid_is_folded(gpu, m, grid):
     record_only(gpu)
     m.blocks(on_gpu(np.zeros(1, np.int32)), *grid)
     (launch,) = gpu.launches
-    assert launch.build.facts.folded and launch.build.facts.small == (max(grid) <= 1 << 30)
+    assert launch.build.specialization.folded and launch.build.specialization.small == (max(grid) <= 1 << 30)
     assert 0 <= prod(launch.grid) - prod(grid) < launch.grid[1] and launch.grid[2] == 1
     assert tuple(launch.of(SlotKind.GRID).values()) == grid
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilewright.runtime.calls.overlap import check_overlaps, overlap, overlaps_itself
-from tilewright.runtime.frameworks.arrays import NUMPY, Memory
+from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo
 from tilewright.semantic.ir.dtypes import F32, F64, I16, U8
 
 WHOLE = np.zeros((1024, 1024), np.float32)
@@ -17,7 +17,7 @@ def memories(draw):
     dtype, axes = draw(st.sampled_from([U8, I16, F32, F64])), st.tuples(st.integers(0, 4), st.integers(-7, 7))
     found = draw(st.lists(axes, max_size=3))
     address = (1 << 40) + dtype.bytes * draw(st.integers(0, 12))
-    return Memory.of(dtype, tuple(n for n, _ in found), tuple(stride for _, stride in found), address, 0)
+    return ArrayInfo.of(dtype, tuple(n for n, _ in found), tuple(stride for _, stride in found), address, 0)
 
 
 def covered(memory):

@@ -157,7 +157,7 @@ def verdict(plan, arguments, program):
         return "static"
     try:
         twin = program.clone()
-        track_pending(twin, Ranges(twin, plan.facts))
+        track_pending(twin, Ranges(twin, plan.specialization))
         return run_plan(plan, arguments(), program, out=lambda _: None)
     except tw.CompileError:
         return "static"

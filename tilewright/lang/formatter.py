@@ -20,7 +20,7 @@ from tilewright.lang.errors import CompileError, Error
 from tilewright.lang.parser import parse
 from tilewright.lang.source import Source
 from tilewright.lang.spacing import DEFINITIONS, INDENT, Word, set_statement
-from tilewright.lang.tokens import CLOSERS, OPENERS, Kind, Token, scan
+from tilewright.lang.tokens import CLOSERS, OPENERS, Token, TokenKind, scan
 
 _HEADERS = (*DEFINITIONS, "if", "elif", "else", "for", "while", "specialize", "role")
 _BLANKS = " \t\f"
@@ -38,7 +38,7 @@ class _Line:
 
     @property
     def is_comment(self) -> bool:
-        return self.words[0].token.kind is Kind.COMMENT
+        return self.words[0].token.kind is TokenKind.COMMENT
 
     @property
     def opens_block(self) -> bool:
@@ -73,7 +73,7 @@ def meaning(source: Source) -> list[object]:
             found.append([line.strip() for line in node.value.split("\n")])
         else:
             found.append((type(node), [_outline(item) for name, item in vars(node).items() if name != "span"]))
-    return found + [token.text.rstrip(_BLANKS) for token in scan(source.text) if token.kind is Kind.COMMENT]
+    return found + [token.text.rstrip(_BLANKS) for token in scan(source.text) if token.kind is TokenKind.COMMENT]
 
 
 def _outline(item: object) -> object:
@@ -93,13 +93,13 @@ def _read_lines(text: str) -> Iterator[_Line]:
     margin = ""  # the parser ignores that of the first line
     depth, broken, after_blank = 0, False, False
     for token in scan(text + "\n"):
-        if token.kind is Kind.CONTINUATION or (token.kind is Kind.NEWLINE and depth):
+        if token.kind is TokenKind.CONTINUATION or (token.kind is TokenKind.NEWLINE and depth):
             broken = bool(words)
-        elif token.kind is Kind.NEWLINE:
+        elif token.kind is TokenKind.NEWLINE:
             if words:
                 yield _Line(words, margin, after_blank)
             words, margin, broken, after_blank = [], _margin_at(text, token.end), False, not words
-        elif token.kind is Kind.COMMENT:
+        elif token.kind is TokenKind.COMMENT:
             comment = token.text.rstrip(_BLANKS)
             if not words:
                 words.append(Word(token._replace(text=comment)))
@@ -114,7 +114,7 @@ def _read_lines(text: str) -> Iterator[_Line]:
 
 
 def _double_quoted(token: Token) -> Token:
-    if token.kind is Kind.STRING and '"' not in token.text and "\\" not in token.text:
+    if token.kind is TokenKind.STRING and '"' not in token.text and "\\" not in token.text:
         quotes = '"""' if token.text.startswith("'''") else '"'
         return token._replace(text=quotes + token.text[len(quotes) : -len(quotes)] + quotes)
     return token
@@ -171,7 +171,7 @@ def _place_blank_lines(lines: list[_Line]) -> None:
 
 def _written(line: _Line) -> list[str]:
     first = line.words[0]
-    if len(line.words) == 1 and first.token.kind is Kind.STRING and "\\" not in first.text:
+    if len(line.words) == 1 and first.token.kind is TokenKind.STRING and "\\" not in first.text:
         head, *rest = first.text.split("\n")
         if all(text.startswith(line.margin) for text in rest if text.strip(_BLANKS)):
             margin = " " * (INDENT * line.level)

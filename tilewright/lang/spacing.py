@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from tilewright.lang.tokens import CLOSERS, OPENERS, Kind, Token
+from tilewright.lang.tokens import CLOSERS, OPENERS, Token, TokenKind
 
 WIDTH = 120
 INDENT = 4
@@ -64,7 +64,7 @@ def _pair(words: list[Word]) -> None:
 
 
 def _space(words: list[Word]) -> None:
-    has_settings = words[0].token.kind is Kind.KEYWORD and words[0].text in ("launch", "tune")
+    has_settings = words[0].token.kind is TokenKind.KEYWORD and words[0].text in ("launch", "tune")
     statics = 2 if words[0].text in DEFINITIONS else None
     annotated: set[int | None] = set()  # the brackets whose current item has had a colon
     space_after = False
@@ -80,7 +80,7 @@ def _space(words: list[Word]) -> None:
             before = False
             annotated.discard(word.opener)
         elif text == ".":  # `1.to` would read as the number `1.`
-            before, after = previous is not None and previous.kind is Kind.NUMBER, False
+            before, after = previous is not None and previous.kind is TokenKind.NUMBER, False
         elif text == "=":
             before = after = not has_settings if word.opener is None else word.opener in annotated
         elif text == ":" and word.opener not in (None, statics) and words[word.opener or 0].text == "[":
@@ -98,7 +98,7 @@ def _space(words: list[Word]) -> None:
 
 def _is_simple(words: list[Word], at: int) -> bool:
     follower = words[at + 1].text if at + 1 < len(words) else ""
-    return words[at].token.kind in (Kind.NAME, Kind.NUMBER) and follower not in OPENERS
+    return words[at].token.kind in (TokenKind.NAME, TokenKind.NUMBER) and follower not in OPENERS
 
 
 def _is_long_slice(words: list[Word], colon: int) -> bool:

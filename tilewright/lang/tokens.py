@@ -13,7 +13,7 @@ CONSTANTS = frozenset({"True", "False", "None"})
 OPENERS, CLOSERS = ("(", "["), (")", "]")
 
 
-class Kind(Enum):
+class TokenKind(Enum):
     """Each with its pattern, tried in this order. A string that is never closed runs to the end of its line or file."""
 
     NEWLINE = r"\n"
@@ -34,7 +34,7 @@ class Kind(Enum):
 
 
 class Token(NamedTuple):
-    kind: Kind
+    kind: TokenKind
     text: str
     start: int
 
@@ -44,16 +44,16 @@ class Token(NamedTuple):
 
     @property
     def ends_operand(self) -> bool:
-        return self.kind in (Kind.NAME, Kind.NUMBER, Kind.STRING) or self.text in CLOSERS
+        return self.kind in (TokenKind.NAME, TokenKind.NUMBER, TokenKind.STRING) or self.text in CLOSERS
 
 
-_TOKEN = re.compile("|".join(f"(?P<{kind.name}>{kind.value})" for kind in Kind))
+_TOKEN = re.compile("|".join(f"(?P<{kind.name}>{kind.value})" for kind in TokenKind))
 
 
 def scan(text: str) -> Iterator[Token]:
     """Everything but blanks."""
     after_dot = False
     for found in _TOKEN.finditer(text):
-        kind = Kind[str(found.lastgroup)]
-        yield Token(Kind.NAME if after_dot and kind is Kind.KEYWORD else kind, found.group(), found.start())
+        kind = TokenKind[str(found.lastgroup)]
+        yield Token(TokenKind.NAME if after_dot and kind is TokenKind.KEYWORD else kind, found.group(), found.start())
         after_dot = found.group() == "."

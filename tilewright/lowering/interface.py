@@ -12,7 +12,7 @@ from tilewright.layouts.registers import LANES
 from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.tmem_columns import works_in_pairs
-from tilewright.semantic.analysis.analyses import Knowledge, Place
+from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Access, Effect, effects_of
@@ -35,12 +35,12 @@ class Wiring:
     """Whether each `tcgen05_mma` works on two blocks."""
 
 
-def check_bulk_copies(knowledge: Knowledge) -> None:
+def check_bulk_copies(analyses: Analyses) -> None:
     """What TMA asks of a tensor's view, whatever the buffer."""
-    for op, _ in knowledge.places():
+    for op, _ in analyses.places():
         if not isinstance(op, BulkTransfer):
             continue
-        view, name, unit = op.view, knowledge.names[op.view.memory], knowledge.tensors[op.view.memory].unit
+        view, name, unit = op.view, analyses.names[op.view.memory], analyses.tensors[op.view.memory].unit
         if len(view.indices) > TENSOR_MAP_RANK:
             message = f"`{name}` has {len(view.indices)} dimensions, and TMA takes at most {TENSOR_MAP_RANK}"
             raise error(Code.TMA, message, op.span)
@@ -52,26 +52,26 @@ def check_bulk_copies(knowledge: Knowledge) -> None:
             message = f"TMA needs a window along a dimension of `{name}` with a stride of 1, and {found} that stride"
             raise error(Code.TMA, message, op.span)
         step = CHUNK_BYTES // view.dtype.bytes
-        if knowledge.ranges[view.indices[unit].origin].alignment < step:
+        if analyses.ranges[view.indices[unit].origin].alignment < step:
             message = f"TMA needs this window of `{name}` to start at a multiple of {step} elements (16 bytes)"
             advice = f"if its start along dimension {unit} is one, say `assume(start % {step} == 0)` beside it"
             raise error(Code.TMA, message, op.span, help=advice)
-        if isinstance(op, ops.TmaStore) and any(knowledge.ranges[index.origin].high < 0 for index in view.indices):
+        if isinstance(op, ops.TmaStore) and any(analyses.ranges[index.origin].high < 0 for index in view.indices):
             raise error(
                 Code.TMA, f"a TMA store cannot start at a negative index of `{name}`", op.span, help="use `store`"
             )
 
 
-def plan_interface(knowledge: Knowledge, warps: int, shared_bytes: int, debug: bool) -> tuple[Interface, Wiring]:
-    program, wiring = knowledge.program, Wiring()
+def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: bool) -> tuple[Interface, Wiring]:
+    program, wiring = analyses.program, Wiring()
     maps: dict[TensorMap, int] = {}
     sites: list[Site] = []
     quantities = set()
-    for op, place in knowledge.places():
+    for op, place in analyses.places():
         if isinstance(op, BulkTransfer):
             assert (window := place.window(op.buffer)) is not None
             plan = op.plan(window, place)
-            wiring.copies[op] = maps.setdefault(_tensor_map(op, plan, knowledge), len(maps)), plan
+            wiring.copies[op] = maps.setdefault(_tensor_map(op, plan, analyses), len(maps)), plan
         elif isinstance(op, ops.MBarriers):
             wiring.barriers.append(op)
         elif isinstance(op, ops.Position):
@@ -80,7 +80,7 @@ def plan_interface(knowledge: Knowledge, warps: int, shared_bytes: int, debug: b
             wiring.sites[op] = len(sites)
             sites.append(site)
     wiring.pairs = works_in_pairs(program)
-    if wiring.pairs or _threads_share_across_blocks(knowledge):
+    if wiring.pairs or _threads_share_across_blocks(analyses):
         wiring.cluster_scope = {
             op.barrier.memory for op in program.body.walk() if isinstance(op, ops.Arrive) and op.barrier.peer
         }
@@ -94,24 +94,24 @@ def plan_interface(knowledge: Knowledge, warps: int, shared_bytes: int, debug: b
         if value in used and value.is_scalar:
             slots.append(Slot(SlotKind.SCALAR, name))
         elif value in used:
-            strided = [d for d in range(len(value.shape)) if d != knowledge.tensors[value].unit]
+            strided = [d for d in range(len(value.shape)) if d != analyses.tensors[value].unit]
             slots += [Slot(SlotKind.POINTER, name), *(Slot(SlotKind.STRIDE, name, d) for d in strided)]
     slots += [Slot(SlotKind.DIMENSION, name) for name, value in program.dimensions.items() if value in used]
     slots += [Slot(SlotKind.NUM_SMS)] * (ops.Quantity.NUM_SMS in quantities)
-    slots += [Slot(SlotKind.GRID, index=axis) for axis in range(3) if knowledge.facts.folded]
+    slots += [Slot(SlotKind.GRID, index=axis) for axis in range(3) if analyses.specialization.folded]
     slots += [Slot(SlotKind.LOG)] * bool(sites)
     symbol = "tile_" + "".join(c if c.isascii() else f"u{ord(c):x}" for c in program.name)
     described = tuple(slots), tuple(maps), tuple(sites)
     return Interface(symbol, LANES * warps, shared_bytes, *described, program.blocks_per_sm), wiring
 
 
-def _threads_share_across_blocks(knowledge: Knowledge) -> bool:
+def _threads_share_across_blocks(analyses: Analyses) -> bool:
     """Whether threads touch a peer's buffer, or a tensor that is also written elsewhere in the kernel."""
-    effects = [effect for op in knowledge.program.body.walk() for effect in effects_of(op)]
+    effects = [effect for op in analyses.program.body.walk() for effect in effects_of(op)]
     uses: dict[str, list[Effect]] = {}
     for effect in effects:
         if effect.view.is_global:
-            uses.setdefault(knowledge.storage(effect.view.memory), []).append(effect)
+            uses.setdefault(analyses.storage(effect.view.memory), []).append(effect)
     mixed = (
         len(each) > 1 and any(x.access is not Access.READ for x in each) and not all(x.async_proxy for x in each)
         for each in uses.values()
@@ -119,16 +119,16 @@ def _threads_share_across_blocks(knowledge: Knowledge) -> bool:
     return any(mixed) or any(effect.view.peer and not effect.async_proxy for effect in effects)
 
 
-def _tensor_map(op: BulkTransfer, plan: BulkCopy, knowledge: Knowledge) -> TensorMap:
+def _tensor_map(op: BulkTransfer, plan: BulkCopy, analyses: Analyses) -> TensorMap:
     axes = op.view.axes
     windows = [axes.index(axis) for axis in plan.order]
     others = [d for d in reversed(range(len(axes))) if d not in windows]
     box = (*(plan.box[axis] for axis in plan.order), *[1] * len(others))
     swizzle_bytes = plan.memory.width_bytes if plan.memory.width_bytes > CHUNK_BYTES else 0
-    return TensorMap(knowledge.names[op.view.memory], op.view.dtype.name, (*windows, *others), box, swizzle_bytes)
+    return TensorMap(analyses.names[op.view.memory], op.view.dtype.name, (*windows, *others), box, swizzle_bytes)
 
 
-def _site(op: Op, place: Place, debug: bool) -> Site | None:
+def _site(op: Op, place: OpContext, debug: bool) -> Site | None:
     items: tuple[str | Printed, ...]
     match op:
         case ops.Print():

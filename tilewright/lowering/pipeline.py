@@ -12,29 +12,29 @@ from tilewright.lang.errors import CompileError, error
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.layouts.registers import LANES
 from tilewright.lowering.abi import Interface
-from tilewright.lowering.canonical.cleanup import drop_slack_bounds, merge_scalars, remove_dead, used_values
+from tilewright.lowering.canonical.cleanup import drop_slack_bounds, eliminate_common_scalars, remove_dead, used_values
 from tilewright.lowering.canonical.fusion import Fusion, plan_fusion
-from tilewright.lowering.canonical.loops import delay_scalars, peel_masked_trips, unroll_loops
+from tilewright.lowering.canonical.loops import delay_scalars, peel_masked_iterations, unroll_loops
 from tilewright.lowering.canonical.maxima import scale_maxima_once
-from tilewright.lowering.canonical.shared_fallback import expand_detours
+from tilewright.lowering.canonical.shared_fallback import expand_shared_fallbacks
 from tilewright.lowering.interface import Wiring, check_bulk_copies, plan_interface
 from tilewright.lowering.memory.allocation import MemoryPlan, plan_memory
 from tilewright.lowering.memory.conversions import ListedConversion, check_trivial_conversions, list_conversions
 from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.remarks import Remark
 from tilewright.lowering.schedule.accumulators import accumulate_loops
-from tilewright.lowering.schedule.mma_selection import Staging, select_products
-from tilewright.lowering.schedule.overlap import hidden_work, overlap_products
+from tilewright.lowering.schedule.mma_selection import Staging, select_mmas
+from tilewright.lowering.schedule.overlap import hidden_work, overlap_mmas
 from tilewright.lowering.schedule.prefetch import prefetch_loops
 from tilewright.lowering.schedule.roles import RolePlan, plan_roles
 from tilewright.lowering.schedule.warp_specialization import pipeline_loops
 from tilewright.lowering.sync.barriers import insert_barriers
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.lowering.sync.pending import track_pending
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.protocol import check_protocol
 from tilewright.semantic.analysis.ranges import Ranges
-from tilewright.semantic.analysis.specialization import Facts
+from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.inference import infer_layouts
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Order
@@ -55,7 +55,7 @@ class Options:
 class Lowered:
     """A program in which every instruction, layout, address and barrier is explicit."""
 
-    knowledge: Knowledge
+    analyses: Analyses
     options: Options
     roles: RolePlan
     exchanges: Exchanges
@@ -76,7 +76,7 @@ class Lowered:
 
     @property
     def program(self) -> Program:
-        return self.knowledge.program
+        return self.analyses.program
 
 
 @dataclass(frozen=True)
@@ -95,17 +95,19 @@ _BUDGETS = (_Budget(96 << 10, SCRATCH_BYTES), _Budget(24 << 10, 8 << 10), _Budge
 _PIPELINED_BUDGETS = tuple(_Budget(96 << 10, 16 << 10, kilobytes << 10) for kilobytes in (0, 16, 48, 96))
 
 
-def lower(program: Program, facts: Facts, options: Options | None = None) -> Lowered:
+def lower(program: Program, specialization: Specialization, options: Options | None = None) -> Lowered:
     """Leaves the program as it is. Raises `CompileError`."""
     check_protocol(program)
     options, remarks = options or Options(), list[Remark]()
     with_roles = accumulate_loops if program.target.has(Feature.TCGEN05) else pipeline_loops
-    for rewrite in (with_roles, prefetch_loops) if program.has_products else ():
-        if lowered := _pipelined(rewrite, program, facts, options, remarks):
+    for rewrite in (with_roles, prefetch_loops) if program.has_dots else ():
+        if lowered := _pipelined(rewrite, program, specialization, options, remarks):
             return lowered
     for budget in _BUDGETS:
         try:
-            return _finish(_prepare(program, facts).program, facts, options, budget, Staging(), list(remarks))
+            return _finish(
+                _prepare(program, specialization).program, specialization, options, budget, Staging(), list(remarks)
+            )
         except CompileError as failure:
             if failure.diagnostics[0].code is not Code.SHARED_MEMORY or budget is _BUDGETS[-1]:
                 raise
@@ -113,20 +115,22 @@ def lower(program: Program, facts: Facts, options: Options | None = None) -> Low
 
 
 def _pipelined(
-    rewrite: Callable[[Knowledge, int, list[Remark]], Staging | None],
+    rewrite: Callable[[Analyses, int, list[Remark]], Staging | None],
     program: Program,
-    facts: Facts,
+    specialization: Specialization,
     options: Options,
     remarks: list[Remark],
 ) -> Lowered | None:
     """Where the rewrite does not apply or its result does not fit, adds the reason to `remarks`."""
     for budget in _PIPELINED_BUDGETS:
-        knowledge, found = _prepare(program, facts), list[Remark]()
-        if (staging := rewrite(knowledge, budget.reserve, found)) is None:
+        analyses, found = _prepare(program, specialization), list[Remark]()
+        if (staging := rewrite(analyses, budget.reserve, found)) is None:
             break
         try:
-            new_facts = replace(facts, folded=facts.folded and not knowledge.program.blocks_per_sm)
-            return _finish(knowledge.program, new_facts, options, budget, staging, remarks + found)
+            new_specialization = replace(
+                specialization, folded=specialization.folded and not analyses.program.blocks_per_sm
+            )
+            return _finish(analyses.program, new_specialization, options, budget, staging, remarks + found)
         except CompileError as failure:  # If the fault is the user's, it comes up again without the rewrite.
             fault = failure.diagnostics[0]
             found = [Remark(fault.primary.span, f"a pipelined form was given up: {fault.message}")]
@@ -136,35 +140,40 @@ def _pipelined(
     return None
 
 
-def _prepare(original: Program, facts: Facts) -> Knowledge:
+def _prepare(original: Program, specialization: Specialization) -> Analyses:
     program = original.clone()
     remove_dead(program.body, keep_ops=True)
-    merge_scalars(program.body)
-    knowledge = Knowledge(program, facts)
-    drop_slack_bounds(program.body, knowledge.ranges)
-    check_bulk_copies(knowledge)
+    eliminate_common_scalars(program.body)
+    analyses = Analyses(program, specialization)
+    drop_slack_bounds(program.body, analyses.ranges)
+    check_bulk_copies(analyses)
     verify(program)
-    return knowledge
+    return analyses
 
 
 def _finish(
-    program: Program, facts: Facts, options: Options, budget: _Budget, staging: Staging, remarks: list[Remark]
+    program: Program,
+    specialization: Specialization,
+    options: Options,
+    budget: _Budget,
+    staging: Staging,
+    remarks: list[Remark],
 ) -> Lowered:
     body, scratch_bytes = program.body, budget.scratch
-    select_products(Knowledge(program, facts), staging, budget.staging, remarks)
-    expand_detours(Knowledge(program, facts))
-    peel_masked_trips(body, Ranges(program, facts), remarks)
+    select_mmas(Analyses(program, specialization), staging, budget.staging, remarks)
+    expand_shared_fallbacks(Analyses(program, specialization))
+    peel_masked_iterations(body, Ranges(program, specialization), remarks)
     if program.blocks_per_sm:
-        overlap_products(body, Ranges(program, facts), LANES * program.warps, remarks)
+        overlap_mmas(body, Ranges(program, specialization), LANES * program.warps, remarks)
     scale_maxima_once(body, remarks)
-    unroll_loops(body, Ranges(program, facts), remarks)
-    merge_scalars(body)
+    unroll_loops(body, Ranges(program, specialization), remarks)
+    eliminate_common_scalars(body)
     delay_scalars(body)
     verify(program)
-    track_pending(program, Ranges(program, facts))
+    track_pending(program, Ranges(program, specialization))
     verify(program)
 
-    infer_layouts(Knowledge(program, facts))
+    infer_layouts(Analyses(program, specialization))
     verify(program)
     check_trivial_conversions(body, Exchanges(program.target, scratch_bytes, frozenset()))
     remove_dead(body)
@@ -172,14 +181,14 @@ def _finish(
     exchanges = Exchanges(program.target, scratch_bytes, frozenset(used_values(body)))
     conversions = list_conversions(body, exchanges, options.strict)
 
-    knowledge, roles = Knowledge(program, facts), plan_roles(program)
+    analyses, roles = Analyses(program, specialization), plan_roles(program)
     memory = plan_memory(program, roles, exchanges, frugal=budget in _BUDGETS[1:])
-    insert_barriers(knowledge, roles, memory)
+    insert_barriers(analyses, roles, memory)
     verify(program)
-    interface, wiring = plan_interface(knowledge, roles.warps, memory.total_bytes, options.debug)
+    interface, wiring = plan_interface(analyses, roles.warps, memory.total_bytes, options.debug)
     fusion = plan_fusion(body, remarks)
     remarks = list(dict.fromkeys(remarks))
-    return Lowered(knowledge, options, roles, exchanges, memory, fusion, conversions, remarks, interface, wiring)
+    return Lowered(analyses, options, roles, exchanges, memory, fusion, conversions, remarks, interface, wiring)
 
 
 def _check_tile_sizes(program: Program) -> None:

@@ -12,7 +12,7 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.interrupts import import_whole
 from tilewright.lowering.abi import Interface
-from tilewright.runtime.builds.build import Build, Instance, warn
+from tilewright.runtime.builds.build import Build, KernelInstance, warn
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.launchers import Launcher
 from tilewright.runtime.calls.plans import Plan, make_plan, planning_names
@@ -47,7 +47,7 @@ class Kernel(Launcher):
         super().__init__(Header(definition))
         self.span, self.__doc__, self.settings = definition.span, definition.doc, settings
         self._definition, self._sources, self._texts = definition, sources, texts
-        self._instances: Recent[Hashable, Instance] = Recent(256)
+        self._instances: Recent[Hashable, KernelInstance] = Recent(256)
         self.candidates, self._winners = definition.candidates, Winners(self.name, texts or sources)
 
     @cached_property
@@ -83,8 +83,10 @@ class Kernel(Launcher):
         target = self.settings.host_target(call.device)
         is_whole = bool(call.tensors) and call.values.keys() >= set(self.header.required)
         if self.settings.target == CPU:
-            facts = self.plan(call, target, self._host.cores()).facts if is_whole else None
-            return self._host.build(self.instance(self.header.bind(call, sample=not is_whole), target), facts).checked()
+            specialization = self.plan(call, target, self._host.cores()).specialization if is_whole else None
+            return self._host.build(
+                self.instance(self.header.bind(call, sample=not is_whole), target), specialization
+            ).checked()
         if is_whole:
             num_sms = _NOMINAL_SMS if call.device is None else driver.device(call.device).num_sms
             return self._tuned(call, lambda call: self.plan(call, target, num_sms).build(_lowered_interface))
@@ -147,13 +149,13 @@ class Kernel(Launcher):
         warn(f"`{self.name}` was tuned to {spelled(winner)}, and this call takes the defaults instead: {reason}")
         return made
 
-    def instance(self, binding: Binding, target: Target, show_notes: bool = True) -> Instance:
+    def instance(self, binding: Binding, target: Target, show_notes: bool = True) -> KernelInstance:
         if found := self._instances.get((binding.key, target.name)):
             return found
         program = instantiate(self._definition, binding, target)
         for note in program.notes if show_notes else ():
             print(note, file=sys.stderr)
-        instance = Instance(program, self.settings.options, (self._sources, self.name, binding.key))
+        instance = KernelInstance(program, self.settings.options, (self._sources, self.name, binding.key))
         return self._instances.add((binding.key, target.name), instance)
 
     def run_on_host(self, call: Call, checks: bool, trace: list[dict] | None = None, as_written: bool = False) -> Any:

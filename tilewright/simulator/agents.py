@@ -41,7 +41,7 @@ class Site(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Blocked:
+class Waiting:
     """A role copy that cannot go on until `ready` says so."""
 
     site: Site
@@ -69,13 +69,13 @@ class Delayed:
     """The delays of the lowest rank end first."""
 
 
-Pause = Blocked | Spinning | Delayed | None
+Pause = Waiting | Spinning | Delayed | None
 Running = Iterator[Pause]
 """A role copy, or a part of one. Yielding None only gives the others a turn."""
 
 
 @dataclass(eq=False)
-class Launch:
+class LaunchState:
     program: Program
     grid: Triple
     checks: bool
@@ -133,7 +133,7 @@ class Cluster:
 
 @dataclass(eq=False)
 class Block:
-    launch: Launch
+    launch: LaunchState
     cluster: Cluster
     position: Triple
     rank: int

@@ -20,7 +20,7 @@ from tilewright.semantic.ir.ops.memory import root_buffer
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import Tensor
 from tilewright.simulator import tracing
-from tilewright.simulator.agents import Block, Cluster, Launch, Running
+from tilewright.simulator.agents import Block, Cluster, LaunchState, Running
 from tilewright.simulator.checks.clocks import covers
 from tilewright.simulator.checks.reports import block_name, fault, label, untried_order, with_schedule
 from tilewright.simulator.checks.schedules import AtomicLog, Schedule, Triple
@@ -157,12 +157,12 @@ class _Runs:
         trace: list[dict] | None = None,
         log: AtomicLog | None = None,
         delays_end: int = 0,
-    ) -> Launch:
+    ) -> LaunchState:
         program, aliases = self.program, _aliases(self.program)
         scopes = frozenset(op.scope for op in program.body.walk() if isinstance(op, ops.Atomic))
-        return Launch(program, self.grid, self.checks, out, trace, scopes, aliases, schedule, log, delays_end)
+        return LaunchState(program, self.grid, self.checks, out, trace, scopes, aliases, schedule, log, delays_end)
 
-    def run(self, launch: Launch, arguments: Arguments) -> None:
+    def run(self, launch: LaunchState, arguments: Arguments) -> None:
         values = _bind(launch, arguments, self.unwritten)
         values.update({value: int(self.dimensions[name]) for name, value in self.program.dimensions.items()})
         _run_blocks(launch, self.steps, values)
@@ -177,7 +177,7 @@ def _aliases(program: Program) -> dict[Value, list[ops.Alias | ops.TmemAlias]]:
     return aliases
 
 
-def _run_blocks(launch: Launch, steps: Sequence[Step], values: dict[Value, Any]) -> None:
+def _run_blocks(launch: LaunchState, steps: Sequence[Step], values: dict[Value, Any]) -> None:
     unfinished: dict[Cluster, int] = {}
 
     def run_block(block: Block) -> Running:
@@ -217,7 +217,7 @@ def _first_cause(deferred: SimulationError | None, error: SimulationError) -> Si
     return SimulationError("race", f"{error}\n\nThe likely cause:\n{deferred}", lines)
 
 
-def _bind(launch: Launch, arguments: Arguments, unwritten: Collection[str]) -> dict[Value, Any]:
+def _bind(launch: LaunchState, arguments: Arguments, unwritten: Collection[str]) -> dict[Value, Any]:
     values: dict[Value, Any] = {}
     views: dict[object, list[tuple[str, Value, np.ndarray]]] = {}
     for parameter in launch.program.parameters:
@@ -243,7 +243,7 @@ def _positions(extents: Sequence[int], backwards: bool = False) -> Iterator[Trip
     return ((x, y, z) for z, y, x in product(zs, ys, xs))
 
 
-def _clusters(launch: Launch) -> Iterator[Cluster]:
+def _clusters(launch: LaunchState) -> Iterator[Cluster]:
     width, height, depth = shape = launch.program.cluster
     assert not any(extent % size for extent, size in zip(launch.grid, shape)), "the launcher checks the grid"
     order = _positions([extent // size for extent, size in zip(launch.grid, shape)], launch.schedule.backwards)

@@ -25,7 +25,7 @@ _ELEMENTS_PER_WORK = 2048
 
 
 @dataclass(slots=True)
-class Place:
+class ResolvedView:
     """The elements of a view that are in bounds and not masked off."""
 
     memory: Memory
@@ -106,7 +106,7 @@ class Place:
         return _window(self.memory, self.view, self.origins)
 
 
-Locator = Callable[..., Place]
+Locator = Callable[..., ResolvedView]
 """Takes an agent and, for a multicast, the block whose buffer is meant."""
 
 
@@ -135,7 +135,7 @@ def locator(view: View, op: Op, mask: Value | None = None, *, scattered: bool = 
     axes, is_global = (*windows, *loose), view.is_global
     sizes = [1 if axis is None else view.shape[axis] for axis in view.axes]
 
-    def locate(agent: Agent, block: Block | None = None) -> Place:
+    def locate(agent: Agent, block: Block | None = None) -> ResolvedView:
         values = agent.values
         memory = values[view.memory] if is_global else values[view.memory].in_block(block or block_of(agent, view, op))
         origins = [values[index.origin] for index in view.indices]
@@ -154,7 +154,7 @@ def locator(view: View, op: Op, mask: Value | None = None, *, scattered: bool = 
             if axis is not None:
                 within.append(slice(start - origin, stop - origin))
         key = memory.key and (memory.key, *[(item.start, item.stop) for item in index])
-        return Place(memory, view, origins, (*index, ...), None if whole else (*within, ...), axes, key)
+        return ResolvedView(memory, view, origins, (*index, ...), None if whole else (*within, ...), axes, key)
 
     return locate
 
@@ -169,7 +169,7 @@ def _bounds(agent: Agent, view: View, shape: Shape) -> list[tuple[int, int]]:
 
 def _scattered(
     agent: Agent, op: Op, memory: Memory, view: View, origins: list[Any], bounds: list[tuple[int, int]], enabled: Any
-) -> Place:
+) -> ResolvedView:
     positions = np.indices(view.shape, sparse=True)
     coordinates = [np.int64(x) if axis is None else x + positions[axis] for x, axis in zip(origins, view.axes)]
     wanted = inside = np.broadcast_to(enabled, view.shape)
@@ -180,7 +180,7 @@ def _scattered(
     if not view.is_global and (stray := wanted & ~inside).any():
         raise _outside(agent.site(op), memory, view, named, f" at {show([int(x[stray][0]) for x in spread])}")
     index = tuple(coordinate[inside] for coordinate in spread) if spread else (np.bool_(inside.any()),)
-    return Place(memory, view, named, index, inside)
+    return ResolvedView(memory, view, named, index, inside)
 
 
 def _outside(site: Site, memory: Memory, view: View, origins: Sequence[int | None], where: str) -> SimulationError:

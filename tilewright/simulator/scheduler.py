@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 
 from tilewright.lang.errors import SimulationError
-from tilewright.simulator.agents import Blocked, Delayed, Launch, Pause, Running, Spinning
+from tilewright.simulator.agents import Delayed, LaunchState, Pause, Running, Spinning, Waiting
 from tilewright.simulator.barriers import Barrier, signal_labels
 from tilewright.simulator.checks.reports import fault, label
 from tilewright.simulator.ops.asynchronous import barriers_of
@@ -20,20 +20,20 @@ _MOST_SHOWN = 12
 _MOST_BARRIERS = 32
 
 
-def run_clusters(launch: Launch, clusters: Iterator[list[Running]]) -> None:
+def run_clusters(launch: LaunchState, clusters: Iterator[list[Running]]) -> None:
     """Unless all are resident, a cluster starts when those before it have ended, or wait for one that is delayed."""
     for cluster in clusters:
         tasks = [*cluster, *chain.from_iterable(clusters)] if launch.program.resident else cluster
         _run_together(launch, tasks, clusters)
 
 
-def _run_together(launch: Launch, tasks: list[Running], unstarted: Iterator[list[Running]]) -> None:
+def _run_together(launch: LaunchState, tasks: list[Running], unstarted: Iterator[list[Running]]) -> None:
     pauses: dict[Running, Pause] = dict.fromkeys(tasks)
     idle_trips: Counter[Running] = Counter()
     while pauses:
         moved, spinners = False, []
         for task, last in list(pauses.items()):
-            if (isinstance(last, Delayed) and launch.may_delay) or (isinstance(last, Blocked) and not last.ready()):
+            if (isinstance(last, Delayed) and launch.may_delay) or (isinstance(last, Waiting) and not last.ready()):
                 continue
             if launch.slow_polls and launch.schedule.delays and not launch.may_delay:
                 _, launch.outlasting = next(iter(launch.slow_polls))
@@ -55,11 +55,11 @@ def _run_together(launch: Launch, tasks: list[Running], unstarted: Iterator[list
         if moved:
             idle_trips.clear()
         elif all(idle_trips[task] > _PATIENCE for task in spinners):
-            stuck = [pause for pause in pauses.values() if isinstance(pause, (Blocked, Spinning)) and pause.reason]
+            stuck = [pause for pause in pauses.values() if isinstance(pause, (Waiting, Spinning)) and pause.reason]
             raise _deadlock(launch, stuck)
 
 
-def _unblock(launch: Launch, pauses: dict[Running, Pause], unstarted: Iterator[list[Running]]) -> bool:
+def _unblock(launch: LaunchState, pauses: dict[Running, Pause], unstarted: Iterator[list[Running]]) -> bool:
     """Starts new clusters if anybody is delayed, or lets polls give up, or ends half of the delays that are due first.
 
     Everybody who spins takes turns between two calls, so doubling and halving keep the cost from being quadratic.
@@ -78,8 +78,8 @@ def _unblock(launch: Launch, pauses: dict[Running, Pause], unstarted: Iterator[l
     return polling or bool(delays)
 
 
-def _deadlock(launch: Launch, pauses: Sequence[Blocked | Spinning]) -> SimulationError:
-    awaited = [pause.subject for pause in pauses if isinstance(pause, Blocked) and isinstance(pause.subject, Barrier)]
+def _deadlock(launch: LaunchState, pauses: Sequence[Waiting | Spinning]) -> SimulationError:
+    awaited = [pause.subject for pause in pauses if isinstance(pause, Waiting) and isinstance(pause.subject, Barrier)]
     blocks = dict.fromkeys(pause.site.agent.block for pause in pauses)
     barriers = list(dict.fromkeys([*awaited, *(barrier for block in blocks for barrier in barriers_of(block))]))
     labels = [label(pause.site, pause.reason or "") for pause in pauses[:_MOST_SHOWN]]

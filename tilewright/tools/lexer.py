@@ -8,19 +8,19 @@ from typing import Any
 from pygments import token as styles
 from pygments.lexer import Lexer
 
-from tilewright.lang.tokens import CONSTANTS, Kind, Token, scan
+from tilewright.lang.tokens import CONSTANTS, Token, TokenKind, scan
 from tilewright.semantic.checker.builtins import BUILTINS, GLOBALS, METHODS
 
 _STYLES = {
-    Kind.NEWLINE: styles.Whitespace,
-    Kind.CONTINUATION: styles.Text,
-    Kind.COMMENT: styles.Comment.Single,
-    Kind.STRING: styles.String,
-    Kind.NUMBER: styles.Number,
-    Kind.KEYWORD: styles.Keyword,
-    Kind.NAME: styles.Name,
-    Kind.SYMBOL: styles.Operator,
-    Kind.UNKNOWN: styles.Error,
+    TokenKind.NEWLINE: styles.Whitespace,
+    TokenKind.CONTINUATION: styles.Text,
+    TokenKind.COMMENT: styles.Comment.Single,
+    TokenKind.STRING: styles.String,
+    TokenKind.NUMBER: styles.Number,
+    TokenKind.KEYWORD: styles.Keyword,
+    TokenKind.NAME: styles.Name,
+    TokenKind.SYMBOL: styles.Operator,
+    TokenKind.UNKNOWN: styles.Error,
 }
 _DECLARED = {
     "kernel": styles.Name.Function,
@@ -50,9 +50,9 @@ class TileLexer(Lexer):
 
 def _style(token: Token, previous: str, following: str) -> Any:
     text = token.text
-    if token.kind is Kind.SYMBOL and text in "()[],.:;":
+    if token.kind is TokenKind.SYMBOL and text in "()[],.:;":
         return styles.Punctuation
-    if token.kind is not Kind.NAME or (following.startswith("=") and following != "=="):
+    if token.kind is not TokenKind.NAME or (following.startswith("=") and following != "=="):
         return _STYLES[token.kind]
     if previous == ".":
         return styles.Name.Builtin if text in METHODS else styles.Name

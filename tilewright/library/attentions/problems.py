@@ -12,7 +12,7 @@ from tilewright.layouts.shapes import Shape, show
 from tilewright.library.attentions.keywords import PAGING, SCALES, Options
 from tilewright.library.common.launches import given
 from tilewright.library.common.operands import Operand, dtype_named, viewed
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.dtypes import BF16, DTYPES, F16, F32, I32, DType
 
 Operands = Mapping[str, Operand | None]
@@ -34,7 +34,7 @@ class Problem:
     sequences: int
     page: int
     """The keys in a page, or 0."""
-    views: dict[str, Memory]
+    views: dict[str, ArrayInfo]
     """The other tensors, by the kernels' names for them."""
     scalars: dict[str, float]
 
@@ -87,7 +87,7 @@ def problem_of(operands: Operands, options: Options) -> Problem:
     present = {name: operand for name, operand in operands.items() if operand}
     paged = bool(present.keys() & set(PAGING))
     _check_agreement(q, k, v, paged)
-    views, (batch, heads, queries, size) = dict[str, Memory](), q.shape
+    views, (batch, heads, queries, size) = dict[str, ArrayInfo](), q.shape
     sequences = sequence_count(q, present.get("q_starts"))
     if paged:
         views |= page_views(operands, k, sequences)
@@ -149,7 +149,7 @@ def sequence_count(x: Operand, starts: Operand | None) -> int:
     return starts.shape[0] - 1
 
 
-def page_views(operands: Operands, k: Operand, sequences: int) -> dict[str, Memory]:
+def page_views(operands: Operands, k: Operand, sequences: int) -> dict[str, ArrayInfo]:
     lengths, table, indices, starts = (operands[name] for name in PAGING)
     if not lengths or bool(table) == bool(indices) or bool(indices) != bool(starts):
         raise LaunchError("pages need `lengths`, and either `block_table` or both `page_indices` and `page_starts`")
@@ -165,7 +165,7 @@ def page_views(operands: Operands, k: Operand, sequences: int) -> dict[str, Memo
     return {"lengths": lengths.memory, "table": broadcast(indices, (1, *indices.shape)), "page_starts": starts.memory}
 
 
-def broadcast(operand: Operand, shape: Shape) -> Memory:
+def broadcast(operand: Operand, shape: Shape) -> ArrayInfo:
     missing = len(shape) - len(operand.shape)
     if missing < 0 or any(own not in (1, wanted) for own, wanted in zip(operand.shape, shape[missing:])):
         raise LaunchError(f"`{operand.name}` has the shape {show(operand.shape)}, and must broadcast to {show(shape)}")

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.layouts.shapes import Shape
-from tilewright.library.common.launches import SCALAR, Launch, kernels
+from tilewright.library.common.launches import SCALAR, PreparedLaunch, kernels
 from tilewright.library.common.operands import Array, Operand
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.dtypes import DType
 
 Values = dict[str, Any]
@@ -27,8 +27,8 @@ class Step:
     ) -> None:
         file, name = f"attentions.{kernel}".rsplit(".", 1)
         self._defaults = {each: known.get(each) for each in kernels(file)[name].header.positional}
-        arguments = {each: x if x is None or isinstance(x, Memory) else SCALAR for each, x in self._defaults.items()}
-        self._launch = Launch(f"{file}.{name}", statics, simulated, **arguments)
+        arguments = {each: x if x is None or isinstance(x, ArrayInfo) else SCALAR for each, x in self._defaults.items()}
+        self._launch = PreparedLaunch(f"{file}.{name}", statics, simulated, **arguments)
 
     def __call__(self, values: Mapping[str, Any]) -> None:
         self._launch(*[None if x is None else values.get(name, x) for name, x in self._defaults.items()])

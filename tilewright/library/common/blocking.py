@@ -8,7 +8,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES
 from tilewright.layouts.registers import LANES
 from tilewright.library.common.operands import Operand, as_rows, dense
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.dtypes import BF16, F16, F32
 
 PER_THREAD = 40
@@ -65,7 +65,7 @@ def check_rows(x: Operand) -> None:
         raise LaunchError(f"`{x.name}` must have at least one axis")
 
 
-def result_rows(x: Operand, out: Operand | None = None) -> Memory:
+def result_rows(x: Operand, out: Operand | None = None) -> ArrayInfo:
     """Of a result like `x`."""
     if out:
         out.expect((x.dtype,), x.shape)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tilewright.library.common.launches import Launch, Prepared, Run
+from tilewright.library.common.launches import Prepared, PreparedLaunch, Run
 from tilewright.library.common.operands import Array, Operand, as_rows, dense, viewed
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 
 _RANK = 4
 
@@ -22,7 +22,7 @@ def _prepare(x: Operand, y: Operand | None) -> Run:
         return one_by_one
     missing = _RANK - len(x.shape)
     source, target = (viewed(view, (1,) * missing + view.shape, (0,) * missing + view.strides) for view in views)
-    return Launch("common.copy.copy", {}, x=source, y=target)
+    return PreparedLaunch("common.copy.copy", {}, x=source, y=target)
 
 
 _prepared = Prepared(_prepare, "x", "y")
@@ -43,7 +43,7 @@ def copier(x: Operand) -> Callable[[Array], Array]:
     return copied
 
 
-def rows_of(x: Operand, kept: int = 1) -> tuple[Memory, Callable[[Array], Array]]:
+def rows_of(x: Operand, kept: int = 1) -> tuple[ArrayInfo, Callable[[Array], Array]]:
     """A view as in `as_rows`, and what gives the array that it is a view of: the operand itself where that can be."""
     if view := as_rows(x.memory, kept):
         return view, lambda array: array

@@ -23,7 +23,7 @@ from tilewright.lowering.pipeline import Options
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.runtime.frameworks.libraries import FINGERPRINTS
 from tilewright.runtime.modules import Module
 from tilewright.runtime.recent import Recent
@@ -50,7 +50,7 @@ def kernels(name: str) -> Module:
     return Module(_source(name).name, checked, Settings.of(None, Options()))
 
 
-class Launch:
+class PreparedLaunch:
     """A kernel, with a view of each of its tensors. Call it with one value for each of `arguments`, in their order.
 
     An argument is `SCALAR`, None for an absent tensor, or the shape and strides under which the kernel is to see an
@@ -67,7 +67,7 @@ class Launch:
         file, name = kernel.rsplit(".", 1)
         self.kernel, self.statics, self._arguments = kernels(file)[name], dict(statics), arguments
         self._simulated = simulated
-        self._views = {name: view for name, view in arguments.items() if isinstance(view, Memory)}
+        self._views = {name: view for name, view in arguments.items() if isinstance(view, ArrayInfo)}
         self._private = {name for name, view in self._views.items() if not view.address}
         self._launch: CudaLaunch | None = None
         self._address_getters: list[tuple[int, Callable[[Array], int]]]
@@ -141,5 +141,5 @@ def given(operand: Operand | None, name: str) -> Operand:
     return operand or Operand.of(name, None)
 
 
-def memory_of(operand: Operand | None) -> Memory | None:
+def memory_of(operand: Operand | None) -> ArrayInfo | None:
     return operand.memory if operand else None

@@ -11,7 +11,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
 from tilewright.runtime.calls.scalars import kind_of
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.frameworks.arrays import Library, Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo, Library
 from tilewright.runtime.frameworks.libraries import dtype_of, library_of
 from tilewright.semantic.ir.dtypes import DTYPES, DType
 from tilewright.simulator import NUM_SMS
@@ -35,7 +35,7 @@ class Operand:
     """It holds no array, so that what is prepared from it keeps none alive."""
 
     name: str
-    memory: Memory
+    memory: ArrayInfo
     library: Library
 
     @staticmethod
@@ -76,13 +76,13 @@ def dtype_named(name: str, value: object) -> DType:
     raise LaunchError(f"`{name}` takes a dtype of NumPy or PyTorch, or a name such as 'bf16', not {value!r}")
 
 
-def viewed(memory: Memory, shape: Shape, strides: Sequence[int]) -> Memory:
-    return Memory.of(memory.dtype, shape, tuple(strides), memory.address, memory.device, memory.writable)
+def viewed(memory: ArrayInfo, shape: Shape, strides: Sequence[int]) -> ArrayInfo:
+    return ArrayInfo.of(memory.dtype, shape, tuple(strides), memory.address, memory.device, memory.writable)
 
 
-def dense(dtype: DType, *shape: int) -> Memory:
+def dense(dtype: DType, *shape: int) -> ArrayInfo:
     """The view of an array that is yet to be allocated."""
-    return Memory.row_major(dtype, shape, None)
+    return ArrayInfo.row_major(dtype, shape, None)
 
 
 def merged_stride(shape: Shape, strides: Sequence[int]) -> int | None:
@@ -93,7 +93,7 @@ def merged_stride(shape: Shape, strides: Sequence[int]) -> int | None:
     return used[-1][1] if used else 0
 
 
-def as_rows(memory: Memory, kept: int = 1) -> Memory | None:
+def as_rows(memory: ArrayInfo, kept: int = 1) -> ArrayInfo | None:
     """As a matrix whose rows are the last axis, or with `kept=0` single elements. None if no stride walks the rows."""
     leading = len(memory.shape) - kept
     stride = merged_stride(memory.shape[:leading], memory.strides[:leading])

@@ -24,7 +24,7 @@ from tilewright.library.expressions.terms import Terms
 from tilewright.library.expressions.writing import KERNEL, write_kernel
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.calls.scalars import checked_scalar, kind_of
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.runtime.frameworks.libraries import FINGERPRINTS, is_foreign, library_of, with_borrowed
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
@@ -108,7 +108,7 @@ def translate(text: str, values: Mapping[str, Any], on_gpu: bool | None = None) 
     return check(node, namespace, types, write, known=values), names
 
 
-def _memories(values: Mapping[str, Any]) -> dict[str, Memory]:
+def _memories(values: Mapping[str, Any]) -> dict[str, ArrayInfo]:
     found = {name: library.memory(name, value) for name, value in values.items() if (library := library_of(value))}
     for name, memory in found.items():
         if memory.device != found[first := next(iter(found))].device:

@@ -9,7 +9,7 @@ from math import prod
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.library.common.blocking import LEAST_WARPS, PER_THREAD, WIDEST_PER_THREAD, Blocking, extent_for
 from tilewright.library.expressions.terms import Argument, Terms
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 
 _GPU_BLOCK_BYTES = 4096
 """Two accesses of 16 bytes for each thread of four warps."""
@@ -30,7 +30,7 @@ class Blocks:
     """Another pass over memory costs more than another `exp` of each element."""
 
 
-def choose_blocks(terms: Terms, memories: Mapping[int, Memory], on_gpu: bool) -> Blocks:
+def choose_blocks(terms: Terms, memories: Mapping[int, ArrayInfo], on_gpu: bool) -> Blocks:
     """A block takes the whole of a reduced axis if that fits. Blocks share out the axes that are never reduced."""
     extents, reduced = terms.extents, terms.reduced
     if not extents:

@@ -13,7 +13,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.layouts.memory import LINE_BYTES
 from tilewright.layouts.shapes import Shape, show
 from tilewright.library.common import counters
-from tilewright.library.common.launches import SCALAR, Launch, Prepared, Run, given, memory_of
+from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, memory_of
 from tilewright.library.common.operands import (
     Array,
     Machine,
@@ -25,8 +25,8 @@ from tilewright.library.common.operands import (
     viewed,
 )
 from tilewright.library.matmuls.tiling import Problem, Schedule, Staging, Tiling, choose
-from tilewright.runtime.frameworks.arrays import Memory
-from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, SMALL, TensorFacts
+from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, SMALL, TensorSpecialization
 from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, DType
 from tilewright.targets import Feature
 
@@ -69,10 +69,10 @@ def matmul(
 class _Product:
     """In the kernels' terms: `a` is batch by M by K, `b` batch by N by K, and `c` batch by M by N."""
 
-    a: Memory
-    b: Memory
-    c: Memory
-    epilogue: dict[str, Memory | None]
+    a: ArrayInfo
+    b: ArrayInfo
+    c: ArrayInfo
+    epilogue: dict[str, ArrayInfo | None]
     statics: dict[str, object]
     promote: bool
 
@@ -159,7 +159,7 @@ def _shapes(a: Operand, b: Operand) -> tuple[Shape, int, int, Shape]:
     return batch, prod(rows), prod(cols), (*batch, *rows, *cols)
 
 
-def _scale(scale: Operand | None, count: int, matrix: Shape) -> Memory | None:
+def _scale(scale: Operand | None, count: int, matrix: Shape) -> ArrayInfo | None:
     if scale is None:
         return None
     scale.expect((F32,))
@@ -171,10 +171,10 @@ def _scale(scale: Operand | None, count: int, matrix: Shape) -> Memory | None:
     return viewed(scale.memory, (count,), (scale.memory.strides[scale.shape.index(count)],))
 
 
-def _matrices(a: Memory, b: Memory, c: Memory) -> tuple[Memory, Memory, Memory]:
+def _matrices(a: ArrayInfo, b: ArrayInfo, c: ArrayInfo) -> tuple[ArrayInfo, ArrayInfo, ArrayInfo]:
     """A vector becomes a matrix of one row or column, and `b` is transposed."""
 
-    def with_axis(x: Memory, at: int) -> Memory:
+    def with_axis(x: ArrayInfo, at: int) -> ArrayInfo:
         return viewed(x, (*x.shape[:at], 1, *x.shape[at:]), (*x.strides[:at], 0, *x.strides[at:]))
 
     if len(b.shape) == 1:
@@ -184,14 +184,16 @@ def _matrices(a: Memory, b: Memory, c: Memory) -> tuple[Memory, Memory, Memory]:
     return a, transposed(b), c
 
 
-def transposed(x: Memory) -> Memory:
+def transposed(x: ArrayInfo) -> ArrayInfo:
     return viewed(x, (*x.shape[:-2], *x.shape[:-3:-1]), (*x.strides[:-2], *x.strides[:-3:-1]))
 
 
-def _batches(a: Memory, b: Memory, c: Memory, batch: Shape, rows_merge: bool) -> tuple[Memory, Memory, Memory] | None:
+def _batches(
+    a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, batch: Shape, rows_merge: bool
+) -> tuple[ArrayInfo, ArrayInfo, ArrayInfo] | None:
     """With one axis for the batch, if one will do. Many matrices against one become one tall matrix, if they can."""
 
-    def stacked(x: Memory) -> Memory | None:
+    def stacked(x: ArrayInfo) -> ArrayInfo | None:
         stride = merged_stride(batch, (0,) * (len(batch) + 2 - len(x.shape)) + x.strides[:-2])
         if stride is None:
             return None
@@ -223,19 +225,19 @@ def _one_by_one(allocate: Callable[[], Array], left: Shape, right: Shape, shape:
     return run
 
 
-def contiguous_axis(x: Memory) -> int | None:
+def contiguous_axis(x: ArrayInfo) -> int | None:
     """Of a stack of matrices that TMA can read: 1 or 2."""
-    facts = TensorFacts.of(x.address, x.shape, x.strides, x.dtype.bytes)
+    specialization = TensorSpecialization.of(x.address, x.shape, x.strides, x.dtype.bytes)
     forward = all(stride > 0 for extent, stride in zip(x.shape, x.strides) if extent > 1)
-    fits = forward and not x.is_empty and facts.aligned_bytes == ALIGNED_BYTES and max(x.shape) <= SMALL
-    return facts.unit if fits and facts.unit in (1, 2) else None
+    fits = forward and not x.is_empty and specialization.aligned_bytes == ALIGNED_BYTES and max(x.shape) <= SMALL
+    return specialization.unit if fits and specialization.unit in (1, 2) else None
 
 
-def takes_bulk_stores(c: Memory) -> bool:
+def takes_bulk_stores(c: ArrayInfo) -> bool:
     return contiguous_axis(c) == 2 and c.shape[2] * c.dtype.bytes % ALIGNED_BYTES == 0
 
 
-def problem_of(a: Memory, b: Memory, c: Memory, machine: Machine, promote: bool = False) -> Problem | None:
+def problem_of(a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, machine: Machine, promote: bool = False) -> Problem | None:
     """None where the specialized kernel cannot serve. `wgmma` transposes only operands of 16 bits."""
     axes = contiguous_axis(a), contiguous_axis(b)
     allowed = {1: (2,), 2: (1, 2)}.get(a.dtype.bytes, ())
@@ -282,8 +284,8 @@ def _specialized(product: _Product, problem: Problem, tiling: Tiling, beside: Op
     partials = dense(I32 if product.a.dtype is I8 else F32, parts, tiling.rows, tiling.cols)
     workspace = {"partials": partials if parts else None, "counters": counters.VIEW if parts else None}
     scalars = dict.fromkeys(("blocks", "jobs", "band", "whole", "splits"), SCALAR)
-    numbers = schedule.teams * tiling.team, schedule.jobs, schedule.band, schedule.whole, tiling.splits
-    launch = Launch("matmuls.matmul.specialized", statics, **_arguments(product), **workspace, **scalars)
+    numbers = schedule.partitions * tiling.team, schedule.jobs, schedule.band, schedule.whole, tiling.splits
+    launch = PreparedLaunch("matmuls.matmul.specialized", statics, **_arguments(product), **workspace, **scalars)
     if not parts:
         return lambda *values: launch(*values, None, None, *numbers)
     allocate, current = beside.allocator(partials.dtype, partials.shape), counters.counters_beside(beside)
@@ -298,7 +300,7 @@ def _plain(product: _Product, machine: Machine) -> Run:
     # A target with no fp8 products gets them as `f16` too.
     promote = product.promote or (product.a.dtype.is_fp8 and not machine.target.has(Feature.FP8_CASTS))
     statics = product.statics | {"BM": side, "BN": side, "BK": 64 // size, "WARPS": warps, "PROMOTE": promote}
-    return Launch("matmuls.matmul.plain", statics, **_arguments(product))
+    return PreparedLaunch("matmuls.matmul.plain", statics, **_arguments(product))
 
 
 def _arguments(product: _Product) -> dict[str, object]:

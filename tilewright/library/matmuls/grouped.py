@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import show
-from tilewright.library.common.launches import Launch, Prepared, Run, given
+from tilewright.library.common.launches import Prepared, PreparedLaunch, Run, given
 from tilewright.library.common.operands import Array, Operand, dense, viewed
 from tilewright.library.matmuls.dense import (
     FLOATS,
@@ -49,7 +49,10 @@ def _prepare(a: Operand, right: Operand | None, starts: Operand | None, out: Ope
         kernel, statics = "matmuls.grouped.specialized", _statics(problem, b.shape[0])
     else:
         kernel, statics = "matmuls.grouped.plain", {}
-    launch, allocate = Launch(kernel, statics, a=left, b=stack, offsets=offsets.memory, c=c), a.allocator(dtype, shape)
+    launch, allocate = (
+        PreparedLaunch(kernel, statics, a=left, b=stack, offsets=offsets.memory, c=c),
+        a.allocator(dtype, shape),
+    )
 
     def run(a: Array, b: Array, offsets: Array, out: Array) -> Array:
         launch(a, b, offsets, out := allocate() if out is None else out)

@@ -145,7 +145,7 @@ class Staging:
 class Schedule:
     """As in matmul.tile. A team is a block or a pair."""
 
-    teams: int
+    partitions: int
     jobs: int
     whole: int
     band: int
@@ -194,7 +194,7 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
 def cycles(problem: Problem, tiling: Tiling, costs: Costs = COSTS) -> float:
     schedule = Schedule.of(problem, tiling)
     parts = schedule.jobs - schedule.whole
-    waves, part_waves = _cdiv(schedule.whole, schedule.teams), _cdiv(parts, schedule.teams)
+    waves, part_waves = _cdiv(schedule.whole, schedule.partitions), _cdiv(parts, schedule.partitions)
     step = _step_cycles(problem, tiling, schedule.jobs * tiling.team / (waves + part_waves), costs)
     steps = waves * problem.steps + part_waves * _cdiv(problem.steps, tiling.splits)
     outputs, writers = tiling.rows * tiling.cols, 1 if tiling.pingpong else tiling.consumers
@@ -230,7 +230,7 @@ def _dram_bytes(problem: Problem, tiling: Tiling, schedule: Schedule, costs: Cos
     if a + b > costs.l2_bytes:
         b *= _cdiv(problem.m, band_rows)
     if band_rows * line_bytes > costs.l2_bytes:
-        a *= _cdiv(schedule.band * _cdiv(problem.n, tiling.span[1]), schedule.teams)
+        a *= _cdiv(schedule.band * _cdiv(problem.n, tiling.span[1]), schedule.partitions)
     return problem.batch * (a + b + problem.m * problem.n * problem.result_bytes)
 
 

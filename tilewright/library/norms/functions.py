@@ -8,7 +8,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.library.common.autograd import differentiable, wants_gradients
 from tilewright.library.common.blocking import Blocking, check_rows, result_rows
 from tilewright.library.common.copies import rows_of
-from tilewright.library.common.launches import SCALAR, Launch, Prepared, Run, given, memory_of
+from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, memory_of
 from tilewright.library.common.operands import Array, Operand, dense
 from tilewright.semantic.ir.dtypes import BF16, F16, F32
 
@@ -86,7 +86,7 @@ def _prepare_forward(
     cut = cut or Blocking.of(x.shape[-1], x.dtype.bytes, widest=FORWARD_WIDEST_PER_THREAD)
     statics = cut.statics | {"CENTER": center, "FULL": cut.width == x.shape[-1]}
     views = {"x": rows, "weight": memory_of(weight), "bias": memory_of(bias), "y": result_rows(x, out)}
-    launch = Launch("norms.norms.forward", statics, **views, eps=SCALAR)
+    launch = PreparedLaunch("norms.norms.forward", statics, **views, eps=SCALAR)
 
     def run(x: Array, weight: Array, bias: Array, out: Array, eps: float) -> Array:
         launch(arrange(x), weight, bias, out := allocate() if out is None else out, eps)
@@ -109,9 +109,9 @@ def _prepare_backward(
     shape = {"ROWS": cut.rows, "BLOCK": cut.width, "WARPS": cut.warps, "FULL": cut.width == width}
     kernel, statics = ("norms.norms.backward_wide", _WIDE) if cut.loop else ("norms.norms.backward", shape)
     views = {"dy": grads, "x": rows, "weight": memory_of(weight), "dx": result_rows(x), "partials": sums}
-    launch = Launch(kernel, {**statics, "CENTER": center}, **views, eps=SCALAR)
+    launch = PreparedLaunch(kernel, {**statics, "CENTER": center}, **views, eps=SCALAR)
     results = [dense(vector.dtype, width) if vector else None for vector in (weight, bias)]
-    finish = Launch("norms.norms.add_partials", {}, partials=sums, dweight=results[0], dbias=results[1])
+    finish = PreparedLaunch("norms.norms.add_partials", {}, partials=sums, dweight=results[0], dbias=results[1])
     allocators = [x.allocator(view.dtype, view.shape) if view else None for view in results]
     new_dx, new_sums = x.allocator(x.dtype, x.shape), x.allocator(F32, sums.shape)
 

@@ -8,7 +8,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.library.common.autograd import differentiable, wants_gradients
 from tilewright.library.common.blocking import Blocking, check_rows, result_rows
 from tilewright.library.common.copies import rows_of
-from tilewright.library.common.launches import SCALAR, Launch, Prepared, Run, given
+from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given
 from tilewright.library.common.operands import Array, Operand, dense, viewed
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, I64
 
@@ -24,7 +24,7 @@ def _prepare_softmax(x: Operand, out: Operand | None, blocking: Blocking | None)
     check_rows(x)
     (rows, arrange), allocate = rows_of(x), x.allocator(x.dtype, x.shape)
     blocking = blocking or Blocking.of(x.shape[-1], x.dtype.bytes)
-    launch = Launch("softmaxes.softmax.softmax", blocking.statics, x=rows, y=result_rows(x, out))
+    launch = PreparedLaunch("softmaxes.softmax.softmax", blocking.statics, x=rows, y=result_rows(x, out))
 
     def run(x: Array, out: Array) -> Array:
         launch(arrange(x), out := allocate() if out is None else out)
@@ -65,9 +65,11 @@ def _prepare_loss(logits: Operand, targets: Operand | None, reduction: str) -> R
     classes, arrange_targets = rows_of(_checked_targets(logits, targets, reduction), kept=0)
     rows, arrange = rows_of(logits)
     statics, column = Blocking.of(rows.shape[1], rows.dtype.bytes).statics, dense(F32, rows.shape[0])
-    launch = Launch("softmaxes.softmax.cross_entropy", statics, x=rows, targets=classes, losses=column, ignored=SCALAR)
+    launch = PreparedLaunch(
+        "softmaxes.softmax.cross_entropy", statics, x=rows, targets=classes, losses=column, ignored=SCALAR
+    )
     mean = {"MEAN": reduction == "mean"}
-    reduce = Launch(
+    reduce = PreparedLaunch(
         "softmaxes.softmax.reduce_losses", mean, targets=classes, losses=column, out=dense(F32, 1), ignored=SCALAR
     )
     new_losses, new_total = logits.allocator(F32, logits.shape[:-1]), logits.allocator(F32, ())
@@ -88,8 +90,10 @@ def _prepare_gradient(logits: Operand, targets: Operand | None, upstream: Operan
     grad.expect((F16, BF16, F32), logits.shape[:-1] if reduction == "none" else ())
     (rows, arrange), (weights, arrange_grad) = rows_of(logits), rows_of(grad, kept=0)
     one, mean = dense(F32, 1), reduction == "mean"
-    counting = Launch("softmaxes.softmax.reduce_losses", {}, targets=classes, losses=None, out=one, ignored=SCALAR)
-    launch = Launch(
+    counting = PreparedLaunch(
+        "softmaxes.softmax.reduce_losses", {}, targets=classes, losses=None, out=one, ignored=SCALAR
+    )
+    launch = PreparedLaunch(
         "softmaxes.softmax.cross_entropy_backward",
         Blocking.of(rows.shape[1], rows.dtype.bytes).statics,
         x=rows,

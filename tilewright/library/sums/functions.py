@@ -9,7 +9,7 @@ from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.layouts.registers import LANES
 from tilewright.library.common import counters
 from tilewright.library.common.copies import copier
-from tilewright.library.common.launches import Launch, Prepared, Run
+from tilewright.library.common.launches import Prepared, PreparedLaunch, Run
 from tilewright.library.common.operands import Array, Operand, dense, merged_stride, viewed
 from tilewright.semantic.ir.dtypes import F32, F64, I64, U64
 
@@ -45,7 +45,7 @@ def _prepare(x: Operand, sharing: Sharing | None) -> Run:
     block = LANES * sharing.warps * per_thread
     blocks = max(1, min(-(-count // block), x.machine.num_sms * sharing.blocks_per_sm))
     views = {"x": view, "out": dense(dtype, 1), "partials": dense(dtype, blocks), "counters": counters.VIEW}
-    launch = Launch("sums.total.total", {"BLOCK": block, "WARPS": sharing.warps}, **views)
+    launch = PreparedLaunch("sums.total.total", {"BLOCK": block, "WARPS": sharing.warps}, **views)
     new_total, new_partials, current = (
         x.allocator(dtype, ()),
         x.allocator(dtype, (blocks,)),

@@ -17,7 +17,7 @@ Users = dict[Value, list[Op | None]]
 """None stands for the end of a region that passes the value on."""
 
 
-def merge_scalars(body: Region) -> None:
+def eliminate_common_scalars(body: Region) -> None:
     """So that passes can tell two equal origins by their being one value."""
     renamed: dict[Value, Value] = {}
 

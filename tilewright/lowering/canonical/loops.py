@@ -26,7 +26,7 @@ def is_counted(loop: ops.Loop, ranges: Ranges) -> bool:
     return all(ranges[x].low > -_SAFE and ranges[x].high < _SAFE for x in (loop.start, loop.stop, loop.step))
 
 
-def peel_masked_trips(body: Region, ranges: Ranges, remarks: list[Remark]) -> None:
+def peel_masked_iterations(body: Region, ranges: Ranges, remarks: list[Remark]) -> None:
     """Gives the first trips of a loop of products, whose masks are true throughout, a copy of it with no masks.
 
     `col + arange(128) < S` holds throughout while `col < S - 127`. So that copy runs up to there, and the loop itself

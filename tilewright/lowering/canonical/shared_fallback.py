@@ -8,7 +8,7 @@ from math import prod
 from tilewright.layouts.registers import LANES, keeps_repeats
 from tilewright.layouts.shapes import Shape, linear_shape, with_item
 from tilewright.lowering.builder import Builder, replace_ops
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.dtypes import I32, I64
@@ -24,8 +24,8 @@ CONVERSIONS = (RESHAPE, SLICE, CONCAT)
 _FEW_REGISTERS = 32
 
 
-def expand_detours(knowledge: Knowledge) -> None:
-    threads = {op: LANES * place.warps for op, place in knowledge.places()}
+def expand_shared_fallbacks(analyses: Analyses) -> None:
+    threads = {op: LANES * place.warps for op, place in analyses.places()}
 
     def expand(op: Op, build: Builder) -> Sequence[Value] | None:
         match op:
@@ -43,7 +43,7 @@ def expand_detours(knowledge: Knowledge) -> None:
                 return [_histogram(op, build)]
         return None
 
-    replace_ops(knowledge.program.body, expand)
+    replace_ops(analyses.program.body, expand)
 
 
 def _crowds(shape: Shape, box: Shape, threads: int) -> bool:

@@ -9,7 +9,7 @@ from itertools import takewhile
 from tilewright.layouts.global_access import Contiguity, vector_bases
 from tilewright.layouts.registers import Bases, RegisterLayout
 from tilewright.layouts.shared_access import Instruction, SharedAccess, plan_shared_access
-from tilewright.semantic.analysis.analyses import Knowledge, Place
+from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.views import View
@@ -18,7 +18,7 @@ LEAST_ASYNC_BYTES = 4
 """The hardware has no asynchronous copy of fewer."""
 
 
-def shared_plan(op: Transfer, view: View, layout: RegisterLayout, place: Place) -> SharedAccess:
+def shared_plan(op: Transfer, view: View, layout: RegisterLayout, place: OpContext) -> SharedAccess:
     """A vector is moved whole or not at all, so it ends where the mask may change."""
     assert (window := place.window(view)) is not None
     plan = plan_shared_access(layout, window, op.can_use_matrices(place))
@@ -31,16 +31,16 @@ def shared_plan(op: Transfer, view: View, layout: RegisterLayout, place: Place) 
     return replace(plan, group=tuple(takewhile(keeps_mask, plan.group)))
 
 
-def edge_vector(view: View, layout: RegisterLayout, memory: Contiguity, knowledge: Knowledge) -> Bases | None:
+def edge_vector(view: View, layout: RegisterLayout, memory: Contiguity, analyses: Analyses) -> Bases | None:
     """The narrower vector for a window whose widest ones the tensor's far edge may cut, or None where it cannot."""
-    wide, unit = vector_bases(layout, memory), knowledge.tensors[view.memory].unit
+    wide, unit = vector_bases(layout, memory), analyses.tensors[view.memory].unit
     if not wide or unit is None or view.axes[unit] is None:
         return None
-    multiple = knowledge.edge_multiple(view)
+    multiple = analyses.edge_multiple(view)
     return vector_bases(layout, replace(memory, vector=multiple)) if multiple < 1 << len(wide) else None
 
 
-def copied_vector(op: ops.CopyAsync, vector: Bases, layout: RegisterLayout, place: Place) -> Bases:
+def copied_vector(op: ops.CopyAsync, vector: Bases, layout: RegisterLayout, place: OpContext) -> Bases:
     """The part of a vector of the tensor that is also one run of the buffer."""
     run = () if op.buffer.is_gather else shared_plan(op, op.buffer, layout, place).group
     return tuple(ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(vector, run)))

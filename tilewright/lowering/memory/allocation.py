@@ -21,7 +21,7 @@ from tilewright.layouts.shapes import next_power_of_two
 from tilewright.layouts.tensor_memory import COLUMN_BYTES
 from tilewright.lowering.memory import tmem_columns
 from tilewright.lowering.memory.exchanges import Exchanges
-from tilewright.lowering.schedule.roles import RolePlan, Team
+from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import Completion, Effect, Effectful, effects_of
@@ -106,7 +106,7 @@ class _Site:
     number: int
     around: tuple[Op, ...]
     regions: tuple[Region, ...]
-    team: Team
+    team: WarpPartition
     role: tuple[Op, Region] | None
 
 
@@ -166,14 +166,14 @@ class _Timeline:
         self._waits: list[Effectful] = []
         self._commits: list[Op] = []
         self._roles = roles
-        self._number(body, (), (body,), roles.teams[body], None)
+        self._number(body, (), (body,), roles.partitions[body], None)
 
     def _number(
         self,
         region: Region,
         around: tuple[Op, ...],
         path: tuple[Region, ...],
-        team: Team,
+        team: WarpPartition,
         role: tuple[Op, Region] | None,
     ) -> None:
         for op in region.ops:
@@ -186,7 +186,7 @@ class _Timeline:
                 self._commits.append(op)
             for inner in op.regions:
                 within = (op, inner) if isinstance(op, ops.Specialize) else role
-                self._number(inner, (*around, op), (*path, inner), self._roles.teams.get(inner, team), within)
+                self._number(inner, (*around, op), (*path, inner), self._roles.partitions.get(inner, team), within)
             self._ends[op] = len(self.sites) - 1
 
     def life(self, buffer: Op, uses: Sequence[tuple[Op, Effect]]) -> tuple[int, int]:

@@ -34,7 +34,7 @@ from tilewright.lowering.schedule.rings import (
 from tilewright.lowering.schedule.streams import Group, Survey, size_rings
 from tilewright.lowering.schedule.tcgen05_selection import fits_tcgen05
 from tilewright.lowering.schedule.warp_specialization import count_sums, helper_role
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
 from tilewright.semantic.ir.dtypes import BOOL
@@ -45,15 +45,15 @@ from tilewright.semantic.ir.types import TmemBuffer
 from tilewright.targets import TMEM_COLUMNS, TMEM_LEAST_COLUMNS
 
 
-def accumulate_loops(knowledge: Knowledge, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
+def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
-    program, found = knowledge.program, list[Remark]()
-    survey = _TensorSurvey(knowledge, found)
+    program, found = analyses.program, list[Remark]()
+    survey = _TensorSurvey(analyses, found)
     if survey.groups and (reason := survey.why_not_tensor_memory()):
         remarks.append(Remark(survey.span, f"no producer role: {reason}"))
         return None
     remarks += found
-    outputs = find_outputs(knowledge, survey, remarks) if survey.groups else []
+    outputs = find_outputs(analyses, survey, remarks) if survey.groups else []
     reserve_bytes += sum(output.staging_bytes for output in outputs)
     if not (blocks_per_sm := size_rings(survey, program, reserve_bytes, remarks)):
         return None
@@ -61,7 +61,7 @@ def accumulate_loops(knowledge: Knowledge, reserve_bytes: int, remarks: list[Rem
     where = f"added up by `tcgen05_mma` in tensor memory, which has {sets} set{'s' * (sets > 1)} of sums"
     remarks += [Remark(dot.span, where, Rewrite.TENSOR_MEMORY) for dots in survey.deferred.values() for dot in dots]
     head, sums = Builder(survey.span), count_sums(program.body)
-    work = make_persistent(knowledge, survey, blocks_per_sm, pair_tiles(knowledge, survey, remarks), head, remarks)
+    work = make_persistent(analyses, survey, blocks_per_sm, pair_tiles(analyses, survey, remarks), head, remarks)
     rings = _TensorRings(survey, head, work, sets)
     helpers = {"producer": rings.producer(work), "multiplier": rings.multiplier(work)}
     rings.take_sums(work)

@@ -10,7 +10,7 @@ from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.streams import Survey, why_not_tma
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region
 from tilewright.semantic.ir.effects import effects_of
@@ -36,25 +36,25 @@ class Output:
         return self.store.view.tile.bytes // self.parts * min(2, self.parts)
 
 
-def find_outputs(knowledge: Knowledge, survey: Survey, remarks: list[Remark]) -> list[Output]:
+def find_outputs(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> list[Output]:
     views = [effect.view for op in survey.around for effect in effects_of(op) if effect.view.is_global]
-    accesses, outputs = Counter(knowledge.storage(view.memory) for view in views), []
+    accesses, outputs = Counter(analyses.storage(view.memory) for view in views), []
     for op in survey.around:
         if not (isinstance(op, ops.Store) and op.view.is_global and len(op.view.shape) == 2):
             continue
         made = survey.closure([op.value])
         if not any(isinstance(value.producer, ops.Dot) for value in made) or min(map(linear_part, op.view.shape)) < 16:
             continue
-        reason = why_not_tma(op.view, knowledge)
+        reason = why_not_tma(op.view, analyses)
         if op.mask or op.cache or op.evict:
             reason = "it has a mask or a cache hint"
-        elif survey.loop_of(op) or accesses[knowledge.storage(op.view.memory)] > 1:
+        elif survey.loop_of(op) or accesses[analyses.storage(op.view.memory)] > 1:
             reason = "it must stay in order with the kernel's other accesses to this tensor"
         elif survey.order.releases_after(op):
             reason = "a release must wait for it"
-        elif knowledge.tensors[op.view.memory].extent_bytes < CHUNK_BYTES:
+        elif analyses.tensors[op.view.memory].extent_bytes < CHUNK_BYTES:
             reason = "the tensor's rows are no multiple of 16 bytes"
-        elif any(knowledge.ranges[index.origin].low < 0 for index in op.view.indices):
+        elif any(analyses.ranges[index.origin].low < 0 for index in op.view.indices):
             reason = "the window may start at a negative index"
         if reason:
             remarks.append(Remark(op.span, f"stored from registers: {reason}"))
@@ -62,7 +62,7 @@ def find_outputs(knowledge: Knowledge, survey: Survey, remarks: list[Remark]) ->
             remarks.append(Remark(op.span, "stored by TMA", Rewrite.TMA_STORE))
             axis = int(not _is_transposed(op))
             width, line_bytes = linear_part(op.view.shape[axis]), op.view.tile.bytes // op.view.shape[axis]
-            while width > _LEAST_COLUMNS and width * line_bytes > _PART_BYTES_PER_WARP * knowledge.program.warps:
+            while width > _LEAST_COLUMNS and width * line_bytes > _PART_BYTES_PER_WARP * analyses.program.warps:
                 width //= 2
             outputs.append(Output(op, axis, width))
     return outputs

@@ -17,7 +17,7 @@ from tilewright.layouts.shapes import linear_part, repeat_of, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.tcgen05_selection import TensorProducts
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, F16, F32, I64, DType
@@ -65,9 +65,9 @@ def suits_wgmma(op: ops.Dot, warps: int) -> bool:
     return len(op.acc.shape) == 2 and _suits_tensor_cores(op) and _fills_warpgroups(op.acc.shape, warps)
 
 
-def select_products(knowledge: Knowledge, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> None:
+def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> None:
     """A product whose operands take more than `staging_bytes` is done in parts."""
-    program, places = knowledge.program, dict(knowledge.places())
+    program, places = analyses.program, dict(analyses.places())
     # The user's own groups are counted by their waits, so ours must not join them.
     warpgroups = program.target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in places)
     computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()

@@ -44,7 +44,7 @@ class _Parts:
     """Of the loop's carried values, the one that is the second product's result."""
 
 
-def overlap_products(body: Region, ranges: Ranges, threads: int, remarks: list[Remark]) -> None:
+def overlap_mmas(body: Region, ranges: Ranges, threads: int, remarks: list[Remark]) -> None:
     """For the loops of a consumer that the compiler made. Of a loop that was split, only the first part is worth it."""
     done = set()
 

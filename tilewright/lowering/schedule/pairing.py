@@ -6,7 +6,7 @@ from tilewright.layouts.memory import LINE_BYTES
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.streams import Stream, Survey
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.effects import effects_of
@@ -16,12 +16,14 @@ from tilewright.semantic.ir.views import View
 BOTH_BLOCKS = 0b11
 
 
-def pair_tiles(knowledge: Knowledge, survey: Survey, remarks: list[Remark]) -> int | None:
+def pair_tiles(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> int | None:
     """Marks the streams that neighbours along one axis of the grid have in common, and returns that axis."""
     if any(effect.view.peer for op in survey.around for effect in effects_of(op)):
         return None
     streams = [stream for group in survey.groups if group.loop for stream in group.streams if _can_be_halved(stream)]
-    common = {axis: [x for x in streams if axis not in survey.grid_axes(x)] for axis in knowledge.facts.pairable}
+    common = {
+        axis: [x for x in streams if axis not in survey.grid_axes(x)] for axis in analyses.specialization.pairable
+    }
     axis = max(common, key=lambda axis: sum(x.load.result.type.bytes for x in common[axis]), default=None)
     if axis is None or not common[axis]:
         return None

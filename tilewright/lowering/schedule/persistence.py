@@ -10,7 +10,7 @@ from itertools import combinations
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.streams import Survey
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, DTYPES, I64, DType
@@ -24,10 +24,10 @@ _BAND = 16
 
 
 def make_persistent(
-    knowledge: Knowledge, survey: Survey, blocks_per_sm: int, paired: int | None, head: Builder, remarks: list[Remark]
+    analyses: Analyses, survey: Survey, blocks_per_sm: int, paired: int | None, head: Builder, remarks: list[Remark]
 ) -> Region:
     """What is the same for every tile goes into `head`. Returns a region that holds the loop over tiles."""
-    program, steady, varying = knowledge.program, set(knowledge.program.body.arguments), list[Op]()
+    program, steady, varying = analyses.program, set(analyses.program.body.arguments), list[Op]()
     for op in program.body.ops:
         if _is_steady(op, steady):
             steady.update(head.add(op).results)
@@ -48,7 +48,7 @@ def make_persistent(
         place = _place_of(pair, halved, banded, _BAND // 2 if banded and banded[0] == paired else _BAND, body)
         first = body.apply(Formula.MUL, place[paired], 2)
         place[paired] = body.apply(Formula.ADD, first, body.apply(Formula.MOD, tile, 2))
-    _promise_inside(place, knowledge, body)
+    _promise_inside(place, analyses, body)
     region = Region([tile], [*body.ops, *varying], [])
     for group in survey.groups:
         group.region = region if group.region is program.body else group.region
@@ -69,11 +69,11 @@ def make_persistent(
     return Region([], [ops.Loop(first, total, stride, (), region, span=head.span)], [])
 
 
-def _promise_inside(place: list[Value], knowledge: Knowledge, build: Builder) -> None:
+def _promise_inside(place: list[Value], analyses: Analyses, build: Builder) -> None:
     """So that the new numbers have the ranges that `program_id` had."""
     for axis, value in enumerate(place):
         build.assume(build.apply(Formula.GE, value, 0))
-        build.assume(build.apply(Formula.LT, value, knowledge.ranges.grid[axis]))
+        build.assume(build.apply(Formula.LT, value, analyses.ranges.grid[axis]))
 
 
 def _is_steady(op: Op, steady: set[Value]) -> bool:

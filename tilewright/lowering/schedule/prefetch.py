@@ -20,7 +20,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.mma_selection import Staging
 from tilewright.lowering.schedule.rings import detach_operands, read_from_slot, slot_of
 from tilewright.lowering.schedule.streams import BOOKKEEPING_BYTES, Stream, Survey
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, I64
@@ -31,12 +31,12 @@ _USUAL_STAGES = 3
 _MOST_STAGES = 4
 
 
-def prefetch_loops(knowledge: Knowledge, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
+def prefetch_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
-    program, survey = knowledge.program, Survey(knowledge, remarks, with_roles=False)
+    program, survey = analyses.program, Survey(analyses, remarks, with_roles=False)
     loops: dict[ops.Loop, list[Stream]] = defaultdict(list)
     for group in survey.groups:
-        if (loop := group.loop) and group.region is loop.body and is_counted(loop, knowledge.ranges):
+        if (loop := group.loop) and group.region is loop.body and is_counted(loop, analyses.ranges):
             loops[loop] += [stream for stream in group.streams if _recipe(stream, loop, survey) is not None]
     own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
     room, staging, done = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes, Staging(), []

@@ -28,7 +28,7 @@ _GROUP_THREADS = LANES * WARPGROUP_WARPS
 
 
 @dataclass(frozen=True)
-class Team:
+class WarpPartition:
     """The warps of all copies of a role, one copy after another."""
 
     first_warp: int
@@ -49,7 +49,7 @@ class Team:
 
 
 @dataclass
-class Handover:
+class Captures:
     """How the workers come by the outer values that their roles use."""
 
     recomputed: list[Op] = field(default_factory=list)
@@ -60,9 +60,9 @@ class Handover:
 class RolePlan:
     warps: int
     """Of the whole block."""
-    teams: dict[Region, Team]
+    partitions: dict[Region, WarpPartition]
     """By the body of each role, and of the kernel."""
-    handovers: dict[Op, Handover] = field(default_factory=dict)
+    handovers: dict[Op, Captures] = field(default_factory=dict)
     launch_registers: int | None = None
     registers: dict[Op, list[int]] = field(default_factory=dict)
     """For each `specialize` that sets any, those of a thread in each warpgroup."""
@@ -78,7 +78,7 @@ class RolePlan:
 
 
 def plan_roles(program: Program) -> RolePlan:
-    plan = RolePlan(program.warps, {program.body: Team(0, program.warps)})
+    plan = RolePlan(program.warps, {program.body: WarpPartition(0, program.warps)})
     blocks = [op for op in program.body.walk() if isinstance(op, ops.Specialize)]
     budgeted = [op for op in blocks if any(role.registers for role in op.roles)]
     for op in blocks:
@@ -96,7 +96,7 @@ def plan_roles(program: Program) -> RolePlan:
         if program.warps < WARPGROUP_WARPS:
             _fix_first_group(blocks, plan, plan.launch_registers)
     for op in blocks if plan.warps > program.warps else ():
-        workers = [role.body for role in op.roles if plan.teams[role.body].first_warp >= program.warps]
+        workers = [role.body for role in op.roles if plan.partitions[role.body].first_warp >= program.warps]
         plan.handovers[op] = _hand_over(workers, program)
     plan.group_arrivals = _group_arrivals(program, plan)
     return plan
@@ -105,10 +105,10 @@ def plan_roles(program: Program) -> RolePlan:
 def _group_arrivals(program: Program, plan: RolePlan) -> dict[Value, int]:
     """A warpgroup cannot run a phase ahead: between its role's arrivals for two phases there must be a wait."""
     groups: dict[Value, set[int]] = {}
-    for body, team in plan.teams.items():
+    for body, team in plan.partitions.items():
         own = list(body.walk())
         if body is program.body:
-            inside = {op for other in plan.teams if other is not body for op in other.walk()}
+            inside = {op for other in plan.partitions if other is not body for op in other.walk()}
             own = [op for op in own if op not in inside]
         count = team.warps // WARPGROUP_WARPS if any(isinstance(op, ops.Wgmma) for op in own) else 1
         for op in own:
@@ -134,7 +134,9 @@ def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
             outside = _stores(program.body) - sum(_stores(each.body) for each in op.roles)
             # Likewise each thread commits and awaits only its own part of a `copy_async` from outside.
             inherits_copies = any(isinstance(x, _ON_COPIES) for x in role.body.walk())
-            plan.teams[role.body] = Team(0, program.warps, elected=elected and not outside and not inherits_copies)
+            plan.partitions[role.body] = WarpPartition(
+                0, program.warps, elected=elected and not outside and not inherits_copies
+            )
             continue
         count = role.warps * role.copies
         if own + count <= program.warps:
@@ -142,7 +144,7 @@ def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
         else:
             first = _round_up(extra, min(role.warps, WARPGROUP_WARPS))
             extra = first + count
-        plan.teams[role.body] = Team(first, role.warps, role.copies, barrier, elected)
+        plan.partitions[role.body] = WarpPartition(first, role.warps, role.copies, barrier, elected)
         barrier += role.copies if role.warps > 1 and not elected else 0
     plan.warps = max(plan.warps, extra)
     labels = [Label(role.span, f"{role.copies} x {role.warps or program.warps} warps") for role in op.roles]
@@ -165,13 +167,13 @@ def _is_scalar(body: Region) -> bool:
 
 def _share_registers(op: ops.Specialize, plan: RolePlan, at_launch: int) -> list[int]:
     """A warpgroup has one count. Roles that name none share what is left."""
-    groups, teams = plan.warps // WARPGROUP_WARPS, [plan.teams[role.body] for role in op.roles]
+    groups, partitions = plan.warps // WARPGROUP_WARPS, [plan.partitions[role.body] for role in op.roles]
     counts = [0] * groups
-    for role, team in zip(op.roles, teams):
+    for role, team in zip(op.roles, partitions):
         for group in team.warpgroups:
             counts[group] = max(counts[group], role.registers or 0)
-    _level(counts, teams)
-    open_groups = {group for team in teams for group in team.warpgroups if not counts[group]}
+    _level(counts, partitions)
+    open_groups = {group for team in partitions for group in team.warpgroups if not counts[group]}
     counts = [count or ROLE_REGISTERS[0] for count in counts]
     if (asked := _GROUP_THREADS * sum(counts)) > (limit := _GROUP_THREADS * groups * at_launch):
         terms = " + ".join(f"{_GROUP_THREADS * counts.count(n)} x {n}" for n in dict.fromkeys(counts))
@@ -208,16 +210,16 @@ def _fix_first_group(blocks: Sequence[ops.Specialize], plan: RolePlan, at_launch
     plan.resting_registers = [first] + [rest] * others
 
 
-def _level(counts: list[int], teams: Sequence[Team]) -> None:
+def _level(counts: list[int], partitions: Sequence[WarpPartition]) -> None:
     """All the warpgroups of one role run the same code, so they get the same count."""
-    for _ in teams:
-        for team in teams:
+    for _ in partitions:
+        for team in partitions:
             most = max(counts[group] for group in team.warpgroups)
             for group in team.warpgroups:
                 counts[group] = most
 
 
-def _hand_over(bodies: Sequence[Region], program: Program) -> Handover:
+def _hand_over(bodies: Sequence[Region], program: Program) -> Captures:
     wanted, seen = [value for body in bodies for value in captured(body)], set(program.body.arguments)
     recomputed, mailed = set[Op](), []
     while wanted:
@@ -230,4 +232,4 @@ def _hand_over(bodies: Sequence[Region], program: Program) -> Handover:
             wanted += op.operands
         else:
             mailed.append(value)
-    return Handover([op for op in program.body.walk() if op in recomputed], mailed)
+    return Captures([op for op in program.body.walk() if op in recomputed], mailed)

@@ -14,7 +14,7 @@ from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.mma_selection import suits_wgmma
 from tilewright.lowering.sync.memory_order import MemoryOrder
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import F32, I32
@@ -63,15 +63,15 @@ class Group:
         return sum(stream.load.result.type.bytes for stream in self.streams)
 
 
-def why_not_tma(view: View, knowledge: Knowledge) -> str | None:
-    facts, size = knowledge.tensors[view.memory], view.dtype.bytes
+def why_not_tma(view: View, analyses: Analyses) -> str | None:
+    specialization, size = analyses.tensors[view.memory], view.dtype.bytes
     if view.is_gather or view.is_narrowed:
         return "it is a gather" if view.is_gather else "its view has bounds of its own"
-    if facts.unit is None or (axis := view.axes[facts.unit]) is None:
+    if specialization.unit is None or (axis := view.axes[specialization.unit]) is None:
         return "it does not run along a dimension with a stride of 1"
-    if facts.aligned_bytes < CHUNK_BYTES or not facts.ascending or not knowledge.facts.small:
+    if specialization.aligned_bytes < CHUNK_BYTES or not specialization.ascending or not analyses.specialization.small:
         return "the tensor's address and strides are not all positive multiples of 16 bytes"
-    if knowledge.ranges[view.indices[facts.unit].origin].alignment * size < CHUNK_BYTES:
+    if analyses.ranges[view.indices[specialization.unit].origin].alignment * size < CHUNK_BYTES:
         return "the window may not start at a multiple of 16 bytes"
     if view.shape[axis] * size % CHUNK_BYTES or view.tile.bytes % LINE_BYTES or len(view.indices) > TENSOR_MAP_RANK:
         return "TMA has no box of this shape"
@@ -79,10 +79,10 @@ def why_not_tma(view: View, knowledge: Knowledge) -> str | None:
 
 
 class Survey:
-    def __init__(self, knowledge: Knowledge, remarks: list[Remark], with_roles: bool = True) -> None:
+    def __init__(self, analyses: Analyses, remarks: list[Remark], with_roles: bool = True) -> None:
         """Without roles, the kernel's own warps are to start the copies, and there is no TMA."""
         self._with_roles = with_roles
-        self._knowledge, self._remarks, program = knowledge, remarks, knowledge.program
+        self._knowledge, self._remarks, program = analyses, remarks, analyses.program
         self.sources = dependencies(program.body, with_steering=True)
         self.around: dict[Op, tuple[Op, ...]] = {}
         self._regions: dict[Op, Region] = {}
@@ -96,7 +96,7 @@ class Survey:
         looping = [loop for dot in dots if (loop := self.loop_of(dot))]
         self.span = looping[0].span if looping else program.span
         effects = [effect for op in self.around for effect in effects_of(op) if effect.view.is_global]
-        self._written = {knowledge.storage(e.view.memory) for e in effects if e.access is not Access.READ}
+        self._written = {analyses.storage(e.view.memory) for e in effects if e.access is not Access.READ}
         if looping and (reason := self._obstacle(program, dots)):
             remarks.append(Remark(self.span, f"{'no producer role' if with_roles else 'not pipelined'}: {reason}"))
         elif looping:
@@ -176,7 +176,7 @@ class Survey:
         return [op for op in self.around if isinstance(op, ops.Load) and op in found and len(op.view.shape) == 2]
 
     def _stream(self, load: ops.Load) -> Stream | None:
-        loop, view, knowledge = self.loop_of(load), load.view, self._knowledge
+        loop, view, analyses = self.loop_of(load), load.view, self._knowledge
         reason = None
         if self._would_pass_acquire(load):
             reason = "it must wait for an acquire"
@@ -186,16 +186,16 @@ class Survey:
             reason = "asynchronous copies fill with zero, not with its `other`"
         elif loop and loop.stages == 1:
             reason = "its loop has `stages=1`"
-        elif knowledge.contiguity(view).vector * view.dtype.bytes < 4 and not (
-            self._with_roles and not why_not_tma(view, knowledge)
+        elif analyses.contiguity(view).vector * view.dtype.bytes < 4 and not (
+            self._with_roles and not why_not_tma(view, analyses)
         ):
             reason = "its elements are not known to lie in aligned runs of 4 bytes"
         if reason:
             if view.is_global:
                 self._remarks.append(Remark(load.span, f"loaded in step with the products: {reason}"))
             return None
-        reason = "it has a mask" if load.mask else why_not_tma(view, knowledge)
-        stream, forms = Stream(load, [], reason is None, set()), [(load.result, knowledge.contiguity(view).axis)]
+        reason = "it has a mask" if load.mask else why_not_tma(view, analyses)
+        stream, forms = Stream(load, [], reason is None, set()), [(load.result, analyses.contiguity(view).axis)]
         for value, contiguous in forms:
             for user in dict.fromkeys(self._users[value]):
                 if isinstance(user, ops.Permute):

@@ -26,7 +26,7 @@ from tilewright.lowering.schedule.pairing import pair_tiles
 from tilewright.lowering.schedule.persistence import make_persistent
 from tilewright.lowering.schedule.rings import Rings
 from tilewright.lowering.schedule.streams import Survey, size_rings
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
 
@@ -36,15 +36,15 @@ _GATHERING_REGISTERS, _FEW_SUMS = 152, 64
 """What a producer with many indices gets, beside two warpgroups with at most so many sums in each thread."""
 
 
-def pipeline_loops(knowledge: Knowledge, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
+def pipeline_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
-    program, survey = knowledge.program, Survey(knowledge, remarks)
-    outputs = find_outputs(knowledge, survey, remarks) if survey.groups else []
+    program, survey = analyses.program, Survey(analyses, remarks)
+    outputs = find_outputs(analyses, survey, remarks) if survey.groups else []
     reserve_bytes += sum(output.staging_bytes for output in outputs)
     if not (blocks_per_sm := size_rings(survey, program, reserve_bytes, remarks)):
         return None
     head = Builder(survey.span)
-    work = make_persistent(knowledge, survey, blocks_per_sm, pair_tiles(knowledge, survey, remarks), head, remarks)
+    work = make_persistent(analyses, survey, blocks_per_sm, pair_tiles(analyses, survey, remarks), head, remarks)
     for loop in survey.deferred:
         remarks.append(Remark(loop.span, "each iteration's MMAs run on into the next", Rewrite.MMAS_IN_FLIGHT))
     rings = Rings(survey, head)

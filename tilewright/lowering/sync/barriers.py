@@ -20,10 +20,10 @@ from enum import IntEnum
 from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.allocation import MemoryPlan
-from tilewright.lowering.schedule.roles import RolePlan, Team
-from tilewright.lowering.sync.hazards import Hazards, Threads, Touch
+from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
+from tilewright.lowering.sync.hazards import Hazards, MemoryAccess, Threads
 from tilewright.lowering.sync.memory_order import tensor_orders
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order, effects_of, order_of
@@ -46,9 +46,9 @@ class _Stragglers(IntEnum):
 
 @dataclass(frozen=True)
 class _State:
-    unmet: frozenset[Touch] = frozenset()
+    unmet: frozenset[MemoryAccess] = frozenset()
     """Since the threads last met."""
-    unfenced: frozenset[Touch] = frozenset()
+    unfenced: frozenset[MemoryAccess] = frozenset()
     """Of memory that TMA or `wgmma` also uses, since the last proxy fence."""
     straggling: _Stragglers = _Stragglers.NONE
 
@@ -66,8 +66,8 @@ class _State:
         return replace(self, unmet=frozenset(_aged(touch, depth) for touch in self.unmet))
 
 
-def insert_barriers(knowledge: Knowledge, roles: RolePlan, memory: MemoryPlan) -> None:
-    body, flow = knowledge.program.body, _Flow(knowledge, roles, memory)
+def insert_barriers(analyses: Analyses, roles: RolePlan, memory: MemoryPlan) -> None:
+    body, flow = analyses.program.body, _Flow(analyses, roles, memory)
     while flow.changed:
         flow.run(body)
     # An acquire makes the writes of others visible to the threads. TMA sees them only after a proxy fence.
@@ -86,46 +86,48 @@ def insert_barriers(knowledge: Knowledge, roles: RolePlan, memory: MemoryPlan) -
 
 
 class _Flow:
-    def __init__(self, knowledge: Knowledge, roles: RolePlan, memory: MemoryPlan) -> None:
-        self._knowledge, self._roles, self._memory, self._hazards = knowledge, roles, memory, Hazards(knowledge)
-        self._used = used_values(knowledge.program.body)
+    def __init__(self, analyses: Analyses, roles: RolePlan, memory: MemoryPlan) -> None:
+        self._knowledge, self._roles, self._memory, self._hazards = analyses, roles, memory, Hazards(analyses)
+        self._used = used_values(analyses.program.body)
         self._back_edges: dict[Op, _State] = {}
-        self._loops: list[tuple[Op, frozenset[Touch]]] = []
+        self._loops: list[tuple[Op, frozenset[MemoryAccess]]] = []
         """Those around the current op, outermost first, each with what was unmet on the way in."""
         self.fences: dict[Op | Region, bool] = {}
         self.barriers: set[Op] = set()
         self.barriers_after: set[Op] = set()
         self.changed = True
-        every = [(op, effect) for op in knowledge.program.body.walk() for effect in effects_of(op)]
+        every = [(op, effect) for op in analyses.program.body.walk() for effect in effects_of(op)]
         self._written = {self._touch(op, e).storage for op, e in every if e.access is not Access.READ}
         self._by_other_proxy = {_anywhere(self._touch(op, e)) for op, e in every if e.async_proxy}
         # Atomics with an order let others write the tensors that this kernel only reads.
-        if tensor_orders(knowledge.program.body):
+        if tensor_orders(analyses.program.body):
             self._written |= {self._touch(op, e).storage for op, e in every if e.view.is_global}
-        self._finished_by: dict[Completion, set[Touch]] = defaultdict(set)
+        self._finished_by: dict[Completion, set[MemoryAccess]] = defaultdict(set)
         for op, effect in every:
             self._finished_by[effect.completion].add(_anywhere(self._touch(op, effect)))
-        self._copies_signal = {op.barrier.memory for op, _ in knowledge.places() if isinstance(op, ops.CopyArrive)}
+        self._copies_signal = {op.barrier.memory for op, _ in analyses.places() if isinstance(op, ops.CopyArrive)}
 
     def run(self, body: Region) -> None:
         """What came round a loop before the latest insertions is out of date, and must not call for more."""
         before, self._tails = len(self.fences) + len(self.barriers), dict[Op, _State]()
-        self._visit(body, _State(), self._roles.teams[body], 0)
+        self._visit(body, _State(), self._roles.partitions[body], 0)
         inserted = len(self.fences) + len(self.barriers) > before
         if not inserted:
             self._tails = {op: tail.join(self._back_edges.get(op, tail)) for op, tail in self._tails.items()}
         self.changed, self._back_edges = inserted or self._tails != self._back_edges, self._tails
 
-    def _touch(self, op: Op, effect: Effect) -> Touch:
+    def _touch(self, op: Op, effect: Effect) -> MemoryAccess:
         view, threads = effect.view, effect.tile and effect.tile.layout
         storage = self._knowledge.storage(view.memory) if view.is_global else self._memory.home_of(view.memory)
         alone = isinstance(op, (BulkTransfer, Tcgen05)) or (not view.shape and effect.access is not Access.READ)
         unordered = None
         if isinstance(op, ops.Atomic) and op.kind not in _ORDER_MATTERS and not self._used.intersection(op.results):
             unordered = op.kind
-        return Touch(storage, view, effect.access, threads or (Threads.LEADER if alone else Threads.ANY), unordered)
+        return MemoryAccess(
+            storage, view, effect.access, threads or (Threads.LEADER if alone else Threads.ANY), unordered
+        )
 
-    def _visit(self, region: Region, state: _State, team: Team, depth: int) -> _State:
+    def _visit(self, region: Region, state: _State, team: WarpPartition, depth: int) -> _State:
         for op in region.ops:
             match op:
                 case ops.If():
@@ -142,7 +144,7 @@ class _Flow:
                     self._fence(op, state, bool(state.unfenced))
                     outer, self._loops = self._loops, []
                     for role in op.roles:
-                        end = self._visit(role.body, _State(), self._roles.teams[role.body], depth)
+                        end = self._visit(role.body, _State(), self._roles.partitions[role.body], depth)
                         self._fence(role.body, end, bool(end.unfenced))
                     state, self._loops = _State(), outer
                 case _ if isinstance(op, Effectful) or op in self._memory.scratch:
@@ -155,12 +157,12 @@ class _Flow:
             self.fences[before] = self.fences.get(before, False) or global_too
         return state.fenced() if before in self.fences else state
 
-    def _step(self, op: Op, state: _State, team: Team) -> _State:
+    def _step(self, op: Op, state: _State, team: WarpPartition) -> _State:
         order, scratch = order_of(op), self._memory.scratch.get(op)
         effects = [(effect, self._touch(op, effect)) for effect in effects_of(op)]
         effects = [(effect, touch) for effect, touch in effects if touch.storage in self._written]
         touches = [touch for _, touch in effects] + (
-            [Touch(scratch, None, Access.WRITE, Threads.ANY)] if scratch else []
+            [MemoryAccess(scratch, None, Access.WRITE, Threads.ANY)] if scratch else []
         )
         crosses = any(e.async_proxy and touch.may_clash(old) for e, touch in effects for old in state.unfenced)
         state = self._fence(op, state, crosses or (Order.RELEASE in order and bool(state.unfenced)))
@@ -171,13 +173,13 @@ class _Flow:
             state = state.met()
         state = self._touched(state, [touch for effect, touch in effects if effect.completion is Completion.AT_ONCE])
         if scratch:
-            state = self._touched(state.met(), [Touch(scratch, None, Access.READ, Threads.ANY)])
+            state = self._touched(state.met(), [MemoryAccess(scratch, None, Access.READ, Threads.ANY)])
         elif isinstance(op, ops.Atomic) and Order.ACQUIRE in order and not team.elected:
             self.barriers_after.add(op)
             state = state.met()
         return self._after_waiting(op, state, team)
 
-    def _place_for_barrier(self, op: Op, touches: list[Touch], state: _State) -> Op:
+    def _place_for_barrier(self, op: Op, touches: list[MemoryAccess], state: _State) -> Op:
         """Before a loop rather than in it, if only what came before the loop calls for one."""
         for loop, entering in self._loops if op not in self.barriers else ():
             inside = replace(state, unmet=frozenset(x for x in state.unmet if _aged(x, 0) not in entering))
@@ -185,7 +187,7 @@ class _Flow:
                 return loop
         return op
 
-    def _must_meet(self, op: Op, touches: list[Touch], state: _State) -> bool:
+    def _must_meet(self, op: Op, touches: list[MemoryAccess], state: _State) -> bool:
         if Order.RELEASE in order_of(op):
             by_leader = all(touch.threads is Threads.LEADER for touch in touches if touch.view)
             in_order, allowed = [Threads.LEADER] if by_leader else [], _Stragglers.NONE
@@ -195,7 +197,7 @@ class _Flow:
                 return True
         return any(self._hazards.needs_barrier(old, new) for new in touches for old in state.unmet)
 
-    def _touched(self, state: _State, touches: Iterable[Touch]) -> _State:
+    def _touched(self, state: _State, touches: Iterable[MemoryAccess]) -> _State:
         new = frozenset(touches)
         unmet = state.unmet | new
         if len(unmet) > _MOST_TOUCHES:
@@ -203,7 +205,7 @@ class _Flow:
         shared = {_anywhere(touch) for touch in new if any(map(touch.may_clash, self._by_other_proxy))}
         return _State(unmet, state.unfenced | shared, state.straggling)
 
-    def _after_waiting(self, op: Op, state: _State, team: Team) -> _State:
+    def _after_waiting(self, op: Op, state: _State, team: WarpPartition) -> _State:
         """A wait tells only the threads that make it, and only of their own work."""
         if isinstance(op, ops.ProxyFence) and (
             op.global_too or all(not isinstance(x.storage, str) for x in state.unfenced)
@@ -230,10 +232,10 @@ class _Flow:
         return replace(state, unmet=state.unmet | {x for x in finished if done or not isinstance(x.storage, str)})
 
 
-def _aged(touch: Touch, depth: int) -> Touch:
+def _aged(touch: MemoryAccess, depth: int) -> MemoryAccess:
     return replace(touch, depth=min(touch.depth, depth))
 
 
-def _anywhere(touch: Touch) -> Touch:
+def _anywhere(touch: MemoryAccess) -> MemoryAccess:
     threads = touch.threads if isinstance(touch.threads, Threads) else Threads.ANY
-    return Touch(touch.storage, None, touch.access, threads, touch.unordered)
+    return MemoryAccess(touch.storage, None, touch.access, threads, touch.unordered)

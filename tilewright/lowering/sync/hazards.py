@@ -7,7 +7,7 @@ from enum import Enum
 
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.lowering.memory.allocation import Allocation
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import I64
@@ -26,7 +26,7 @@ class Threads(Enum):
 
 
 @dataclass(frozen=True)
-class Touch:
+class MemoryAccess:
     storage: Allocation | str
     """A tensor goes by its name."""
     view: View | None
@@ -38,26 +38,26 @@ class Touch:
     depth: int = THIS_TRIP
     """It was made on an earlier trip of the loop at this depth, so values defined that deep have since changed."""
 
-    def shares_storage(self, other: Touch) -> bool:
+    def shares_storage(self, other: MemoryAccess) -> bool:
         mine, theirs = self.storage, other.storage
         return mine == theirs or (
             isinstance(mine, Allocation) and isinstance(theirs, Allocation) and mine.overlaps(theirs)
         )
 
-    def may_clash(self, other: Touch) -> bool:
+    def may_clash(self, other: MemoryAccess) -> bool:
         return not (self.access is other.access is Access.READ) and self.shares_storage(other)
 
 
 class Hazards:
-    def __init__(self, knowledge: Knowledge) -> None:
-        self._ranges = knowledge.ranges
+    def __init__(self, analyses: Analyses) -> None:
+        self._ranges = analyses.ranges
         self._depths: dict[Value, int] = {}
-        for op, place in knowledge.places():
+        for op, place in analyses.places():
             self._depths.update(dict.fromkeys(op.results, place.loops))
             if isinstance(op, ops.Loop):
                 self._depths.update(dict.fromkeys(op.body.arguments, place.loops + 1))
 
-    def needs_barrier(self, earlier: Touch, later: Touch) -> bool:
+    def needs_barrier(self, earlier: MemoryAccess, later: MemoryAccess) -> bool:
         if not earlier.may_clash(later) or earlier.threads is later.threads is Threads.LEADER:
             return False
         if earlier.unordered and earlier.unordered is later.unordered:
@@ -119,7 +119,7 @@ def _in_ring(value: Value) -> tuple[Value, int | None]:
     return value, None
 
 
-def _same_threads(earlier: Touch, later: Touch) -> bool:
+def _same_threads(earlier: MemoryAccess, later: MemoryAccess) -> bool:
     """Of an element's holders, all read it and only the first writes it."""
     layout = earlier.threads
     if not isinstance(layout, RegisterLayout) or layout != later.threads:

@@ -18,7 +18,7 @@ from tilewright.lowering.pipeline import Lowered, Options, lower
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.recent import Recent
-from tilewright.semantic.analysis.specialization import Facts
+from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.printer import print_program
 from tilewright.semantic.ir.program import Program
 
@@ -27,17 +27,17 @@ COMPILING = threading.RLock()
 """Threads that miss together then compile once, and MLIR is never entered from two at a time."""
 
 
-class Instance:
+class KernelInstance:
     """A kernel with its compile-time parameters settled. It has one build for each set of facts."""
 
     def __init__(self, program: Program, options: Options, identity: object) -> None:
         """The `repr` of `identity` stands for all that the program was made from."""
         self.program, self.options, self.identity = program, options, identity
-        self._builds: Recent[Facts, Build] = Recent(64)
+        self._builds: Recent[Specialization, Build] = Recent(64)
 
-    def build(self, facts: Facts | None = None) -> Build:
-        facts = facts or Facts.best(self.program)
-        return self._builds.get(facts) or self._builds.add(facts, Build(self, facts))
+    def build(self, specialization: Specialization | None = None) -> Build:
+        specialization = specialization or Specialization.best(self.program)
+        return self._builds.get(specialization) or self._builds.add(specialization, Build(self, specialization))
 
 
 class Build:
@@ -48,8 +48,8 @@ class Build:
 
     stages: ClassVar[tuple[str, ...]] = ("ir", "mlir", "llvm", "ptx", "cubin")
 
-    def __init__(self, instance: Instance, facts: Facts, binary: Binary | None = None) -> None:
-        self.instance, self.facts, self._binary = instance, facts, binary
+    def __init__(self, instance: KernelInstance, specialization: Specialization, binary: Binary | None = None) -> None:
+        self.instance, self.specialization, self._binary = instance, specialization, binary
 
     def __repr__(self) -> str:
         return f"<build of {self.title}>"
@@ -80,13 +80,13 @@ class Build:
         """Does the work of each stage in turn, and then names it."""
         toolchain = load_toolchain("tilewright.lowering.backends.nvidia.toolchain")
         yield "imports"
-        made = toolchain.Compilation(lower(self.instance.program, self.facts, self.instance.options))
+        made = toolchain.Compilation(lower(self.instance.program, self.specialization, self.instance.options))
         yield "ir"
         yield from (stage for stage, _ in made.steps())
 
     @cached_property
     def lowered(self) -> Lowered:
-        return lower(self.instance.program, self.facts, self.instance.options)
+        return lower(self.instance.program, self.specialization, self.instance.options)
 
     @property
     def ir(self) -> str:
@@ -137,7 +137,9 @@ class Build:
 
     @property
     def _key(self) -> str:
-        return cache.key_of(self.instance.identity, self.facts, self.target, self.instance.options, toolchain_version())
+        return cache.key_of(
+            self.instance.identity, self.specialization, self.target, self.instance.options, toolchain_version()
+        )
 
     def _read_or_compile(self) -> Binary:
         if found := cache.read(key := self._key):

@@ -99,20 +99,20 @@ def replace_file(path: Path, data: bytes) -> None:
         Path(draft).unlink(missing_ok=True)
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     used_ns: int
     size_bytes: int
     path: Path
 
 
-def entries(pattern: re.Pattern[str] = _ENTRY) -> list[Entry]:
+def entries(pattern: re.Pattern[str] = _ENTRY) -> list[CacheEntry]:
     """The last used first. The folder may be the user's own, so only a file named as ours counts."""
     found = []
     with contextlib.suppress(OSError), os.scandir(folder()) as listing:
         for item in (item for item in listing if pattern.fullmatch(item.name)):
             with contextlib.suppress(OSError):
                 status = item.stat()
-                found.append(Entry(status.st_mtime_ns, status.st_size, Path(item.path)))
+                found.append(CacheEntry(status.st_mtime_ns, status.st_size, Path(item.path)))
     return sorted(found, reverse=True)
 
 

@@ -72,7 +72,7 @@ class HostBuild(Build):
         if found := find_obstacle(program):
             message = f"`{program.name}` has no native code for the CPU, because of {found.what}"
             raise error(Code.TARGET, message, found.span, help="on the CPU it runs in the simulator")
-        return plan_host(program, self.facts, self.instance.options, processor.machine())
+        return plan_host(program, self.specialization, self.instance.options, processor.machine())
 
     def _until(self, stage: str) -> Any:
         return next(made for name, made in self._from_linalg(self.plan) if name == stage)

@@ -10,7 +10,7 @@ from tilewright.lang import syntax
 from tilewright.lang.diagnostics import did_you_mean, plural
 from tilewright.lang.errors import LaunchError
 from tilewright.runtime.calls.scalars import kind_of, python_number
-from tilewright.runtime.frameworks.arrays import Library, Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo, Library
 from tilewright.runtime.frameworks.libraries import dtype_of, library_of
 from tilewright.runtime.layout_values import Layout
 from tilewright.semantic.checker.modules import KernelDefinition
@@ -22,7 +22,7 @@ from tilewright.semantic.ir.numerics import Number
 class Call:
     values: dict[str, Any]
     """All that was passed, in order."""
-    tensors: dict[str, Memory] = field(default_factory=dict)
+    tensors: dict[str, ArrayInfo] = field(default_factory=dict)
     libraries: dict[str, Library] = field(default_factory=dict)
     scalars: dict[str, object] = field(default_factory=dict)
     statics: dict[str, object] = field(default_factory=dict)

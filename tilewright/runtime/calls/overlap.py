@@ -15,14 +15,14 @@ import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 
 _MOST_WORK = 1 << 20
 """Candidate solutions to try. Slices and transposes of one array take a handful."""
 _BASE = 1 << 60
 
 
-def check_overlaps(tensors: Mapping[str, Memory], written: Set[str]) -> dict[str, str]:
+def check_overlaps(tensors: Mapping[str, ArrayInfo], written: Set[str]) -> dict[str, str]:
     """Returns, for each tensor that is the same view as an earlier one, the first of them, if any is written."""
     present = {name: memory for name, memory in tensors.items() if not memory.is_empty}
     for name, memory in present.items():
@@ -41,19 +41,19 @@ def check_overlaps(tensors: Mapping[str, Memory], written: Set[str]) -> dict[str
     return {second: first for second, first in same_as.items() if first in shared}
 
 
-def check_apart(first: str, a: Memory, second: str, b: Memory, written: Set[str]) -> None:
+def check_apart(first: str, a: ArrayInfo, second: str, b: ArrayInfo, written: Set[str]) -> None:
     if overlap(a, b):
         writer, other = (second, first) if second in written else (first, second)
         raise LaunchError(f"`{writer}` is written, and overlaps `{other}` without being the same view; pass a copy")
 
 
-def near_distances(a: Memory, b: Memory) -> tuple[int, int]:
+def near_distances(a: ArrayInfo, b: ArrayInfo) -> tuple[int, int]:
     """The two can overlap only if `b.address - a.address` lies strictly between these."""
     (a_low, a_high), (b_low, b_high) = a.reach_bytes, b.reach_bytes
     return a_low - b_high, a_high - b_low
 
 
-def overlap(a: Memory, b: Memory) -> bool:
+def overlap(a: ArrayInfo, b: ArrayInfo) -> bool:
     distance, (low, high) = b.address - a.address, near_distances(a, b)
     if a.is_empty or b.is_empty or not low < distance < high:
         return False

@@ -14,13 +14,19 @@ from tilewright.lang.diagnostics import Label, excerpt
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.lowering.abi import Interface
-from tilewright.runtime.builds.build import Build, Instance
+from tilewright.runtime.builds.build import Build, KernelInstance
 from tilewright.runtime.calls.evaluation import Typed, evaluate, names_in
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.calls.scalars import checked_scalar
 from tilewright.runtime.devices.cuda.tensor_maps import check_tensor_map
-from tilewright.runtime.frameworks.arrays import Memory
-from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, SMALL, Facts, TensorFacts, pairable_axes
+from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.semantic.analysis.specialization import (
+    ALIGNED_BYTES,
+    SMALL,
+    Specialization,
+    TensorSpecialization,
+    pairable_axes,
+)
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.program import Parameter, Program
@@ -35,8 +41,8 @@ _MOST_BYTES = 1 << 48
 
 @dataclass(frozen=True)
 class Plan:
-    instance: Instance
-    tensors: dict[str, Memory]
+    instance: KernelInstance
+    tensors: dict[str, ArrayInfo]
     """Results too. One that is yet to be allocated has the address 0."""
     allocated: tuple[str, ...]
     written: frozenset[str]
@@ -44,7 +50,7 @@ class Plan:
     dimensions: dict[str, int]
     fills: dict[str, np.ndarray]
     grid: Grid
-    facts: Facts
+    specialization: Specialization
     num_sms: int
 
     @property
@@ -60,11 +66,11 @@ class Plan:
         return 0 in self.grid
 
     def launched_grid(self, interface: Interface) -> Grid:
-        most = interface.blocks_per_sm * self.num_sms & (-2 if self.facts.pairable else -1)
+        most = interface.blocks_per_sm * self.num_sms & (-2 if self.specialization.pairable else -1)
         return (min(prod(self.grid), most), 1, 1) if most else self.grid
 
     def cuda_grid(self, interface: Interface) -> Grid:
-        if interface.blocks_per_sm or not self.facts.folded:
+        if interface.blocks_per_sm or not self.specialization.folded:
             return self.launched_grid(interface)
         cluster = self.program.cluster_size
         clusters = prod(self.grid) // cluster
@@ -73,7 +79,7 @@ class Plan:
 
     def build(self, interface_of: Callable[[Build], Interface]) -> Build:
         """The build for these tensors, taken as far as `interface_of` takes it, with its tensor maps checked."""
-        build = self.instance.build(self.facts)
+        build = self.instance.build(self.specialization)
         try:
             interface = interface_of(build)
         except CompileError as fault:
@@ -95,8 +101,8 @@ class Plan:
 
 
 def make_plan(
-    instance: Instance,
-    given: Mapping[str, Memory],
+    instance: KernelInstance,
+    given: Mapping[str, ArrayInfo],
     scalars: Mapping[str, object],
     dimensions: Mapping[str, int],
     device: int | None,
@@ -125,14 +131,14 @@ def make_plan(
     grid = _grid(program, names)
     sizes = [*dimensions.values(), *grid, *(extent for memory in tensors.values() for extent in memory.shape)]
     strides = (step * x.dtype.bytes for name, x in tensors.items() if name not in written for step in x.strides)
-    facts = Facts(
+    specialization = Specialization(
         tuple((name, _facts(memory, same_as.get(name))) for name, memory in tensors.items()),
         small=max(sizes) <= SMALL,
         folded=any(side > limit for side, limit in zip(grid, GRID_LIMITS)),
         pairable=pairable_axes(program, grid, strides),
     )
     allocated = tuple(name for name in tensors if name not in given)
-    return Plan(instance, tensors, allocated, written, numbers, dict(dimensions), fills, grid, facts, num_sms)
+    return Plan(instance, tensors, allocated, written, numbers, dict(dimensions), fills, grid, specialization, num_sms)
 
 
 def planning_names(program: Program) -> set[str]:
@@ -161,8 +167,8 @@ def _check_requirements(program: Program, names: Mapping[str, Typed]) -> None:
 
 
 def _tensor(
-    parameter: Parameter, memory: Memory | None, written: bool, names: Mapping[str, Typed], device: int | None
-) -> Memory:
+    parameter: Parameter, memory: ArrayInfo | None, written: bool, names: Mapping[str, Typed], device: int | None
+) -> ArrayInfo:
     name, dtype = parameter.name, parameter.value.dtype
     shape = tuple(int(evaluate(extent, names)) for extent in parameter.extents)
     if memory is None:
@@ -170,7 +176,7 @@ def _tensor(
             raise LaunchError(f"the result `{name}` would have the shape {show(shape)}, with a negative extent")
         if prod(extent or 1 for extent in shape) * dtype.bytes > _MOST_BYTES:
             raise LaunchError(f"the result `{name}` would have the shape {show(shape)}, which no memory holds")
-        return Memory.row_major(dtype, shape, device)
+        return ArrayInfo.row_major(dtype, shape, device)
     if memory.dtype is not dtype or memory.shape != shape:
         raise LaunchError(f"`{name}` must be {dtype}{show(shape)}, and is {memory.dtype}{show(memory.shape)}")
     if written and not memory.writable:
@@ -193,8 +199,10 @@ def _grid(program: Program, names: Mapping[str, Typed]) -> Grid:
     return x, y, z
 
 
-def _facts(memory: Memory, same_as: str | None) -> TensorFacts:
+def _facts(memory: ArrayInfo, same_as: str | None) -> TensorSpecialization:
     if memory.is_empty:  # nothing is ever addressed, so the best case serves, but for what the extent implies
         last = len(memory.shape) - 1
-        return TensorFacts(last, ALIGNED_BYTES, gcd(ALIGNED_BYTES, memory.shape[last] * memory.dtype.bytes))
-    return replace(TensorFacts.of(memory.address, memory.shape, memory.strides, memory.dtype.bytes), same_as=same_as)
+        return TensorSpecialization(last, ALIGNED_BYTES, gcd(ALIGNED_BYTES, memory.shape[last] * memory.dtype.bytes))
+    return replace(
+        TensorSpecialization.of(memory.address, memory.shape, memory.strides, memory.dtype.bytes), same_as=same_as
+    )

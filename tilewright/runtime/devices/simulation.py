@@ -28,7 +28,7 @@ def run_simulated(
     tensors = {name: _allocate(first, name, plan) if name in plan.allocated else values[name] for name in plan.tensors}
     arrays: dict[str, np.ndarray] = {}
     for name, tensor in tensors.items():
-        twin = plan.facts[name].same_as
+        twin = plan.specialization[name].same_as
         copied = twin and plan.tensors[name].device is not None
         arrays[name] = arrays[twin] if twin and copied else libraries.get(name, first).to_numpy(tensor)
     for name, value in plan.fills.items():

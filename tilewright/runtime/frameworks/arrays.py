@@ -15,7 +15,7 @@ from tilewright.layouts.shapes import Shape, show
 from tilewright.semantic.ir.dtypes import DTYPES, FROM_NUMPY, DType
 
 
-class Memory(NamedTuple):
+class ArrayInfo(NamedTuple):
     """Where the elements of a tensor lie."""
 
     dtype: DType
@@ -30,14 +30,14 @@ class Memory(NamedTuple):
     @staticmethod
     def of(
         dtype: DType, shape: Shape, strides: tuple[int, ...], address: int, device: int | None, writable: bool = True
-    ) -> Memory:
+    ) -> ArrayInfo:
         empty = 0 in shape
         used = tuple(0 if empty or extent == 1 else stride for extent, stride in zip(shape, strides))
-        return Memory(dtype, shape, used, address, device, writable)
+        return ArrayInfo(dtype, shape, used, address, device, writable)
 
     @staticmethod
-    def row_major(dtype: DType, shape: Shape, device: int | None, address: int = 0) -> Memory:
-        return Memory.of(dtype, shape, tuple(prod(shape[d + 1 :]) for d in range(len(shape))), address, device)
+    def row_major(dtype: DType, shape: Shape, device: int | None, address: int = 0) -> ArrayInfo:
+        return ArrayInfo.of(dtype, shape, tuple(prod(shape[d + 1 :]) for d in range(len(shape))), address, device)
 
     @property
     def is_empty(self) -> bool:
@@ -53,7 +53,7 @@ class Memory(NamedTuple):
     def place(self) -> str:
         return "the CPU" if self.device is None else f"cuda:{self.device}"
 
-    def is_same_view(self, other: Memory) -> bool:
+    def is_same_view(self, other: ArrayInfo) -> bool:
         return self[:5] == other[:5] and not self.is_empty
 
 
@@ -64,7 +64,7 @@ class Library(ABC):
     """One kind of array."""
 
     @abstractmethod
-    def memory(self, name: str, array: Any) -> Memory:
+    def memory(self, name: str, array: Any) -> ArrayInfo:
         """Raises `LaunchError` for an array whose memory is not simply its elements."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class DeviceLibrary(Library):
         """
 
     @abstractmethod
-    def view(self, data: Any, memory: Memory) -> Any:
+    def view(self, data: Any, memory: ArrayInfo) -> Any:
         """An array of that description, which lies within `data`, a row of bytes."""
 
     @abstractmethod
@@ -120,7 +120,7 @@ class DeviceLibrary(Library):
 
 
 class NumPy(Library):
-    def memory(self, name: str, array: np.ndarray) -> Memory:
+    def memory(self, name: str, array: np.ndarray) -> ArrayInfo:
         if isinstance(array, np.ma.MaskedArray):
             raise LaunchError(f"`{name}` is a masked array, whose mask a kernel cannot see; pass `{name}.filled()`")
         if not array.dtype.isnative:
@@ -135,7 +135,7 @@ class NumPy(Library):
                 f"elements; pass `{name}.copy()`"
             )
         strides = tuple(stride // size for stride in array.strides)
-        return Memory.of(dtype, array.shape, strides, address, None, array.flags.writeable)
+        return ArrayInfo.of(dtype, array.shape, strides, address, None, array.flags.writeable)
 
     def allocator(self, dtype: DType, shape: Shape, device: int | None) -> Callable[[], np.ndarray]:
         return lambda: np.zeros(shape, dtype.numpy)
@@ -153,7 +153,7 @@ class NumPy(Library):
 NUMPY = NumPy()
 
 
-def host_view(memory: Memory, owner: object) -> np.ndarray:
+def host_view(memory: ArrayInfo, owner: object) -> np.ndarray:
     """An array at that address, which keeps `owner` alive."""
     size = memory.dtype.bytes
     fields = {"data": (memory.address, not memory.writable), "strides": tuple(size * x for x in memory.strides)}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.lang.errors import LaunchError
-from tilewright.runtime.frameworks.arrays import Memory, host_view, unsupported_dtype
+from tilewright.runtime.frameworks.arrays import ArrayInfo, host_view, unsupported_dtype
 from tilewright.semantic.ir.dtypes import BF16, BOOL, DTYPES, F8E4M3, F8E5M2, UNSIGNED_OF_BYTES, DType
 
 CPU, CUDA = 1, 2
@@ -57,7 +57,7 @@ class _Versioned(ctypes.Structure):
 
 
 class Imported(NamedTuple):
-    memory: Memory
+    memory: ArrayInfo
     capsule: object
     has_flags: bool
     """A capsule from before version 1 cannot say whether it may be written, and is taken as read-only."""
@@ -83,11 +83,11 @@ def import_array(name: str, array: Any, device: int | None, stream: int) -> Impo
     shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
     strides = tuple(tensor.strides[d] if tensor.strides else prod(shape[d + 1 :]) for d in range(tensor.ndim))
     writable = flags is not None and not flags & (_READ_ONLY | _IS_COPIED)
-    memory = Memory.of(dtype, shape, strides, tensor.data + tensor.byte_offset, device, writable)
+    memory = ArrayInfo.of(dtype, shape, strides, tensor.data + tensor.byte_offset, device, writable)
     return Imported(memory, capsule, flags is not None)
 
 
-def export_array(memory: Memory, owner: object, max_version: tuple[int, int] | None) -> object:
+def export_array(memory: ArrayInfo, owner: object, max_version: tuple[int, int] | None) -> object:
     """NumPy makes the capsule, whose deleter is then native code that lets go of `owner`. It never reads the data."""
     bits: DType = UNSIGNED_OF_BYTES[memory.dtype.bytes]
     phantom: np.ndarray = host_view(memory._replace(dtype=bits), owner)

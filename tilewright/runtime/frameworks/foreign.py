@@ -22,7 +22,7 @@ from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.devices.cuda.streams import current_streams, is_captured
 from tilewright.runtime.frameworks import dlpack
-from tilewright.runtime.frameworks.arrays import NUMPY, DeviceLibrary, Library, Memory, host_view, unsupported_dtype
+from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, DeviceLibrary, Library, host_view, unsupported_dtype
 from tilewright.runtime.recent import Recent
 from tilewright.semantic.ir.dtypes import FROM_NUMPY, DType
 
@@ -34,7 +34,7 @@ _REFUSALS = (AttributeError, BufferError, KeyError, RuntimeError, TypeError, Val
 @dataclass(frozen=True, eq=False)
 class Borrowed:
     array: Any
-    memory: Memory
+    memory: ArrayInfo
     library: Foreign
     stream: int
     keep: object = None
@@ -93,7 +93,7 @@ class Foreign(DeviceLibrary):
         writable = memory.writable and not self.is_immutable
         return Borrowed(array, memory._replace(writable=writable), self, stream, capsule)
 
-    def memory(self, name: str, array: Borrowed) -> Memory:
+    def memory(self, name: str, array: Borrowed) -> ArrayInfo:
         return array.memory
 
     def fingerprint(self, array: Borrowed, addresses: list[int]) -> Hashable:
@@ -103,7 +103,7 @@ class Foreign(DeviceLibrary):
         form = array.memory._replace(address=0)
         return lambda x: type(x) is Borrowed and x.library is self and x.memory._replace(address=0) == form
 
-    def view(self, data: Borrowed, memory: Memory) -> Borrowed:
+    def view(self, data: Borrowed, memory: ArrayInfo) -> Borrowed:
         return replace(data, memory=memory)
 
     def address_getter(self) -> Callable[[Borrowed], int]:
@@ -136,7 +136,7 @@ class Foreign(DeviceLibrary):
         except _REFUSALS as fault:
             raise LaunchError(f"`{self._namespace.__name__}` cannot make a result of `{dtype}`: {fault}") from fault
         made = self.borrow("a result", array)
-        found, wanted = made.memory, Memory.row_major(dtype, shape, self.device)
+        found, wanted = made.memory, ArrayInfo.row_major(dtype, shape, self.device)
         if found[:3] != wanted[:3] or found.device != wanted.device or (found.address % 16 and not found.is_empty):
             hint = "; set `jax_enable_x64`" if self.is_immutable and dtype.bytes == 8 else ""
             raise LaunchError(f"`{self._namespace.__name__}` did not make an aligned, row-major `{dtype}` result{hint}")
@@ -214,7 +214,7 @@ def _device_of(address: int) -> int:
     return int(first.call("cuPointerGetAttribute", attribute, address))
 
 
-def _from_interface(name: str, fields: Mapping[str, Any], device: int, stream: int) -> Memory:
+def _from_interface(name: str, fields: Mapping[str, Any], device: int, stream: int) -> ArrayInfo:
     if fields.get("mask") is not None:
         raise LaunchError(f"`{name}` has a mask, which a kernel cannot see")
     if (dtype := FROM_NUMPY.get(np.dtype(fields["typestr"]))) is None:
@@ -227,7 +227,7 @@ def _from_interface(name: str, fields: Mapping[str, Any], device: int, stream: i
         raise LaunchError(f"`{name}` names the stream 0, which its protocol forbids; the default stream is 1")
     if theirs is not None and theirs != (stream or dlpack.LEGACY_STREAM):
         driver.device(device).wait(theirs)
-    return Memory.of(dtype, shape, tuple(int(step) // dtype.bytes for step in steps), address, device, not read_only)
+    return ArrayInfo.of(dtype, shape, tuple(int(step) // dtype.bytes for step in steps), address, device, not read_only)
 
 
 def _interface_says_writable(array: Any) -> bool:
@@ -241,12 +241,12 @@ def _returned(result: Any) -> Any:
     return result.array if isinstance(result, Borrowed) else result
 
 
-def _is_dense(memory: Memory) -> bool:
+def _is_dense(memory: ArrayInfo) -> bool:
     low, high = memory.reach_bytes
     return high - low == prod(memory.shape) * memory.dtype.bytes
 
 
-def _runs(memory: Memory) -> list[tuple[int, int]]:
+def _runs(memory: ArrayInfo) -> list[tuple[int, int]]:
     """The stretches with no gaps, each as its distance from the lowest byte and its size."""
     size, starts = memory.dtype.bytes, [0]
     axes = sorted((abs(stride) * size, extent) for stride, extent in zip(memory.strides, memory.shape) if extent > 1)

@@ -13,7 +13,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.frameworks import dlpack
-from tilewright.runtime.frameworks.arrays import DeviceLibrary, Memory, unsupported_dtype
+from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary, unsupported_dtype
 from tilewright.semantic.ir.dtypes import DTYPES, DType
 
 
@@ -24,7 +24,7 @@ class PyTorch(DeviceLibrary):
         self._native = {d: getattr(torch, d.numpy_name) for d in DTYPES.values() if hasattr(torch, d.numpy_name)}
         self.dtypes: dict[Any, DType] = {native: dtype for dtype, native in self._native.items()}
 
-    def memory(self, name: str, array: Any) -> Memory:
+    def memory(self, name: str, array: Any) -> ArrayInfo:
         torch = self._torch
         if array.layout != torch.strided or array.is_nested:
             kind = "nested" if array.is_nested else "sparse"
@@ -48,7 +48,7 @@ class PyTorch(DeviceLibrary):
         if not address and array.numel():
             raise LaunchError(f"`{name}` is a tensor with no memory behind it")
         device = array.device.index if array.device.type == "cuda" else None
-        return Memory.of(dtype, tuple(array.shape), tuple(array.stride()), address, device)
+        return ArrayInfo.of(dtype, tuple(array.shape), tuple(array.stride()), address, device)
 
     def fingerprint(self, array: Any, addresses: list[int]) -> Hashable:
         addresses.append(address := array.data_ptr())
@@ -90,7 +90,7 @@ class PyTorch(DeviceLibrary):
         except (AttributeError, TypeError, RuntimeError):
             return False
 
-    def view(self, data: Any, memory: Memory) -> Any:
+    def view(self, data: Any, memory: ArrayInfo) -> Any:
         offset = (memory.address - data.data_ptr()) // memory.dtype.bytes
         return data.view(self._native[memory.dtype]).as_strided(memory.shape, memory.strides, offset)
 

@@ -58,7 +58,7 @@ class Contest:
                 raise LaunchError(
                     f"`{self._name}` cannot be tuned while a CUDA graph is being captured; tune it before"
                 )
-        builds = [entry.plan.instance.build(entry.plan.facts) for entry in self._entries]
+        builds = [entry.plan.instance.build(entry.plan.specialization) for entry in self._entries]
         with progress(f"compiling `{self._name}`", sum(not build.is_cached for build in builds)) as advance:
             compile_ahead(builds, advance)
         for stream in streams:  # The tensors are all copied in the first one's stream.

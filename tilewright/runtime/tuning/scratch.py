@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.calls.plans import Plan
 from tilewright.runtime.devices.cuda.driver import Device
-from tilewright.runtime.frameworks.arrays import DeviceLibrary, Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary
 from tilewright.semantic.ir.dtypes import U8
 
 _ALIGNMENT_BYTES = 256
@@ -39,7 +39,7 @@ class Scratch:
         self.values: dict[str, Any] = dict(call.values)
         self._copies: list[tuple[int, int | None, int]] = []
         """To where, from where (None for zeros), and how many bytes."""
-        self._placed: dict[str, Memory] = {}
+        self._placed: dict[str, ArrayInfo] = {}
         self._written = [name for name, x in plan.tensors.items() if name in plan.written and not x.is_empty]
         for region in _regions(call):
             if plan.written.intersection(region.names):
@@ -75,7 +75,7 @@ class Scratch:
         self._device.call("cuStreamSynchronize", self.stream)
         return {name: self._read(self._placed[name]) for name in self._written}
 
-    def _read(self, memory: Memory) -> np.ndarray:
+    def _read(self, memory: ArrayInfo) -> np.ndarray:
         low, high = memory.reach_bytes
         data, strides = self._device.read(memory.address + low, high - low), memory.strides
         return np.ndarray(memory.shape, memory.dtype.numpy, data, -low, [x * memory.dtype.bytes for x in strides])

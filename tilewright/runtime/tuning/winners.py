@@ -18,7 +18,7 @@ import platformdirs
 
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.build import warn
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.checker.definitions import Binding, Candidate
 
 VERSION = 1
@@ -40,7 +40,7 @@ class Case:
     """The parameters of the kernel's `tune` lines that the caller passed."""
 
     @staticmethod
-    def of(gpu: str, target: str, binding: Binding, inputs: Mapping[str, Memory], pinned: Collection[str]) -> Case:
+    def of(gpu: str, target: str, binding: Binding, inputs: Mapping[str, ArrayInfo], pinned: Collection[str]) -> Case:
         sizes = {name: size and 1 << (size - 1).bit_length() for name, size in binding.dimensions.items()}
         tensors = {
             name: f"{x.dtype}, axis {x.strides.index(1) if 1 in x.strides else None}"

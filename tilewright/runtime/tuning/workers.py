@@ -19,8 +19,8 @@ from queue import SimpleQueue
 
 from tilewright.lang.errors import Error
 from tilewright.lowering.pipeline import Options
-from tilewright.runtime.builds.build import Build, Instance
-from tilewright.semantic.analysis.specialization import Facts
+from tilewright.runtime.builds.build import Build, KernelInstance
+from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.program import Program
 
 _MOST_WORKERS = 16
@@ -33,7 +33,7 @@ class _Job:
     program: Program
     options: Options
     identity: object
-    facts: Facts
+    specialization: Specialization
 
 
 def worker_count() -> int:
@@ -57,7 +57,7 @@ def compile_ahead(builds: Sequence[Build], advance: Callable[[], None]) -> None:
         worker, instance = idle.get(), build.instance
         assert worker.stdin and worker.stdout
         with suppress(OSError, ValueError, RecursionError, pickle.PicklingError):
-            job = pickle.dumps(_Job(instance.program, instance.options, instance.identity, build.facts))
+            job = pickle.dumps(_Job(instance.program, instance.options, instance.identity, build.specialization))
             worker.stdin.write(job)
             worker.stdin.flush()
             worker.stdout.read(1)
@@ -99,5 +99,5 @@ def serve() -> None:
         except EOFError:
             return
         with suppress(Error):
-            _ = Instance(job.program, job.options, job.identity).build(job.facts).binary
+            _ = KernelInstance(job.program, job.options, job.identity).build(job.specialization).binary
         os.write(answers, b".")

@@ -10,9 +10,9 @@ from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.shapes import linear_part, next_power_of_two
 from tilewright.layouts.shared_access import Window
 from tilewright.layouts.tensor_memory import TmemWindow
-from tilewright.semantic.analysis.axis_info import RunAnalysis
+from tilewright.semantic.analysis.axis_info import AxisInfoAnalysis
 from tilewright.semantic.analysis.ranges import Ranges
-from tilewright.semantic.analysis.specialization import Facts, TensorFacts
+from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.program import Program
@@ -21,15 +21,17 @@ from tilewright.semantic.ir.views import View
 from tilewright.targets import Target
 
 
-class Knowledge:
+class Analyses:
     """Of the values that the program has when this is made. Any added later are simply unknown."""
 
-    def __init__(self, program: Program, facts: Facts) -> None:
-        self.program, self.facts = program, facts
-        self.ranges = Ranges(program, facts)
-        self.runs = RunAnalysis(program.body, self.ranges)
+    def __init__(self, program: Program, specialization: Specialization) -> None:
+        self.program, self.specialization = program, specialization
+        self.ranges = Ranges(program, specialization)
+        self.runs = AxisInfoAnalysis(program.body, self.ranges)
         self.names = {each.value: each.name for each in program.parameters if isinstance(each.value.type, Tensor)}
-        self.tensors: dict[Value, TensorFacts] = {value: facts[name] for value, name in self.names.items()}
+        self.tensors: dict[Value, TensorSpecialization] = {
+            value: specialization[name] for value, name in self.names.items()
+        }
 
     def storage(self, tensor: Value) -> str:
         """One name for all the arguments that are the same view."""
@@ -37,10 +39,10 @@ class Knowledge:
 
     def contiguity(self, view: View) -> Contiguity:
         """A window's vectors may cross the tensor's far edge, unless `edge_multiple` covers them."""
-        facts, size = self.tensors[view.memory], view.dtype.bytes
-        if facts.unit is None or not view.shape:
+        specialization, size = self.tensors[view.memory], view.dtype.bytes
+        if specialization.unit is None or not view.shape:
             return Contiguity(size, None, 1)
-        index = view.indices[facts.unit]
+        index = view.indices[specialization.unit]
         limits = [self.ranges[index.low].alignment] if index.low else []
         if index.axis is not None:
             axis = index.axis
@@ -52,14 +54,18 @@ class Knowledge:
             limits += [counting, self.edge_multiple(view)]
         else:
             return Contiguity(size, None, 1)
-        return Contiguity(size, axis, max(1, min(facts.aligned_bytes // size, linear_part(view.shape[axis]), *limits)))
+        return Contiguity(
+            size, axis, max(1, min(specialization.aligned_bytes // size, linear_part(view.shape[axis]), *limits))
+        )
 
     def edge_multiple(self, view: View) -> int:
         """A power of two that divides the view's upper bound along the tensor's contiguous dimension."""
-        facts = self.tensors[view.memory]
-        assert facts.unit is not None
-        high = view.indices[facts.unit].high
-        extent = max(facts.extent_bytes // view.dtype.bytes, self.ranges[view.extents[facts.unit]].alignment)
+        specialization = self.tensors[view.memory]
+        assert specialization.unit is not None
+        high = view.indices[specialization.unit].high
+        extent = max(
+            specialization.extent_bytes // view.dtype.bytes, self.ranges[view.extents[specialization.unit]].alignment
+        )
         return min(extent, self.ranges[high].alignment) if high else extent
 
     def window(self, view: View, layout: SharedLayout) -> Window:
@@ -69,41 +75,41 @@ class Knowledge:
         )
         return Window(layout, view.dtype.bytes, view.shape, view.axes, multiples)
 
-    def places(self) -> Iterator[tuple[Op, Place]]:
+    def places(self) -> Iterator[tuple[Op, OpContext]]:
         """Every op, in program order."""
-        return _walk(self.program.body, Place(self, self.program.warps))
+        return _walk(self.program.body, OpContext(self, self.program.warps))
 
 
 @dataclass(frozen=True)
-class Place:
+class OpContext:
     """Where an op stands. This is the `Setting` that its layout rule sees."""
 
-    knowledge: Knowledge
+    analyses: Analyses
     warps: int
     loops: int = 0
     role: ops.Role | None = None
 
     @property
     def target(self) -> Target:
-        return self.knowledge.program.target
+        return self.analyses.program.target
 
     @property
     def weight(self) -> int:
         """A guess at how often the op runs."""
         return 16 ** min(self.loops, 4)
 
-    def inside(self, role: ops.Role) -> Place:
+    def inside(self, role: ops.Role) -> OpContext:
         return replace(self, warps=role.warps or self.warps, role=role)
 
     def contiguity(self, view: View) -> Contiguity:
-        return self.knowledge.contiguity(view)
+        return self.analyses.contiguity(view)
 
     def sameness(self, mask: Value | None, axis: int) -> int:
-        return self.knowledge.runs.along(mask, axis).same if mask else 1 << 30
+        return self.analyses.runs.along(mask, axis).same if mask else 1 << 30
 
     def window(self, view: View) -> Window | None:
         layout = view.memory.shared_layout
-        return None if layout is None or view.is_gather else self.knowledge.window(view, layout)
+        return None if layout is None or view.is_gather else self.analyses.window(view, layout)
 
     def tmem_window(self, view: View) -> TmemWindow:
         """A window that would leave the buffer is the simulator's to report."""
@@ -111,7 +117,7 @@ class Place:
         origins = []
         for index, extent in zip(view.indices, layout.shape):
             known, last = (
-                self.knowledge.ranges[index.origin],
+                self.analyses.ranges[index.origin],
                 extent - (1 if index.axis is None else view.shape[index.axis]),
             )
             step = known.multiple or 1
@@ -119,7 +125,7 @@ class Place:
         return TmemWindow(layout, view.shape, view.axes, tuple(origins))
 
 
-def _walk(region: Region, place: Place) -> Iterator[tuple[Op, Place]]:
+def _walk(region: Region, place: OpContext) -> Iterator[tuple[Op, OpContext]]:
     for op in region.ops:
         yield op, place
         if isinstance(op, ops.Specialize):

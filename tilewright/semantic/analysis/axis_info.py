@@ -18,36 +18,36 @@ _LONGEST = 16
 
 
 @dataclass(frozen=True)
-class Runs:
+class AxisInfo:
     same: int = 1
     """The length of the runs of one value."""
     counting: int = 1
     """The length of the runs that count up by one from a multiple of that length."""
 
 
-class RunAnalysis:
+class AxisInfoAnalysis:
     def __init__(self, body: Region, ranges: Ranges) -> None:
         self._ranges = ranges
-        self._runs: dict[Value, tuple[Runs, ...]] = {}
+        self._runs: dict[Value, tuple[AxisInfo, ...]] = {}
         for op in body.walk():
             if op.pure and len(op.results) == 1 and op.result.is_tile and not op.result.dtype.is_float:
                 self._runs[op.result] = tuple(self._infer(op.result, axis) for axis in range(len(op.result.shape)))
 
-    def along(self, value: Value, axis: int) -> Runs:
+    def along(self, value: Value, axis: int) -> AxisInfo:
         if value.is_scalar:
-            return Runs(same=_LONGEST)
-        return self._runs[value][axis] if value in self._runs else Runs()
+            return AxisInfo(same=_LONGEST)
+        return self._runs[value][axis] if value in self._runs else AxisInfo()
 
-    def _infer(self, value: Value, axis: int) -> Runs:
+    def _infer(self, value: Value, axis: int) -> AxisInfo:
         most, op = min(_LONGEST, linear_part(value.shape[axis])), value.producer
-        found = Runs()
+        found = AxisInfo()
         match op:
             case ops.Constant():
-                found = Runs(same=most)
+                found = AxisInfo(same=most)
             case ops.Arange():
-                found = Runs(counting=most)
+                found = AxisInfo(counting=most)
             case ops.Broadcast():
-                found = Runs(same=most) if op.x.is_scalar or op.x.shape[axis] == 1 else self.along(op.x, axis)
+                found = AxisInfo(same=most) if op.x.is_scalar or op.x.shape[axis] == 1 else self.along(op.x, axis)
             case ops.FixLayout() | ops.ConvertLayout():
                 found = self.along(op.x, axis)
             case ops.Permute():
@@ -58,13 +58,13 @@ class RunAnalysis:
                     found = self.along(op.x, old[new.index(axis)])
             case ops.Elementwise():
                 found = self._elementwise(op, axis)
-        return Runs(min(found.same, most), min(found.counting, most))
+        return AxisInfo(min(found.same, most), min(found.counting, most))
 
-    def _elementwise(self, op: ops.Elementwise, axis: int) -> Runs:
+    def _elementwise(self, op: ops.Elementwise, axis: int) -> AxisInfo:
         inputs = [self.along(value, axis) for value in op.inputs]
         same = min(runs.same for runs in inputs)
         if not op.inputs[0].dtype.is_integer:
-            return Runs(same)
+            return AxisInfo(same)
 
         def beside(counter: int) -> int:
             """The runs in which one input counts, and the other stays at a multiple of their length."""
@@ -75,15 +75,15 @@ class RunAnalysis:
             case Formula.CAST if op.dtype.is_integer:
                 return inputs[0]
             case Formula.ADD:
-                return Runs(same, max(beside(0), beside(1)))
+                return AxisInfo(same, max(beside(0), beside(1)))
             case Formula.SUB:
-                return Runs(same, beside(0))
+                return AxisInfo(same, beside(0))
             case Formula.LT | Formula.GE:
-                return Runs(max(same, beside(0)))
+                return AxisInfo(max(same, beside(0)))
             case Formula.GT | Formula.LE:
-                return Runs(max(same, beside(1)))
+                return AxisInfo(max(same, beside(1)))
             case Formula.FLOOR_DIV if self._ranges[op.inputs[1]].low > 0:
-                return Runs(max(same, beside(0)))
+                return AxisInfo(max(same, beside(0)))
             case Formula.MOD if self._ranges[op.inputs[1]].low > 0:
-                return Runs(same, beside(0))
-        return Runs(same)
+                return AxisInfo(same, beside(0))
+        return AxisInfo(same)

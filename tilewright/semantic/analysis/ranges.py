@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from math import gcd
 
 from tilewright.layouts.shapes import linear_part, next_power_of_two
-from tilewright.semantic.analysis.specialization import SMALL, Facts
+from tilewright.semantic.analysis.specialization import SMALL, Specialization
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import DTYPES, I32, I64, DType
@@ -74,8 +74,8 @@ class Range:
 class Ranges:
     """A tile's range covers all its elements. A `bool` is 0 or 1."""
 
-    def __init__(self, program: Program, facts: Facts) -> None:
-        self._program, self._facts = program, facts
+    def __init__(self, program: Program, specialization: Specialization) -> None:
+        self._program, self._facts = program, specialization
         self._ranges: dict[Value, Range] = {}
         self._promised: dict[Value, Range] = {}
         self._carried: dict[Value, tuple[Range, int]] = {}

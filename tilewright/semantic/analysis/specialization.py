@@ -17,7 +17,7 @@ SMALL = 1 << 30
 
 
 @dataclass(frozen=True)
-class TensorFacts:
+class TensorSpecialization:
     unit: int | None
     """The dimension whose stride is one element."""
     aligned_bytes: int
@@ -30,7 +30,7 @@ class TensorFacts:
     """Every stride is positive and under 2**40 bytes, as TMA needs."""
 
     @staticmethod
-    def of(address: int, shape: Sequence[int], strides: Sequence[int], element_bytes: int) -> TensorFacts:
+    def of(address: int, shape: Sequence[int], strides: Sequence[int], element_bytes: int) -> TensorSpecialization:
         """Strides count elements. That of a dimension of extent 1 or 0 is never used, so it may be anything."""
         dimensions = range(len(shape) - 1, -1, -1)
         candidates = [d for d in dimensions if strides[d] == 1 and shape[d] > 1] + [
@@ -40,12 +40,12 @@ class TensorFacts:
         others = [strides[d] * element_bytes for d in dimensions if d != unit and shape[d] > 1]
         extent = element_bytes * (1 if unit is None else shape[unit])
         aligned, ascending = gcd(ALIGNED_BYTES, address, *others), all(0 < step < _FARTHEST_STEP for step in others)
-        return TensorFacts(unit, aligned, gcd(ALIGNED_BYTES, extent), ascending=ascending)
+        return TensorSpecialization(unit, aligned, gcd(ALIGNED_BYTES, extent), ascending=ascending)
 
 
 @dataclass(frozen=True)
-class Facts:
-    tensors: tuple[tuple[str, TensorFacts], ...]
+class Specialization:
+    tensors: tuple[tuple[str, TensorSpecialization], ...]
     small: bool = True
     """Every dimension, every extent and each side of the grid is at most `SMALL`."""
     folded: bool = False
@@ -54,7 +54,7 @@ class Facts:
     """The axes of the grid along which it pays for two blocks to share their loads. See `pairable_axes`."""
 
     @staticmethod
-    def best(program: Program) -> Facts:
+    def best(program: Program) -> Specialization:
         """Row-major, aligned and small: what a build without arguments assumes."""
         tensors = []
         for parameter in program.parameters:
@@ -62,11 +62,11 @@ class Facts:
                 last = kind.shape[-1] if kind.shape else 1
                 extent = ALIGNED_BYTES if last == DYNAMIC else gcd(ALIGNED_BYTES, last * kind.dtype.bytes)
                 tensors.append(
-                    (parameter.name, TensorFacts(len(kind.shape) - 1 if kind.shape else None, extent, extent))
+                    (parameter.name, TensorSpecialization(len(kind.shape) - 1 if kind.shape else None, extent, extent))
                 )
-        return Facts(tuple(tensors))
+        return Specialization(tuple(tensors))
 
-    def __getitem__(self, name: str) -> TensorFacts:
+    def __getitem__(self, name: str) -> TensorSpecialization:
         return dict(self.tensors)[name]
 
 
@@ -75,6 +75,6 @@ def pairable_axes(program: Program, grid: Sequence[int], strides_bytes: Iterable
 
     Each row of a window then touches an extra line, and L2 cannot keep up unless neighbours share what they fetch.
     """
-    if not program.has_products or all(stride % LINE_BYTES == 0 or stride < ALIGNED_BYTES for stride in strides_bytes):
+    if not program.has_dots or all(stride % LINE_BYTES == 0 or stride < ALIGNED_BYTES for stride in strides_bytes):
         return ()
     return tuple(axis for axis, side in enumerate(grid) if side % 2 == 0)

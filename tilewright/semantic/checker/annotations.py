@@ -26,11 +26,11 @@ from tilewright.semantic.checker.values import (
     Builtin,
     DTypeSet,
     Function,
-    Instance,
-    Kind,
     Method,
     Place,
+    StaticKind,
     Struct,
+    StructValue,
     TileType,
     Typed,
     describe,
@@ -168,16 +168,16 @@ def _match_kind(cx: Context, value: object, kind: object, node: syntax.Expr, sta
             accepted = True
         case DTypeSet():
             accepted = (dtype_of(value) if is_numeric(value) and not static else value) in kind.members
-        case Kind.INT:
+        case StaticKind.INT:
             accepted = is_numeric(value) and not is_tile(value) and dtype_of(value).is_integer
             value = value.value if accepted and static and isinstance(value, Typed) else value
-        case Kind.LAYOUT:
+        case StaticKind.LAYOUT:
             accepted = isinstance(value, Spec) or value is None
-        case Kind.FN:
+        case StaticKind.FN:
             accepted = isinstance(value, (Function, Builtin, Method)) or value is None
         case Struct():
-            accepted = isinstance(value, Instance) and value.struct.node is kind.node
-            own = dict(value.struct.statics) if isinstance(value, Instance) else {}
+            accepted = isinstance(value, StructValue) and value.struct.node is kind.node
+            own = dict(value.struct.statics) if isinstance(value, StructValue) else {}
             accepted = accepted and all(identical(own[name], wanted) for name, wanted in kind.statics)
         case None:
             accepted = value is None

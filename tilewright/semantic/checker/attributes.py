@@ -17,13 +17,13 @@ from tilewright.semantic.checker.places import permute_place
 from tilewright.semantic.checker.tiles import permute
 from tilewright.semantic.checker.values import (
     Function,
-    Instance,
     Integer,
     Method,
     Namespace,
     Numeric,
     Place,
     Struct,
+    StructValue,
     TileType,
     describe,
     dtype_of,
@@ -54,7 +54,7 @@ def attribute(cx: Context, base: object, name: str) -> object:
 
 def _attributes(cx: Context, base: object) -> _Attributes:
     match base:
-        case Instance():
+        case StructValue():
             methods = {name: Method(method, base) for name, method in _methods(base.struct).items()}
             return _given({**dict(base.struct.statics), **methods, **base.fields})
         case Struct():

@@ -24,11 +24,11 @@ from tilewright.semantic.checker.values import (
     POISON,
     Builtin,
     Function,
-    Instance,
-    Kind,
     Method,
     Namespace,
+    StaticKind,
     Struct,
+    StructValue,
     Unusable,
     describe,
     is_literal,
@@ -60,8 +60,8 @@ def call(cx: Context, callee: object, arguments: Sequence[Given], receiver: synt
             return _call_builtin(cx, BUILTINS["to"], [*arguments[:1], Given(callee), *arguments[1:]])
         case syntax.Kernel():
             raise cx.error(Code.TYPE, f"`{callee.name}` is a kernel, and cannot be called", help="declare it with `fn`")
-    if (callee is Kind.INT or callee == ANY_FLOAT) and len(arguments) == 1:
-        return _as_number(cx, arguments[0].value, whole=callee is Kind.INT)
+    if (callee is StaticKind.INT or callee == ANY_FLOAT) and len(arguments) == 1:
+        return _as_number(cx, arguments[0].value, whole=callee is StaticKind.INT)
     name = cx.node.callee.span.text if isinstance(cx.node, syntax.Call) else None
     help = f"something else has been named `{name}`, which hides the builtin: rename it" if name in BUILTINS else None
     raise cx.error(Code.TYPE, f"cannot call {describe(callee)}", help=help)
@@ -263,11 +263,11 @@ def _result(cx: Context, node: syntax.Function) -> object:
     return conform(cx, result, node.returns, Subject(f"the result of `{node.name}`", span))
 
 
-def _construct(cx: Context, struct: Struct, given: Sequence[Given]) -> Instance:
+def _construct(cx: Context, struct: Struct, given: Sequence[Given]) -> StructValue:
     arguments = _Arguments(cx, struct, struct.node.members, given)
     with _entered(cx, struct.namespace) as frame:
         arguments.enter(cx)
     for member in struct.node.members:
         trees.give_name(frame[member.name], member.name)
     statics = tuple((parameter.name, frame[parameter.name]) for parameter in struct.node.statics)
-    return Instance(replace(struct, statics=statics), {x.name: frame[x.name] for x in struct.node.members})
+    return StructValue(replace(struct, statics=statics), {x.name: frame[x.name] for x in struct.node.members})

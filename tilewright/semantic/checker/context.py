@@ -86,7 +86,7 @@ class Frame:
 
 
 @dataclass
-class Launch:
+class LaunchSettings:
     grid: tuple[Expression, Expression, Expression] = (1, 1, 1)
     warps: int = 4
     cluster: tuple[int, int, int] = (1, 1, 1)
@@ -125,7 +125,7 @@ class Context(ABC):
         self.diagnostics: list[Diagnostic] = []
         self.argument_nodes: Mapping[str, syntax.Node] = {}
         """Of the builtin being called."""
-        self.launch = Launch()
+        self.launch = LaunchSettings()
         self.role: InRole | None = None
         self.host_names: dict[Value, str] = {}
         self.declared_at: dict[Value, Span] = {}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tilewright.lang import syntax
 from tilewright.lang.source import Span
-from tilewright.semantic.checker.values import Function, Kind, Namespace, spell
+from tilewright.semantic.checker.values import Function, Namespace, StaticKind, spell
 from tilewright.semantic.ir.dtypes import DType
 
 
@@ -16,7 +16,7 @@ class Static:
     """A compile-time parameter."""
 
     name: str
-    kind: Kind
+    kind: StaticKind
     dtypes: tuple[DType, ...]
     """Those that a parameter of kind `DTYPE` allows."""
     default: str | None

@@ -9,13 +9,13 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import has_errors
 from tilewright.lang.errors import error
 from tilewright.semantic.checker.arguments import dtype_argument, integer
-from tilewright.semantic.checker.context import Launch
+from tilewright.semantic.checker.context import LaunchSettings
 from tilewright.semantic.checker.conversions import convert, number_of
 from tilewright.semantic.checker.definitions import Argument, Binding, KernelDefinition
 from tilewright.semantic.checker.interpreter import Interpreter
 from tilewright.semantic.checker.launches import for_host
 from tilewright.semantic.checker.pruning import prune
-from tilewright.semantic.checker.values import POISON, Kind, Place, Typed, Unusable, is_numeric, is_tile
+from tilewright.semantic.checker.values import POISON, Place, StaticKind, Typed, Unusable, is_numeric, is_tile
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F32, I64
 from tilewright.semantic.ir.effects import Access, effects_of
@@ -28,10 +28,13 @@ from tilewright.targets import Target
 
 def instantiate(kernel: KernelDefinition, binding: Binding, target: Target) -> Program:
     """Checks the kernel with these compile-time parameters. A `CompileError` holds every fault found."""
-    cx = _Instance(kernel, binding, target, Launch())
+    cx = _Instance(kernel, binding, target, LaunchSettings())
     with cx.checking():
         program = cx.check()
-        if (cx.launch.warps, cx.launch.cluster) != (Launch.warps, Launch.cluster) and cx.came_before_launch():
+        if (cx.launch.warps, cx.launch.cluster) != (
+            LaunchSettings.warps,
+            LaunchSettings.cluster,
+        ) and cx.came_before_launch():
             again = _Instance(kernel, binding, target, replace(cx.launch, span=None))
             cx.diagnostics = again.diagnostics
             program = again.check()
@@ -42,7 +45,7 @@ def instantiate(kernel: KernelDefinition, binding: Binding, target: Target) -> P
 
 
 class _Instance(Interpreter):
-    def __init__(self, kernel: KernelDefinition, binding: Binding, target: Target, assumed: Launch) -> None:
+    def __init__(self, kernel: KernelDefinition, binding: Binding, target: Target, assumed: LaunchSettings) -> None:
         """`assumed` holds until the `launch` statement is reached."""
         super().__init__(kernel.namespace, kernel.node, target)
         self.kernel, self.binding, self.launch = kernel, binding, assumed
@@ -58,7 +61,9 @@ class _Instance(Interpreter):
         kernel, signature, frame = self.kernel, self.kernel.signature, self.frame
         for static in signature.statics:
             value = self.binding.statics[static.name]
-            frame[static.name] = Typed(value, F32) if static.kind is Kind.F32 and isinstance(value, float) else value
+            frame[static.name] = (
+                Typed(value, F32) if static.kind is StaticKind.F32 and isinstance(value, float) else value
+            )
         present = [x for x in (*signature.arguments, *signature.results) if x.name not in self.binding.absent]
         frame.update(dict.fromkeys(self.binding.absent))
         dimensions = self._dimensions(present)

@@ -9,7 +9,7 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.semantic.checker.arguments import integer, static_bool, static_int
 from tilewright.semantic.checker.arithmetic import truth
-from tilewright.semantic.checker.context import Context, Launch
+from tilewright.semantic.checker.context import Context, LaunchSettings
 from tilewright.semantic.checker.conversions import number_of
 from tilewright.semantic.checker.roles import warp_count
 from tilewright.semantic.checker.values import Numeric, spell
@@ -34,7 +34,7 @@ def for_host(cx: Context, value: Numeric, what: str, at: syntax.Node, code: Code
 def check_launch(cx: Context, node: syntax.Launch) -> None:
     if cx.launch.span:
         raise cx.error(Code.LAUNCH, "a kernel has one `launch`", related=[Label(cx.launch.span, "the first")])
-    launch = cx.launch = Launch(span=cx.span)
+    launch = cx.launch = LaunchSettings(span=cx.span)
     if cx.region is not cx.body:
         raise cx.error(Code.MISPLACED, "`launch` cannot depend on anything at run time", help="make it the first line")
     for setting in node.settings:

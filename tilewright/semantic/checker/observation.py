@@ -9,7 +9,7 @@ from tilewright.lang.errors import CompileError
 from tilewright.lang.source import Span
 from tilewright.semantic.checker.attributes import _attributes
 from tilewright.semantic.checker.builtins import METHODS
-from tilewright.semantic.checker.context import Launch
+from tilewright.semantic.checker.context import LaunchSettings
 from tilewright.semantic.checker.definitions import Binding, KernelDefinition
 from tilewright.semantic.checker.kernels import _Instance
 from tilewright.semantic.checker.values import Absent, Place, Unusable, is_numeric
@@ -22,7 +22,7 @@ class Observation(_Instance):
     """A name has several values where it is unrolled or inlined, or where a loop was tried with a literal first."""
 
     def __init__(self, kernel: KernelDefinition, binding: Binding, target: Target) -> None:
-        super().__init__(kernel, binding, target, Launch())
+        super().__init__(kernel, binding, target, LaunchSettings())
         self.seen: dict[Span, list[object]] = {}
         """By the span of a name or an attribute in the kernel's own file."""
         with suppress(CompileError), self.checking():

@@ -16,8 +16,8 @@ from tilewright.semantic.checker.tiles import fix_layout
 from tilewright.semantic.checker.values import (
     ANY_FLOAT,
     DTypeSet,
-    Kind,
     Place,
+    StaticKind,
     TileType,
     describe,
     identical,
@@ -62,7 +62,7 @@ def dtypes_in(kind: object) -> tuple[DType, ...]:
     """The dtypes that one side of `f16 | bf16` stands for."""
     if isinstance(kind, DTypeSet):
         return kind.members
-    return (kind,) if isinstance(kind, DType) else _ANY_INTEGER if kind is Kind.INT else ()
+    return (kind,) if isinstance(kind, DType) else _ANY_INTEGER if kind is StaticKind.INT else ()
 
 
 def _check_length(cx: Context, length: int) -> None:

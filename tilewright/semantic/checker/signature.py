@@ -28,8 +28,8 @@ from tilewright.semantic.checker.values import (
     Builtin,
     DTypeSet,
     Function,
-    Kind,
     Namespace,
+    StaticKind,
     Typed,
     describe,
     is_int,
@@ -38,10 +38,15 @@ from tilewright.semantic.checker.values import (
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BOOL, F32, DType
 
-__all__ = ["Argument", "Binding", "Kind", "Signature", "Static", "bind", "dimensions_of", "read_signature"]
+__all__ = ["Argument", "Binding", "StaticKind", "Signature", "Static", "bind", "dimensions_of", "read_signature"]
 
 SAMPLE_EXTENT = 1024
-_SAMPLES: dict[Kind, object] = {Kind.INT: 64, Kind.BOOL: False, Kind.F32: 1.0, Kind.FN: GLOBALS["abs"]}
+_SAMPLES: dict[StaticKind, object] = {
+    StaticKind.INT: 64,
+    StaticKind.BOOL: False,
+    StaticKind.F32: 1.0,
+    StaticKind.FN: GLOBALS["abs"],
+}
 _KINDS = "`int`, `bool`, `f32`, `layout`, `fn`, `dtype`, `float`, or dtypes such as `f16 | bf16`"
 
 
@@ -78,13 +83,18 @@ def _read_static(cx: Context, node: syntax.Parameter) -> Static:
         message = f"`{node.name}` cannot be `mut`" if node.mutable else f"`{node.name}` needs a kind"
         raise cx.error(Code.SIGNATURE, message, node, help=f"write `{node.name}: KIND`, with {_KINDS}")
     found = cx.evaluate(node.annotation)
-    kind = Kind.BOOL if found is BOOL else Kind.F32 if found is F32 else found
+    kind = StaticKind.BOOL if found is BOOL else StaticKind.F32 if found is F32 else found
     dtypes = kind.members if isinstance(kind, DTypeSet) else (kind,) if isinstance(kind, DType) else ()
-    if not dtypes and not isinstance(kind, Kind):
+    if not dtypes and not isinstance(kind, StaticKind):
         raise cx.error(Code.SIGNATURE, f"{describe(found)} is not a kind", node.annotation, help=f"write {_KINDS}")
     default = node.default.span.text if node.default else None
     return Static(
-        node.name, kind if isinstance(kind, Kind) else Kind.DTYPE, dtypes, default, node.annotation.span.text, node
+        node.name,
+        kind if isinstance(kind, StaticKind) else StaticKind.DTYPE,
+        dtypes,
+        default,
+        node.annotation.span.text,
+        node,
     )
 
 
@@ -324,16 +334,16 @@ def _of_kind(static: Static, value: object) -> object:
     """The value as the parameter holds it, or `NOTHING` if it is of another kind."""
     is_bool = isinstance(value, (bool, np.bool_))
     match static.kind:
-        case Kind.INT if isinstance(value, Integral) and not is_bool:
+        case StaticKind.INT if isinstance(value, Integral) and not is_bool:
             return int(value) if int(value).bit_length() <= limits.CONSTANT_BITS else NOTHING
-        case Kind.BOOL if is_bool or (isinstance(value, Integral) and value in (0, 1)):
+        case StaticKind.BOOL if is_bool or (isinstance(value, Integral) and value in (0, 1)):
             return bool(value)
-        case Kind.F32 if isinstance(value, Real) and not is_bool:
+        case StaticKind.F32 if isinstance(value, Real) and not is_bool:
             return float(numerics.from_number(int(value) if isinstance(value, Integral) else float(value), F32))
-        case Kind.DTYPE if isinstance(value, DType) and value in static.dtypes:
+        case StaticKind.DTYPE if isinstance(value, DType) and value in static.dtypes:
             return value
-        case Kind.LAYOUT if isinstance(value, Spec | None):
+        case StaticKind.LAYOUT if isinstance(value, Spec | None):
             return value
-        case Kind.FN if isinstance(value, Function | Builtin | None):
+        case StaticKind.FN if isinstance(value, Function | Builtin | None):
             return value
     return NOTHING

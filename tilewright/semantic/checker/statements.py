@@ -16,7 +16,7 @@ from tilewright.semantic.checker.arithmetic import truth
 from tilewright.semantic.checker.branches import branch, guard
 from tilewright.semantic.checker.context import BROKE, FLAGS, RESULT, STOPPED, Context, Poisoned
 from tilewright.semantic.checker.conversions import cast, materialize
-from tilewright.semantic.checker.values import POISON, Instance, describe, is_tile
+from tilewright.semantic.checker.values import POISON, StructValue, describe, is_tile
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BOOL
 from tilewright.semantic.ir.ops import Assert
@@ -81,13 +81,13 @@ def assign(cx: Context, target: syntax.Expr, value: object) -> None:
             assign(cx, target.base, value)
         case syntax.Attribute():
             owner = cx.evaluate(target.base)
-            if not isinstance(owner, Instance) or target.name not in owner.fields:
-                help = did_you_mean(target.name, owner.fields) if isinstance(owner, Instance) else None
+            if not isinstance(owner, StructValue) or target.name not in owner.fields:
+                help = did_you_mean(target.name, owner.fields) if isinstance(owner, StructValue) else None
                 raise cx.error(
                     Code.TYPE, f"{describe(owner)} has no field `{target.name}` to assign", target, help=help
                 )
             trees.give_name(value, target.name)
-            assign(cx, target.base, Instance(owner.struct, {**owner.fields, target.name: value}))
+            assign(cx, target.base, StructValue(owner.struct, {**owner.fields, target.name: value}))
         case syntax.Tuple(items=items):
             if not isinstance(value, tuple) or len(value) != len(items):
                 help = "use `split`, or static slices" if is_tile(value) else None

@@ -12,11 +12,11 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, fits, is_untyped, typed
 from tilewright.semantic.checker.tiles import broadcast
 from tilewright.semantic.checker.values import (
-    Instance,
     Method,
     Numeric,
     Place,
     Range,
+    StructValue,
     Unusable,
     describe,
     dtype_of,
@@ -30,7 +30,7 @@ from tilewright.semantic.ir.types import Tile
 
 # An absent bound is the widest there is, so a narrowed view can merge with one that is not.
 _NO_LOW, _NO_HIGH = I64.limits
-_BRANCHES = (tuple, Instance, Place, Method, Range)
+_BRANCHES = (tuple, StructValue, Place, Method, Range)
 
 
 class Mismatch(Exception):
@@ -54,7 +54,7 @@ def _children(value: object) -> list[object] | None:
     match value:
         case tuple():
             return list(value)
-        case Instance():
+        case StructValue():
             return list(value.fields.values())
         case Place():
             found: list[object] = [value.peer, *value.shape]
@@ -73,7 +73,7 @@ def _outline(value: object) -> object:
     match value:
         case tuple():
             return len(value)
-        case Instance():
+        case StructValue():
             return value.struct
         case Place():
             return value.memory, len(value.shape), [(x.axes, x.enforced, x.is_gather) for x in value.along]
@@ -100,7 +100,7 @@ def leaves(cx: Context, value: object) -> list[object]:
 
 def leaf_names(cx: Context, value: object, name: str) -> list[str]:
     """What to call each leaf of a variable: by the innermost field that it is part of."""
-    if isinstance(value, Instance):
+    if isinstance(value, StructValue):
         return [found for field, item in value.fields.items() for found in leaf_names(cx, item, field)]
     return [name] * len(leaves(cx, value))
 
@@ -129,8 +129,8 @@ def with_leaves(value: object, new: Iterator[object]) -> Any:
         return next(new)
     items = [with_leaves(child, new) for child in children]
     match value:
-        case Instance():
-            return Instance(value.struct, dict(zip(value.fields, items)))
+        case StructValue():
+            return StructValue(value.struct, dict(zip(value.fields, items)))
         case Method():
             return Method(value.function, items[0])
         case Range():

@@ -38,7 +38,7 @@ class Typed:
 Numeric = bool | int | float | Typed | Value
 
 
-class Kind(Enum):
+class StaticKind(Enum):
     """What a compile-time parameter stands for."""
 
     INT = "int"
@@ -130,7 +130,7 @@ class Struct:
 
 
 @dataclass(frozen=True, eq=False)
-class Instance:
+class StructValue:
     struct: Struct
     fields: dict[str, object]
 
@@ -271,11 +271,11 @@ def spell(value: Any, depth: int = 0) -> str:
             return value.node.name
         case Builtin():
             return value.name
-        case Kind():
+        case StaticKind():
             return value.value
         case Value():
             return value.name or f"<{value.type}>"
-        case Place() | Instance() | Method() | Namespace() | Range() | syntax.Kernel():
+        case Place() | StructValue() | Method() | Namespace() | Range() | syntax.Kernel():
             return f"<{describe(value)}>"
     return str(value)
 
@@ -305,7 +305,7 @@ def describe(value: object) -> str:
                 else "a buffer"
             )
             return f"a view `{value.dtype}{extents if value.shape else ''}` of {memory}"
-        case Instance():
+        case StructValue():
             return f"a `{value.struct.node.name}`"
         case Namespace():
             return "a module"

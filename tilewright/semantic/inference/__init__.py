@@ -8,7 +8,7 @@
 Before them all, `tensor_memory` lays out the buffers there.
 """
 
-from tilewright.semantic.analysis.analyses import Knowledge
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.inference.buffers import lay_out_buffers, settle_written_buffers
 from tilewright.semantic.inference.choice import choose
 from tilewright.semantic.inference.fixed import spread_fixed
@@ -17,15 +17,15 @@ from tilewright.semantic.inference.rewriting import apply_choices, isolate_cheap
 from tilewright.semantic.inference.tensor_memory import check_fixed_transfers, lay_out_tensor_memory
 
 
-def infer_layouts(knowledge: Knowledge) -> None:
+def infer_layouts(analyses: Analyses) -> None:
     """Gives every tile and buffer of the program a layout. Raises `CompileError` where fixed layouts conflict."""
-    program = knowledge.program
+    program = analyses.program
     settle_written_buffers(program)
-    lay_out_tensor_memory(knowledge)
+    lay_out_tensor_memory(analyses)
     isolate_chosen_products(program.body)
-    graph = Graph(knowledge, isolate_cheap_uses(program.body))
+    graph = Graph(analyses, isolate_cheap_uses(program.body))
     spread_fixed(graph)
     check_fixed_transfers(graph)
     choose(graph)
     apply_choices(graph)
-    lay_out_buffers(Knowledge(program, knowledge.facts))
+    lay_out_buffers(Analyses(program, analyses.specialization))

@@ -19,7 +19,7 @@ from tilewright.layouts.gf2 import Subspace
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout, hardware_layout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError, Shape, coordinate_bits, is_power_of_two, powers_below, unflatten
-from tilewright.semantic.analysis.analyses import Knowledge, Place
+from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.inference import reasons
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
@@ -39,7 +39,7 @@ _DERIVED = 6
 class _Use:
     op: UsesShared
     view: View
-    place: Place
+    place: OpContext
 
 
 def settle_written_buffers(program: Program) -> None:
@@ -49,11 +49,11 @@ def settle_written_buffers(program: Program) -> None:
             op.result.shared_layout = op.layout
 
 
-def lay_out_buffers(knowledge: Knowledge) -> None:
+def lay_out_buffers(analyses: Analyses) -> None:
     uses: dict[Value, list[_Use]] = defaultdict(list)
     aliases: dict[Value, list[ops.Alias]] = defaultdict(list)
     buffers, faults = [], []
-    for op, place in knowledge.places():
+    for op, place in analyses.places():
         if isinstance(op, ops.Shared):
             buffers.append(op)
         elif isinstance(op, ops.Alias):
@@ -97,7 +97,7 @@ def _lay_out(buffer: ops.Shared, aliases: Sequence[ops.Alias], uses: Sequence[_U
 
 def _cost(use: _Use, layout: SharedLayout, buffer: ops.Shared) -> int:
     try:
-        return use.op.window_cost(use.view, use.place.knowledge.window(use.view, layout), use.place) * use.place.weight
+        return use.op.window_cost(use.view, use.place.analyses.window(use.view, layout), use.place) * use.place.weight
     except LayoutError as failure:
         name = f"`{buffer.result.name}`" if buffer.result.name else "the buffer"
         code = Code.TMA if isinstance(use.op, BulkTransfer) else Code.INSTRUCTION

@@ -11,7 +11,7 @@ from tilewright.lang.errors import CompileError
 from tilewright.lang.limits import REPORTED_ERRORS
 from tilewright.layouts.conversion import plan_conversion
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.inference.graph import Graph, Group, Rule
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -21,8 +21,8 @@ from tilewright.semantic.ir.layout_rules import Option, Ruled, Tied
 def spread_fixed(graph: Graph) -> None:
     """Written layouts spread in program order, so that a conflict is found at the op where the two meet."""
     faults: list[Diagnostic] = []
-    places = dict(graph.knowledge.places())
-    for op, place in ((op, places[op]) for op in _inner_first(graph.knowledge.program.body)):
+    places = dict(graph.analyses.places())
+    for op, place in ((op, places[op]) for op in _inner_first(graph.analyses.program.body)):
         if op.results and op.results[0] in graph.cheap:
             continue
         if isinstance(op, ops.FixLayout):
@@ -48,7 +48,7 @@ def _inner_first(region: Region) -> Iterator[Op]:
         yield op
 
 
-def _tie(graph: Graph, values: Sequence[Value], op: Op, place: Place) -> list[Diagnostic]:
+def _tie(graph: Graph, values: Sequence[Value], op: Op, place: OpContext) -> list[Diagnostic]:
     faults = []
     for value in values[1:]:
         first, second = graph.group(values[0], place), graph.group(value, place)

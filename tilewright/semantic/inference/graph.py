@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from tilewright.lang.diagnostics import Label
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.semantic.analysis.analyses import Knowledge, Place
+from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.layout_rules import Option, Ruled
 
@@ -16,7 +16,7 @@ from tilewright.semantic.ir.layout_rules import Option, Ruled
 @dataclass(eq=False)
 class Group:
     members: list[Value]
-    place: Place
+    place: OpContext
     rules: list[Rule] = field(default_factory=list)
     layout: RegisterLayout | None = None
     origin: Label | None = None
@@ -34,7 +34,7 @@ class Group:
 @dataclass(eq=False)
 class Rule:
     op: Ruled
-    place: Place
+    place: OpContext
     ports: list[Value]
     _options: dict[tuple[RegisterLayout | None, ...], list[Option]] = field(default_factory=dict)
 
@@ -47,13 +47,13 @@ class Rule:
 class Graph:
     """Cheap values belong to no group, as they take whatever layout each use wants."""
 
-    def __init__(self, knowledge: Knowledge, cheap: set[Value]) -> None:
-        self.knowledge, self.cheap = knowledge, cheap
+    def __init__(self, analyses: Analyses, cheap: set[Value]) -> None:
+        self.analyses, self.cheap = analyses, cheap
         self.rules: list[Rule] = []
         self._groups: dict[Value, Group] = {}
         self._trail: list[Group] = []
 
-    def group(self, value: Value, place: Place) -> Group:
+    def group(self, value: Value, place: OpContext) -> Group:
         if value not in self._groups:
             self._groups[value] = Group([value], place)
         return self._groups[value]
@@ -67,7 +67,7 @@ class Graph:
     def known(self, rule: Rule) -> tuple[RegisterLayout | None, ...]:
         return tuple(group.layout if group else None for group in self.groups_of(rule))
 
-    def add_rule(self, op: Ruled, place: Place) -> Rule:
+    def add_rule(self, op: Ruled, place: OpContext) -> Rule:
         self.rules.append(rule := Rule(op, place, op.ports))
         for value in rule.ports:
             if value not in self.cheap:

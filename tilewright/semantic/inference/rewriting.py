@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.inference import reasons
 from tilewright.semantic.inference.choice import best_option
 from tilewright.semantic.inference.graph import Graph
@@ -91,7 +91,7 @@ def apply_choices(graph: Graph) -> None:
         for value in group.members:
             value.layout, value.why = group.layout, why
     rewriter = _Rewriter(graph)
-    body = graph.knowledge.program.body
+    body = graph.analyses.program.body
     rewriter.rewrite(body, {})
     for region in body.regions():
         region.ops = [new for op in region.ops for new in rewriter.replacements(op)]
@@ -101,7 +101,7 @@ def apply_choices(graph: Graph) -> None:
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
         self._cheap = graph.cheap
-        self._chosen: dict[Op, tuple[Option, Place]] = {
+        self._chosen: dict[Op, tuple[Option, OpContext]] = {
             rule.op: (best_option(graph, rule)[1], rule.place) for rule in graph.rules
         }
         self._recomputed: dict[Value, dict[RegisterLayout, Op]] = defaultdict(dict)
@@ -150,7 +150,7 @@ class _Rewriter:
                 into.append(conversion := ops.ConvertLayout(op.results[i], reason=reason, span=op.span))
                 conversion.results, value.producer = [value], conversion
 
-    def _recompute(self, value: Value, layout: RegisterLayout, place: Place) -> Value:
+    def _recompute(self, value: Value, layout: RegisterLayout, place: OpContext) -> Value:
         copies, op = self._recomputed[value], value.producer
         assert op is not None
         if layout not in copies:

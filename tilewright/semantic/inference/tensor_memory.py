@@ -14,7 +14,7 @@ from tilewright.lang.errors import CompileError
 from tilewright.layouts.instructions.nvidia.tmem_access import workable_layouts
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.tensor_memory import TmemLayout, candidate_layouts
-from tilewright.semantic.analysis.analyses import Knowledge, Place
+from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.inference import reasons
 from tilewright.semantic.inference.graph import Graph
 from tilewright.semantic.ir import ops
@@ -24,13 +24,13 @@ from tilewright.semantic.ir.layout_rules import UsesTmem
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.views import View
 
-_Use = tuple[UsesTmem, View, Place]
+_Use = tuple[UsesTmem, View, OpContext]
 
 
-def lay_out_tensor_memory(knowledge: Knowledge) -> None:
+def lay_out_tensor_memory(analyses: Analyses) -> None:
     uses: dict[Value, list[_Use]] = defaultdict(list)
     buffers: list[ops.Tmem | ops.TmemAlias] = []
-    for op, place in knowledge.places():
+    for op, place in analyses.places():
         if isinstance(op, (ops.Tmem, ops.TmemAlias)):
             buffers.append(op)
         elif isinstance(op, UsesTmem):

@@ -64,7 +64,7 @@ class Program:
         return self.cluster[0] * self.cluster[1] * self.cluster[2]
 
     @cached_property
-    def has_products(self) -> bool:
+    def has_dots(self) -> bool:
         """As the checker made it."""
         return any(isinstance(op, Dot) for op in self.body.walk())
 

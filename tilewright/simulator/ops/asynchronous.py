@@ -13,7 +13,7 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op
 from tilewright.semantic.ir.views import View
 from tilewright.simulator import tracing
-from tilewright.simulator.agents import Agent, Block, Blocked, Running, Site
+from tilewright.simulator.agents import Agent, Block, Running, Site, Waiting
 from tilewright.simulator.barriers import Barrier, Phase, Signal
 from tilewright.simulator.checks.reports import fault, label
 from tilewright.simulator.checks.shadow import Mode
@@ -80,7 +80,7 @@ def _wait(op: ops.Wait) -> Step:
 
     def block(site: Site, barrier: Barrier, phase: Phase) -> Running:
         reason = f"waits for phase {phase.number} (parity {phase.number % 2}) of `{barrier}`"
-        yield Blocked(site, lambda: barrier.current is not phase, reason, barrier)
+        yield Waiting(site, lambda: barrier.current is not phase, reason, barrier)
         finish(site, barrier, phase)
 
     def step(agent: Agent) -> Running | None:
@@ -207,7 +207,7 @@ def _cluster_sync(op: ops.ClusterSync) -> Step:
         present = cluster.syncs[block.syncs]
         present.append((agent.release(), agent.time))
         block.syncs += 1
-        yield Blocked(site, lambda: len(present) == len(cluster.blocks), "waits for the rest of the cluster")
+        yield Waiting(site, lambda: len(present) == len(cluster.blocks), "waits for the rest of the cluster")
         for clock, _ in present:
             agent.acquire(clock)
         tracing.executed(site, until=max(time for _, time in present))

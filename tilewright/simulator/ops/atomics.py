@@ -16,7 +16,7 @@ from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent, Delayed, Running
 from tilewright.simulator.checks.clocks import Clock, joined
 from tilewright.simulator.checks.shadow import Mode
-from tilewright.simulator.places import Place, elements, locator
+from tilewright.simulator.places import ResolvedView, elements, locator
 from tilewright.simulator.steps import Step, array_of, held, prepare
 
 _FORMULAS = {
@@ -59,7 +59,7 @@ def _sums_plainly(*terms: np.ndarray) -> bool:
     return all(x.dtype in (np.float32, np.float64) and not (np.abs(x[x != 0]) < _COARSE).any() for x in terms)
 
 
-def _update(kind: AtomicKind, place: Place, operands: Sequence[np.ndarray]) -> np.ndarray:
+def _update(kind: AtomicKind, place: ResolvedView, operands: Sequence[np.ndarray]) -> np.ndarray:
     """Applies the atomics one after another, and returns what each one found."""
     memory, flat = place.memory, place.flat()
     order = np.argsort(flat, kind="stable")
@@ -95,14 +95,14 @@ def _domains(agent: Agent, scope: str) -> list[Hashable]:
     return list({domains[name] for name in SCOPES[: SCOPES.index(scope) + 1] if name in agent.launch.scopes})
 
 
-def _acquire(agent: Agent, op: ops.Atomic, place: Place, offsets: list[int]) -> None:
+def _acquire(agent: Agent, op: ops.Atomic, place: ResolvedView, offsets: list[int]) -> None:
     released, domains = place.memory.storage.released, _domains(agent, op.scope)
     clocks = [released[offset].get(domain) for offset in offsets if offset in released for domain in domains]
     for clock in {id(clock): clock for clock in clocks if clock}.values():
         agent.acquire(clock)
 
 
-def _release(agent: Agent, op: ops.Atomic, place: Place, offsets: list[int]) -> None:
+def _release(agent: Agent, op: ops.Atomic, place: ResolvedView, offsets: list[int]) -> None:
     """An update carries on what earlier ones released, and a store starts afresh."""
     released = place.memory.storage.released
     if op.kind is AtomicKind.STORE:
@@ -121,7 +121,7 @@ def _release(agent: Agent, op: ops.Atomic, place: Place, offsets: list[int]) -> 
             clocks[domain] = merged[id(old)][1] if id(old) in merged else own
 
 
-def _stale_values(agent: Agent, op: ops.Atomic, place: Place, offsets: list[int]) -> dict[int, np.generic]:
+def _stale_values(agent: Agent, op: ops.Atomic, place: ResolvedView, offsets: list[int]) -> dict[int, np.generic]:
     """What the atomic finds in place of the latest values, by the index in `offsets`. An update finds the latest."""
     storage = place.memory.storage
     old = storage.old_values.visit(agent, offsets, place.read()[place.within], storage.changes, storage.released)

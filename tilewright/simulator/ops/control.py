@@ -9,7 +9,7 @@ from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.ops.memory import root_buffer
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.types import Tensor, Tile
-from tilewright.simulator.agents import Agent, Blocked, Queue, Running, Spinning
+from tilewright.simulator.agents import Agent, Queue, Running, Spinning, Waiting
 from tilewright.simulator.checks.clocks import covers
 from tilewright.simulator.checks.polls import Repeats, repeats_of
 from tilewright.simulator.checks.reports import fault, label, op_name
@@ -158,7 +158,7 @@ def _specialize(op: ops.Specialize) -> Step:
             yield from run(bodies[own], agent)
             agent.role = None
             agent.values.update(zip(op.results, [agent.values[value] for value in own.body.results]))
-        yield Blocked(agent.site(op), lambda: len(finished) == len(others), None)
+        yield Waiting(agent.site(op), lambda: len(finished) == len(others), None)
         for other in others:
             agent.acquire(other.release())
             agent.time = max(agent.time, other.time)

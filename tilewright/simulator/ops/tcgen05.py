@@ -20,7 +20,7 @@ from tilewright.simulator.checks.reports import fault, label
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.asynchronous import barrier_of
 from tilewright.simulator.ops.mma import multiply_add
-from tilewright.simulator.places import Place, locator, peer_block
+from tilewright.simulator.places import ResolvedView, locator, peer_block
 from tilewright.simulator.steps import Step, prepare
 
 _COPIES, _COMMITS = "copies", "commits"
@@ -60,7 +60,7 @@ def _blocks_of(op: ops.Tcgen05Mma, agent: Agent) -> Sequence[Block]:
     return [agent.block, peer_block(agent, rank + 1, op)]
 
 
-def _first_byte(place: Place) -> int:
+def _first_byte(place: ResolvedView) -> int:
     first = np.ravel_multi_index([origin or 0 for origin in place.origins], place.memory.shape)
     return int(place.memory.offsets_bytes(np.asarray(first)))
 

@@ -22,14 +22,14 @@ from tilewright.runtime.builds.cpu import HostBuild
 from tilewright.tools.explain.data import as_data
 from tilewright.tools.explain.memory_map import memory_svg
 from tilewright.tools.explain.page import as_page
-from tilewright.tools.explain.report import Memory, Report
+from tilewright.tools.explain.report import MemoryUsage, Report
 from tilewright.tools.explain.survey import survey
 from tilewright.tools.explain.text import as_text, sentence
 
 
 @dataclass(frozen=True, repr=False)
 class MemoryMap:
-    memory: Memory
+    memory: MemoryUsage
 
     def __repr__(self) -> str:
         return f"<map of {self.memory.title}>"

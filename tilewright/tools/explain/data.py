@@ -50,5 +50,5 @@ def _note(note: Note) -> dict[str, object]:
         "layouts": [shown.name for shown in note.layouts],
         "slow": note.slow,
         "count": note.count,
-        **note.facts,
+        **note.specialization,
     }

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from tilewright.layouts.pictures.grids import HUES
 from tilewright.layouts.pictures.svg import FAINT, document, paint, words
-from tilewright.tools.explain.report import Memory
+from tilewright.tools.explain.report import MemoryUsage
 
 _LEFT, _BAR, _ROW, _RIGHT = 190, 420, 17, 70
 _LONGEST_NAME = 29
 
 
-def memory_svg(memory: Memory) -> str:
+def memory_svg(memory: MemoryUsage) -> str:
     title = f"{memory.title}: {memory.used:,} of {memory.limit:,} {memory.unit}"
     parts, y = [words(12, 22, title, 'font-size="12" font-weight="bold"')], 32
     for number, region in enumerate(memory.regions):

@@ -11,7 +11,7 @@ from tilewright.layouts.reduction import plan_reduction
 from tilewright.layouts.shapes import show
 from tilewright.lowering.memory.conversions import ListedConversion
 from tilewright.lowering.pipeline import Lowered
-from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Reason, Value
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
@@ -19,7 +19,7 @@ from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.program import Program
 from tilewright.tools.explain import transfers
-from tilewright.tools.explain.report import Catalogue, Kind, Note
+from tilewright.tools.explain.report import Catalogue, Note, NoteKind
 
 _SIGNALS = (ops.RoleBarrier, ops.ProxyFence)
 _PASSING_ON = (ops.If, ops.Loop, ops.Specialize, ops.WgmmaWait)
@@ -28,11 +28,11 @@ _PASSING_ON = (ops.If, ops.Loop, ops.Specialize, ops.WgmmaWait)
 
 def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list[Note]:
     """In program order. `written` is the program before the compiler rewrote it."""
-    notes = [Note(Kind.SCHEDULE, remark.span, remark.text) for remark in lowered.remarks]
+    notes = [Note(NoteKind.SCHEDULE, remark.span, remark.text) for remark in lowered.remarks]
     own = {op.span for op in written.body.walk() if isinstance(op, _SIGNALS)}
     neighbours = _neighbours(lowered.program)
     conversions = list(lowered.conversions)
-    for op, place in lowered.knowledge.places():
+    for op, place in lowered.analyses.places():
         if isinstance(op, _SIGNALS) and op.span not in own:
             notes.append(_inserted(op, neighbours[op]))
         notes += _of_op(op, place, lowered, catalogue)
@@ -47,7 +47,7 @@ def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list
     return notes
 
 
-def _of_op(op: Op, place: Place, lowered: Lowered, catalogue: Catalogue) -> Iterator[Note]:
+def _of_op(op: Op, place: OpContext, lowered: Lowered, catalogue: Catalogue) -> Iterator[Note]:
     match op:
         case Transfer():
             yield from transfers.of_transfer(op, place, catalogue)
@@ -60,11 +60,11 @@ def _of_op(op: Op, place: Place, lowered: Lowered, catalogue: Catalogue) -> Iter
         case ops.Mma() | ops.Wgmma() | ops.Tcgen05Mma():
             yield _product(op)
         case ops.Dot():
-            yield Note(Kind.PRODUCT, op.span, "`dot` runs without the tensor cores", facts={"op": op.name})
+            yield Note(NoteKind.PRODUCT, op.span, "`dot` runs without the tensor cores", specialization={"op": op.name})
         case _ if allocation := lowered.memory.scratch.get(op):
             if not isinstance(op, ops.ConvertLayout):
                 text = f"`{op.name}` crosses warps, through {allocation.copy_bytes:,} bytes of shared memory"
-                yield Note(Kind.REDUCTION, op.span, text, facts={"op": op.name})
+                yield Note(NoteKind.REDUCTION, op.span, text, specialization={"op": op.name})
 
 
 def _value(value: Value, op: Op, catalogue: Catalogue) -> Note:
@@ -80,12 +80,12 @@ def _value(value: Value, op: Op, catalogue: Catalogue) -> Note:
         reason += f", the cheapest of {why.candidates}"
     if (purpose := getattr(op, "reason", None)) and not value.is_tile:
         reason = f"{purpose}; {reason}"
-    facts = {"type": str(value.type), "reason": reason, "fixed": why.fixed}
-    facts |= {"reason_line": cause.line if cause else None}
+    specialization = {"type": str(value.type), "reason": reason, "fixed": why.fixed}
+    specialization |= {"reason_line": cause.line if cause else None}
     if value.layout:
-        facts["registers"] = -(-value.layout.size * value.dtype.bytes // 4)
+        specialization["registers"] = -(-value.layout.size * value.dtype.bytes // 4)
     text = f"{f'{name}: ' if name else ''}{value.type} @ {shown.name}, {reason}"
-    return Note(Kind.TILE if value.is_tile else Kind.BUFFER, op.span, text, (shown,), facts, name=name)
+    return Note(NoteKind.TILE if value.is_tile else NoteKind.BUFFER, op.span, text, (shown,), specialization, name=name)
 
 
 def _same_line(first: Span, second: Span) -> bool:
@@ -99,16 +99,24 @@ def _results_in(op: Op, conversion: ListedConversion) -> bool:
 def _conversion(listed: ListedConversion, op: Op, lowered: Lowered, catalogue: Catalogue) -> Note:
     ends = catalogue.of(listed.source), catalogue.of(listed.destination)
     text = f"{f'`{listed.name}` ' if listed.name else ''}{ends[0].name} -> {ends[1].name} by {listed.route}"
-    facts: dict[str, object] = {"route": listed.route, "inserted": bool(listed.reason), "reason": listed.reason}
+    specialization: dict[str, object] = {
+        "route": listed.route,
+        "inserted": bool(listed.reason),
+        "reason": listed.reason,
+    }
     if isinstance(op, ops.ConvertLayout):
         plan = lowered.exchanges.conversion(listed.source, listed.destination, op.x.dtype)
         if isinstance(plan, ThroughShared):
             rounds = f" in {len(plan.rounds)} rounds" * (len(plan.rounds) > 1)
             text += f" ({plan.scratch_bytes:,} bytes{rounds}, {transfers.banks(plan.write, plan.read)})"
             conflicts = max(plan.write.conflicts, plan.read.conflicts)
-            facts |= {"scratch_bytes": plan.scratch_bytes, "rounds": len(plan.rounds), "bank_conflicts": conflicts}
+            specialization |= {
+                "scratch_bytes": plan.scratch_bytes,
+                "rounds": len(plan.rounds),
+                "bank_conflicts": conflicts,
+            }
     text += f"; inserted: {listed.reason}" if listed.reason else ", as written"
-    return Note(Kind.CONVERSION, listed.span, text, ends, facts, slow=bool(listed.reason))
+    return Note(NoteKind.CONVERSION, listed.span, text, ends, specialization, slow=bool(listed.reason))
 
 
 def _reduction(op: ops.Reduce, catalogue: Catalogue) -> Note:
@@ -121,8 +129,8 @@ def _reduction(op: ops.Reduce, catalogue: Catalogue) -> Note:
     steps += [f"{warps} warps through shared memory"] * (warps > 1)
     called = op.span.in_user_code().text.partition("(")[0]
     text = f"{called if called.isidentifier() else op.name}: {', then '.join(steps) or 'nothing to combine'}"
-    facts = {"op": op.name, "in_thread": within, "shuffles": len(plan.lane_masks), "warps": warps}
-    return Note(Kind.REDUCTION, op.span, text, (catalogue.of(layout),), facts)
+    specialization = {"op": op.name, "in_thread": within, "shuffles": len(plan.lane_masks), "warps": warps}
+    return Note(NoteKind.REDUCTION, op.span, text, (catalogue.of(layout),), specialization)
 
 
 def _product(op: ops.Mma | ops.Wgmma | ops.Tcgen05Mma) -> Note:
@@ -134,7 +142,7 @@ def _product(op: ops.Mma | ops.Wgmma | ops.Tcgen05Mma) -> Note:
     homes = home(op.a), home(op.b)
     where = f"both from {homes[0]}" if homes[0] == homes[1] else f"from {homes[0]} and {homes[1]}"
     text = f"`{op.name}` of {op.a.dtype}{show(op.a.shape)} by {op.b.dtype}{show(op.b.shape)}, {where}"
-    return Note(Kind.PRODUCT, op.span, text, facts={"op": op.name, "operands": list(homes)})
+    return Note(NoteKind.PRODUCT, op.span, text, specialization={"op": op.name, "operands": list(homes)})
 
 
 def _neighbours(program: Program) -> dict[Op, str]:
@@ -153,4 +161,4 @@ def _neighbours(program: Program) -> dict[Op, str]:
 
 
 def _inserted(op: Op, where: str) -> Note:
-    return Note(Kind.BARRIER, op.span, f"inserted `{op.name}`{where}", facts={"op": op.name})
+    return Note(NoteKind.BARRIER, op.span, f"inserted `{op.name}`{where}", specialization={"op": op.name})

@@ -11,7 +11,7 @@ from importlib import resources
 from itertools import groupby
 
 from tilewright.tools.explain.memory_map import memory_svg
-from tilewright.tools.explain.report import Kind, Line, Note, Report
+from tilewright.tools.explain.report import Line, Note, NoteKind, Report
 from tilewright.tools.explain.text import sentence
 
 _KEYWORDS = "kernel|fn|struct|const|import|from|launch|require|tune|specialize|role|if|elif|else|for|in|while|return"
@@ -81,7 +81,7 @@ def _code(line: Line, numbers: dict[int, int], named: dict[str, Note]) -> str:
     text = line.text
     owners: list[Note | None] = [None] * len(text)
     classes = [""] * len(text)
-    values = [note for note in line.notes if note.kind in (Kind.TILE, Kind.BUFFER)]
+    values = [note for note in line.notes if note.kind in (NoteKind.TILE, NoteKind.BUFFER)]
     for note in sorted(values, key=lambda note: note.span.start - note.span.end):
         start = note.span.column - 1
         end = min(len(text), start + note.span.end - note.span.start)

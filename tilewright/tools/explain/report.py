@@ -15,7 +15,7 @@ from tilewright.layouts.spelling import spell_registers, spell_shared
 from tilewright.semantic.ir.core import Value
 
 
-class Kind(Enum):
+class NoteKind(Enum):
     TILE = "tile"
     BUFFER = "buffer"
     GLOBAL = "global"
@@ -80,12 +80,12 @@ class Catalogue:
 
 @dataclass
 class Note:
-    kind: Kind
+    kind: NoteKind
     span: Span
     """In the user's own code."""
     text: str
     layouts: tuple[Shown, ...] = ()
-    facts: dict[str, object] = field(default_factory=dict)
+    specialization: dict[str, object] = field(default_factory=dict)
     """The figures in the text, for programs."""
     slow: bool = False
     """It costs time that another layout or shape could save."""
@@ -122,7 +122,7 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryUsage:
     title: str
     unit: str
     used: int
@@ -158,7 +158,7 @@ class Report:
     roles: list[Role]
     lines: list[Line]
     layouts: list[Shown]
-    memories: list[Memory]
+    memories: list[MemoryUsage]
     warnings: list[str]
 
     @property
@@ -167,10 +167,10 @@ class Report:
 
     @property
     def headline(self) -> list[str]:
-        def counted(kind: Kind, noun: str) -> str:
+        def counted(kind: NoteKind, noun: str) -> str:
             count = sum(note.count for note in self.notes if note.kind is kind)
             return f"{count} {noun}{'s' * (count != 1)}"
 
         parts = [f"{self.threads} threads", *[f"{self.registers} registers each"] * bool(self.registers)]
         parts += [f"{memory.used:,} {memory.unit} of {memory.title}" for memory in self.memories]
-        return [*parts, counted(Kind.CONVERSION, "layout conversion")]
+        return [*parts, counted(NoteKind.CONVERSION, "layout conversion")]

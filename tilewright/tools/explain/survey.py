@@ -18,7 +18,7 @@ from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.ir import ops
 from tilewright.targets import TMEM_COLUMNS
 from tilewright.tools.explain.notes import find_notes
-from tilewright.tools.explain.report import Catalogue, Kind, Line, Memory, Note, Region, Report, Role
+from tilewright.tools.explain.report import Catalogue, Line, MemoryUsage, Note, NoteKind, Region, Report, Role
 
 _DEFINITION = re.compile(r"(kernel|fn|struct)\b")
 _STATEMENT = re.compile(r"[^\s)\]]")
@@ -95,13 +95,13 @@ def _condensed(notes: list[Note]) -> list[Note]:
     """Unrolled copies become one note, and an unnamed value is minor if its line shows its layout anyway."""
     merged: dict[object, Note] = {}
     for note in notes:
-        is_value = note.kind in (Kind.TILE, Kind.BUFFER)
+        is_value = note.kind in (NoteKind.TILE, NoteKind.BUFFER)
         first = merged.setdefault((note.kind, note.text, note.span.start * is_value, note.span.end * is_value), note)
-        first.count += first is not note and not is_value and note.kind is not Kind.SCHEDULE
+        first.count += first is not note and not is_value and note.kind is not NoteKind.SCHEDULE
     seen: set[object] = {note.layouts for note in merged.values() if note.name}
     for note in merged.values():
-        if note.kind is Kind.TILE:
-            is_slight = note.facts["reason_line"] is None or 1 in note.layouts[0].layout.shape
+        if note.kind is NoteKind.TILE:
+            is_slight = note.specialization["reason_line"] is None or 1 in note.layouts[0].layout.shape
             note.minor = (note.text if note.name else note.layouts) in seen or (is_slight and not note.name)
             seen.update((note.text, note.layouts))
     return list(merged.values())
@@ -124,12 +124,12 @@ def _worth_showing(source: Source, active: set[int]) -> Iterator[int]:
 def _roles(lowered: Lowered) -> Iterator[Role]:
     for op in lowered.program.body.walk():
         for role in op.roles if isinstance(op, ops.Specialize) else ():
-            team, shares = lowered.roles.teams[role.body], lowered.roles.registers.get(op)
+            team, shares = lowered.roles.partitions[role.body], lowered.roles.registers.get(op)
             registers = shares[team.warpgroups[0]] if shares else None
             yield Role(role.name, team.first_warp, team.warps, team.copies, registers, team.elected)
 
 
-def _memories(lowered: Lowered) -> Iterator[Memory]:
+def _memories(lowered: Lowered) -> Iterator[MemoryUsage]:
     def regions(allocations: Iterable[Allocation], unit_bytes: int) -> list[Region]:
         return [
             Region(x.name, x.offset_bytes // unit_bytes, x.size_bytes // unit_bytes, x.span.in_user_code().line)
@@ -137,7 +137,7 @@ def _memories(lowered: Lowered) -> Iterator[Memory]:
         ]
 
     plan, limit = lowered.memory, lowered.program.target.shared_bytes
-    yield Memory("shared memory", "bytes", plan.total_bytes, limit, regions(plan.allocations, 1))
+    yield MemoryUsage("shared memory", "bytes", plan.total_bytes, limit, regions(plan.allocations, 1))
     if plan.tmem:
         columns = regions(plan.tmem.values(), COLUMN_BYTES)
-        yield Memory("tensor memory", "columns", plan.tmem_columns, TMEM_COLUMNS, columns)
+        yield MemoryUsage("tensor memory", "columns", plan.tmem_columns, TMEM_COLUMNS, columns)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 import click
 
 from tilewright.layouts.shapes import show
-from tilewright.tools.explain.report import Kind, Line, Memory, Note, Report
+from tilewright.tools.explain.report import Line, MemoryUsage, Note, NoteKind, Report
 
-_COLOURS = {Kind.TILE: "blue", Kind.BUFFER: "blue", Kind.CONVERSION: "magenta", Kind.SCHEDULE: "green"}
-_TAG = max(len(kind.value) for kind in Kind)
+_COLOURS = {NoteKind.TILE: "blue", NoteKind.BUFFER: "blue", NoteKind.CONVERSION: "magenta", NoteKind.SCHEDULE: "green"}
+_TAG = max(len(kind.value) for kind in NoteKind)
 _BAR = 32
 
 
@@ -56,7 +56,7 @@ def sentence(note: Note) -> str:
     return note.text + f" ({note.count} times)" * (note.count > 1)
 
 
-def _map(memory: Memory) -> Iterator[str]:
+def _map(memory: MemoryUsage) -> Iterator[str]:
     yield ""
     yield click.style(memory.title, bold=True) + f": {memory.used:,} of {memory.limit:,} {memory.unit}"
     yield f"  {'offset':>8} {memory.unit:>8}"

@@ -12,16 +12,16 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import show
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window, bank_conflicts
 from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, edge_vector, shared_plan
-from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.views import View
-from tilewright.tools.explain.report import Catalogue, Kind, Note
+from tilewright.tools.explain.report import Catalogue, Note, NoteKind
 
 
-def of_transfer(op: Transfer, place: Place, catalogue: Catalogue) -> Iterator[Note]:
+def of_transfer(op: Transfer, place: OpContext, catalogue: Catalogue) -> Iterator[Note]:
     if (layout := op.layout) is None:
         return
     if op.view.is_global:
@@ -31,26 +31,26 @@ def of_transfer(op: Transfer, place: Place, catalogue: Catalogue) -> Iterator[No
         yield _shared(op, buffer, layout, place, catalogue)
 
 
-def _subject(op: Transfer | BulkTransfer | TmemTransfer, view: View, place: Place) -> str:
-    name = place.knowledge.names.get(view.memory) or view.memory.name
+def _subject(op: Transfer | BulkTransfer | TmemTransfer, view: View, place: OpContext) -> str:
+    name = place.analyses.names.get(view.memory) or view.memory.name
     return f"{op.name} {name or 'a buffer'}"
 
 
-def _global(op: Transfer, layout: RegisterLayout, place: Place, catalogue: Catalogue) -> Note:
+def _global(op: Transfer, layout: RegisterLayout, place: OpContext, catalogue: Catalogue) -> Note:
     memory, size = op.contiguity(place), op.view.dtype.bytes
     vector = vector_bases(layout, memory)
     if isinstance(op, ops.CopyAsync):
         vector = copied_vector(op, vector, layout, place)
     width, count = size << len(vector), layout.size >> len(vector)
     text = f"{_subject(op, op.view, place)}: {count} x {plural(width, 'byte')} a thread"
-    facts: dict[str, object] = {"op": op.name, "vector_bytes": width, "instructions": count}
+    specialization: dict[str, object] = {"op": op.name, "vector_bytes": width, "instructions": count}
     # Neighbours that a gather's indices name cannot be known, unless the indices are seen to count.
     if op.view.is_gather and memory.vector == 1:
         text, slow = f"{text}; a gather, so coalescing depends on the indices", False
     else:
         sectors, distinct = touched(layout, memory, SECTOR_BYTES, size)
         least = -(-distinct * width // SECTOR_BYTES)
-        slow, facts = sectors > least, facts | {"sectors": sectors, "least_sectors": least}
+        slow, specialization = sectors > least, specialization | {"sectors": sectors, "least_sectors": least}
         if not slow:
             text += ", coalesced"
         elif memory.axis is None:
@@ -59,15 +59,15 @@ def _global(op: Transfer, layout: RegisterLayout, place: Place, catalogue: Catal
             text += f"; not coalesced: a warp touches {sectors} sectors of {SECTOR_BYTES} bytes where {least} would do"
     if width < min(CHUNK_BYTES, layout.size * size) and memory.axis is not None and not op.view.is_gather:
         text += f"; {_why_narrow(op, len(vector), layout, place)}"
-    if (edge := edge_vector(op.view, layout, memory, place.knowledge)) is not None and len(edge) < len(vector):
+    if (edge := edge_vector(op.view, layout, memory, place.analyses)) is not None and len(edge) < len(vector):
         text += f"; {plural(size << len(edge), 'byte')} where the tensor's edge cuts a vector"
-        facts["edge_vector_bytes"] = size << len(edge)
+        specialization["edge_vector_bytes"] = size << len(edge)
     if isinstance(op, ops.CopyAsync) and width < LEAST_ASYNC_BYTES:
         text, slow = f"{text}; too narrow to be asynchronous", True
-    return Note(Kind.GLOBAL, op.span, text, (catalogue.of(layout),), facts, slow)
+    return Note(NoteKind.GLOBAL, op.span, text, (catalogue.of(layout),), specialization, slow)
 
 
-def _why_narrow(op: Transfer, bits: int, layout: RegisterLayout, place: Place) -> str:
+def _why_narrow(op: Transfer, bits: int, layout: RegisterLayout, place: OpContext) -> str:
     memory = op.contiguity(place)
     if isinstance(op, ops.Atomic):
         return "atomics go one by one"
@@ -80,19 +80,19 @@ def _why_narrow(op: Transfer, bits: int, layout: RegisterLayout, place: Place) -
     return "a wider vector is not known to be aligned"
 
 
-def _shared(op: Transfer, view: View, layout: RegisterLayout, place: Place, catalogue: Catalogue) -> Note:
+def _shared(op: Transfer, view: View, layout: RegisterLayout, place: OpContext, catalogue: Catalogue) -> Note:
     subject, shown = _subject(op, view, place), (catalogue.of(layout), catalogue.of_value(view.memory))
     if view.is_gather or isinstance(op, ops.Atomic):
         text = f"{subject}: {plural(layout.size, 'element')} a thread, one by one"
         text += "; bank conflicts depend on the indices" * view.is_gather
-        return Note(Kind.SHARED, op.span, text, shown, {"op": op.name, "instructions": layout.size})
+        return Note(NoteKind.SHARED, op.span, text, shown, {"op": op.name, "instructions": layout.size})
     plan = shared_plan(op, view, layout, place)
     width, count = view.dtype.bytes << len(plan.group), layout.size >> len(plan.group)
     how = moved(plan, width, count, isinstance(op, ops.Load))
-    facts = {"op": op.name, "vector_bytes": width, "instructions": count, "bank_conflicts": plan.conflicts}
+    specialization = {"op": op.name, "vector_bytes": width, "instructions": count, "bank_conflicts": plan.conflicts}
     if isinstance(op, ops.CopyAsync):  # Its width is on the note of the tensor's side.
-        return Note(Kind.SHARED, op.span, f"{subject}: {banks(plan)}", shown, facts, plan.conflicts > 0)
-    note = Note(Kind.SHARED, op.span, f"{subject}: {how}, {banks(plan)}", shown, facts, plan.conflicts > 0)
+        return Note(NoteKind.SHARED, op.span, f"{subject}: {banks(plan)}", shown, specialization, plan.conflicts > 0)
+    note = Note(NoteKind.SHARED, op.span, f"{subject}: {how}, {banks(plan)}", shown, specialization, plan.conflicts > 0)
     if plan.conflicts and plan.instruction is Instruction.VECTOR and (window := place.window(view)):
         note.view = _conflict(window, layout, plan)
     return note
@@ -122,21 +122,23 @@ def banks(*plans: SharedAccess) -> str:
     return f"{worst + 1}-way bank conflicts" if worst else "no bank conflicts"
 
 
-def of_bulk_copy(op: BulkTransfer, place: Place, catalogue: Catalogue) -> Note:
+def of_bulk_copy(op: BulkTransfer, place: OpContext, catalogue: Catalogue) -> Note:
     window = place.window(op.buffer)
     assert window is not None
     plan, size = op.plan(window, place), op.view.tile.bytes
     boxes, swizzle = len(plan.corners), plan.memory.width_bytes * (plan.memory.width_bytes > CHUNK_BYTES)
     text = f"{_subject(op, op.view, place)}: {size:,} bytes in {boxes} box{'es' * (boxes > 1)} of {show(plan.box)}"
     text += f", {swizzle}-byte swizzle" if swizzle else ", no swizzle"
-    facts = {"op": op.name, "bytes": size, "boxes": boxes, "box": list(plan.box), "swizzle_bytes": swizzle}
-    return Note(Kind.GLOBAL, op.span, text, (catalogue.of_value(op.buffer.memory),), facts)
+    specialization = {"op": op.name, "bytes": size, "boxes": boxes, "box": list(plan.box), "swizzle_bytes": swizzle}
+    return Note(NoteKind.GLOBAL, op.span, text, (catalogue.of_value(op.buffer.memory),), specialization)
 
 
-def of_tmem_transfer(op: TmemTransfer, place: Place, catalogue: Catalogue) -> Note:
+def of_tmem_transfer(op: TmemTransfer, place: OpContext, catalogue: Catalogue) -> Note:
     layout = op.ports[0].layout
     assert layout is not None
     plan, verb = op.plan(layout, place), "ld" if op.results else "st"
     text = f"{_subject(op, op.view, place)}: {len(plan.steps)} x tcgen05.{verb}.{plan.shape}.x{plan.steps[0][1]}"
-    facts = {"op": op.name, "shape": plan.shape, "instructions": len(plan.steps)}
-    return Note(Kind.TMEM, op.span, text, (catalogue.of(layout), catalogue.of_value(op.view.memory)), facts)
+    specialization = {"op": op.name, "shape": plan.shape, "instructions": len(plan.steps)}
+    return Note(
+        NoteKind.TMEM, op.span, text, (catalogue.of(layout), catalogue.of_value(op.view.memory)), specialization
+    )

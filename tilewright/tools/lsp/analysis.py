@@ -24,7 +24,7 @@ from tilewright.tools.samples import sample_binding
 
 
 @dataclass
-class Instance:
+class CheckedKernel:
     title: str
     observation: Observation
     layouts: InferredLayouts | None = None
@@ -36,7 +36,7 @@ class Sighting:
 
     span: Span
     values: list[object]
-    instance: Instance
+    instance: CheckedKernel
 
     def lowered(self) -> list[Value]:
         layouts = self.instance.layouts
@@ -91,7 +91,7 @@ def _check(kernel: Kernel, definition: modules.KernelDefinition, is_intact: bool
         binding = sample_binding(kernel, {})
         statics = ", ".join(f"{name}={value}" for name, value in binding.texts.items())
         title = f"`{kernel.name}{statics and f'[{statics}]'}` for {target.name}"
-        instance = Instance(title, Observation(definition, binding, target))
+        instance = CheckedKernel(title, Observation(definition, binding, target))
         for span, values in instance.observation.seen.items():
             at_run_time: list[object] = [value for value in values if isinstance(value, (Value, Place))]
             analysis.sightings.setdefault(span.end, Sighting(span, at_run_time or values, instance))

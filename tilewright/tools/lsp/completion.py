@@ -8,7 +8,7 @@ from lsprotocol import types
 from lsprotocol.types import CompletionItemKind as ItemKind
 
 from tilewright.lang import syntax
-from tilewright.lang.tokens import Kind, Token
+from tilewright.lang.tokens import Token, TokenKind
 from tilewright.lang.tree_builder import KEYWORDS
 from tilewright.semantic.checker.builtins import BUILTINS, GLOBALS, METHODS
 from tilewright.semantic.checker.launches import LAUNCH_SETTINGS
@@ -40,13 +40,17 @@ def completions(cursor: Cursor) -> list[types.CompletionItem]:
 def _before(cursor: Cursor) -> list[Token]:
     """The tokens before the cursor, but for the word that is being typed."""
     tokens = [token for token in cursor.tokens if token.start < cursor.offset]
-    typing = tokens and tokens[-1].kind in (Kind.NAME, Kind.KEYWORD) and tokens[-1].end >= cursor.offset
+    typing = tokens and tokens[-1].kind in (TokenKind.NAME, TokenKind.KEYWORD) and tokens[-1].end >= cursor.offset
     return tokens[:-1] if typing else tokens
 
 
 def _candidates(cursor: Cursor) -> Iterator[types.CompletionItem]:
     tokens = _before(cursor)
-    if tokens and tokens[-1].kind in (Kind.COMMENT, Kind.STRING, Kind.NUMBER) and tokens[-1].end >= cursor.offset:
+    if (
+        tokens
+        and tokens[-1].kind in (TokenKind.COMMENT, TokenKind.STRING, TokenKind.NUMBER)
+        and tokens[-1].end >= cursor.offset
+    ):
         return
     line_start = cursor.source.text.rfind("\n", 0, cursor.offset) + 1
     line = [token.text for token in tokens if token.start >= line_start]
@@ -112,7 +116,7 @@ def _markdown(symbol: Symbol) -> types.MarkupContent | None:
 def _call(cursor: Cursor, tokens: list[Token]) -> tuple[Symbol, dict[str, str], int] | None:
     """The innermost call around the cursor: its callee, the parameters to give by name, and its bracket's token."""
     bracket = open_bracket(tokens)
-    while bracket and not (tokens[bracket].text == "(" and tokens[bracket - 1].kind is Kind.NAME):
+    while bracket and not (tokens[bracket].text == "(" and tokens[bracket - 1].kind is TokenKind.NAME):
         bracket = open_bracket(tokens[:bracket])
     if not bracket:
         return None

@@ -10,7 +10,7 @@ from functools import cached_property
 
 from tilewright.lang import limits, syntax
 from tilewright.lang.source import Source, Span
-from tilewright.lang.tokens import CLOSERS, OPENERS, Kind, Token, scan
+from tilewright.lang.tokens import CLOSERS, OPENERS, Token, TokenKind, scan
 from tilewright.semantic.checker import values
 from tilewright.semantic.checker.builtins import BUILTINS, GLOBALS, METHODS
 from tilewright.semantic.checker.statements import assigned_by
@@ -41,7 +41,9 @@ class Cursor:
     def word(self) -> int | None:
         """Which of the tokens is the name that the cursor touches."""
         last = range(len(self.tokens))[-2:]
-        return next((i for i in last if self.tokens[i].kind is Kind.NAME and self.tokens[i].end >= self.offset), None)
+        return next(
+            (i for i in last if self.tokens[i].kind is TokenKind.NAME and self.tokens[i].end >= self.offset), None
+        )
 
     @cached_property
     def owners(self) -> list[syntax.Declaration]:
@@ -75,7 +77,7 @@ class Cursor:
     def dotted(self, at: int) -> list[str]:
         """The names of `a.b.c`, given the token of the last. After `f().c`, the first is empty."""
         names = []
-        while at >= 0 and self.tokens[at].kind is Kind.NAME:
+        while at >= 0 and self.tokens[at].kind is TokenKind.NAME:
             names.append(self.tokens[at].text)
             if at == 0 or self.tokens[at - 1].text != ".":
                 return names[::-1]
@@ -118,7 +120,7 @@ class Cursor:
         """The module or the struct whose members follow the names and a dot."""
         if list(names) == ["self"] and self.owners and isinstance(self.owners[0], syntax.Struct):
             return self.owners[0]
-        if (seen := self.sighting(names)) and isinstance(value := seen.values[-1], values.Instance):
+        if (seen := self.sighting(names)) and isinstance(value := seen.values[-1], values.StructValue):
             return value.struct.node
         found = self.lookup(names)
         return found if isinstance(found, (syntax.File, syntax.Struct)) else None
@@ -197,5 +199,5 @@ def _end_of_header(text: str) -> int:
 
 
 def _first_string(text: str) -> str:
-    first = next((token for token in scan(text) if token.kind not in (Kind.NEWLINE, Kind.COMMENT)), None)
-    return inspect.cleandoc(first.text.strip(first.text[0])) if first and first.kind is Kind.STRING else ""
+    first = next((token for token in scan(text) if token.kind not in (TokenKind.NEWLINE, TokenKind.COMMENT)), None)
+    return inspect.cleandoc(first.text.strip(first.text[0])) if first and first.kind is TokenKind.STRING else ""

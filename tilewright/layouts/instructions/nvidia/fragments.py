@@ -70,7 +70,7 @@ def operand_words(layout: RegisterLayout, index: int, start: int, element_bytes:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class WarpTiling:
     """An accumulator, as the parts that single instructions update."""
 
     width: int
@@ -78,7 +78,7 @@ class Tiling:
     """Each part's corner in the first warp, and its registers in the order of the instruction's operands."""
 
 
-def plan_tiling(accumulator: RegisterLayout, warpgroup: bool, integers: bool = False) -> Tiling:
+def plan_tiling(accumulator: RegisterLayout, warpgroup: bool, integers: bool = False) -> WarpTiling:
     """Past 24 columns, a `wgmma` of integers comes only in multiples of 16."""
     columns = accumulator.shape[1]
     run = min((basis[1] for basis in accumulator.threads[LANE_BITS:] if basis[1]), default=columns)
@@ -86,6 +86,6 @@ def plan_tiling(accumulator: RegisterLayout, warpgroup: bool, integers: bool = F
     width = max(n for n in widths if run % n == 0) if warpgroup else 8
     corners = sorted(at for at in accumulator.held if at[0] % 16 == 0 and at[1] % width == 0)
     fragment = [(row, column + i) for column in range(0, width, 8) for row in (0, 8) for i in (0, 1)]
-    return Tiling(
+    return WarpTiling(
         width, tuple((at, tuple(accumulator.register_at[at[0] + r, at[1] + c] for r, c in fragment)) for at in corners)
     )

@@ -33,7 +33,7 @@ def matrix_descriptor(operand: MatrixOperand) -> int:
 
 
 @dataclass(frozen=True)
-class ProductKind:
+class MmaKind:
     """A `.kind` of `tcgen05.mma` with its types, numbered as in the PTX manual, "Instruction descriptor"."""
 
     spelling: str

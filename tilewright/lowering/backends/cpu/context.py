@@ -32,7 +32,7 @@ _LONGEST_RECIPE = 100
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemRef:
     """A tensor or a buffer, as a row of elements. An offset in bounds is never negative, whatever the strides."""
 
     elements: ir.Value
@@ -45,7 +45,7 @@ class Memory:
     """Of a buffer, within the scratch memory."""
 
 
-Emitter = Callable[[Any, "Context"], Sequence[Tile | Memory]]
+Emitter = Callable[[Any, "Context"], Sequence[Tile | MemRef]]
 EMITTERS: dict[type[Op], Emitter] = {}
 _Emitter = TypeVar("_Emitter", bound=Emitter)
 
@@ -85,7 +85,7 @@ class Context:
         known = constant_of(value)
         return Int.of(self.scalar(value)) if known is None else Int(int(known), value.dtype.bits)
 
-    def run(self, region: Region, arguments: Sequence[Tile | Memory] = ()) -> list[Tile]:
+    def run(self, region: Region, arguments: Sequence[Tile | MemRef] = ()) -> list[Tile]:
         """Emits its ops, and returns its results. Their slots stay taken until the op that owns it is done."""
         self.values.update(zip(region.arguments, arguments))
         last: dict[Value, Op | None] = dict.fromkeys(region.arguments)
@@ -113,7 +113,7 @@ class Context:
         span = op.span.in_user_code()
         with ir.Location.file(span.source.name.encode(errors="replace").decode(), span.line, span.column):
             for value, made in zip(op.results, EMITTERS[type(op)](op, self), strict=True):
-                self.values[value] = made if isinstance(made, Memory) else self._settled(value, made)
+                self.values[value] = made if isinstance(made, MemRef) else self._settled(value, made)
         for value in dying:
             del self.values[value]
         self._dying, self._pinned = outer, self._pinned[:pinned]

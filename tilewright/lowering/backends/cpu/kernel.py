@@ -10,7 +10,7 @@ from mlir.dialects import builtin, func, llvm
 from tilewright.lowering.backends.common.flow import repeat
 from tilewright.lowering.backends.common.scalars import Int, Scalar, integer
 from tilewright.lowering.backends.cpu import atomics, control, matmul, memory, reductions, values
-from tilewright.lowering.backends.cpu.context import Context, Memory
+from tilewright.lowering.backends.cpu.context import Context, MemRef
 from tilewright.lowering.backends.cpu.numbers import bitcast, from_stored, stored_type
 from tilewright.lowering.backends.cpu.plan import HEADER_WORDS, HostProgram
 from tilewright.lowering.backends.cpu.tiles import ZERO, Tile, count, uniform
@@ -45,7 +45,7 @@ def build_block(plan: HostProgram) -> tuple[func.FuncOp, int]:
         scratch = next(given)
         places = [(kind, axis) for kind in (Quantity.PROGRAM_ID, Quantity.NUM_PROGRAMS) for axis in range(3)]
         context = Context(plan, scratch, dict(zip([*places, (Quantity.NUM_SMS, 0)], given)))
-        arguments: dict[Value, Tile | Memory] = {x: uniform(next(given), I64) for x in program.dimensions.values()}
+        arguments: dict[Value, Tile | MemRef] = {x: uniform(next(given), I64) for x in program.dimensions.values()}
         arguments |= {p.value: _parameter(p.name, p.value, given, plan) for p in program.parameters}
         context.run(program.body, [arguments[x] for x in program.body.arguments])
         func.return_([])
@@ -53,13 +53,13 @@ def build_block(plan: HostProgram) -> tuple[func.FuncOp, int]:
     return function, context.scratch_bytes
 
 
-def _parameter(name: str, value: Value, given: Iterator[Scalar], plan: HostProgram) -> Tile | Memory:
+def _parameter(name: str, value: Value, given: Iterator[Scalar], plan: HostProgram) -> Tile | MemRef:
     if value.is_scalar:
         return uniform(from_stored(next(given), value.dtype), value.dtype)
     elements, offset, strides = next(given), Int.of(next(given)), [Int.of(next(given)) for _ in value.shape]
-    if (unit := plan.facts[name].unit) is not None:
+    if (unit := plan.specialization[name].unit) is not None:
         strides[unit] = Int(1, 64)
-    return Memory(elements, offset, tuple(strides), constant=value not in plan.written)
+    return MemRef(elements, offset, tuple(strides), constant=value not in plan.written)
 
 
 def build_entry(block: func.FuncOp, scratch_bytes: int) -> None:

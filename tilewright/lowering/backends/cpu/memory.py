@@ -16,7 +16,7 @@ from mlir.dialects import arith, memref
 from tilewright.layouts.shapes import Shape
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
-from tilewright.lowering.backends.cpu.context import Context, Memory, emits
+from tilewright.lowering.backends.cpu.context import Context, MemRef, emits
 from tilewright.lowering.backends.cpu.numbers import from_stored, held_type, stored_type, to_stored
 from tilewright.lowering.backends.cpu.tiles import (
     ZERO,
@@ -38,20 +38,20 @@ from tilewright.semantic.ir.types import Buffer
 from tilewright.semantic.ir.views import View
 
 
-def _buffer(context: Context, kind: Buffer, start_bytes: Int, slots: frozenset[Slot]) -> Memory:
+def _buffer(context: Context, kind: Buffer, start_bytes: Int, slots: frozenset[Slot]) -> MemRef:
     strides = tuple(Int(prod(kind.shape[d + 1 :]), 64) for d in range(len(kind.shape)))
-    return Memory(context.view(kind.dtype, (prod(kind.shape),), start_bytes), ZERO, strides, False, slots, start_bytes)
+    return MemRef(context.view(kind.dtype, (prod(kind.shape),), start_bytes), ZERO, strides, False, slots, start_bytes)
 
 
 @emits(ops.Shared)
-def _shared(op: ops.Shared, context: Context) -> list[Memory]:
+def _shared(op: ops.Shared, context: Context) -> list[MemRef]:
     slot = context.reserve(op.type.bytes)
     return [_buffer(context, op.type, Int(slot.offset_bytes, 64), frozenset({slot}))]
 
 
 @emits(ops.Alias)
-def _alias(op: ops.Alias, context: Context) -> list[Memory]:
-    whole: Memory = context.values[op.source.memory]
+def _alias(op: ops.Alias, context: Context) -> list[MemRef]:
+    whole: MemRef = context.values[op.source.memory]
     assert (start := whole.start_bytes) is not None
     for at, extent, stride in zip(op.source.indices, op.source.memory.shape, whole.strides):
         if at.axis is None:
@@ -71,7 +71,7 @@ def _bounds(view: View, context: Context) -> list[tuple[Int, Int]]:
 
 def locator(view: View, mask: Value | None, context: Context) -> Callable[[Nest, At], tuple[Int, Int]]:
     """Gives an element's offset, and whether it is to be touched."""
-    memory: Memory = context.values[view.memory]
+    memory: MemRef = context.values[view.memory]
     bounds = _bounds(view, context)
 
     def locate(nest: Nest, at: At) -> tuple[Int, Int]:
@@ -105,7 +105,7 @@ class _Window:
 
     @staticmethod
     def of(view: View, context: Context) -> _Window:
-        memory: Memory = context.values[view.memory]
+        memory: MemRef = context.values[view.memory]
         offset, whole, present = memory.offset, TRUE, TRUE
         strides, box = [ZERO] * len(view.shape), [(ZERO, Int(1, 64))] * len(view.shape)
         for at, stride, (low, high) in zip(view.indices, memory.strides, _bounds(view, context)):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.lang.source import Span
-from tilewright.lowering.canonical.cleanup import merge_scalars, remove_dead
+from tilewright.lowering.canonical.cleanup import eliminate_common_scalars, remove_dead
 from tilewright.lowering.pipeline import Options, lower
 from tilewright.lowering.sync.memory_order import tensor_orders
-from tilewright.semantic.analysis.specialization import Facts, TensorFacts
+from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.ops.memory import root_buffer
@@ -50,7 +50,7 @@ class Obstacle:
 @dataclass(frozen=True)
 class HostProgram:
     program: Program
-    facts: Facts
+    specialization: Specialization
     machine: Machine
     written: frozenset[Value]
     """The tensors whose elements may change during a launch, under any of their names."""
@@ -80,25 +80,27 @@ def find_obstacle(program: Program) -> Obstacle | None:
     return None
 
 
-def host_facts(facts: Facts) -> Facts:
+def host_facts(specialization: Specialization) -> Specialization:
     """Only what the code depends on, so that calls which differ in alignment or size share a build."""
-    return Facts(tuple((name, TensorFacts(x.unit, 1, 1, x.same_as)) for name, x in facts.tensors), small=False)
+    return Specialization(
+        tuple((name, TensorSpecialization(x.unit, 1, 1, x.same_as)) for name, x in specialization.tensors), small=False
+    )
 
 
-def plan_host(original: Program, facts: Facts, options: Options, machine: Machine) -> HostProgram:
+def plan_host(original: Program, specialization: Specialization, options: Options, machine: Machine) -> HostProgram:
     """Layouts mean nothing here. But a kernel that names one is held to the GPU's checks, so that it stays portable."""
     if options.strict or any(map(_names_layout, original.body.walk())):
-        lower(original, Facts.best(original), options)
+        lower(original, Specialization.best(original), options)
     program = original.clone()
     remove_dead(program.body, thorough=True)
-    merge_scalars(program.body)
+    eliminate_common_scalars(program.body)
     writers = (op for op in program.body.walk() if isinstance(op, (ops.Store, ops.Atomic)))
     targets = {root_buffer(op.view.memory) for op in writers}
-    homes = {p.value: facts[p.name].same_as or p.name for p in program.parameters if not p.value.is_scalar}
+    homes = {p.value: specialization[p.name].same_as or p.name for p in program.parameters if not p.value.is_scalar}
     changed = {home for tensor, home in homes.items() if tensor in targets}
     if tensor_orders(program.body):  # Atomics with an order let others write what this kernel only reads.
         changed = set(homes.values())
-    return HostProgram(program, facts, machine, frozenset(x for x, home in homes.items() if home in changed))
+    return HostProgram(program, specialization, machine, frozenset(x for x, home in homes.items() if home in changed))
 
 
 def _names_layout(op: Op) -> bool:

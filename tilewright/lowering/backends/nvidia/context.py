@@ -17,7 +17,7 @@ from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar, integ
 from tilewright.lowering.memory.allocation import Allocation
 from tilewright.lowering.memory.exchanges import layout_of
 from tilewright.lowering.pipeline import Lowered
-from tilewright.lowering.schedule.roles import BLOCK_BARRIER, Team
+from tilewright.lowering.schedule.roles import BLOCK_BARRIER, WarpPartition
 from tilewright.semantic.ir.core import Op, Region, Value
 
 Registers = list[Scalar]
@@ -36,10 +36,10 @@ def emits(*kinds: type[Op]) -> Callable[[Handler], Handler]:
 
 
 @dataclass(frozen=True)
-class Seat:
+class ThreadContext:
     """A thread's place in its role. ptxas can see that `warp` and `copy` are the same throughout a warp."""
 
-    team: Team
+    team: WarpPartition
     thread: Int
     warp: Int
     copy: Int
@@ -50,8 +50,8 @@ class Context:
     lowered: Lowered
     slots: dict[Slot, Int]
     shared_base: Int
-    seat: Seat
-    block: Seat
+    seat: ThreadContext
+    block: ThreadContext
     """The same thread's place in the whole block."""
     device: ir.Block
     values: dict[Value, Registers] = field(default_factory=dict)
@@ -63,7 +63,7 @@ class Context:
     _scratch: tuple[Allocation, int] | None = None
 
     def __post_init__(self) -> None:
-        self.ranges, self.target = self.lowered.knowledge.ranges, self.lowered.program.target
+        self.ranges, self.target = self.lowered.analyses.ranges, self.lowered.program.target
 
     def emit(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -97,7 +97,7 @@ class Context:
         return self.slots[Slot(kind, name, index)]
 
     @contextmanager
-    def seated(self, seat: Seat) -> Iterator[None]:
+    def seated(self, seat: ThreadContext) -> Iterator[None]:
         outer, self.seat = self.seat, seat
         yield
         self.seat = outer

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilewright.lowering.backends.common.flow import branch, repeat
 from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Scalar, integer
 from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.context import Context, Registers, Seat, emits
+from tilewright.lowering.backends.nvidia.context import Context, Registers, ThreadContext, emits
 from tilewright.lowering.backends.nvidia.mma import passed, register_types
 from tilewright.semantic.analysis.ranges import Range
 from tilewright.semantic.ir import ops
@@ -85,7 +85,7 @@ def _loop(op: ops.Loop, context: Context) -> list[Registers]:
     return [passed(x, result, context) for x, result in zip(inside, op.results)]
 
 
-def _seat_for_trip(op: ops.Loop, context: Context) -> Seat:
+def _seat_for_trip(op: ops.Loop, context: Context) -> ThreadContext:
     """A loop that has `mma`s and reduces their results is short of registers, and addresses hoisted out of it spill.
 
     LLVM cannot hoist what derives from a thread number that is pinned in each trip.

@@ -28,8 +28,8 @@ class TensorAccess:
     def __init__(self, view: View, layout: RegisterLayout, context: Context) -> None:
         self._view, self._layout, self._context = view, layout, context
         self._positions = Positions(layout, context.seat.thread)
-        knowledge, size = context.lowered.knowledge, view.dtype.bytes
-        name, self._unit = knowledge.names[view.memory], knowledge.tensors[view.memory].unit
+        analyses, size = context.lowered.analyses, view.dtype.bytes
+        name, self._unit = analyses.names[view.memory], analyses.tensors[view.memory].unit
         self._strides = [
             Int(size, 64) if d == self._unit else context.slot(SlotKind.STRIDE, name, d) * size
             for d in range(len(view.indices))
@@ -111,7 +111,7 @@ class TensorAccess:
         wide = vector_bases(self._layout, memory)
         if not wide or self._unit not in self._edges or (past := self._edges[self._unit][1]) is None:
             return move(wide)
-        if (narrow := edge_vector(self._view, self._layout, memory, self._context.lowered.knowledge)) is None:
+        if (narrow := edge_vector(self._view, self._layout, memory, self._context.lowered.analyses)) is None:
             return move(wide)
         assert memory.axis is not None
         clean = (past & (1 << len(wide)) - 1).equals(0) | ~past.less(self._view.shape[memory.axis])

@@ -13,11 +13,11 @@ from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.packing import unpack
 from tilewright.lowering.backends.common.scalars import TRUE, Int, integer
 from tilewright.lowering.backends.nvidia import ptx, roles, tensor_memory
-from tilewright.lowering.backends.nvidia.context import Context, Seat, location, shuffle
+from tilewright.lowering.backends.nvidia.context import Context, ThreadContext, location, shuffle
 from tilewright.lowering.backends.nvidia.tiles import block_number, grid_side
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.pipeline import Lowered
-from tilewright.lowering.schedule.roles import Team
+from tilewright.lowering.schedule.roles import WarpPartition
 from tilewright.targets import BARRIER_BYTES, TENSOR_MAP_BYTES
 
 _SHARED_SPACE = 3
@@ -38,7 +38,7 @@ def build_module(lowered: Lowered) -> tuple[ir.Module, bool]:
         with ir.InsertionPoint(entry):
             context = _enter(lowered, entry, device)
             is_real = TRUE
-            if lowered.knowledge.facts.folded:
+            if lowered.analyses.specialization.folded:
                 is_real = block_number().less(grid_side(0, context) * grid_side(1, context) * grid_side(2, context))
             branch(is_real, lambda: _run_block(context))
             llvm.ReturnOp()
@@ -79,8 +79,8 @@ def _enter(lowered: Lowered, entry: ir.Block, device: ir.Block) -> Context:
     thread = Int(nvvm.read_ptx_sreg_tid_x(integer(32)))
     warp = Int(shuffle((thread >> LANE_BITS).value, Int(0)))  # The shuffle shows ptxas that it is uniform.
     shared = llvm.ptrtoint(integer(32), llvm.mlir_addressof(llvm.PointerType.get(_SHARED_SPACE), _SHARED_SYMBOL))
-    block = Seat(Team(0, lowered.roles.warps), thread, warp, Int(0))
-    own = replace(block, team=lowered.roles.teams[program.body])
+    block = ThreadContext(WarpPartition(0, lowered.roles.warps), thread, warp, Int(0))
+    own = replace(block, team=lowered.roles.partitions[program.body])
     context = Context(lowered, slots, Int(shared), own, block, device)
     for name, value in program.dimensions.items():
         if found := slots.get(Slot(SlotKind.DIMENSION, name)):

@@ -31,7 +31,7 @@ from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar, integer
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.asynchronous import sync_cluster, wait_for_stores
-from tilewright.lowering.backends.nvidia.context import Context, Registers, Seat, emits, location
+from tilewright.lowering.backends.nvidia.context import Context, Registers, ThreadContext, emits, location
 from tilewright.lowering.backends.nvidia.mma import passed
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region
@@ -150,7 +150,7 @@ def _specialize(op: ops.Specialize, context: Context) -> list[Registers]:
 def _run_roles(op: ops.Specialize, warps: range, context: Context) -> None:
     """All of `warps` have the same resting register count."""
     plan = context.lowered.roles
-    role_of = {warp: role for role in op.roles for warp in plan.teams[role.body].span}
+    role_of = {warp: role for role in op.roles for warp in plan.partitions[role.body].span}
     resting = _registers_of(warps, plan.resting_registers)[warps[0]]
     is_last = op is context.lowered.program.body.ops[-1] and not _is_dispatched(context)
 
@@ -193,23 +193,23 @@ def _set_registers(old: int | None, new: int | None) -> None:
 
 
 def _run_role(role: ops.Role, is_own: bool, is_last: bool, context: Context) -> None:
-    team, block = context.lowered.roles.teams[role.body], context.block
+    team, block = context.lowered.roles.partitions[role.body], context.block
     warp, thread = block.warp - team.first_warp, block.thread - LANES * team.first_warp
     copy = warp // team.warps if team.copies > 1 else Int(0)
     warp, thread = warp & team.warps - 1, thread & LANES * team.warps - 1
 
-    def body(seat: Seat) -> None:
+    def body(seat: ThreadContext) -> None:
         with context.seated(seat):
             context.emit(role.body.ops)
             if not is_last and (team.elected or not is_own):  # No other thread can wait for this role's stores.
                 drain(role.body, done=True)
 
     if team.elected:
-        alone = partial(body, Seat(team, Int(0), Int(0), copy))
+        alone = partial(body, ThreadContext(team, Int(0), Int(0), copy))
         branch(warp.equals(0), lambda: branch(_elect(thread, context), alone))
         context.converge()
     else:
-        body(Seat(team, thread, warp, copy))
+        body(ThreadContext(team, thread, warp, copy))
 
 
 def _elect(thread: Int, context: Context) -> Int:

@@ -34,7 +34,7 @@ class Placement:
     @staticmethod
     def of(view: View, context: Context) -> Placement:
         assert view.memory.shared_layout is not None
-        window = context.lowered.knowledge.window(view, view.memory.shared_layout)
+        window = context.lowered.analyses.window(view, view.memory.shared_layout)
         origins = [context.scalar(index.origin).to(32) for index in view.indices]
         return Placement(base_address(view, context), window, origins, space_of(view))
 

@@ -21,7 +21,7 @@ from tilewright.lowering.backends.nvidia import debugging, ptx_tcgen05
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address, element_offset
 from tilewright.lowering.backends.nvidia.tensor_memory import in_columns, origin_address
-from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.views import View
 
@@ -50,8 +50,8 @@ def _in_tmem(view: View, context: Context) -> _Operand:
     return _Operand(lambda corner: origin + in_columns(int(table[corner])))
 
 
-def _place(context: Context) -> Place:
-    return Place(context.lowered.knowledge, context.seat.team.warps)
+def _place(context: Context) -> OpContext:
+    return OpContext(context.lowered.analyses, context.seat.team.warps)
 
 
 def _issue(context: Context, instructions: Callable[[], None]) -> None:

@@ -16,7 +16,7 @@ from tilewright.lowering.backends.common.scalars import Int, Scalar, constant
 from tilewright.lowering.backends.nvidia import ptx, ptx_tcgen05
 from tilewright.lowering.backends.nvidia.asynchronous import sync_cluster
 from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
-from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.views import View
@@ -85,7 +85,7 @@ def _start(op: TmemTransfer, context: Context) -> tuple[TmemAccess, Int]:
     """The plan, and this warp's address."""
     team = context.seat.team
     assert team.first_warp % QUARTERS == team.warps % QUARTERS == 0
-    plan = op.plan(context.layout(op.ports[0]), Place(context.lowered.knowledge, team.warps))
+    plan = op.plan(context.layout(op.ports[0]), OpContext(context.lowered.analyses, team.warps))
     address = origin_address(op.view, context)
     for bit, moves in zip(powers_below(team.warps), plan.warp_addresses):
         address += (context.seat.warp >> log2(bit) & 1) * in_columns(moves)

@@ -33,7 +33,7 @@ def _special(name: str) -> Int:
 
 
 def grid_side(axis: int, context: Context) -> Int:
-    folded = context.lowered.knowledge.facts.folded
+    folded = context.lowered.analyses.specialization.folded
     return context.slot(SlotKind.GRID, index=axis) if folded else _special(f"nctaid_{'xyz'[axis]}")
 
 
@@ -47,7 +47,7 @@ def block_number() -> Int:
 @emits(ops.Position)
 def _position(op: ops.Position, context: Context) -> list[Registers]:
     match op.quantity:
-        case ops.Quantity.PROGRAM_ID if context.lowered.knowledge.facts.folded:
+        case ops.Quantity.PROGRAM_ID if context.lowered.analyses.specialization.folded:
             found = block_number()
             for axis in range(op.axis):
                 found //= grid_side(axis, context)

@@ -17,7 +17,7 @@ from tilewright.lowering.backends.nvidia.shared_memory import (
     space_of,
 )
 from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, shared_plan
-from tilewright.semantic.analysis.analyses import Place
+from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.effects import effects_of
@@ -44,8 +44,8 @@ def mask_of(op: Transfer, layout: RegisterLayout, context: Context) -> list[Int]
     return list(map(Int.of, context.spread(op.mask, layout.size)))
 
 
-def _place(context: Context) -> Place:
-    return Place(context.lowered.knowledge, context.seat.team.warps)
+def _place(context: Context) -> OpContext:
+    return OpContext(context.lowered.analyses, context.seat.team.warps)
 
 
 def _hints(op: ops.Load | ops.Store, context: Context) -> tuple[str, Int | None]:
@@ -60,10 +60,10 @@ def _hints(op: ops.Load | ops.Store, context: Context) -> tuple[str, Int | None]
 
 def _is_constant(tensor: Value, context: Context) -> bool:
     """Whether it cannot change while the kernel runs. Atomics with an order let someone else write it."""
-    knowledge = context.lowered.knowledge
+    analyses = context.lowered.analyses
     if context.lowered.tensor_orders:
         return False
-    twins = (other.type for other in knowledge.names if knowledge.storage(other) == knowledge.storage(tensor))
+    twins = (other.type for other in analyses.names if analyses.storage(other) == analyses.storage(tensor))
     return not any(isinstance(kind, Tensor) and kind.mutable for kind in twins)
 
 

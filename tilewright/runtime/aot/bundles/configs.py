@@ -18,7 +18,7 @@ from tilewright.lang.errors import Error
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
-from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, Facts, TensorFacts
+from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, Specialization, TensorSpecialization
 from tilewright.semantic.checker.signature import Binding
 from tilewright.semantic.ir.program import Parameter, Program
 from tilewright.targets import TARGETS
@@ -66,13 +66,13 @@ def read_config(module: Module, entry: object, kernel_name: str | None, defines:
     if "$target" in entry:
         target = TARGETS[_one_of(entry["$target"], TARGETS, "a GPU target")]
     instance = kernel.instance(binding, target, show_notes=False)
-    facts = _facts(instance.program, stated)
-    facts = replace(facts, small=not _flag(entry, "$large"), folded=_flag(entry, "$folded"))
+    specialization = _facts(instance.program, stated)
+    specialization = replace(specialization, small=not _flag(entry, "$large"), folded=_flag(entry, "$folded"))
     if not isinstance(free := entry.get("$free", []), list):
         raise Error('`$free` is a list of compile-time parameters, such as ["BLOCK"]')
     free = [_one_of(key, header.statics, f"a compile-time parameter of `{kernel.name}`") for key in free]
     tuned = (key for candidate in kernel.candidates for key in candidate)
-    build = instance.build(facts)
+    build = instance.build(specialization)
     _ = build.lowered  # which makes the rest of the checks
     return Config(kernel, binding, build, call.statics, frozenset([*free, *tuned]))
 
@@ -90,8 +90,8 @@ def _flag(fields: Mapping[str, object], key: str) -> bool:
     return value
 
 
-def _facts(program: Program, stated: Mapping[str, object]) -> Facts:
-    tensors, parameters = dict(Facts.best(program).tensors), {x.name: x for x in program.parameters}
+def _facts(program: Program, stated: Mapping[str, object]) -> Specialization:
+    tensors, parameters = dict(Specialization.best(program).tensors), {x.name: x for x in program.parameters}
     for at, name in enumerate(tensors):
         fields = stated.get(name, {})
         if not isinstance(fields, dict):
@@ -108,10 +108,10 @@ def _facts(program: Program, stated: Mapping[str, object]) -> Facts:
         if (first.dtype, len(first.shape)) != (second.dtype, len(second.shape)):
             raise Error(f"`{name}` and `{twin}` differ in dtype or rank, so they cannot be the same view")
         tensors[name] = replace(tensors[twin], same_as=tensors[twin].same_as or twin)
-    return Facts(tuple(tensors.items()))
+    return Specialization(tuple(tensors.items()))
 
 
-def _tensor_facts(tensor: Parameter, fields: Mapping[str, object]) -> TensorFacts:
+def _tensor_facts(tensor: Parameter, fields: Mapping[str, object]) -> TensorSpecialization:
     rank, size = len(tensor.extents), tensor.value.dtype.bytes
 
     def number(key: str, default: int | None, allowed: Collection[int | None]) -> Any:
@@ -127,4 +127,4 @@ def _tensor_facts(tensor: Parameter, fields: Mapping[str, object]) -> TensorFact
     powers = [1 << bit for bit in range(ALIGNED_BYTES.bit_length())]
     aligned = number("alignment", most, [x for x in powers if x >= size])
     multiple = number("multiple_of", min(aligned, most) // size, [x for x in powers if x * size <= most])
-    return TensorFacts(unit, aligned, multiple * size, ascending=not _flag(fields, "any_strides"))
+    return TensorSpecialization(unit, aligned, multiple * size, ascending=not _flag(fields, "any_strides"))

@@ -12,7 +12,7 @@ from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lowering.abi import Interface
 from tilewright.runtime.aot.bundles.configs import Config
 from tilewright.runtime.kernels import Kernel
-from tilewright.semantic.analysis.specialization import Facts
+from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.checker.constants import evaluate_with
 from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.signature import Static
@@ -41,11 +41,11 @@ def describe_kernel(kernel: Kernel) -> dict[str, Any]:
 
 def describe_entry(config: Config) -> dict[str, Any]:
     build = config.build
-    program, facts = build.instance.program, build.facts
+    program, specialization = build.instance.program, build.specialization
     return {
         "target": program.target.name,
         "statics": {x.name: _static(x, config) for x in config.kernel.definition.signature.statics},
-        "parameters": [_parameter(x, facts) for x in program.parameters],
+        "parameters": [_parameter(x, specialization) for x in program.parameters],
         "dimensions": list(program.dimensions),
         "requirements": [
             {"condition": _expression(x.condition), "text": " ".join(x.span.text.split()), "message": x.message}
@@ -54,8 +54,8 @@ def describe_entry(config: Config) -> dict[str, Any]:
         "grid": list(map(_expression, program.grid)),
         "cluster": program.cluster,
         "resident": program.resident,
-        "small": facts.small,
-        "folded": facts.folded,
+        "small": specialization.small,
+        "folded": specialization.folded,
         **_interface(build.binary.interface),
     }
 
@@ -67,11 +67,11 @@ def _expression(expression: Expression | None) -> object:
     return {"float": expression.hex()} if isinstance(expression, float) else expression
 
 
-def _parameter(parameter: Parameter, facts: Facts) -> dict[str, Any]:
+def _parameter(parameter: Parameter, specialization: Specialization) -> dict[str, Any]:
     fields = {"name": parameter.name, "dtype": parameter.value.dtype.name}
     if parameter.value.is_scalar:
         return {**fields, "default": _expression(parameter.default)}
-    known = facts[parameter.name]
+    known = specialization[parameter.name]
     return {
         **fields,
         "extents": list(map(_expression, parameter.extents)),

@@ -17,13 +17,13 @@ from tilewright.lang.source import Source, Span
 from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.aot.bundles.sizes import dimensions_of
-from tilewright.runtime.builds.build import Build, Instance
+from tilewright.runtime.builds.build import Build, KernelInstance
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.calls.evaluation import evaluate, names_in
 from tilewright.runtime.calls.plans import Plan, make_plan
-from tilewright.runtime.frameworks.arrays import Memory
-from tilewright.semantic.analysis.specialization import Facts, TensorFacts
+from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.dtypes import DTYPES, I64
 from tilewright.semantic.ir.program import Parameter, Program, Requirement
@@ -31,7 +31,7 @@ from tilewright.semantic.ir.types import DYNAMIC, Tensor, Tile
 from tilewright.targets import TARGETS
 
 
-class Entry(Instance):
+class BundleEntry(KernelInstance):
     def __init__(
         self, name: str, fields: Mapping[str, Any], kinds: Mapping[str, Any], code: Mapping[str, bytes]
     ) -> None:
@@ -42,16 +42,18 @@ class Entry(Instance):
         tensors = tuple(
             (
                 x["name"],
-                TensorFacts(x["contiguous"], x["alignment"], x["extent_bytes"], x["same_as"], not x["any_strides"]),
+                TensorSpecialization(
+                    x["contiguous"], x["alignment"], x["extent_bytes"], x["same_as"], not x["any_strides"]
+                ),
             )
             for x in fields["parameters"]
             if "extents" in x
         )
         self._optional = [name for name, kind in kinds.items() if kind["kind"] == "tensor" and not kind["required"]]
         binary = Binary(_interface(fields), code[fields["ptx"]].decode(), code[fields["cubin"]], 0, ())
-        self.stored = Build(self, Facts(tensors, fields["small"], fields["folded"]), binary)
+        self.stored = Build(self, Specialization(tensors, fields["small"], fields["folded"]), binary)
 
-    def build(self, facts: Facts | None = None) -> Build:
+    def build(self, specialization: Specialization | None = None) -> Build:
         return self.stored
 
     def plan(self, call: Call, num_sms: int) -> Plan:
@@ -79,15 +81,15 @@ class Entry(Instance):
 
     def fitted(self, plan: Plan) -> Plan:
         """The plan for the stored build. Raises `LaunchError` if that assumes what is not so."""
-        facts = self.stored.facts
-        if facts.small and not plan.facts.small:
+        specialization = self.stored.specialization
+        if specialization.small and not plan.specialization.small:
             raise LaunchError("it takes sizes up to 2**30")
-        if plan.facts.folded and not facts.folded:
+        if plan.specialization.folded and not specialization.folded:
             raise LaunchError(f"the grid {plan.grid} is past CUDA's limits")
-        for name, assumed in facts.tensors:
-            if fault := _misfit(assumed, plan.tensors[name], plan.facts[name]):
+        for name, assumed in specialization.tensors:
+            if fault := _misfit(assumed, plan.tensors[name], plan.specialization[name]):
                 raise LaunchError(f"it needs `{name}` {fault}")
-        fitted = replace(plan, facts=facts)
+        fitted = replace(plan, specialization=specialization)
         if not plan.is_empty:
             fitted.build(lambda build: build.binary.interface)
         return fitted
@@ -112,8 +114,8 @@ class Entry(Instance):
     def wanted(self, plan: Plan) -> dict[str, object]:
         """A configuration with this entry's parameters that would serve the plan's tensors."""
         config: dict[str, object] = {name: _expression(x["values"][0]) for name, x in self._statics.items()}
-        for name, usual in Facts.best(self.program).tensors:
-            found, size = plan.facts[name], plan.tensors[name].dtype.bytes
+        for name, usual in Specialization.best(self.program).tensors:
+            found, size = plan.specialization[name], plan.tensors[name].dtype.bytes
             fields: dict[str, object] = {}
             if found.same_as:
                 fields = {"same_as": found.same_as}
@@ -125,7 +127,9 @@ class Entry(Instance):
             if fields or name in self._optional:
                 config[name] = fields
         return config | {
-            key: True for key, on in (("$large", not plan.facts.small), ("$folded", plan.facts.folded)) if on
+            key: True
+            for key, on in (("$large", not plan.specialization.small), ("$folded", plan.specialization.folded))
+            if on
         }
 
 
@@ -138,7 +142,7 @@ def _equal(passed: object, stored: object) -> bool:
     return type(passed) in (int, bool) and passed == stored and (type(passed) is int or type(stored) is bool)
 
 
-def _misfit(assumed: TensorFacts, memory: Memory, found: TensorFacts) -> str | None:
+def _misfit(assumed: TensorSpecialization, memory: ArrayInfo, found: TensorSpecialization) -> str | None:
     size, unit = memory.dtype.bytes, assumed.unit
     if unit is not None and memory.shape[unit] > 1 and memory.strides[unit] != 1 and not memory.is_empty:
         return f"to be contiguous along axis {unit}"

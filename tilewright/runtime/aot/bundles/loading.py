@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.lang.errors import LaunchError
 from tilewright.runtime.aot.bundles import archive
-from tilewright.runtime.aot.bundles.entries import Entry
+from tilewright.runtime.aot.bundles.entries import BundleEntry
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.launchers import Launcher
 from tilewright.runtime.calls.plans import Plan, planning_names
@@ -58,7 +58,7 @@ class BundledKernel(Launcher):
         super().__init__(_StoredHeader(name, fields))
         kinds = {x["name"]: x for x in fields["arguments"]}
         self.__doc__, self._path = fields["doc"], path
-        self._entries = [Entry(name, x, kinds, code) for x in fields["entries"] if target in (None, x["target"])]
+        self._entries = [BundleEntry(name, x, kinds, code) for x in fields["entries"] if target in (None, x["target"])]
         for entry in self._entries:
             self._unplanned -= planning_names(entry.program)
 
@@ -94,7 +94,7 @@ class BundledKernel(Launcher):
         lines = [f"no entry of {self._path} serves this call of `{self.header}`", *reasons]
         raise LaunchError("\n  ".join(lines) + f"\nhelp: {advice}")
 
-    def _advice(self, entry: Entry, plan: Plan, device: driver.Device) -> str:
+    def _advice(self, entry: BundleEntry, plan: Plan, device: driver.Device) -> str:
         return f"add this entry, and build it again: {self._spelled(entry.wanted(plan), device)}"
 
     def _guess(self, call: Call, device: driver.Device) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.runtime.aot.export.spelling import argument_type, comment, is_narrow
 from tilewright.runtime.builds.build import Build
-from tilewright.semantic.analysis.specialization import TensorFacts
+from tilewright.semantic.analysis.specialization import TensorSpecialization
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.program import Program
 
@@ -75,19 +75,19 @@ def _manual(build: Build, symbol: str) -> list[str]:
         dtype = parameter.value.dtype
         lines.append(" ".join(parameter.span.text.split()) + f"    ({dtype})")
         if not parameter.value.is_scalar:
-            lines += [f"    {text}" for text in _assumed(build.facts[parameter.name], dtype)]
+            lines += [f"    {text}" for text in _assumed(build.specialization[parameter.name], dtype)]
         elif is_narrow(dtype):
             lines.append("    passed as its bits")
     lines += [f"require {' '.join(x.span.text.split())}" for x in program.requirements]
     return [*lines, "", f"Returns CUDA_SUCCESS, or a status that {symbol}_error() explains."]
 
 
-def _assumed(facts: TensorFacts, dtype: DType) -> list[str]:
+def _assumed(specialization: TensorSpecialization, dtype: DType) -> list[str]:
     lines = []
-    if facts.unit is not None:
-        multiple = facts.extent_bytes // dtype.bytes
+    if specialization.unit is not None:
+        multiple = specialization.extent_bytes // dtype.bytes
         extent = f", and an extent that is a multiple of {multiple}" if multiple > 1 else ""
-        lines.append(f"axis {facts.unit} has a stride of 1{extent}")
-    positive = "positive " if facts.ascending else ""
-    lines.append(f"the address and any other strides are {positive}multiples of {facts.aligned_bytes} bytes")
-    return lines + ([f"the same view as {facts.same_as}"] if facts.same_as else [])
+        lines.append(f"axis {specialization.unit} has a stride of 1{extent}")
+    positive = "positive " if specialization.ascending else ""
+    lines.append(f"the address and any other strides are {positive}multiples of {specialization.aligned_bytes} bytes")
+    return lines + ([f"the same view as {specialization.same_as}"] if specialization.same_as else [])

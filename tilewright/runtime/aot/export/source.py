@@ -38,7 +38,11 @@ def source_text(build: Build, symbol: str) -> str:
 
 class _Function:
     def __init__(self, build: Build) -> None:
-        self._program, self._facts, self._interface = build.instance.program, build.facts, build.binary.interface
+        self._program, self._facts, self._interface = (
+            build.instance.program,
+            build.specialization,
+            build.binary.interface,
+        )
         if site := next((site for site in self._interface.sites if site.kind is SiteKind.PRINT), None):
             raise Error(f"a launcher in C cannot show what a kernel prints; remove `print` at {site.file}:{site.line}")
         self._tensors = [x for x in self._program.parameters if not x.value.is_scalar]
@@ -49,11 +53,14 @@ class _Function:
         self._code = Statements(self._names)
 
     def tables(self) -> str:
-        program, interface, facts, target = self._program, self._interface, self._facts, self._program.target
+        program, interface, specialization, target = self._program, self._interface, self._facts, self._program.target
         fields = [string(interface.symbol), string(target.name), "tw_cubin", "tw_ptx", *target.capability]
         fields += [target.name.endswith("a"), interface.threads, interface.shared_bytes, _braces(*program.cluster)]
-        fields += [program.resident, interface.blocks_per_sm, facts.small, facts.folded]
-        fields += [sum(1 << axis for axis in facts.pairable), "2 * TW_SPARE_BYTES" if interface.tensor_maps else 0]
+        fields += [program.resident, interface.blocks_per_sm, specialization.small, specialization.folded]
+        fields += [
+            sum(1 << axis for axis in specialization.pairable),
+            "2 * TW_SPARE_BYTES" if interface.tensor_maps else 0,
+        ]
         fields += [LOG_BYTES if interface.sites else 0]
         tables = {
             "tw_form tw_forms": list(map(self._form, self._tensors)),
@@ -66,9 +73,12 @@ class _Function:
         return text
 
     def _form(self, tensor: Parameter) -> str:
-        facts, kind = self._facts[tensor.name], tensor.value.type
-        unit, twin = -1 if facts.unit is None else facts.unit, self._place.get(facts.same_as or "", -1)
-        known = unit, facts.aligned_bytes, facts.extent_bytes, facts.ascending, twin
+        specialization, kind = self._facts[tensor.name], tensor.value.type
+        unit, twin = (
+            -1 if specialization.unit is None else specialization.unit,
+            self._place.get(specialization.same_as or "", -1),
+        )
+        known = unit, specialization.aligned_bytes, specialization.extent_bytes, specialization.ascending, twin
         return _braces(string(tensor.name), len(tensor.extents), kind.dtype.bytes, getattr(kind, "mutable", 0), *known)
 
     def body(self) -> list[str]:

@@ -14,7 +14,7 @@ import numpy as np
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, find_obstacle, host_facts
-from tilewright.runtime.builds.build import Instance, warn
+from tilewright.runtime.builds.build import KernelInstance, warn
 from tilewright.runtime.builds.cpu import HostBuild
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.calls.overlap import check_overlaps
@@ -23,7 +23,7 @@ from tilewright.runtime.calls.shortcuts import value_key
 from tilewright.runtime.devices.cpu import processor, workers
 from tilewright.runtime.frameworks.arrays import NUMPY, Library
 from tilewright.runtime.recent import Recent
-from tilewright.semantic.analysis.specialization import Facts
+from tilewright.semantic.analysis.specialization import Specialization
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 """A call through it releases the GIL."""
@@ -40,12 +40,12 @@ class HostLauncher:
     cores = staticmethod(processor.cores)
 
     def __init__(self) -> None:
-        self._builds: Recent[tuple[Instance, Facts], HostBuild] = Recent(256)
+        self._builds: Recent[tuple[KernelInstance, Specialization], HostBuild] = Recent(256)
         self._launches: Recent[Hashable, HostLaunch] = Recent(1024)
         self._has_warned = False
 
-    def build(self, instance: Instance, facts: Facts | None = None) -> HostBuild:
-        key = instance, host_facts(facts or Facts.best(instance.program))
+    def build(self, instance: KernelInstance, specialization: Specialization | None = None) -> HostBuild:
+        key = instance, host_facts(specialization or Specialization.best(instance.program))
         return self._builds.get(key) or self._builds.add(key, HostBuild(*key))
 
     def prepare(self, call: Call, plan_for: Callable[[int], Plan]) -> HostLaunch | None:
@@ -63,7 +63,7 @@ class HostLauncher:
                 self._has_warned, place = True, found.span.in_user_code()
                 warn(f"`{plan.program.name}` runs in the simulator, which is slow, because of {found.what} at {place}")
             return None
-        launch = HostLaunch(plan, self.build(plan.instance, plan.facts), call)
+        launch = HostLaunch(plan, self.build(plan.instance, plan.specialization), call)
         if key is not None:
             self._launches.add(key, launch)
         return launch

@@ -14,7 +14,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.frameworks import dlpack
-from tilewright.runtime.frameworks.arrays import NUMPY, DeviceLibrary, Memory
+from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, DeviceLibrary
 from tilewright.semantic.ir.dtypes import DType
 
 
@@ -26,7 +26,7 @@ class DeviceArray:
         address = self.device.allocate(max(1, self.nbytes))
         weakref.finalize(self, _free, self.device, address).atexit = False
         self.owner: DeviceArray | None = None
-        self.memory = Memory.row_major(dtype, shape, device, address)
+        self.memory = ArrayInfo.row_major(dtype, shape, device, address)
 
     @staticmethod
     def of(values: np.ndarray, device: int = 0, name: str = "the array") -> DeviceArray:
@@ -50,7 +50,7 @@ class DeviceArray:
         dtype, shape, strides, address, *_ = self.memory
         if dtype.numpy.isbuiltin != 1:
             raise AttributeError(f"the interface has no name for `{dtype}`; use DLPack")
-        steps = None if self.memory == Memory.row_major(dtype, shape, self.device.number, address) else strides
+        steps = None if self.memory == ArrayInfo.row_major(dtype, shape, self.device.number, address) else strides
         fields = {"shape": shape, "typestr": dtype.numpy.str, "data": (0 if self.memory.is_empty else address, False)}
         return {**fields, "strides": steps and tuple(dtype.bytes * x for x in steps), "version": 3, "stream": 1}
 
@@ -78,7 +78,7 @@ def _free(device: driver.Device, address: int) -> None:
 
 
 class DeviceArrays(DeviceLibrary):
-    def memory(self, name: str, array: DeviceArray) -> Memory:
+    def memory(self, name: str, array: DeviceArray) -> ArrayInfo:
         return array.memory
 
     def fingerprint(self, array: DeviceArray, addresses: list[int]) -> Hashable:
@@ -90,7 +90,7 @@ class DeviceArrays(DeviceLibrary):
         form, device = array.memory[:3], array.memory.device
         return lambda x: type(x) is DeviceArray and x.memory[:3] == form and x.memory.device == device
 
-    def view(self, data: DeviceArray, memory: Memory) -> DeviceArray:
+    def view(self, data: DeviceArray, memory: ArrayInfo) -> DeviceArray:
         part = copy(data)
         part.memory, part.nbytes, part.owner = memory, prod(memory.shape) * memory.dtype.bytes, data
         return part

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.lowering.abi import TensorMap
-from tilewright.runtime.frameworks.arrays import Memory
+from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.targets import TENSOR_MAP_RANK
 
 ALIGNMENT_BYTES = 16
@@ -23,7 +23,7 @@ class Geometry(NamedTuple):
     strides_bytes: tuple[int, ...]
 
 
-def geometry(tensor_map: TensorMap, memory: Memory) -> Geometry:
+def geometry(tensor_map: TensorMap, memory: ArrayInfo) -> Geometry:
     """A map cannot be empty, so an empty tensor gets one of 16 bytes, which the launcher points at spare memory."""
     inner, *outer = tensor_map.dimensions
     if memory.is_empty:
@@ -36,7 +36,7 @@ def geometry(tensor_map: TensorMap, memory: Memory) -> Geometry:
     return Geometry(tuple(memory.shape[d] for d in tensor_map.dimensions), tuple(strides))
 
 
-def check_tensor_map(tensor_map: TensorMap, memory: Memory, written: bool) -> None:
+def check_tensor_map(tensor_map: TensorMap, memory: ArrayInfo, written: bool) -> None:
     if not memory.is_empty and (fault := _fault(tensor_map, memory, written)):
         raise LaunchError(
             f"TMA cannot copy `{tensor_map.tensor}`, of shape {show(memory.shape)} and strides "
@@ -44,7 +44,7 @@ def check_tensor_map(tensor_map: TensorMap, memory: Memory, written: bool) -> No
         )
 
 
-def _fault(tensor_map: TensorMap, memory: Memory, written: bool) -> str | None:
+def _fault(tensor_map: TensorMap, memory: ArrayInfo, written: bool) -> str | None:
     inner, *outer = tensor_map.dimensions
     size = memory.dtype.bytes
     if len(memory.shape) > TENSOR_MAP_RANK:

@@ -18,7 +18,7 @@ class Undecided(Exception):
 
 
 @dataclass(frozen=True)
-class Entry:
+class BarrierEvent:
     op: Op
     player: Hashable
     path: Hashable
@@ -35,7 +35,7 @@ class Ledger:
     row: Value
     index: int
     phase: int = 0
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[BarrierEvent] = field(default_factory=list)
     arrivals: int = 0
     expected: int = 0
     copied: int = 0
@@ -45,7 +45,7 @@ class Ledger:
         assert isinstance(self.row.producer, ops.MBarriers)
         return self.row.producer
 
-    def add(self, entry: Entry) -> None:
+    def add(self, entry: BarrierEvent) -> None:
         self.entries.append(entry)
         self.arrivals += entry.arrivals
         self.expected += entry.expected

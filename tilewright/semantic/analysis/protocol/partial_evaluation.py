@@ -13,7 +13,7 @@ from itertools import count, product
 from typing import NamedTuple
 
 from tilewright.lang.diagnostics import Diagnostic
-from tilewright.semantic.analysis.protocol.ledger import Entry, Ledger, Undecided
+from tilewright.semantic.analysis.protocol.ledger import BarrierEvent, Ledger, Undecided
 from tilewright.semantic.analysis.protocol.signals import ARRIVALS, fold, is_whole_scalar
 from tilewright.semantic.ir import numerics, ops
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -232,7 +232,9 @@ class _Rehearsal:
         if isinstance(op, ops.TmaLoad):
             mask = player.need(op.multicast).number if op.multicast else None
             for rank in [None] if mask is None else [rank for rank in range(64) if mask >> rank & 1]:
-                self._ledger(op.barrier, player, rank).add(Entry(op, player, player.path, copied=op.view.tile.bytes))
+                self._ledger(op.barrier, player, rank).add(
+                    BarrierEvent(op, player, player.path, copied=op.view.tile.bytes)
+                )
             return
         expected = player.need(op.expected) if isinstance(op, ops.Arrive) and op.expected else Scalar(0)
         if expected.sampled:
@@ -240,7 +242,7 @@ class _Rehearsal:
         mask = player.need(op.multicast).number if isinstance(op, ops.Tcgen05Commit) and op.multicast else None
         for rank in [None] if mask is None else [rank for rank in range(64) if mask >> rank & 1]:
             player.signalled.add(ledger := self._ledger(op.barrier, player, rank))
-            ledger.add(Entry(op, player, player.path, arrivals=1, expected=expected.number))
+            ledger.add(BarrierEvent(op, player, player.path, arrivals=1, expected=expected.number))
 
     def _wait(self, op: ops.Wait, player: _Player) -> Iterator[None]:
         ledger, parity = self._ledger(op.barrier, player), player.need(op.parity).number & 1

@@ -16,7 +16,7 @@ from tilewright.semantic.checker.builtins import (
     tensor_memory,
 )
 from tilewright.semantic.checker.builtins.registry import ALIASES, BUILTINS, METHODS
-from tilewright.semantic.checker.values import ANY_DTYPE, ANY_FLOAT, Kind
+from tilewright.semantic.checker.values import ANY_DTYPE, ANY_FLOAT, StaticKind
 from tilewright.semantic.ir.dtypes import DTYPES
 
 __all__ = ["ALIASES", "BUILTINS", "GLOBALS", "METHODS", "RENAMED", "SECTIONS"]
@@ -30,9 +30,9 @@ SECTIONS = [module.builtin.title for module in _MODULES]
 GLOBALS: dict[str, object] = {
     **BUILTINS,
     **DTYPES,
-    "int": Kind.INT,
-    "layout": Kind.LAYOUT,
-    "fn": Kind.FN,
+    "int": StaticKind.INT,
+    "layout": StaticKind.LAYOUT,
+    "fn": StaticKind.FN,
     "dtype": ANY_DTYPE,
     "float": ANY_FLOAT,
     "inf": math.inf,

@@ -149,7 +149,7 @@ class Wgmma(_Instruction, Effectful, UsesShared):
         options = [(fragments.operand_layout(acc, 0, self.a.shape[1], width), acc, acc) for acc in accumulators]
         return [Option(layouts[-len(known) :]) for layouts in dict.fromkeys(options)]
 
-    def tiling(self) -> fragments.Tiling:
+    def tiling(self) -> fragments.WarpTiling:
         assert self.result.layout is not None
         return fragments.plan_tiling(self.result.layout, warpgroup=True, integers=self.a.dtype.is_integer)
 

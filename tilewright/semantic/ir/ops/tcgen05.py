@@ -13,8 +13,8 @@ from enum import Enum
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand, plan_matrix_operand
 from tilewright.layouts.instructions.nvidia.tcgen05 import (
     WIDEST_PRODUCT,
+    MmaKind,
     Parts,
-    ProductKind,
     plan_accumulator,
     plan_packed_rows,
     plan_scale_source,
@@ -114,12 +114,12 @@ class Tcgen05Mma(Tcgen05, UsesShared, UsesTmem):
         return Scaling.of(self.a.dtype, self.b.dtype, self.scales[0].dtype) if self.scales else None
 
     @property
-    def kind(self) -> ProductKind:
+    def kind(self) -> MmaKind:
         (spelling, a_type), (_, b_type) = _OPERAND_TYPES[self.a.dtype], _OPERAND_TYPES[self.b.dtype]
         if (scaling := self.scaling) is None:
-            return ProductKind(spelling, a_type, b_type, _SUM_TYPES[self.acc.dtype])
+            return MmaKind(spelling, a_type, b_type, _SUM_TYPES[self.acc.dtype])
         types = (a_type, b_type) if scaling is Scaling.MXFP8 else (_E2M1, _E2M1)
-        return ProductKind(scaling.spelling, *types, 0, int(scaling.scale_dtype is U8), K_BYTES // scaling.block_bytes)
+        return MmaKind(scaling.spelling, *types, 0, int(scaling.scale_dtype is U8), K_BYTES // scaling.block_bytes)
 
     def accumulator_plan(self, window: TmemWindow) -> Parts:
         rows, step = window.layout.block[0], column_step(window.layout.block[0], self.a.dtype, bool(self.scales))
