@@ -8,10 +8,13 @@
 """
 
 import glob
+import os
 import re
 import runpy
 import shlex
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -83,6 +86,14 @@ def test_python_runs(folder, page, text):
             run(line)
     Path("example.py").write_text(text, encoding="utf-8")
     runpy.run_path("example.py", run_name="__main__")
+
+
+def test_the_readme_example_needs_no_checkout_gpu_or_pytorch(tmp_path):
+    ((_, text),) = blocks(ROOT / "README.md", "python")
+    script = f"{text}\nimport sys\nassert 'torch' not in sys.modules"
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert (done.returncode, done.stderr, done.stdout) == (0, "", "[0. 2. 4. 6.]\n" * 2)
 
 
 @each_example(commands, lambda line: "needs a GPU" in line)
