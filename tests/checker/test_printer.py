@@ -1,14 +1,19 @@
 """The printed IR is source that checks again and gives the same results."""
 
+from dataclasses import dataclass
+from unittest import mock
+
 import pytest
 from cases import EXAMPLES, all_cases
 from running import check, kernel_named, simulated
 from sampling import in_sample
 
-from tilewright.semantic.ir.core import OPS
-from tilewright.semantic.ir.ops import If, Loop, Specialize
+from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.printer import print_program
 from tilewright.semantic.ir.printer.spellings import spelling
+from tilewright.semantic.ir.printer.text import call
+from tilewright.semantic.ir.types import Tile
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import DEFAULT_TARGET
 
@@ -40,8 +45,17 @@ def test_a_printed_example_has_the_same_effects(path):
         assert [x.condition for x in again.requirements] == [x.condition for x in program.requirements]
 
 
-def test_every_op_has_a_spelling():
-    assert [op for op in OPS if op not in spelling.registry] == [If, Loop, Specialize]
+def test_a_new_op_is_spelled_as_a_call_of_its_name():
+    @dataclass(eq=False)
+    class Roll(Op):
+        name = "roll"
+        x: Value
+        axis: int
+        wrap: bool
+        fill: Value | None = None
+
+    x, scope = Value(Tile(F32, (8,))), mock.Mock(typed=lambda _: "x", call=call)
+    assert spelling(Roll(x, 0, False, span=None), scope).text == "roll(x, axis=0)"
 
 
 def test_it_keeps_the_users_names():

@@ -29,10 +29,9 @@ _ANALYSES = {
     "plan_memory",
     "plan_roles",
     "tensor_orders",
-    "track_pending",
     "used_values",
 }
-"""These leave the program as it is, or only complete its waits."""
+"""These leave the program as it is."""
 _PASSES = {
     name: function
     for name, function in inspect.getmembers(pipeline, inspect.isfunction)
@@ -62,6 +61,7 @@ def recording():
             body = subject if isinstance(subject, Region) else getattr(subject, "program", subject).body
             before, result = _snapshot(body), function(subject, *rest, **named)
             if _snapshot(body) != before:
+                assert result is not False, f"{name} changed the program, and left its analyses in place"
                 changed_by[body].add(name)
             return result
 

@@ -15,8 +15,8 @@ from sampling import in_sample
 
 import tilewright as tw
 from tilewright.lowering.sync.pending import track_pending
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.protocol import check_protocol
-from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops
 from tilewright.tools.inputs import gather
 from tilewright.tools.samples import sample_binding
@@ -157,7 +157,7 @@ def verdict(plan, arguments, program):
         return "static"
     try:
         twin = program.clone()
-        track_pending(twin, Ranges(twin, plan.specialization))
+        track_pending(Analyses(twin, plan.specialization))
         return run_plan(plan, arguments(), program, out=lambda _: None)
     except tw.CompileError:
         return "static"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 
@@ -56,9 +56,6 @@ class Span:
     @property
     def text(self) -> str:
         return self.source.text[self.start : self.end]
-
-    def called_from(self, caller: Span | None) -> Span:
-        return self if caller is None else replace(self, caller=caller)
 
     def in_user_code(self) -> Span:
         """The innermost place on the call chain that the user wrote."""

@@ -88,18 +88,18 @@ def replace_ops(
     expand: Callable[[Op, Builder], Sequence[Value] | None],
     following: Mapping[Op, Sequence[Op]] | None = None,
     inner_first: bool = False,
-) -> None:
-    """Where `expand` returns results for an op, what it built takes the op's place.
+) -> bool:
+    """Where `expand` returns results for an op, what it built takes the op's place. Returns whether any was replaced.
 
     `following` has ops to put after others, and `expand` may add to it.
     """
     renamed: dict[Value, Value] = {}
-    regions, built = list(body.regions()), dict[Op, list[Op]]()
+    regions, built, changed = list(body.regions()), dict[Op, list[Op]](), False
     for region in regions[::-1] if inner_first else regions:
         for op in region.ops:
             builder = Builder(op.span)
             if (results := expand(op, builder)) is not None:
-                built[op] = builder.ops
+                built[op], changed = builder.ops, True
                 for old, new in zip(op.results, results):
                     renamed[old], new.name = new, new.name or old.name
         if inner_first:  # An outer op may copy this region, so it must be whole by then.
@@ -108,3 +108,4 @@ def replace_ops(
     for region in regions:
         region.ops = [new for op in region.ops for new in (*built.get(op, [op]), *(following or {}).get(op, ()))]
     body.substitute(renamed)
+    return changed

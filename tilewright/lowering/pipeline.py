@@ -33,7 +33,6 @@ from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.lowering.sync.pending import track_pending
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.protocol import check_protocol
-from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.inference import infer_layouts
 from tilewright.semantic.ir.core import Op, Value
@@ -105,9 +104,7 @@ def lower(program: Program, specialization: Specialization, options: Options | N
             return lowered
     for budget in _BUDGETS:
         try:
-            return _finish(
-                _prepare(program, specialization).program, specialization, options, budget, Staging(), list(remarks)
-            )
+            return _finish(_prepare(program, specialization), options, budget, Staging(), list(remarks))
         except CompileError as failure:
             if failure.diagnostics[0].code is not Code.SHARED_MEMORY or budget is _BUDGETS[-1]:
                 raise
@@ -126,11 +123,10 @@ def _pipelined(
         analyses, found = _prepare(program, specialization), list[Remark]()
         if (staging := rewrite(analyses, budget.reserve, found)) is None:
             break
+        folded = specialization.folded and not analyses.program.blocks_per_sm
+        rewritten = Analyses(analyses.program, replace(specialization, folded=folded))
         try:
-            new_specialization = replace(
-                specialization, folded=specialization.folded and not analyses.program.blocks_per_sm
-            )
-            return _finish(analyses.program, new_specialization, options, budget, staging, remarks + found)
+            return _finish(rewritten, options, budget, staging, remarks + found)
         except CompileError as failure:  # If the fault is the user's, it comes up again without the rewrite.
             fault = failure.diagnostics[0]
             found = [Remark(fault.primary.span, f"a pipelined form was given up: {fault.message}")]
@@ -151,37 +147,36 @@ def _prepare(original: Program, specialization: Specialization) -> Analyses:
     return analyses
 
 
-def _finish(
-    program: Program,
-    specialization: Specialization,
-    options: Options,
-    budget: _Budget,
-    staging: Staging,
-    remarks: list[Remark],
-) -> Lowered:
-    body, scratch_bytes = program.body, budget.scratch
-    select_mmas(Analyses(program, specialization), staging, budget.staging, remarks)
-    expand_shared_fallbacks(Analyses(program, specialization))
-    peel_masked_iterations(body, Ranges(program, specialization), remarks)
-    if program.blocks_per_sm:
-        overlap_mmas(body, Ranges(program, specialization), LANES * program.warps, remarks)
-    scale_maxima_once(body, remarks)
-    unroll_loops(body, Ranges(program, specialization), remarks)
-    eliminate_common_scalars(body)
-    delay_scalars(body)
-    verify(program)
-    track_pending(program, Ranges(program, specialization))
-    verify(program)
+def _finish(analyses: Analyses, options: Options, budget: _Budget, staging: Staging, remarks: list[Remark]) -> Lowered:
+    program, body, scratch_bytes = analyses.program, analyses.program.body, budget.scratch
+    threads = LANES * program.warps
+    # Each returns whether it changed the program.
+    passes: list[Callable[[], bool]] = [
+        lambda: select_mmas(analyses, staging, budget.staging, remarks),
+        lambda: expand_shared_fallbacks(analyses),
+        lambda: peel_masked_iterations(analyses, remarks),
+        lambda: program.blocks_per_sm > 0 and overlap_mmas(body, analyses.ranges, threads, remarks),
+        lambda: scale_maxima_once(body, remarks),
+        lambda: unroll_loops(analyses, remarks),
+        lambda: eliminate_common_scalars(body),
+        lambda: delay_scalars(body),
+        lambda: track_pending(analyses),
+    ]
+    for run in passes:
+        if run():
+            analyses.invalidate()
+            verify(program)
 
-    infer_layouts(Analyses(program, specialization))
+    infer_layouts(analyses)
     verify(program)
     check_trivial_conversions(body, Exchanges(program.target, scratch_bytes, frozenset()))
     remove_dead(body)
+    analyses.invalidate()
     _check_tile_sizes(program)
     exchanges = Exchanges(program.target, scratch_bytes, frozenset(used_values(body)))
     conversions = list_conversions(body, exchanges, options.strict)
 
-    analyses, roles = Analyses(program, specialization), plan_roles(program)
+    roles = plan_roles(program)
     memory = plan_memory(program, roles, exchanges, frugal=budget in _BUDGETS[1:])
     insert_barriers(analyses, roles, memory)
     verify(program)

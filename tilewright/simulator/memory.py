@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS, LANE, TmemLayout, candidate_layouts
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.types import Type
 from tilewright.simulator.agents import Block
@@ -109,9 +109,9 @@ def name_of(value: Value) -> str:
     if value.name:
         return value.name
     match value.producer:
-        case ops.Alias(source=source) | ops.TmemAlias(source=source):
+        case traits.AliasesBuffer(source=source):
             return f"{name_of(source.memory)} as {value.dtype}{list(value.shape)}"
-        case ops.Shared(reason=str(reason)) | ops.Tmem(reason=str(reason)):
+        case traits.AllocatesBuffer(reason=str(reason)):
             return f"<the compiler's buffer: {reason}>"
     return str(value.type)
 

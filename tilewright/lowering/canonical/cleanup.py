@@ -6,19 +6,17 @@ from collections import ChainMap, defaultdict
 from dataclasses import replace
 
 from tilewright.semantic.analysis.ranges import Ranges
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, field_names, map_items
 from tilewright.semantic.ir.layout_rules import Tied
 from tilewright.semantic.ir.views import View
 
-CONTROL = (ops.If, ops.Loop, ops.Specialize)
-_BUFFERS = (ops.Shared, ops.Tmem)
 Users = dict[Value, list[Op | None]]
 """None stands for the end of a region that passes the value on."""
 
 
-def eliminate_common_scalars(body: Region) -> None:
-    """So that passes can tell two equal origins by their being one value."""
+def eliminate_common_scalars(body: Region) -> bool:
+    """Common subexpression elimination (CSE) for scalars, so that passes can compare two origins by identity."""
     renamed: dict[Value, Value] = {}
 
     def visit(region: Region, seen: ChainMap[object, Value]) -> None:
@@ -32,11 +30,12 @@ def eliminate_common_scalars(body: Region) -> None:
                     renamed[op.result] = first
                     continue
             for inner in op.regions:
-                visit(inner, seen.new_child() if isinstance(op, CONTROL) else ChainMap())
+                visit(inner, seen.new_child() if isinstance(op, traits.ControlFlow) else ChainMap())
             kept.append(op)
         region.ops, region.results = kept, [renamed.get(value, value) for value in region.results]
 
     visit(body, ChainMap())
+    return bool(renamed)
 
 
 def drop_slack_bounds(body: Region, ranges: Ranges) -> None:
@@ -57,12 +56,12 @@ def drop_slack_bounds(body: Region, ranges: Ranges) -> None:
                 setattr(op, name, map_items(getattr(op, name), View, tighten))
 
 
-def dependencies(body: Region, with_steering: bool = False) -> dict[Value, list[Value]]:
-    """What each value is made from. `with_steering` adds what decides the path that it takes."""
+def dependencies(body: Region, with_controls: bool = False) -> dict[Value, list[Value]]:
+    """What each value is made from. `with_controls` adds control dependences: what decides the path that it takes."""
     sources: dict[Value, list[Value]] = {}
     for op in body.walk():
-        if isinstance(op, CONTROL):
-            path = steering(op) if with_steering else []
+        if isinstance(op, traits.ControlFlow):
+            path = op.controls if with_controls else []
             for *passed, result in op.ties():
                 sources[result] = [*passed, *path]
                 if isinstance(op, ops.Loop):
@@ -80,18 +79,22 @@ def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) ->
 
     Unused loads, loops and branches stay, for the simulator to check their bounds and races, unless `thorough`.
     """
-    sources, needed = dependencies(body, with_steering=True), set[Op]()
+    sources, needed = dependencies(body, with_controls=True), set[Op]()
 
     def mark(op: Op) -> bool:
-        holds_needed = [mark(inner) for region in op.regions for inner in region.ops] if isinstance(op, CONTROL) else []
-        idle = op.pure or isinstance(op, (*_BUFFERS, ops.Load, *CONTROL) if thorough else _BUFFERS)
+        holds_needed = (
+            [mark(inner) for region in op.regions for inner in region.ops] if isinstance(op, traits.ControlFlow) else []
+        )
+        idle = op.pure or isinstance(
+            op, (traits.AllocatesBuffer, ops.Load, traits.ControlFlow) if thorough else traits.AllocatesBuffer
+        )
         if keep_ops or not idle or any(holds_needed):
             needed.add(op)
         return op in needed
 
     for op in body.ops:
         mark(op)
-    wanted = [value for op in needed for value in (steering(op) if isinstance(op, CONTROL) else op.operands)]
+    wanted = [value for op in needed for value in op.controls]
     live: set[Value] = set()
     while wanted:
         if (value := wanted.pop()) not in live:
@@ -101,7 +104,7 @@ def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) ->
     def sweep(region: Region) -> None:
         region.ops = [op for op in region.ops if op in needed or live.intersection(op.results)]
         for op in region.ops:
-            if isinstance(op, CONTROL):
+            if isinstance(op, traits.ControlFlow):
                 _prune(op, [value in live for value in op.results])
                 for inner in op.regions:
                     sweep(inner)
@@ -112,12 +115,6 @@ def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) ->
 def used_values(body: Region) -> set[Value]:
     used = {value for op in body.walk() for value in op.operands}
     return used.union(*(region.results for region in body.regions()))
-
-
-def steering(op: Op) -> list[Value]:
-    if isinstance(op, ops.Loop):
-        return [op.start, op.step, op.leave, *([op.stop] if op.stop else [])]
-    return op.operands
 
 
 def _prune(op: Tied, keep: list[bool]) -> None:

@@ -15,9 +15,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from tilewright.lowering.canonical.cleanup import CONTROL, Users, dependencies, users_in
+from tilewright.lowering.canonical.cleanup import Users, dependencies, users_in
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.formulas import Formula
@@ -29,7 +29,6 @@ EXPONENTIALS = (Formula.EXP, Formula.EXP2)
 _SUMS = (Formula.ADD, Formula.SUB)
 _EXTREMES = (Formula.MAXIMUM, Formula.MINIMUM)
 _Sources = dict[Value, list[Value]]
-_MOVES = (ops.Broadcast, ops.Reshape, ops.Permute, ops.Slice, ops.FixLayout, ops.ConvertLayout)
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,9 @@ def plan_fusion(body: Region, remarks: list[Remark]) -> Fusion:
 
     def uses(value: Value) -> list[Op | None]:
         """Past the ops that only move elements."""
-        return [x for user in users[value] for x in (uses(user.result) if isinstance(user, _MOVES) else [user])]
+        return [
+            x for user in users[value] for x in (uses(user.result) if isinstance(user, traits.Rearranges) else [user])
+        ]
 
     apart, folds, from_wgmma = set[Op](), dict[Op, Fold](), set[Value]()
     for op in body.walk():
@@ -81,7 +82,7 @@ def _reaching(wanted: list[Value], sources: _Sources, passes: Callable[[Op], boo
         if (value := wanted.pop()) in seen or not value.dtype.is_float:
             continue
         seen.add(value)
-        if (op := value.producer) is None or isinstance(op, (*_MOVES, *CONTROL)) or passes(op):
+        if (op := value.producer) is None or isinstance(op, (traits.Rearranges, traits.ControlFlow)) or passes(op):
             wanted += sources.get(value, ())
         else:
             found.add(op)
@@ -105,7 +106,7 @@ def _takes_an_extreme(op: Op, sources: _Sources) -> bool:
         return clamps or formula_of(inner) in (Formula.MUL, Formula.NEG, Formula.WHERE, Formula.CAST)
 
     found = _reaching(list(op.operands), sources, passes)
-    found |= {inner for each in found if isinstance(each, (ops.Reduce, ops.Scan)) for inner in each.combiner.ops}
+    found |= {inner for each in found if isinstance(each, traits.Combines) for inner in each.combiner.ops}
     return any(formula_of(inner) in _EXTREMES for inner in found)
 
 
@@ -114,7 +115,7 @@ def _is_difference(op: Op) -> bool:
 
 
 def _is_negated(value: Value) -> bool:
-    while isinstance(value.producer, _MOVES):
+    while isinstance(value.producer, traits.Rearranges):
         value = value.producer.x
     return formula_of(value.producer) is Formula.NEG
 

@@ -7,6 +7,7 @@ from typing import TypeGuard
 
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, captured, clone_region
@@ -26,7 +27,7 @@ def is_counted(loop: ops.Loop, ranges: Ranges) -> bool:
     return all(ranges[x].low > -_SAFE and ranges[x].high < _SAFE for x in (loop.start, loop.stop, loop.step))
 
 
-def peel_masked_iterations(body: Region, ranges: Ranges, remarks: list[Remark]) -> None:
+def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
     """Gives the first trips of a loop of products, whose masks are true throughout, a copy of it with no masks.
 
     `col + arange(128) < S` holds throughout while `col < S - 127`. So that copy runs up to there, and the loop itself
@@ -39,6 +40,7 @@ def peel_masked_iterations(body: Region, ranges: Ranges, remarks: list[Remark]) 
         inner = list(op.body.walk())
         if not any(isinstance(x, ops.Wgmma) and not x.explicit for x in inner):
             return None
+        ranges = analyses.ranges
         if not (op.stop and is_counted(op, ranges)) or any(isinstance(x, ops.Loop) for x in inner):
             remarks.append(
                 Remark(op.span, "every trip keeps its masks: it may leave early, count down, or hold a loop")
@@ -73,7 +75,7 @@ def peel_masked_iterations(body: Region, ranges: Ranges, remarks: list[Remark]) 
             ops.Loop(resume, op.stop, op.step, tuple(build.add(first).results), op.body, span=op.span)
         ).results
 
-    replace_ops(body, peel)
+    return replace_ops(analyses.program.body, peel)
 
 
 def _without_mask(op: Op, build: Builder) -> list[Value] | None:
@@ -143,13 +145,13 @@ def _summands(value: Value, ranges: Ranges) -> list[tuple[Value, int]] | None:
     return None
 
 
-def unroll_loops(body: Region, ranges: Ranges, remarks: list[Remark]) -> None:
+def unroll_loops(analyses: Analyses, remarks: list[Remark]) -> bool:
     """As `range(..., unroll=)` asks: whole rounds of trips in one loop, and what is left in another."""
 
     def unroll(op: Op, build: Builder) -> list[Value] | None:
         if not isinstance(op, ops.Loop) or op.unroll == 1:
             return None
-        count, op.unroll = op.unroll, 1
+        count, op.unroll, ranges = op.unroll, 1, analyses.ranges
         if not (op.stop and is_counted(op, ranges) and ranges[op.step].high * count < _SAFE):
             remarks.append(
                 Remark(op.span, "not unrolled: it may leave early, count down, or count near the end of `i64`")
@@ -171,14 +173,15 @@ def unroll_loops(body: Region, ranges: Ranges, remarks: list[Remark]) -> None:
         first = build.add(ops.Loop(op.start, resume, stride, op.initial, region, span=op.span))
         return build.add(ops.Loop(resume, op.stop, op.step, tuple(first.results), op.body, span=op.span)).results
 
-    replace_ops(body, unroll, inner_first=True)
+    return replace_ops(analyses.program.body, unroll, inner_first=True)
 
 
-def delay_scalars(body: Region) -> None:
+def delay_scalars(body: Region) -> bool:
     """Scalar arithmetic that a loop of products does not need moves to just after it.
 
     There it hides behind the last products, where before the loop it would leave the tensor cores idle.
     """
+    changed = False
     for region in list(body.regions()):
         loops = [i for i, op in enumerate(region.ops) if isinstance(op, ops.Loop) and _starts_products(op)]
         if len(loops) != 1:
@@ -193,6 +196,8 @@ def delay_scalars(body: Region) -> None:
                 kept.append(op)
                 needed.update(op.operands, *map(captured, op.regions))
         region.ops = [*reversed(kept), loop, *reversed(delayed), *region.ops[loops[0] + 1 :]]
+        changed |= bool(delayed)
+    return changed
 
 
 def _starts_products(loop: ops.Loop) -> bool:

@@ -19,7 +19,7 @@ from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import formula_of
 
 
-def scale_maxima_once(body: Region, remarks: list[Remark]) -> None:
+def scale_maxima_once(body: Region, remarks: list[Remark]) -> bool:
     users = users_in(body)
 
     def only_feeds_an_exponent(scaled: Value, maximum: Op) -> bool:
@@ -48,7 +48,7 @@ def scale_maxima_once(body: Region, remarks: list[Remark]) -> None:
         arms = Region([], after.ops, [fast]), Region([], before.ops, [as_written])
         return build.add(ops.If(keeps_order, *arms, span=op.span)).results
 
-    replace_ops(body, rewrite)
+    return replace_ops(body, rewrite)
 
 
 def _is_maximum(op: ops.Reduce) -> bool:

@@ -24,7 +24,7 @@ CONVERSIONS = (RESHAPE, SLICE, CONCAT)
 _FEW_REGISTERS = 32
 
 
-def expand_shared_fallbacks(analyses: Analyses) -> None:
+def expand_shared_fallbacks(analyses: Analyses) -> bool:
     threads = {op: LANES * place.warps for op, place in analyses.places()}
 
     def expand(op: Op, build: Builder) -> Sequence[Value] | None:
@@ -43,7 +43,7 @@ def expand_shared_fallbacks(analyses: Analyses) -> None:
                 return [_histogram(op, build)]
         return None
 
-    replace_ops(analyses.program.body, expand)
+    return replace_ops(analyses.program.body, expand)
 
 
 def _crowds(shape: Shape, box: Shape, threads: int) -> bool:

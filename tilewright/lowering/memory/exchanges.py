@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.layouts.conversion import Conversion, ThroughShared, plan_conversion, through_shared
 from tilewright.layouts.memory import LINE_BYTES
-from tilewright.layouts.reduction import Gathering, plan_pairing, plan_reduction, plan_scan
+from tilewright.layouts.reduction import Gathering
 from tilewright.layouts.registers import LANE_BITS, RegisterLayout
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.targets import Feature, Target
@@ -35,16 +36,12 @@ class Exchanges:
         return sum(room(plan) for plan in self._plans(op, warps) if isinstance(plan, ThroughShared))
 
     def _plans(self, op: Op, warps: int) -> list[Conversion | None]:
-        gatherings: list[Gathering | None] = []
+        gatherings: Sequence[Gathering | None] = []
         match op:
             case ops.ConvertLayout():
                 gatherings = [Gathering(layout_of(op.x, warps), layout_of(op.result, warps))]
-            case ops.Reduce():
-                gatherings = [plan_reduction(layout_of(op.inputs[0], warps), op.axis).gathering]
-            case ops.Scan():
-                gatherings = [pairing.gathering for _, pairing in plan_scan(layout_of(op.inputs[0], warps), op.axis)]
-            case ops.Swap():
-                gatherings = [plan_pairing(layout_of(op.x, warps), op.axis, op.step).gathering]
+            case traits.CrossesThreads():
+                gatherings = op.gatherings(layout_of(op.operands[0], warps))
             case ops.Atomic() if self.used.intersection(op.results):
                 return [self.sharing(layout_of(op.result, warps), op.result.dtype)]
         return [self.conversion(g.source, g.destination, x.dtype) for g in gatherings if g for x in op.results]

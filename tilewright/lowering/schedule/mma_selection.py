@@ -18,7 +18,7 @@ from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.tcgen05_selection import TensorProducts
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, F16, F32, I64, DType
 from tilewright.semantic.ir.formulas import Formula
@@ -65,7 +65,7 @@ def suits_wgmma(op: ops.Dot, warps: int) -> bool:
     return len(op.acc.shape) == 2 and _suits_tensor_cores(op) and _fills_warpgroups(op.acc.shape, warps)
 
 
-def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> None:
+def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> bool:
     """A product whose operands take more than `staging_bytes` is done in parts."""
     program, places = analyses.program, dict(analyses.places())
     # The user's own groups are counted by their waits, so ours must not join them.
@@ -103,8 +103,9 @@ def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remark
             return [builder.cast(product.multiply(a, b, acc), op.acc.dtype)]
         return [builder.cast(product.in_one_piece(a, b, acc, waits=op not in staging.left_in_flight), op.acc.dtype)]
 
-    replace_ops(program.body, expand, early)
+    changed = replace_ops(program.body, expand, early)
     tensor.declare_barrier()
+    return changed
 
 
 def _computed_tiles(body: Region) -> set[Value]:
@@ -112,7 +113,11 @@ def _computed_tiles(body: Region) -> set[Value]:
     made: set[Value] = set()
     for op in body.walk():
         passes_on = isinstance(op, (ops.Elementwise, ops.FixLayout)) and made.intersection(op.operands)
-        if passes_on or isinstance(op, (ops.Dot, ops.Mma)) or (isinstance(op, ops.Load) and not op.view.is_global):
+        if (
+            passes_on
+            or isinstance(op, traits.MultipliesInRegisters)
+            or (isinstance(op, ops.Load) and not op.view.is_global)
+        ):
             made.add(op.result)
     return made
 

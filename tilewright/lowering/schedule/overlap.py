@@ -44,7 +44,7 @@ class _Parts:
     """Of the loop's carried values, the one that is the second product's result."""
 
 
-def overlap_mmas(body: Region, ranges: Ranges, threads: int, remarks: list[Remark]) -> None:
+def overlap_mmas(body: Region, ranges: Ranges, threads: int, remarks: list[Remark]) -> bool:
     """For the loops of a consumer that the compiler made. Of a loop that was split, only the first part is worth it."""
     done = set()
 
@@ -60,7 +60,7 @@ def overlap_mmas(body: Region, ranges: Ranges, threads: int, remarks: list[Remar
         arms = _rotated(op, parts), Region([], [], list(op.initial))
         return build.add(ops.If(build.apply(Formula.LT, op.start, op.stop), *arms, span=op.span)).results
 
-    replace_ops(body, rotate)
+    return replace_ops(body, rotate)
 
 
 def _divide(loop: ops.Loop, threads: int) -> _Parts | None:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import remove_dead, steering, used_values
+from tilewright.lowering.canonical.cleanup import remove_dead, used_values
 from tilewright.lowering.schedule.mma_selection import Staging
 from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, half_of
 from tilewright.lowering.schedule.streams import Group, Stream, Survey
@@ -107,7 +107,7 @@ class Rings:
 
     def _is_for_producer(self, op: Op) -> bool:
         if isinstance(op, ops.Assume):
-            needs = [op.condition, *(x for outer in self._survey.around.get(op, ()) for x in steering(outer))]
+            needs = [op.condition, *(x for outer in self._survey.around.get(op, ()) for x in outer.controls)]
             return self._survey.can_run_ahead(needs) and all(not x.is_tile for x in self._survey.closure(needs))
         return op.pure or isinstance(op, (ops.Load, ops.Loop, ops.If))
 

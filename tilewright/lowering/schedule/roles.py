@@ -15,15 +15,13 @@ from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import error
 from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
 from tilewright.layouts.registers import LANES
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
 from tilewright.semantic.ir.program import Program
 from tilewright.targets import REGISTER_STEP, REGISTERS_PER_BLOCK, ROLE_REGISTERS, Feature, targets_with
 
 BLOCK_BARRIER, OWN_BARRIER = 0, 1
-_MEMORY = (ops.Shared, ops.Tmem, ops.MBarriers)
-_ON_COPIES = (ops.CopyCommit, ops.CopyWait, ops.CopyArrive)
 _GROUP_THREADS = LANES * WARPGROUP_WARPS
 
 
@@ -133,7 +131,7 @@ def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
             # needs the same leader.
             outside = _stores(program.body) - sum(_stores(each.body) for each in op.roles)
             # Likewise each thread commits and awaits only its own part of a `copy_async` from outside.
-            inherits_copies = any(isinstance(x, _ON_COPIES) for x in role.body.walk())
+            inherits_copies = any(isinstance(x, traits.TracksCopies) for x in role.body.walk())
             plan.partitions[role.body] = WarpPartition(
                 0, program.warps, elected=elected and not outside and not inherits_copies
             )
@@ -227,7 +225,7 @@ def _hand_over(bodies: Sequence[Region], program: Program) -> Captures:
             continue
         seen.add(value)
         op = value.producer
-        if op and (isinstance(op, _MEMORY) or op.pure) and not any(x.is_tile for x in op.operands):
+        if op and (isinstance(op, traits.Allocates) or op.pure) and not any(x.is_tile for x in op.operands):
             recomputed.add(op)
             wanted += op.operands
         else:

@@ -9,13 +9,13 @@ from math import prod
 from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
 from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES
 from tilewright.layouts.registers import LANES
-from tilewright.lowering.canonical.cleanup import dependencies, steering, users_in
+from tilewright.lowering.canonical.cleanup import dependencies, users_in
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.mma_selection import suits_wgmma
 from tilewright.lowering.sync.memory_order import MemoryOrder
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import F32, I32
 from tilewright.semantic.ir.effects import Access, effects_of
@@ -83,7 +83,7 @@ class Survey:
         """Without roles, the kernel's own warps are to start the copies, and there is no TMA."""
         self._with_roles = with_roles
         self._knowledge, self._remarks, program = analyses, remarks, analyses.program
-        self.sources = dependencies(program.body, with_steering=True)
+        self.sources = dependencies(program.body, with_controls=True)
         self.around: dict[Op, tuple[Op, ...]] = {}
         self._regions: dict[Op, Region] = {}
         self._users = users_in(program.body)
@@ -120,7 +120,7 @@ class Survey:
         return found
 
     def _needs(self, load: ops.Load) -> list[Value]:
-        return [load.result, *(value for outer in self.around[load] for value in steering(outer))]
+        return [load.result, *(value for outer in self.around[load] for value in outer.controls)]
 
     def grid_axes(self, stream: Stream) -> set[int]:
         """Those along which blocks differ in what it loads, or how often."""
@@ -135,7 +135,9 @@ class Survey:
                 unwritten = op.view.is_global and self._knowledge.storage(op.view.memory) not in self._written
                 return unwritten and not (self._with_roles and self.order.acquires_before(op, self.around[op]))
             return (
-                op is None or isinstance(op, (ops.Loop, ops.If)) or (op.pure and not isinstance(op, (ops.Dot, ops.Mma)))
+                op is None
+                or isinstance(op, (ops.Loop, ops.If))
+                or (op.pure and not isinstance(op, traits.MultipliesInRegisters))
             )
 
         return all(is_known(value.producer) for value in self.closure(values))
@@ -171,7 +173,7 @@ class Survey:
             seen.add(value)
             if isinstance(op, ops.Load):
                 found.add(op)
-            elif op.pure and not isinstance(op, (ops.Dot, ops.Mma, ops.Broadcast, ops.Reduce)):
+            elif op.pure and not isinstance(op, (traits.MultipliesInRegisters, ops.Broadcast, ops.Reduce)):
                 wanted += op.operands
         return [op for op in self.around if isinstance(op, ops.Load) and op in found and len(op.view.shape) == 2]
 

@@ -24,14 +24,12 @@ from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
 from tilewright.lowering.sync.hazards import Hazards, MemoryAccess, Threads
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order, effects_of, order_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
-from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
 
 _MOST_TOUCHES = 64
-_ORDER_MATTERS = (ops.AtomicKind.EXCHANGE, ops.AtomicKind.CAS, ops.AtomicKind.LOAD, ops.AtomicKind.STORE)
 
 
 class _Stragglers(IntEnum):
@@ -119,9 +117,9 @@ class _Flow:
     def _touch(self, op: Op, effect: Effect) -> MemoryAccess:
         view, threads = effect.view, effect.tile and effect.tile.layout
         storage = self._knowledge.storage(view.memory) if view.is_global else self._memory.home_of(view.memory)
-        alone = isinstance(op, (BulkTransfer, Tcgen05)) or (not view.shape and effect.access is not Access.READ)
+        alone = isinstance(op, traits.IssuedByOneThread) or (not view.shape and effect.access is not Access.READ)
         unordered = None
-        if isinstance(op, ops.Atomic) and op.kind not in _ORDER_MATTERS and not self._used.intersection(op.results):
+        if isinstance(op, ops.Atomic) and op.kind.formula and not self._used.intersection(op.results):
             unordered = op.kind
         return MemoryAccess(
             storage, view, effect.access, threads or (Threads.LEADER if alone else Threads.ANY), unordered

@@ -17,10 +17,10 @@ from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError
 from tilewright.lang.source import Span
 from tilewright.lowering.sync.guards import join_guards
+from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.program import Program
 
 Flights = dict[Value, tuple[int, Span]]
 """For each value: the fewest groups that may have been started since its own, and the `wgmma` that started it."""
@@ -41,9 +41,11 @@ class _State:
         )
 
 
-def track_pending(program: Program, ranges: Ranges) -> None:
+def track_pending(analyses: Analyses) -> bool:
+    program = analyses.program
     if not any(isinstance(op, ops.Wgmma) for op in program.body.walk()):
-        return
+        return False
+    ranges = analyses.ranges
     tracker = _track(program.body, ranges)
     while tracker.faults and join_guards(program.body):  # They may lie on paths that cannot be taken.
         tracker = _track(program.body, ranges)
@@ -52,6 +54,7 @@ def track_pending(program: Program, ranges: Ranges) -> None:
     for value in tracker.pending:
         value.pending = True
     _thread(program.body, tracker.finished, {})
+    return True
 
 
 def _track(body: Region, ranges: Ranges) -> _Tracker:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tilewright.layouts.global_access import Contiguity
 from tilewright.layouts.memory import SharedLayout
@@ -22,16 +23,33 @@ from tilewright.targets import Target
 
 
 class Analyses:
-    """Of the values that the program has when this is made. Any added later are simply unknown."""
+    """Each analysis runs when it is first asked for, and is kept until `invalidate`.
+
+    It covers the values that the program has at that time. Any added later are unknown, which is always safe.
+    """
 
     def __init__(self, program: Program, specialization: Specialization) -> None:
         self.program, self.specialization = program, specialization
-        self.ranges = Ranges(program, specialization)
-        self.runs = AxisInfoAnalysis(program.body, self.ranges)
         self.names = {each.value: each.name for each in program.parameters if isinstance(each.value.type, Tensor)}
         self.tensors: dict[Value, TensorSpecialization] = {
             value: specialization[name] for value, name in self.names.items()
         }
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return Ranges(self.program, self.specialization)
+
+    @cached_property
+    def axis_info(self) -> AxisInfoAnalysis:
+        return AxisInfoAnalysis(self.program.body, self.ranges)
+
+    def run_all(self) -> None:
+        """For a pass that asks while the program is half rewritten."""
+        _ = self.axis_info
+
+    def invalidate(self) -> None:
+        for name in ("ranges", "axis_info"):
+            vars(self).pop(name, None)
 
     def storage(self, tensor: Value) -> str:
         """One name for all the arguments that are the same view."""
@@ -49,8 +67,8 @@ class Analyses:
             limits += [self.ranges[index.origin].alignment]
         elif index.origin.is_tile:
             gathered = [axis for axis in range(len(view.shape)) if axis not in view.axes]
-            counting, axis = max((self.runs.along(index.origin, axis).counting, axis) for axis in gathered)
-            limits += [self.runs.along(other.origin, axis).same for other in view.indices if other is not index]
+            counting, axis = max((self.axis_info.along(index.origin, axis).counting, axis) for axis in gathered)
+            limits += [self.axis_info.along(other.origin, axis).same for other in view.indices if other is not index]
             limits += [counting, self.edge_multiple(view)]
         else:
             return Contiguity(size, None, 1)
@@ -105,7 +123,7 @@ class OpContext:
         return self.analyses.contiguity(view)
 
     def sameness(self, mask: Value | None, axis: int) -> int:
-        return self.analyses.runs.along(mask, axis).same if mask else 1 << 30
+        return self.analyses.axis_info.along(mask, axis).same if mask else 1 << 30
 
     def window(self, view: View) -> Window | None:
         layout = view.memory.shared_layout

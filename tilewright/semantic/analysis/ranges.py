@@ -12,7 +12,7 @@ from math import gcd
 
 from tilewright.layouts.shapes import linear_part, next_power_of_two
 from tilewright.semantic.analysis.specialization import SMALL, Specialization
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import DTYPES, I32, I64, DType
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula
@@ -167,7 +167,7 @@ class Ranges:
                 return self._position(op)
             case ops.Elementwise() if not any(value.dtype.is_float for value in op.inputs):
                 return _apply(op.formula, [self[value] for value in op.inputs], op.dtype)
-            case ops.Broadcast() | ops.Reshape() | ops.Permute() | ops.Slice() | ops.FixLayout() | ops.ConvertLayout():
+            case traits.Rearranges():
                 return self[op.x]
             case ops.If():
                 return self[op.then.results[i]].join(self[op.otherwise.results[i]])

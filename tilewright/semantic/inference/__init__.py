@@ -20,6 +20,7 @@ from tilewright.semantic.inference.tensor_memory import check_fixed_transfers, l
 def infer_layouts(analyses: Analyses) -> None:
     """Gives every tile and buffer of the program a layout. Raises `CompileError` where fixed layouts conflict."""
     program = analyses.program
+    analyses.run_all()
     settle_written_buffers(program)
     lay_out_tensor_memory(analyses)
     isolate_chosen_products(program.body)
@@ -28,4 +29,5 @@ def infer_layouts(analyses: Analyses) -> None:
     check_fixed_transfers(graph)
     choose(graph)
     apply_choices(graph)
-    lay_out_buffers(Analyses(program, analyses.specialization))
+    analyses.invalidate()
+    lay_out_buffers(analyses)

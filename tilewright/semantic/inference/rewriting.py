@@ -24,7 +24,7 @@ def isolate_cheap_uses(body: Region) -> set[Value]:
     for op in body.walk():
         tiles = [value for value in op.operands if value.is_tile]
         if (
-            op.cheap
+            op.rematerializable
             and op.result.is_tile
             and all(depths.get(value, _DEEPEST_CHEAP) < _DEEPEST_CHEAP for value in tiles)
         ):

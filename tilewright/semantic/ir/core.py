@@ -6,11 +6,11 @@ its regions are the `Region`s found in the same way. So passes can walk and rewr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
-from typing import Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, cast, dataclass_transform, get_args, get_type_hints
 
 from tilewright.lang.source import Span
 from tilewright.layouts.memory import SharedLayout
@@ -117,8 +117,10 @@ class Op:
     """As the printed IR calls it."""
     pure: ClassVar[bool] = False
     """Its results depend on its operands alone, and it does nothing else. Its regions are pure too."""
-    cheap: ClassVar[bool] = False
+    rematerializable: ClassVar[bool] = False
     """When its tile operands can be recomputed in any layout, so can its result."""
+    portable: ClassVar[bool] = False
+    """It needs no GPU, so the CPU back end compiles it."""
 
     span: Span = field(kw_only=True)
     results: list[Value] = field(init=False)
@@ -143,8 +145,13 @@ class Op:
         return _collect(self, Value, [])
 
     @property
+    def controls(self) -> list[Value]:
+        """The values that decide what it does. A loop's carried values only pass through it."""
+        return self.operands
+
+    @property
     def regions(self) -> list[Region]:
-        return _collect(self, Region, []) if _has_regions(type(self)) else []
+        return _collect(self, Region, []) if _can_hold_regions(cast(Hashable, type(self))) else []
 
     def map_operands(self, function: Callable[[Value], Value]) -> None:
         """Calls the function on each operand in turn, and puts what it returns in that place."""
@@ -152,12 +159,12 @@ class Op:
 
     def clone(self, mapping: dict[Value, Value]) -> Op:
         """A deep copy that uses the mapped operands. Its results, and all defined inside it, join the mapping."""
-        twin = copy(self)
-        _map_fields(twin, Value, lambda value: mapping.get(value, value))
-        _map_fields(twin, Region, lambda region: clone_region(region, mapping))
-        twin.results = [replace(value, producer=twin) for value in self.results]
-        mapping.update(zip(self.results, twin.results))
-        return twin
+        cloned = copy(self)
+        _map_fields(cloned, Value, lambda value: mapping.get(value, value))
+        _map_fields(cloned, Region, lambda region: clone_region(region, mapping))
+        cloned.results = [replace(value, producer=cloned) for value in self.results]
+        mapping.update(zip(self.results, cloned.results))
+        return cloned
 
     def __repr__(self) -> str:
         return f"{self.results} = {type(self).__name__}({self.operands}) at {self.span}"
@@ -169,9 +176,11 @@ _Item = TypeVar("_Item")
 
 
 @dataclass_transform(eq_default=False, field_specifiers=(field,))
-def op(name: str, *, pure: bool = False, cheap: bool = False) -> Callable[[_OpClass], _OpClass]:
+def op(
+    name: str, *, pure: bool = False, rematerializable: bool = False, portable: bool = False
+) -> Callable[[_OpClass], _OpClass]:
     def declare(kind: _OpClass) -> _OpClass:
-        kind.name, kind.pure, kind.cheap = name, pure, cheap
+        kind.name, kind.pure, kind.rematerializable, kind.portable = name, pure, rematerializable, portable
         OPS.append(kind)
         return dataclass(eq=False, repr=False)(kind)  # type: ignore[return-value]
 
@@ -199,18 +208,19 @@ def types_of(values: Iterable[Value]) -> list[Type]:
     return [value.type for value in values]
 
 
+def _field_names(kind: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in fields(kind) if each.name not in ("span", "results"))
+
+
+field_names: Callable[[Any], tuple[str, ...]] = cache(_field_names)
+
+
 @cache
-def _describe(kind: Any) -> tuple[tuple[str, ...], bool]:
-    names = tuple(each.name for each in fields(kind) if each.name not in ("span", "results"))
-    return names, any("Region" in str(each.type) or "Role" in str(each.type) for each in fields(kind))
-
-
-def field_names(kind: Any) -> tuple[str, ...]:
-    return _describe(kind)[0]
-
-
-def _has_regions(kind: Any) -> bool:
-    return _describe(kind)[1]
+def _can_hold_regions(kind: Any) -> bool:
+    """By the declared types of an op's fields, through tuples, unions and `Part`s. Most ops need no search."""
+    if isinstance(kind, type) and issubclass(kind, (Op, Part)):
+        return any(map(_can_hold_regions, map(get_type_hints(kind).get, field_names(kind))))
+    return kind is Region or any(map(_can_hold_regions, get_args(kind)))
 
 
 def _collect(item: Any, kind: type[_Item], found: list[_Item]) -> list[_Item]:

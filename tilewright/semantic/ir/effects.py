@@ -58,10 +58,6 @@ class Effectful(Op):
         """The kind of asynchronous group that it waits for, and how many of the latest it leaves in flight."""
         return None
 
-    def commits(self) -> Completion | None:
-        """The kind of asynchronous group that it closes."""
-        return None
-
 
 def effects_of(op: Op) -> Sequence[Effect]:
     return op.effects() if isinstance(op, Effectful) else ()

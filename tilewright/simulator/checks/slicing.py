@@ -14,7 +14,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import dependencies, remove_dead, steering, used_values
+from tilewright.lowering.canonical.cleanup import dependencies, remove_dead, used_values
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import Access, effects_of
@@ -40,12 +40,12 @@ def slice_accesses(original: Program, written: Mapping[str, Hashable]) -> Progra
 def _live(body: Region, tensors: Mapping[Value, Hashable]) -> set[Hashable]:
     """The values that decide something, directly or through the contents of a memory."""
     sources = defaultdict[Hashable, list[Hashable]](list)
-    for value, operands in dependencies(body, with_steering=True).items():
+    for value, operands in dependencies(body, with_controls=True).items():
         sources[value] += operands
     wanted: list[Hashable] = []
     for op in (op for op in body.walk() if not op.pure):
         data = _data(op)
-        wanted += [value for value in steering(op) if value not in data]
+        wanted += [value for value in op.controls if value not in data]
         accesses = [(effect.access, root_buffer(effect.view.memory)) for effect in effects_of(op)]
         for access, memory in accesses:
             contents = "contents", tensors.get(memory, memory)

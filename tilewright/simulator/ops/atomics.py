@@ -9,7 +9,6 @@ import numpy as np
 from tilewright.semantic.ir import numerics, ops
 from tilewright.semantic.ir.dtypes import FROM_NUMPY, UNSIGNED_OF_BYTES
 from tilewright.semantic.ir.effects import Order
-from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import AtomicKind
 from tilewright.semantic.ir.ops.memory import SCOPES
 from tilewright.simulator import tracing
@@ -19,14 +18,6 @@ from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.places import ResolvedView, elements, locator
 from tilewright.simulator.steps import Step, array_of, held, prepare
 
-_FORMULAS = {
-    AtomicKind.ADD: Formula.ADD,
-    AtomicKind.MIN: Formula.MINIMUM,
-    AtomicKind.MAX: Formula.MAXIMUM,
-    AtomicKind.AND: Formula.AND,
-    AtomicKind.OR: Formula.OR,
-    AtomicKind.XOR: Formula.XOR,
-}
 _COARSE = 2.0**-100
 _MODES = {
     AtomicKind.LOAD: Mode.ATOMIC_READ,
@@ -39,11 +30,11 @@ def combine(kind: AtomicKind, old: np.ndarray, operands: Sequence[np.ndarray], i
     """What an atomic leaves in memory."""
     if kind is AtomicKind.CAS:
         return np.where(_bits(old) == _bits(operands[0]), operands[1], old)
-    if kind not in _FORMULAS:
+    if kind.formula is None:
         return operands[0]
     if kind is AtomicKind.ADD and is_global and old.dtype == np.float32:
         return _flushed(_flushed(old) + _flushed(operands[0]))
-    return numerics.evaluate(_FORMULAS[kind], [old, operands[0]], FROM_NUMPY[old.dtype])
+    return numerics.evaluate(kind.formula, [old, operands[0]], FROM_NUMPY[old.dtype])
 
 
 def _bits(x: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from tilewright.layouts.shapes import show
 from tilewright.lowering.memory.conversions import ListedConversion
 from tilewright.lowering.pipeline import Lowered
 from tilewright.semantic.analysis.analyses import OpContext
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Reason, Value
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.semantic.ir.ops.memory import Transfer
@@ -22,7 +22,7 @@ from tilewright.tools.explain import transfers
 from tilewright.tools.explain.report import Catalogue, Note, NoteKind
 
 _SIGNALS = (ops.RoleBarrier, ops.ProxyFence)
-_PASSING_ON = (ops.If, ops.Loop, ops.Specialize, ops.WgmmaWait)
+_PASSING_ON = (traits.ControlFlow, ops.WgmmaWait)
 """Their results are values that other ops made."""
 
 

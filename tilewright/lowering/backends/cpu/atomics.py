@@ -22,17 +22,8 @@ from tilewright.lowering.backends.cpu.numbers import (
 )
 from tilewright.lowering.backends.cpu.tiles import At, Nest, Tile, put, visit
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import AtomicKind
 
-_FORMULAS = {
-    AtomicKind.ADD: Formula.ADD,
-    AtomicKind.MIN: Formula.MINIMUM,
-    AtomicKind.MAX: Formula.MAXIMUM,
-    AtomicKind.AND: Formula.AND,
-    AtomicKind.OR: Formula.OR,
-    AtomicKind.XOR: Formula.XOR,
-}
 _OF_INTEGERS = {
     AtomicKind.ADD: llvm.AtomicBinOp.add,
     AtomicKind.AND: llvm.AtomicBinOp._and,
@@ -62,8 +53,8 @@ def _atomic(op: ops.Atomic, context: Context) -> Sequence[Tile]:
 def _combined(op: ops.Atomic, old: Scalar, operands: Sequence[Scalar], context: Context) -> Scalar:
     if op.kind is AtomicKind.CAS:
         return bits_of(old).equals(bits_of(operands[0])).select(operands[1], old)
-    if op.kind in _FORMULAS:
-        return apply(_FORMULAS[op.kind], [old, operands[0]], op.view.dtype, op.view.dtype, context.machine)
+    if op.kind.formula:
+        return apply(op.kind.formula, [old, operands[0]], op.view.dtype, op.view.dtype, context.machine)
     return operands[0] if operands else old
 
 

@@ -10,7 +10,7 @@ from tilewright.lowering.canonical.cleanup import eliminate_common_scalars, remo
 from tilewright.lowering.pipeline import Options, lower
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.ops.memory import root_buffer
 from tilewright.semantic.ir.program import Program
@@ -22,11 +22,6 @@ HEADER_WORDS = 2
 Those are the grid's three sides, `num_sms`, the dimensions, and each parameter. A scalar is its bits. A tensor is its
 lowest address, the elements from there to its highest, the offset of its first element, and its strides.
 """
-_NATIVE = (
-    ops.Alias, ops.Arange, ops.Assume, ops.Atomic, ops.Broadcast, ops.Concat, ops.Constant, ops.ConvertLayout, ops.Dot,
-    ops.Elementwise, ops.FixLayout, ops.Gather, ops.Histogram, ops.If, ops.InlinePtx, ops.Load, ops.Loop, ops.Mma,
-    ops.Permute, ops.Position, ops.Reduce, ops.Reshape, ops.Scan, ops.Shared, ops.Slice, ops.Store, ops.Swap,
-)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -61,7 +56,9 @@ class HostProgram:
         found = list(self.program.body.walk())
         if any(isinstance(op, ops.Loop) for op in found):
             return None
-        products = sum(prod(op.acc.shape) * op.a.shape[-1] for op in found if isinstance(op, (ops.Dot, ops.Mma)))
+        products = sum(
+            prod(op.acc.shape) * op.a.shape[-1] for op in found if isinstance(op, traits.MultipliesInRegisters)
+        )
         return products + sum(prod(value.shape) for op in found for value in op.results)
 
 
@@ -69,13 +66,13 @@ def find_obstacle(program: Program) -> Obstacle | None:
     if program.resident or program.cluster_size > 1:
         return Obstacle("a resident grid" if program.resident else "a cluster", program.span)
     for op in program.body.walk():
-        if not isinstance(op, _NATIVE):
+        if not op.portable:
             return Obstacle(f"`{op.name}`", op.span)
         if isinstance(op, ops.InlinePtx) and op.model is None:
             return Obstacle("inline PTX without a model", op.span)
         if isinstance(op, ops.Alias) and op.layout is not None:
             return Obstacle("`reinterpret` with a layout", op.span)
-        if isinstance(op, (ops.Load, ops.Store, ops.Atomic)) and op.view.peer is not None:
+        if isinstance(op, ops.Transfer) and op.view.peer is not None:
             return Obstacle("`peer`", op.span)
     return None
 

@@ -18,19 +18,10 @@ from tilewright.lowering.backends.nvidia.shared_memory import element_addresses,
 from tilewright.lowering.backends.nvidia.transfers import mask_of
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import BF16
-from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import AtomicKind
 from tilewright.targets import Feature
 
 _SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
-_FORMULAS = {
-    AtomicKind.ADD: Formula.ADD,
-    AtomicKind.MIN: Formula.MINIMUM,
-    AtomicKind.MAX: Formula.MAXIMUM,
-    AtomicKind.AND: Formula.AND,
-    AtomicKind.OR: Formula.OR,
-    AtomicKind.XOR: Formula.XOR,
-}
 
 
 @emits(ops.Atomic)
@@ -78,7 +69,7 @@ class _Update:
             return ptx.load(form, address, dtype.bytes, [Int(0, word_bits(dtype, 1)).value], when)[0]
         if (native := self._instruction()) is None:
             return self._by_exchanging(address, values[0], when)
-        if not self.is_used and op.kind in _FORMULAS and op.ordering in ("relaxed", "release"):
+        if not self.is_used and op.kind.formula and op.ordering in ("relaxed", "release"):
             return ptx.reduce_into(f"{form}.{native}", address, words[0], when)
         return ptx.atomic(f"{form}.{native}", address, words, when)
 
@@ -103,10 +94,10 @@ class _Update:
 
         def attempt(carried: list[Scalar]) -> tuple[Int, list[Scalar]]:
             (old,), new = unpack(carried, dtype, 1), value
-            if op.kind in _FORMULAS and dtype.is_float:
-                new = of_floats(_FORMULAS[op.kind], [old, value], dtype, self.context)
-            elif op.kind in _FORMULAS:
-                new = of_integers(_FORMULAS[op.kind], [Int.of(old), Int.of(value)], dtype).value
+            if op.kind.formula and dtype.is_float:
+                new = of_floats(op.kind.formula, [old, value], dtype, self.context)
+            elif op.kind.formula:
+                new = of_integers(op.kind.formula, [Int.of(old), Int.of(value)], dtype).value
             expected, (word,) = Int.of(carried[0]), pack([new], dtype)
             needed = expected.differs(Int.of(word)) if op.ordering == "relaxed" else TRUE
             seen = ptx.atomic(f"{op.ordering}.{self.where}.cas.b{dtype.bits}", address, [carried[0], word], needed)

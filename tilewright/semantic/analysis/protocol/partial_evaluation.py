@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from tilewright.lang.diagnostics import Diagnostic
 from tilewright.semantic.analysis.protocol.ledger import BarrierEvent, Ledger, Undecided
-from tilewright.semantic.analysis.protocol.signals import ARRIVALS, fold, is_whole_scalar
-from tilewright.semantic.ir import numerics, ops
+from tilewright.semantic.analysis.protocol.signals import fold, is_whole_scalar
+from tilewright.semantic.ir import numerics, ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import DTYPES, I64
 from tilewright.semantic.ir.effects import Order, order_of
@@ -29,7 +29,7 @@ _SAMPLE_SIZES = (4096, 256, 64)
 _SAMPLE_SMS = 128
 _MOST_OPS = 2000
 """For each role copy: enough to go round a deep ring twice."""
-_SIGNALS = (*ARRIVALS, ops.TmaLoad)
+_SIGNALS = (traits.Arrives, ops.TmaLoad)
 
 
 class Scalar(NamedTuple):
@@ -105,7 +105,7 @@ class _Rehearsal:
         return all(
             role in came
             for role in roles
-            if any(isinstance(op, ARRIVALS) and op.barrier.memory is ledger.row for op in role.body.walk())
+            if any(isinstance(op, traits.Arrives) and op.barrier.memory is ledger.row for op in role.body.walk())
         )
 
     def _start(self, player: _Player, body: Region) -> Iterator[None]:
@@ -228,7 +228,7 @@ class _Rehearsal:
             raise Undecided
         return self.ledgers.setdefault((view.memory, index, rank), Ledger(view.memory, index))
 
-    def _signal(self, op: ops.Arrive | ops.CopyArrive | ops.Tcgen05Commit | ops.TmaLoad, player: _Player) -> None:
+    def _signal(self, op: traits.Arrives | ops.TmaLoad, player: _Player) -> None:
         if isinstance(op, ops.TmaLoad):
             mask = player.need(op.multicast).number if op.multicast else None
             for rank in [None] if mask is None else [rank for rank in range(64) if mask >> rank & 1]:

@@ -9,7 +9,7 @@ from math import prod
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
-from tilewright.semantic.ir import numerics, ops
+from tilewright.semantic.ir import numerics, ops, traits
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.formulas import Formula
@@ -17,7 +17,6 @@ from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.views import View
 
-ARRIVALS = (ops.Arrive, ops.CopyArrive, ops.Tcgen05Commit)
 _MOST_VALUES = 64
 Candidates = dict[Value, frozenset[int]]
 """For some integer scalars, a set that holds every value that it can take."""
@@ -50,7 +49,7 @@ def unsignalled_waits(program: Program) -> list[Diagnostic]:
 
     signalled: dict[Value, set[int]] = {}
     for op in everything:
-        if isinstance(op, ARRIVALS):
+        if isinstance(op, traits.Arrives):
             signalled.setdefault(op.barrier.memory, set()).update(indices(op.barrier))
     faults: dict[Value, Diagnostic] = {}
     for op in everything:

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from tilewright.layouts.instructions.nvidia.descriptors import BulkCopy, plan_bulk_copy
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.shared_access import Window
-from tilewright.semantic.ir.core import Op, Value, op
+from tilewright.semantic.ir import traits
+from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.dtypes import BOOL, I64, U64
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order
 from tilewright.semantic.ir.layout_rules import Setting, UsesShared
@@ -17,7 +18,7 @@ from tilewright.semantic.ir.views import View
 
 
 @op("mbarriers")
-class MBarriers(Op):
+class MBarriers(traits.Allocates):
     """Each completes a phase after `count` arrivals and its expected bytes. Never inside a loop or a role."""
 
     size: int
@@ -28,7 +29,7 @@ class MBarriers(Op):
 
 
 @op("arrive")
-class Arrive(Effectful):
+class Arrive(Effectful, traits.Arrives):
     """One arrival for the role copy. With `expected`, an `i64`, the phase also waits for that many more bytes."""
 
     barrier: View
@@ -57,7 +58,7 @@ class Wait(Effectful):
         return Order.ACQUIRE
 
 
-class BulkTransfer(Effectful, UsesShared):
+class BulkTransfer(Effectful, UsesShared, traits.IssuedByOneThread):
     """A TMA copy between windows of one shape and dtype, issued by one thread of the role."""
 
     buffer: View
@@ -117,9 +118,6 @@ class TmaStore(BulkTransfer):
         pairs = (self.buffer, Access.READ), (self.view, Access.ATOMIC if self.reduction else Access.WRITE)
         return [Effect(view, access, Completion.BULK_STORE, async_proxy=True) for view, access in pairs]
 
-    def commits(self) -> Completion:
-        return Completion.BULK_STORE
-
 
 @op("tma_store_wait")
 class TmaStoreWait(Effectful):
@@ -155,15 +153,12 @@ class CopyAsync(Transfer):
 
 
 @op("copy_commit")
-class CopyCommit(Effectful):
+class CopyCommit(Effectful, traits.TracksCopies):
     """Makes one group of the copies since the last commit."""
-
-    def commits(self) -> Completion:
-        return Completion.COPY
 
 
 @op("copy_wait")
-class CopyWait(Effectful):
+class CopyWait(Effectful, traits.TracksCopies):
     """Waits for all but the last `in_flight` committed groups."""
 
     in_flight: int
@@ -173,7 +168,7 @@ class CopyWait(Effectful):
 
 
 @op("copy_arrive")
-class CopyArrive(Effectful):
+class CopyArrive(Effectful, traits.Arrives, traits.TracksCopies):
     """One arrival on the block's own barrier, when all the role copy's earlier copies have landed."""
 
     barrier: View

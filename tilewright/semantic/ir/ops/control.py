@@ -6,14 +6,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.lang.source import Span
+from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Part, Region, Value, op, types_of
 from tilewright.semantic.ir.dtypes import BOOL, I64
-from tilewright.semantic.ir.layout_rules import Tied
 from tilewright.semantic.ir.types import Tile, Type
 
 
-@op("if")
-class If(Tied):
+@op("if", portable=True)
+class If(traits.ControlFlow):
     """Runs one region, and returns its results."""
 
     condition: Value
@@ -30,8 +30,8 @@ class If(Tied):
         return zip(self.then.results, self.otherwise.results, self.results)
 
 
-@op("loop")
-class Loop(Tied):
+@op("loop", portable=True)
+class Loop(traits.ControlFlow):
     """Counts as Python's `range` does, in `i64`; without `stop` it has no end, and with a step of 0 no trips.
 
     The body takes the counter and the carried values. It returns a `bool` that says whether to leave now, and then
@@ -63,6 +63,10 @@ class Loop(Tied):
     def leave(self) -> Value:
         return self.body.results[0]
 
+    @property
+    def controls(self) -> list[Value]:
+        return [self.start, self.step, self.leave, *([self.stop] if self.stop else [])]
+
     def ties(self) -> Iterable[Sequence[Value]]:
         return zip(self.initial, self.body.arguments[1:], self.body.results[1:], self.results)
 
@@ -79,7 +83,7 @@ class Role(Part):
 
 
 @op("specialize")
-class Specialize(Tied):
+class Specialize(traits.ControlFlow):
     """Runs its roles side by side, and joins them. Never inside a role."""
 
     roles: tuple[Role, ...]

@@ -32,7 +32,7 @@ class Assert(_InAnyLayout):
         assert self.condition.dtype is BOOL
 
 
-@op("assume")
+@op("assume", portable=True)
 class Assume(Op):
     """A promise that the compiler may use from here to the end of the region. The simulator checks it."""
 

@@ -11,10 +11,11 @@ from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import powers_below
 from tilewright.layouts.shared_access import Window, plan_shared_access
-from tilewright.semantic.ir.core import Op, Value, op, types_of
+from tilewright.semantic.ir import traits
+from tilewright.semantic.ir.core import Value, op, types_of
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.effects import Access, Effect, Effectful, Order
-from tilewright.semantic.ir.formulas import Takes
+from tilewright.semantic.ir.formulas import Formula, Takes
 from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, UsesShared
 from tilewright.semantic.ir.types import Buffer, Tile, Type
 from tilewright.semantic.ir.views import View
@@ -27,12 +28,9 @@ STORE_CACHES = ("wb", "cg", "cs", "wt")
 EVICTIONS = ("first", "last", "normal", "no_allocate")
 
 
-@op("shared")
-class Shared(Op):
-    """A buffer with no contents yet. Inside a role, each copy has its own.
-
-    `layout` is the user's, if they wrote one. `reason` says why the compiler made it; the user's own have none.
-    """
+@op("shared", portable=True)
+class Shared(traits.AllocatesBuffer):
+    """An uninitialized buffer. Inside a role, each copy has its own. `layout` is the user's, if they wrote one."""
 
     type: Buffer
     layout: SharedLayout | None = None
@@ -42,14 +40,8 @@ class Shared(Op):
         return [self.type]
 
 
-class Renaming(Op):
-    """Its result is another name for a slab of a buffer."""
-
-    source: View
-
-
-@op("reinterpret", pure=True)
-class Alias(Renaming):
+@op("reinterpret", pure=True, portable=True)
+class Alias(traits.AliasesBuffer):
     """The memory of a slab of a buffer, as another type of no more bytes.
 
     The source has scalar indices and then whole axes, in their order. Without `layout` the two share their bytes in
@@ -114,7 +106,7 @@ class Transfer(Ruled, Effectful, UsesShared):
         return plan_shared_access(layout, window, self.can_use_matrices(setting)).cost if layout else 0
 
 
-@op("load")
+@op("load", portable=True)
 class Load(Transfer):
     """Where the mask is false, or outside a tensor view's bounds, the result is `other`: a scalar, or a whole tile."""
 
@@ -143,7 +135,7 @@ class Load(Transfer):
         return self.mask is None and self.view.peer is None
 
 
-@op("store")
+@op("store", portable=True)
 class Store(Transfer):
     """Where the mask is false, or outside a tensor view's bounds, nothing is written."""
 
@@ -166,27 +158,28 @@ class Store(Transfer):
 
 
 class AtomicKind(Enum):
-    ADD = "add", 1, Takes.NUMBER
-    MIN = "min", 1, Takes.NUMBER
-    MAX = "max", 1, Takes.NUMBER
-    AND = "and", 1, Takes.BITS
-    OR = "or", 1, Takes.BITS
-    XOR = "xor", 1, Takes.BITS
+    ADD = "add", 1, Takes.NUMBER, Formula.ADD
+    MIN = "min", 1, Takes.NUMBER, Formula.MINIMUM
+    MAX = "max", 1, Takes.NUMBER, Formula.MAXIMUM
+    AND = "and", 1, Takes.BITS, Formula.AND
+    OR = "or", 1, Takes.BITS, Formula.OR
+    XOR = "xor", 1, Takes.BITS, Formula.XOR
     EXCHANGE = "exchange", 1, Takes.ANY
     CAS = "cas", 2, Takes.ANY
     """Takes the expected value and the new one, and compares bits."""
     LOAD = "load", 0, Takes.ANY
     STORE = "store", 1, Takes.ANY
 
-    def __init__(self, spelling: str, arity: int, takes: Takes) -> None:
-        self.spelling, self.arity, self.takes = spelling, arity, takes
+    def __init__(self, spelling: str, arity: int, takes: Takes, formula: Formula | None = None) -> None:
+        """`formula` combines the old value with the operand. Updates that have one may run in any order."""
+        self.spelling, self.arity, self.takes, self.formula = spelling, arity, takes, formula
 
     def allows(self, dtype: DType) -> bool:
         """In global memory, the hardware has no 8-bit update that would not also write the neighbouring bytes."""
         return self.takes.allows(dtype) and (dtype.bytes > 1 or self in (AtomicKind.LOAD, AtomicKind.STORE))
 
 
-@op("atomic")
+@op("atomic", portable=True)
 class Atomic(Transfer):
     """Returns the old values, and 0 where it is masked off or out of bounds. `STORE` returns nothing."""
 
@@ -220,6 +213,6 @@ class Atomic(Transfer):
 
 def root_buffer(memory: Value) -> Value:
     """The buffer that an alias is part of."""
-    while isinstance(memory.producer, Renaming):
+    while isinstance(memory.producer, traits.AliasesBuffer):
         memory = memory.producer.source.memory
     return memory

@@ -10,7 +10,8 @@ from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOp
 from tilewright.layouts.registers import LANE_BITS, RegisterLayout
 from tilewright.layouts.shapes import linear_part, powers_below
 from tilewright.layouts.shared_access import Window
-from tilewright.semantic.ir.core import Op, Value, op, types_of
+from tilewright.semantic.ir import traits
+from tilewright.semantic.ir.core import Value, op, types_of
 from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful
 from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied, UsesShared
@@ -40,8 +41,8 @@ def fits_instruction(rows: int, columns: int, depth: int, dtype: DType, warpgrou
     return whole_rows and columns % MMA_COLUMNS == 0 and depth * dtype.bytes % K_BYTES == 0
 
 
-@op("dot", pure=True)
-class Dot(Op):
+@op("dot", pure=True, portable=True)
+class Dot(traits.MultipliesInRegisters):
     """`acc + a @ b` over the last two axes, of any extents; leading axes are equal in all three.
 
     Products are formed in the accumulator's dtype, or in `f32` if that is a narrower float. With `tf32`, `f32` inputs
@@ -81,8 +82,8 @@ class _Instruction(Ruled):
         return port >= len(self.ports) - 2
 
 
-@op("mma", pure=True)
-class Mma(_Instruction):
+@op("mma", pure=True, portable=True)
+class Mma(_Instruction, traits.MultipliesInRegisters):
     """`acc + a @ b` on each warp's tensor cores. Unless `explicit`, the compiler chose it for a `dot`."""
 
     a: Value
@@ -136,9 +137,6 @@ class Wgmma(_Instruction, Effectful, UsesShared):
 
     def effects(self) -> Sequence[Effect]:
         return [Effect(view, Access.READ, Completion.WGMMA, async_proxy=True) for view in self.views]
-
-    def commits(self) -> Completion:
-        return Completion.WGMMA
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
         accumulators = [x for x in known[-2:] if x and fragments.is_accumulator(x, warpgroup=True)]

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.layouts.global_access import coalesced
+from tilewright.layouts.reduction import Gathering, plan_pairing, plan_reduction, plan_scan
 from tilewright.layouts.registers import LANE_BITS, RegisterLayout
 from tilewright.layouts.shapes import Shape, coordinate_bits, is_power_of_two, linear_part, with_item, without
+from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Op, Region, Value, op, types_of
 from tilewright.semantic.ir.dtypes import BOOL, I32, I64
+from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting
 from tilewright.semantic.ir.types import Tile, Type
 
@@ -16,13 +19,14 @@ _SHUFFLE_COST = 2
 _WARPS_COST = 32
 
 
-@op("reduce", pure=True)
-class Reduce(Ruled):
+@op("reduce", pure=True, portable=True)
+class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
     """Combines tiles of one shape along an axis, in any grouping and any order.
 
-    The combiner takes one scalar of each input and then another of each, and has only pure ops without regions.
+    The combiner has only pure ops without regions.
     """
 
+    shorthands = {Formula.ADD: "sum", Formula.MAXIMUM: "max", Formula.MINIMUM: "min"}
     inputs: tuple[Value, ...]
     axis: int
     combiner: Region
@@ -55,6 +59,9 @@ class Reduce(Ruled):
     def fixes(self, port: int) -> bool:
         return port < len(self.inputs)
 
+    def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
+        return [plan_reduction(layout, self.axis).gathering]
+
 
 class _AlongAxis(Ruled):
     """Every port has one tidy layout."""
@@ -72,10 +79,11 @@ class _AlongAxis(Ruled):
         return True
 
 
-@op("scan", pure=True)
-class Scan(_AlongAxis):
+@op("scan", pure=True, portable=True)
+class Scan(_AlongAxis, traits.Combines, traits.CrossesThreads):
     """Inclusive, in any grouping. The combiner is as `Reduce`'s; what the scan met earlier is its first operand."""
 
+    shorthands = {Formula.ADD: "cumsum"}
     inputs: tuple[Value, ...]
     axis: int
     reverse: bool
@@ -87,9 +95,12 @@ class Scan(_AlongAxis):
     def verify(self) -> None:
         _verify_combiner(self.inputs, self.axis, self.combiner)
 
+    def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
+        return [pairing.gathering for _, pairing in plan_scan(layout, self.axis)]
 
-@op("swap", pure=True)
-class Swap(_AlongAxis):
+
+@op("swap", pure=True, portable=True)
+class Swap(_AlongAxis, traits.CrossesThreads):
     """Position `i` along the axis takes the element at `i ^ step`. `step` is a bit of its linear part."""
 
     x: Value
@@ -102,8 +113,11 @@ class Swap(_AlongAxis):
     def verify(self) -> None:
         assert is_power_of_two(self.step) and self.step < linear_part(self.x.shape[self.axis])
 
+    def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
+        return [plan_pairing(layout, self.axis, self.step).gathering]
 
-@op("gather", pure=True)
+
+@op("gather", pure=True, portable=True)
 class Gather(Op):
     """As NumPy's `take_along_axis`, with an `i64` index. An index outside the axis gives 0."""
 
@@ -119,7 +133,7 @@ class Gather(Op):
         assert with_item(self.x.shape, self.axis, 0) == with_item(self.index.shape, self.axis, 0)
 
 
-@op("histogram", pure=True)
+@op("histogram", pure=True, portable=True)
 class Histogram(Op):
     """How many elements of an `i64` tile equal each of 0 to `bins - 1`, as `i32`. Other values count nowhere."""
 

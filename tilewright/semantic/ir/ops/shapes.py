@@ -16,13 +16,14 @@ from tilewright.layouts.shapes import (
     linear_shape,
     with_item,
 )
+from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied
 from tilewright.semantic.ir.types import Tile, Type
 
 
-@op("broadcast_to", pure=True, cheap=True)
-class Broadcast(Ruled):
+@op("broadcast_to", pure=True, rematerializable=True, portable=True)
+class Broadcast(Ruled, traits.Rearranges):
     """Repeats a scalar, or a tile of the same rank along its axes of extent 1."""
 
     x: Value
@@ -49,8 +50,8 @@ class Broadcast(Ruled):
         return port == 1
 
 
-@op("reshape", pure=True, cheap=True)
-class Reshape(Ruled):
+@op("reshape", pure=True, rematerializable=True, portable=True)
+class Reshape(Ruled, traits.Rearranges):
     """Renumbers in row-major order. One that moves an odd repeat is expanded through shared memory before inference."""
 
     x: Value
@@ -78,8 +79,8 @@ class Reshape(Ruled):
         return True
 
 
-@op("permute", pure=True, cheap=True)
-class Permute(Ruled):
+@op("permute", pure=True, rematerializable=True, portable=True)
+class Permute(Ruled, traits.Rearranges):
     """Axis `i` of the result is axis `order[i]`. No data moves between threads."""
 
     x: Value
@@ -103,8 +104,8 @@ class Permute(Ruled):
         return True
 
 
-@op("slice", pure=True)
-class Slice(Ruled):
+@op("slice", pure=True, portable=True)
+class Slice(Ruled, traits.Rearranges):
     """The box of that shape at `starts`, of the same rank. Each thread picks from its own registers."""
 
     x: Value
@@ -130,7 +131,7 @@ class Slice(Ruled):
         return port == 0
 
 
-@op("concat", pure=True)
+@op("concat", pure=True, portable=True)
 class Concat(Ruled):
     """Tiles end to end along an axis. Each thread's parts go into its own registers."""
 
@@ -156,8 +157,8 @@ class Concat(Ruled):
         return True
 
 
-@op("fix_layout", pure=True)
-class FixLayout(Tied):
+@op("fix_layout", pure=True, portable=True)
+class FixLayout(Tied, traits.Rearranges):
     """The tile itself, which the user says has this layout. `spelled` is the layout as they wrote it."""
 
     x: Value
@@ -171,8 +172,8 @@ class FixLayout(Tied):
         assert self.layout.shape == self.x.shape != () and self.layout == self.layout.canonical()
 
 
-@op("convert_layout", pure=True)
-class ConvertLayout(Ruled):
+@op("convert_layout", pure=True, portable=True)
+class ConvertLayout(Ruled, traits.Rearranges):
     """The same tile in any other layout. `reason` says why the compiler inserted it; the user's own have none."""
 
     x: Value

@@ -25,6 +25,7 @@ from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.shapes import LayoutError, Shape
 from tilewright.layouts.shared_access import Window
 from tilewright.layouts.tensor_memory import FULL_ROWS, TmemWindow
+from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F8E4M3, F8E5M2, F16, F32, I8, I32, I64, U8, DType
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order
@@ -68,8 +69,8 @@ def column_step(rows: int, dtype: DType, scaled: bool = False, pair: bool = Fals
     return FULL_ROWS if scaled else 32 if pair else 16 if rows % FULL_ROWS == 0 or dtype.is_integer else 8
 
 
-class Tcgen05(Effectful):
-    """Issued by one thread of the role copy."""
+class Tcgen05(Effectful, traits.IssuedByOneThread):
+    """Asynchronous work on Blackwell's tensor cores."""
 
 
 def _effect(view: View, access: Access) -> Effect:
@@ -183,7 +184,7 @@ class Tcgen05Copy(Tcgen05, UsesShared, UsesTmem):
 
 
 @op("tcgen05_commit")
-class Tcgen05Commit(Tcgen05):
+class Tcgen05Commit(Tcgen05, traits.Arrives):
     """One arrival on the block's own barrier, when all the role copy's earlier products and copies have ended.
 
     `multicast` is an `i64` mask of cluster ranks, each of which gets the arrival at the same place.

@@ -14,20 +14,17 @@ from tilewright.layouts.instructions.nvidia.tmem_access import (
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.tensor_memory import TmemLayout, TmemWindow
-from tilewright.semantic.ir.core import Op, Value, op
+from tilewright.semantic.ir import traits
+from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.effects import Access, Effect, Effectful
 from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, UsesTmem
-from tilewright.semantic.ir.ops.memory import Renaming
 from tilewright.semantic.ir.types import TmemBuffer, Type
 from tilewright.semantic.ir.views import View
 
 
 @op("tmem")
-class Tmem(Op):
-    """A buffer with no contents yet. Inside a role, each copy has its own.
-
-    `layout` is the user's, if they wrote one. `reason` says why the compiler made it; the user's own have none.
-    """
+class Tmem(traits.AllocatesBuffer):
+    """An uninitialized buffer. Inside a role, each copy has its own. `layout` is the user's, if they wrote one."""
 
     type: TmemBuffer
     layout: TmemLayout | None = None
@@ -38,7 +35,7 @@ class Tmem(Op):
 
 
 @op("reinterpret", pure=True)
-class TmemAlias(Renaming):
+class TmemAlias(traits.AliasesBuffer):
     """The columns of a slab of a buffer as another type. The two share them as each lays them out.
 
     So that this has one meaning, a buffer that is reinterpreted has its default layout unless the user wrote one.

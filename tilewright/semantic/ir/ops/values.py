@@ -14,7 +14,7 @@ from tilewright.semantic.ir.numerics import Number
 from tilewright.semantic.ir.types import Tile, Type
 
 
-@op("full", pure=True, cheap=True)
+@op("full", pure=True, rematerializable=True, portable=True)
 class Constant(Op):
     """A scalar, or a tile with one value throughout. The dtype holds `value` exactly."""
 
@@ -30,7 +30,7 @@ class Constant(Op):
         assert dtype.is_float or dtype.limits[0] <= self.value <= dtype.limits[1]
 
 
-@op("arange", pure=True, cheap=True)
+@op("arange", pure=True, rematerializable=True, portable=True)
 class Arange(Op):
     """0, 1, ... as `i32`."""
 
@@ -48,7 +48,7 @@ class Quantity(Enum):
     ROLE_ID = "role_id"
 
 
-@op("position", pure=True)
+@op("position", pure=True, portable=True)
 class Position(Op):
     """Where this role copy stands in the launch, as an `i64`. `ROLE_ID` stands only inside a role."""
 
@@ -59,7 +59,7 @@ class Position(Op):
         return [Tile(I64)]
 
 
-@op("elementwise", pure=True, cheap=True)
+@op("elementwise", pure=True, rematerializable=True, portable=True)
 class Elementwise(Tied):
     """One formula. Each input is a scalar or has the result's shape, and `dtype` is the result's."""
 
@@ -80,7 +80,7 @@ class Elementwise(Tied):
         assert self.formula is not Formula.BITCAST or self.dtype.bits == dtypes[0].bits
 
 
-@op("inline_ptx", pure=True)
+@op("inline_ptx", pure=True, portable=True)
 class InlinePtx(Tied):
     """PTX applied to each element, or to `pack` of them at a time. It must have no side effects.
 

@@ -10,11 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tilewright.layouts.shapes import show
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import DTYPES
 from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
-from tilewright.semantic.ir.ops.memory import Renaming
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.printer.scope import Scope
 from tilewright.semantic.ir.printer.spellings import quoted, spelling
@@ -141,8 +140,10 @@ class _Printer(Scope):
         scalars = set(region.results)
         for op in reversed(region.ops):
             if op.pure and len(op.results) == 1 and self.uses[value := op.result] == 1 and not op.regions:
-                shown = value.layout is not None and not (op.cheap and isinstance(op, (ops.Elementwise, ops.Broadcast)))
-                close = value in (scalars if value.is_scalar else nearby) and not isinstance(op, Renaming)
+                shown = value.layout is not None and not (
+                    op.rematerializable and isinstance(op, (ops.Elementwise, ops.Broadcast))
+                )
+                close = value in (scalars if value.is_scalar else nearby) and not isinstance(op, traits.AliasesBuffer)
                 if close and not shown and (value.name is None or nearby.get(value)):
                     found.add(op)
             if not op.pure:

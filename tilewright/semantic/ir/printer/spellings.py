@@ -3,23 +3,45 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import singledispatch
 
 from tilewright.layouts.shapes import show
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.printer.scope import Scope
 from tilewright.semantic.ir.printer.text import Text, group, infix
 from tilewright.semantic.ir.printer.views import view_text
-
-_REDUCTIONS = {Formula.ADD: "sum", Formula.MAXIMUM: "max", Formula.MINIMUM: "min"}
+from tilewright.semantic.ir.views import View
 
 
 @singledispatch
 def spelling(op: Op, scope: Scope) -> Text:
-    raise NotImplementedError(f"{type(op).__name__} has no spelling")
+    """An op with no spelling of its own is a call of its name.
+
+    Its operands and regions come first, in the order of its fields. The other fields, and optional operands, are
+    keywords, and are left out where they are None or False.
+    """
+    arguments, functions, keywords = list[object](), list[object](), dict[str, object]()
+    for field in fields(op):
+        match None if field.name in ("span", "results") else getattr(op, field.name):
+            case None | False:
+                pass
+            case Value() as value if field.default is None:
+                keywords[field.name] = scope.bare(value)
+            case Value() as value:
+                arguments.append(scope.typed(value))
+            case [Value(), *_] as values:
+                arguments.append(_several(scope, values))
+            case View() as view:
+                arguments.append(view_text(scope, view))
+            case Region() as region:
+                functions.append(scope.function("combine", region))
+            case other:
+                keywords[field.name] = other
+    return scope.call(op.name, *arguments, *functions, **keywords)
 
 
 def quoted(text: str | None) -> str | None:
@@ -124,28 +146,11 @@ def _one_formula(combiner: Region) -> Formula | None:
 
 
 @spelling.register
-def _reduce(op: ops.Reduce, scope: Scope) -> Text:
-    if (formula := _one_formula(op.combiner)) in _REDUCTIONS:
-        return scope.call(_REDUCTIONS[formula], scope.typed(op.inputs[0]), axis=op.axis)
-    return scope.call("reduce", _several(scope, op.inputs), scope.function("combine", op.combiner), axis=op.axis)
-
-
-@spelling.register
-def _scan(op: ops.Scan, scope: Scope) -> Text:
-    x, reverse = _several(scope, op.inputs), op.reverse or None
-    if _one_formula(op.combiner) is Formula.ADD:
-        return scope.call("cumsum", x, axis=op.axis, reverse=reverse)
-    return scope.call("scan", x, scope.function("combine", op.combiner), axis=op.axis, reverse=reverse)
-
-
-@spelling.register
-def _swap(op: ops.Swap, scope: Scope) -> Text:
-    return scope.call("swap", scope.typed(op.x), axis=op.axis, step=op.step)
-
-
-@spelling.register
-def _gather(op: ops.Gather, scope: Scope) -> Text:
-    return scope.call("gather", scope.typed(op.x), scope.typed(op.index), axis=op.axis)
+def _combines(op: traits.Combines, scope: Scope) -> Text:
+    if (formula := _one_formula(op.combiner)) and formula in op.shorthands:
+        reverse = getattr(op, "reverse", False) or None
+        return scope.call(op.shorthands[formula], scope.typed(op.inputs[0]), axis=op.axis, reverse=reverse)
+    return spelling.dispatch(Op)(op, scope)
 
 
 @spelling.register
@@ -229,12 +234,6 @@ def _wait(op: ops.Wait, scope: Scope) -> Text:
 
 
 @spelling.register
-def _tma_load(op: ops.TmaLoad, scope: Scope) -> Text:
-    views = (view_text(scope, view) for view in (op.buffer, op.view, op.barrier))
-    return scope.call("tma_load", *views, multicast=scope.optional(op.multicast))
-
-
-@spelling.register
 def _tma_store(op: ops.TmaStore, scope: Scope) -> Text:
     reduction = op.reduction and quoted(op.reduction.spelling)
     return scope.call("tma_store", view_text(scope, op.view), view_text(scope, op.buffer), reduce=reduction)
@@ -248,21 +247,6 @@ def _tma_store_wait(op: ops.TmaStoreWait, scope: Scope) -> Text:
 @spelling.register
 def _copy_async(op: ops.CopyAsync, scope: Scope) -> Text:
     return scope.call("copy_async", view_text(scope, op.buffer), view_text(scope, op.view), mask=scope.bare(op.mask))
-
-
-@spelling.register
-def _copy_arrive(op: ops.CopyArrive, scope: Scope) -> Text:
-    return scope.call("copy_arrive", view_text(scope, op.barrier))
-
-
-@spelling.register
-def _without_operands(op: ops.CopyCommit | ops.ClusterSync | ops.RoleBarrier, scope: Scope) -> Text:
-    return scope.call(op.name)
-
-
-@spelling.register
-def _proxy_fence(op: ops.ProxyFence, scope: Scope) -> Text:
-    return scope.call("fence_async", global_too=op.global_too or None)
 
 
 @spelling.register
@@ -295,27 +279,7 @@ def _tmem_alias(op: ops.TmemAlias, scope: Scope) -> Text:
 
 
 @spelling.register
-def _tmem_load(op: ops.TmemLoad, scope: Scope) -> Text:
-    return scope.call("load", view_text(scope, op.view))
-
-
-@spelling.register
-def _tmem_store(op: ops.TmemStore, scope: Scope) -> Text:
-    return scope.call("store", view_text(scope, op.view), scope.typed(op.value))
-
-
-@spelling.register
 def _tcgen05_mma(op: ops.Tcgen05Mma, scope: Scope) -> Text:
     views = (view_text(scope, view) for view in (op.a, op.b, op.acc))
     scales = {name: view_text(scope, view) for name, view in zip(("a_scale", "b_scale"), op.scales)}
     return scope.call(op.name, *views, use_acc=scope.bare(op.use_acc), **scales, pair=op.pair or None)
-
-
-@spelling.register
-def _tcgen05_copy(op: ops.Tcgen05Copy, scope: Scope) -> Text:
-    return scope.call(op.name, view_text(scope, op.target), view_text(scope, op.source))
-
-
-@spelling.register
-def _tcgen05_commit(op: ops.Tcgen05Commit, scope: Scope) -> Text:
-    return scope.call(op.name, view_text(scope, op.barrier), multicast=scope.optional(op.multicast))

@@ -1,0 +1,80 @@
+"""Traits: what a pass may ask of an op without knowing which op it is. An op has a trait by inheriting it.
+
+The traits for layouts are in `layout_rules`, and those for memory in `effects`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from tilewright.layouts.reduction import Gathering
+from tilewright.layouts.registers import RegisterLayout
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.layout_rules import Tied
+from tilewright.semantic.ir.views import View
+
+
+class ControlFlow(Tied):
+    """Its regions hold any ops, and see the values around it."""
+
+
+class Rearranges(Op):
+    """Each element of its result is an element of `x`, unchanged."""
+
+    x: Value
+
+
+class Combines(Op):
+    """Combines elements along an axis, by a region that takes one scalar of each input and then another of each."""
+
+    shorthands: ClassVar[Mapping[Formula, str]]
+    """The builtins that stand for this op where the combiner is a single formula."""
+    inputs: tuple[Value, ...]
+    axis: int
+    combiner: Region
+
+
+class CrossesThreads(Op):
+    """It may need values that other warps hold, and so scratch space in shared memory."""
+
+    def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
+        """The conversions that it makes for each result, where its first operand has this layout."""
+        raise NotImplementedError
+
+
+class MultipliesInRegisters(Op):
+    """A matrix multiply whose operands are tiles, and whose result is ready at once."""
+
+    a: Value
+    acc: Value
+
+
+class Allocates(Op):
+    """Its result is new memory: a buffer, or a row of barriers."""
+
+
+class AllocatesBuffer(Allocates):
+    reason: str | None
+    """Why the compiler made the buffer. The user's own have none."""
+
+
+class AliasesBuffer(Op):
+    """Its result is another name for part of a buffer."""
+
+    source: View
+
+
+class Arrives(Op):
+    """Makes one arrival on an mbarrier, at once or when some asynchronous work is done."""
+
+    barrier: View
+
+
+class IssuedByOneThread(Op):
+    """One thread of the role starts it, and only that thread can wait for it."""
+
+
+class TracksCopies(Op):
+    """Groups or awaits `copy_async`s. Each thread does so only for the copies that it started."""
