@@ -1,6 +1,6 @@
 """Compiles `matmul_hopper.tile` to a cubin, runs it, and checks the result against NumPy.
 
-It runs on the GPU if there is one (with the plain `matmul.tile`, if that is no Hopper), and else in the simulator.
+It runs on the GPU if there is one (with the plain `matmul.tile`, if it is not a Hopper), and else in the simulator.
 """
 
 import sys

@@ -75,7 +75,7 @@ HARMLESS = {
     ("attention_hopper_gradients", "move up: tma_store_wait(0)"): "it waits sooner",
     ("attention_hopper_gradients", "move down: tma_store_wait(0)"): "the store that it passes is not to the staging",
     ("blackwell-matmul", "move up: tma_store_wait(1)"): "it waits sooner",
-    ("blackwell-matmul", "move up: arrive(taken[turn % 2])"): "the `tma_store` that it passes reads no tensor memory",
+    ("blackwell-matmul", "move up: arrive(acc_empty[turn % 2])"): "the `tma_store` it passes reads no tensor memory",
     ("matmul_async", "move down: copy_wait(STAGES - 2)"): "the copy that it passes is in no group yet",
     ("matmul_async", "move down: copy_commit()"): "the load that it passes is of another stage",
 }

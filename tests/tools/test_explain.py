@@ -134,8 +134,8 @@ def test_the_text_has_the_schedule_the_roles_and_the_memory():
 
 def test_tensor_memory_is_mapped():
     found = explained(EXAMPLES / "matmul_blackwell.tile", "sm_100a")
-    assert [(x["name"], x["size"]) for x in found.json()["memory"]["tensor"]["regions"]] == [("sums", 512)]
-    assert notes(found, "tmem")[0]["shape"] == "32x32b" and "lane:column" in str(found.picture("sums"))
+    assert [(x["name"], x["size"]) for x in found.json()["memory"]["tensor"]["regions"]] == [("acc", 512)]
+    assert notes(found, "tmem")[0]["shape"] == "32x32b" and "lane:column" in str(found.picture("acc"))
 
 
 def test_an_imported_function_is_shown_with_its_own_ptx_and_unused_ones_are_not():
