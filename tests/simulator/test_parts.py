@@ -16,7 +16,7 @@ from tilewright.semantic.ir.formulas import COMPARISONS, Formula
 from tilewright.semantic.ir.types import Tile
 from tilewright.simulator import format_message
 from tilewright.simulator.checks.clocks import Timeline
-from tilewright.simulator.checks.shadow import Access, Mode, Shadow
+from tilewright.simulator.checks.shadow import AccessRecord, Mode, Shadow
 from tilewright.simulator.ops.scalars import scalar_step
 from tilewright.simulator.steps import prepare
 
@@ -81,7 +81,7 @@ def test_the_shadow_agrees_with_comparing_every_pair_of_accesses(script):
             clocks[who] = {timeline: max(clock[timeline] for clock in clocks) for timeline in timelines}
         clock, own = clocks[who], timelines[who]
         clock[own] += 1
-        access = Access(own, clock[own], mode, None, Elements(chosen, cached))
+        access = AccessRecord(own, clock[own], mode, None, Elements(chosen, cached))
         unordered = [x for x in history if clock[x.timeline] < x.tick and conflict(x.mode, mode)]
         rivals = [x for x in unordered if set(x.window.chosen) & set(chosen)]
         rival, was_written = shadow.record(access, clock)

@@ -211,7 +211,7 @@ kernel k(x: &f32[32, 32]) -> (y: f32[R, 32, 32]):
         store(part, load(x[:, :]))
         tma_store(y[r, :, :], part)  # <-
 """.replace("R", "2")
-    fault_of(source, "race", "`part` is made anew", "tma_store_wait", x=ones(32, 32))
+    fault_of(source, "race", "`part` is allocated again", "tma_store_wait", x=ones(32, 32))
     source = source.replace("  # <-", "") + "        tma_store_wait(0)\n"
     assert run(source, x=ones(32, 32)).all()
     only_first = edited(source, ("store(part, load(x[:, :]))", "store(part, load(x[:, :]), mask=r == 0)"))

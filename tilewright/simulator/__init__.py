@@ -1,4 +1,4 @@
-"""Runs the tile IR on NumPy. This defines the language, and finds races, deadlocks and barrier faults with no GPU."""
+"""Runs the tile IR on NumPy. This defines the language, and finds races, deadlocks and barrier errors with no GPU."""
 
 from typing import TYPE_CHECKING
 
@@ -10,11 +10,11 @@ if TYPE_CHECKING:
     from tilewright.simulator.ops.printing import format_message
 
 __all__ = ["NUM_SMS", "check_blocks", "format_message", "simulate"]
-_HOMES = {"NUM_SMS": "agents", "check_blocks": "launch", "format_message": "ops.printing", "simulate": "launch"}
+_MODULES = {"NUM_SMS": "agents", "check_blocks": "launch", "format_message": "ops.printing", "simulate": "launch"}
 
 
 def __getattr__(name: str) -> object:
     """Checking a kernel or running it on a GPU should not wait for the simulator to be imported."""
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_whole(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(import_whole(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,4 +1,4 @@
-"""Who is running: the launch, its blocks, and each block's role copies."""
+"""The state of a running launch: its clusters, their blocks, and each block's agents (one for each copy of a role)."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.ops import Alias, Loop, Role, TmemAlias
 from tilewright.semantic.ir.program import Program
 from tilewright.simulator.checks.clocks import Clock, Stamp, Timeline, joined
-from tilewright.simulator.checks.schedules import AgentId, AtomicLog, Schedule, Triple
+from tilewright.simulator.checks.schedules import AgentId, AgentSchedule, AtomicLog, Triple
 
 NUM_SMS = 4
-"""Small, so that persistent loops wrap, and a multiple of the usual cluster sizes."""
+"""The simulated SM count: small, so that persistent loops wrap, and a multiple of the usual cluster sizes."""
 
-Trips = tuple["Trips", Loop, int] | None
-"""The outer loops, the innermost one and its counter."""
+LoopNest = tuple["LoopNest", Loop, int] | None
+"""The current iteration of each enclosing loop: the outer loops, the innermost loop and its counter."""
 
 
 class Site(NamedTuple):
-    """One execution of an op."""
+    """One execution of an op: by which agent, and in which iteration."""
 
     op: Op
     agent: Agent
     role: Role | None
-    trips: Trips
+    loop_nest: LoopNest
 
     @property
     def span(self) -> Span:
@@ -53,12 +53,12 @@ class Waiting:
 
 @dataclass(frozen=True)
 class Spinning:
-    """A role copy whose last trip round a loop brought it no nearer to leaving. Each trip has its own."""
+    """A role copy whose last iteration brought it no nearer to leaving its loop. Each iteration makes a new one."""
 
     site: Site
     reason: str
     may_give_up: bool = False
-    """It counts towards a limit, and can be fast-forwarded to that."""
+    """Whether the loop counts towards a limit, and can be fast-forwarded to it."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Delayed:
 
 Pause = Waiting | Spinning | Delayed | None
 Running = Iterator[Pause]
-"""A role copy, or a part of one. Yielding None only gives the others a turn."""
+"""The coroutine that runs a role copy, or a part of it. Yielding None only lets the others run."""
 
 
 @dataclass(eq=False)
@@ -82,27 +82,27 @@ class LaunchState:
     out: Callable[[str], None]
     trace: list[dict] | None
     scopes: frozenset[str]
-    """Those that the program's atomics use."""
+    """The memory scopes that the program's atomics use."""
     aliases: dict[Value, list[Alias | TmemAlias]]
-    """Of each buffer that has any."""
-    schedule: Schedule
+    """The ops that alias each buffer, for the buffers that have any."""
+    schedule: AgentSchedule
     log: AtomicLog | None
-    """Kept in the first run, if other schedules may follow."""
+    """The log of atomics, kept in the first run if other schedules may follow."""
     delays_end: int = 0
-    """The work outside spins after which nobody is delayed, as those who wait for a delayed role need not spin."""
+    """The work outside spins after which all delays end, since an agent may wait for a delayed one without spinning."""
     work: int = 0
-    """The accesses so far, with more for large ones. Unlike time, it is the same on every machine."""
+    """Counts the accesses so far, with more for large ones. Unlike time, it is the same on every machine."""
     spin_work: int = 0
     timeouts: int = 0
     """How often the scheduler has told all polls to give up."""
     most_skipped: int = 0
     """The iterations of the longest fast-forward."""
     kept_polling: bool = False
-    """A delay ended while a poll could have given up instead."""
+    """Whether a delay ended while a polling loop could have given up instead."""
     slow_polls: dict[tuple[Agent, Loop], None] = field(default_factory=dict)
     """The running loops that seem to poll towards a limit, and that cannot be fast-forwarded."""
     outlasting: Loop | None = None
-    """One of those that was still running when the delays had to end."""
+    """A loop of `slow_polls` that was still running when the delays had to end."""
     started: list[Running] = field(default_factory=list)
     """Role copies that the scheduler has yet to take up."""
     deferred: SimulationError | None = None
@@ -119,9 +119,9 @@ class LaunchState:
     def used(self) -> set[Value]:
         return used_values(self.program.body)
 
-    def defer(self, fault: SimulationError) -> None:
-        """Runs on after a fault that may be one side of a race, since a race is reported with both of its lines."""
-        self.deferred = self.deferred or fault
+    def defer(self, error: SimulationError) -> None:
+        """Runs on after an error that may be one side of a race, since a race is reported with both of its lines."""
+        self.deferred = self.deferred or error
 
 
 @dataclass(eq=False)
@@ -138,7 +138,7 @@ class Block:
     position: Triple
     rank: int
     memory: dict[Hashable, Any] = field(default_factory=dict)
-    """Its buffers and barriers. A peer may be the first to touch one."""
+    """The block's buffers and barriers, made on first use, which may be by another block of the cluster."""
     agents: dict[tuple[Role | None, int], Agent] = field(default_factory=dict)
     syncs: int = 0
 
@@ -157,7 +157,7 @@ class Queue(Timeline):
         self.issued = 0
         self.last: Site | None = None
         self.times: list[float] = []
-        """When each one ends, if there is a trace."""
+        """The time at which each operation ends, if there is a trace."""
 
     def issue(self, site: Site) -> Stamp:
         self.issued += 1
@@ -166,23 +166,23 @@ class Queue(Timeline):
 
 
 class Agent(Timeline):
-    """A role copy, or the kernel's own warps. It is the timeline of its synchronous accesses."""
+    """A thread of control: a role copy, or the kernel's own warps. Its synchronous accesses are a timeline."""
 
     def __init__(self, block: Block, role: Role | None, copy: int) -> None:
         self.block, self.launch, self.role, self.copy = block, block.launch, role, copy
         self.id = AgentId(block.position, role, copy)
         self.values: dict[Value, Any] = {}
         """Integer and `bool` scalars are Python's, and float scalars and tiles are NumPy's."""
-        self.trips: Trips = None
+        self.loop_nest: LoopNest = None
         self.signals = Timeline()
-        """Its waits and arrivals, which even a signal that releases no memory comes after."""
+        """The timeline of its waits and arrivals. Even a signal that releases no memory is ordered after them."""
         self.clock: Clock = {self: 1, self.signals: 1}
-        self.products, self.copies, self.store_reads, self.store_writes = Queue(), Queue(), Queue(), Queue()
+        self.wgmmas, self.copies, self.store_reads, self.store_writes = Queue(), Queue(), Queue(), Queue()
         self.tcgen05: dict[Hashable, Queue] = {}
         self.copy_groups: list[int] = []
         """How many copies had been issued at each commit."""
         self.idle: Spinning | None = None
-        """Set during a trip that follows one which got nowhere."""
+        """Set during an iteration that follows one which made no progress."""
         self.polled: set[Op] = set()
         """The atomics that it has run in its present spin."""
         self.declared: set[Op] = set()
@@ -190,7 +190,7 @@ class Agent(Timeline):
         self.time = 0.0
 
     def site(self, op: Op) -> Site:
-        return Site(op, self, self.role, self.trips)
+        return Site(op, self, self.role, self.loop_nest)
 
     def stamp(self) -> Stamp:
         return self, self.clock[self]
@@ -200,13 +200,13 @@ class Agent(Timeline):
         return self.signals, self.clock[self.signals]
 
     def release(self) -> Clock:
-        """What one who sees this moment knows."""
+        """The clock that another agent acquires when it synchronizes with this point."""
         known = self.clock.copy()
         self.clock[self] += 1
         return known
 
-    def cause(self) -> Clock:
-        """What one who sees the end of a copy issued now knows: not the accesses since the last release."""
+    def copy_clock(self) -> Clock:
+        """The clock acquired by waiting for a copy issued now. It omits the accesses since the last release."""
         known = self.clock.copy()
         known[self] -= 1
         return known

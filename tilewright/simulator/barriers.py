@@ -17,7 +17,7 @@ from tilewright.lang.diagnostics import Label, plural
 from tilewright.lang.errors import SimulationError
 from tilewright.simulator.agents import Agent, Block, Site
 from tilewright.simulator.checks.clocks import Clock, Stamp, Timeline, covers, joined
-from tilewright.simulator.checks.reports import block_name, fault, label, op_name
+from tilewright.simulator.checks.reports import block_name, label, op_name, sim_error
 
 
 class Signal(NamedTuple):
@@ -25,7 +25,7 @@ class Signal(NamedTuple):
 
     site: Site
     stamps: tuple[Stamp, ...]
-    """Whoever knows all of these knows that the barrier has received it."""
+    """An agent whose clock covers all of these stamps knows that the barrier has received the signal."""
     clock: Clock
     time: float
     arrivals: int = 0
@@ -41,13 +41,13 @@ class Phase:
     landed: int = 0
     signals: list[Signal] = field(default_factory=list)
     waits: dict[Agent, tuple[Site, Stamp]] = field(default_factory=dict)
-    """The last of each role copy."""
+    """Each role copy's last wait for this phase."""
     clock: Clock = field(default_factory=dict)
     time: float = 0.0
 
 
 class Barrier(Timeline):
-    """As a timeline, it counts completed phases."""
+    """One mbarrier. As a timeline, it counts completed phases."""
 
     def __init__(self, name: str, count: int, block: Block) -> None:
         self.name, self.count, self.block = name, count, block
@@ -83,7 +83,7 @@ class Barrier(Timeline):
             raise self._surplus_bytes(phase, phase.signals)
 
     def begin_wait(self, site: Site, parity: int) -> Phase:
-        """The phase that the wait is for."""
+        """Checks a wait, and returns the phase that it waits for."""
         agent, launch = site.agent, self.block.launch
         if not launch.checks:
             return self.last if self.last.number % 2 == parity else self.current
@@ -125,20 +125,20 @@ class Barrier(Timeline):
             "if these belong to one phase, raise the barrier's `count`; if not, a wait that shows "
             f"phase {last.number} complete must come before line {site.line}"
         )
-        self.block.launch.defer(fault("barrier", message, labels, notes=[note], help=advice))
+        self.block.launch.defer(sim_error("barrier", message, labels, notes=[note], help=advice))
 
     def _surplus_arrival(self, signal: Signal) -> SimulationError:
         phase = self.current
         message = f"`{self}` gets {phase.arrivals} arrivals in phase {phase.number}, but its count is {self.count}"
         labels = [label(signal.site, "one too many"), *signal_labels(phase.signals[:-1])]
         note = f"the phase is still open, as it expects {phase.expected:,} bytes and {phase.landed:,} have been copied"
-        return fault("barrier", message, labels, notes=[note])
+        return sim_error("barrier", message, labels, notes=[note])
 
     def _surplus_bytes(self, phase: Phase, signals: list[Signal]) -> SimulationError:
         landed = sum(signal.landed for signal in signals)
         message = f"phase {phase.number} of `{self}` expects {phase.expected:,} bytes, but {landed:,} are copied"
         advice = "`expect` the bytes of every copy of the phase, and start the next phase's copies only after a wait"
-        return fault("barrier", message, signal_labels(signals[::-1]), help=advice)
+        return sim_error("barrier", message, signal_labels(signals[::-1]), help=advice)
 
     def _overrun(self, site: Site, number: int, following: Phase | None) -> SimulationError:
         parity = number % 2
@@ -150,7 +150,7 @@ class Barrier(Timeline):
             f"to wait for phase {number + 1}, use parity {1 - parity}: each barrier counts its own phases, from 0. "
             f"Otherwise make a signal of phase {number + 1} wait until this role is past line {site.line}"
         )
-        return fault("barrier", message, labels, notes=[note], help=advice)
+        return sim_error("barrier", message, labels, notes=[note], help=advice)
 
 
 def signal_labels(signals: list[Signal], phase: int | None = None) -> list[Label]:

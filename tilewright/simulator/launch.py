@@ -22,8 +22,8 @@ from tilewright.semantic.ir.types import Tensor
 from tilewright.simulator import tracing
 from tilewright.simulator.agents import Block, Cluster, LaunchState, Running
 from tilewright.simulator.checks.clocks import covers
-from tilewright.simulator.checks.reports import block_name, fault, label, untried_order, with_schedule
-from tilewright.simulator.checks.schedules import AtomicLog, Schedule, Triple
+from tilewright.simulator.checks.reports import block_name, label, sim_error, untried_order, with_schedule
+from tilewright.simulator.checks.schedules import AgentSchedule, AtomicLog, Triple
 from tilewright.simulator.checks.shadow import Shadow
 from tilewright.simulator.checks.slicing import slice_accesses
 from tilewright.simulator.memory import Memory, Storage
@@ -31,7 +31,7 @@ from tilewright.simulator.ops import mma, printing, reductions, tcgen05, transfe
 from tilewright.simulator.ops.asynchronous import barriers_of
 from tilewright.simulator.ops.control import check_awaited
 from tilewright.simulator.scheduler import run_clusters
-from tilewright.simulator.steps import Step, held, prepare_region, run
+from tilewright.simulator.steps import Step, prepare_region, run, to_stored
 
 _HANDLERS = printing, mma, reductions, tcgen05, transfers
 """Importing these registers their ops."""
@@ -39,7 +39,7 @@ Arguments = Mapping[str, np.ndarray | Number]
 _DELAY_WORK = 2000
 """Delays end after this much work, on top of a few times that of the first run."""
 _WATCHDOG_ITERATIONS = 1000
-"""An assertion that fails only after a poll has given up on so many is a watchdog, and no error."""
+"""An assertion that fails only after a poll has given up after this many iterations is a watchdog, not an error."""
 
 
 def simulate(
@@ -61,21 +61,21 @@ def simulate(
     """
     runs = _Runs(program, dimensions, grid, unwritten, checks, prepare_region(program.body))
     if not (checks and AtomicLog(program).observers):
-        runs.run(runs.launch(Schedule(), out, trace), arguments)
+        runs.run(runs.launch(AgentSchedule(), out, trace), arguments)
         return
     initial = _copy_written(program, arguments)
-    runs.run(runs.launch(Schedule(), out, trace), arguments)
+    runs.run(runs.launch(AgentSchedule(), out, trace), arguments)
     sliced = _sliced(program, arguments)
     _try_other_orders(replace(runs, program=sliced, steps=prepare_region(sliced.body)), initial)
 
 
 def _try_other_orders(runs: _Runs, initial: Arguments) -> None:
     log = AtomicLog(runs.program)
-    first = runs.launch(Schedule(), log=log)
+    first = runs.launch(AgentSchedule(), log=log)
     runs.run(first, _copy_written(runs.program, initial))
     outlasting: dict[ops.Loop, None] = {}
 
-    def rerun(schedule: Schedule) -> None:
+    def rerun(schedule: AgentSchedule) -> None:
         launch = runs.launch(schedule, delays_end=4 * first.work + _DELAY_WORK)
         try:
             runs.run(launch, _copy_written(runs.program, initial))
@@ -101,7 +101,7 @@ def check_blocks(
     unwritten: Collection[str],
     trace: list[dict] | None,
 ) -> None:
-    """Raises the faults between blocks that `simulate` would. It writes no array, and prints and traces only then."""
+    """Raises the inter-block errors that `simulate` would. It writes no array, and prints and traces only on errors."""
     sliced, copies = _sliced(program, arguments), _copy_written(program, arguments)
     lines, events = list[str](), None if trace is None else list[dict]()
     try:
@@ -134,7 +134,7 @@ def _copy_written(program: Program, arguments: Arguments) -> Arguments:
 
 
 def _identity(array: np.ndarray) -> Hashable:
-    """Equal for two arguments that are the same view."""
+    """A key that is equal for two arguments that are the same view."""
     strides = tuple(stride for stride, extent in zip(array.strides, array.shape) if extent > 1)
     return array.__array_interface__["data"][0], array.shape, strides, array.itemsize
 
@@ -152,7 +152,7 @@ class _Runs:
 
     def launch(
         self,
-        schedule: Schedule,
+        schedule: AgentSchedule,
         out: Callable[[str], None] = lambda _: None,
         trace: list[dict] | None = None,
         log: AtomicLog | None = None,
@@ -227,7 +227,7 @@ def _bind(launch: LaunchState, arguments: Arguments, unwritten: Collection[str])
             views.setdefault(_identity(given), []).append((parameter.name, value, given))
         else:
             number = numerics.to_number(np.asarray(given)) if isinstance(given, (np.ndarray, np.generic)) else given
-            values[value] = held(numerics.from_number(number, value.dtype))
+            values[value] = to_stored(numerics.from_number(number, value.dtype))
     for names in views.values():
         array, blank = names[0][2], all(name in unwritten for name, _, _ in names)
         watched = launch.checks and any(isinstance(x.type, Tensor) and x.type.mutable for _, x, _ in names)
@@ -260,7 +260,7 @@ def _clusters(launch: LaunchState) -> Iterator[Cluster]:
 def _retire(block: Block) -> None:
     """Checks that nothing is in flight, and frees what the shadow state of tensors would otherwise keep alive."""
     own, name = block.agent(None, 0), block_name(block)
-    check_awaited(own, own.products, name, "end with `wgmma_wait(0)`")
+    check_awaited(own, own.wgmmas, name, "end with `wgmma_wait(0)`")
     for agent in block.agents.values():
         check_awaited(own, agent.copies, name, "end with `copy_commit()` and `copy_wait(0)`")
         for queue in agent.tcgen05.values():
@@ -271,7 +271,7 @@ def _retire(block: Block) -> None:
             message = f"{name} ends while a `tma_load` into its shared memory may still be in flight"
             advice = f"wait for phase {tick - 1} first, with `wait({barrier}, {(tick - 1) % 2})`"
             labels = [label(site, "nothing waits for this")]
-            raise fault("barrier", message, labels, notes=[barrier.state()], help=advice)
+            raise sim_error("barrier", message, labels, notes=[barrier.state()], help=advice)
     block.memory.clear()
     for agent in block.agents.values():
         agent.values, agent.clock = {}, {}
@@ -286,4 +286,4 @@ def _check_results(program: Program, values: dict[Value, Any]) -> None:
             message = f"{missed.sum():,} of the {missed.size:,} elements of `{parameter.name}` are never written"
             advice = "cover it with the grid and the stores, or give it a first value, as in `= 0`"
             labels = [Label(parameter.span, f"the first is `{parameter.name}{first}`")]
-            raise fault("uninitialized", message, labels, help=advice)
+            raise sim_error("uninitialized", message, labels, help=advice)

@@ -25,9 +25,9 @@ class Storage:
     """What all the names for one tensor or buffer share."""
 
     shadow: Shadow | None
-    """None where no check is needed."""
+    """The record of accesses, or None where no check is needed."""
     unit_bytes: int
-    """Of one element of the shadow."""
+    """The bytes that one element of the shadow covers."""
     changes: int = 0
     released: dict[int, dict[Hashable, Clock]] = field(default_factory=dict)
     """What an acquiring atomic learns, by byte offset and then by the block, cluster or launch that it is in."""
@@ -43,7 +43,7 @@ class Memory:
         self.key: Hashable | None = start_bytes, self.shape, array.itemsize
 
     def get(self, index: Any) -> np.ndarray:
-        """Possibly a view."""
+        """The elements at the index, possibly as a view."""
         return self.array[index]
 
     def set(self, index: Any, values: np.ndarray) -> None:
@@ -55,7 +55,7 @@ class Memory:
         return everything[start : start + prod(self.shape) * each].reshape(*self.shape, each), index
 
     def offsets_bytes(self, flat: np.ndarray) -> np.ndarray:
-        """Numbers that tell elements apart, whichever name they are reached by."""
+        """The elements' offsets in the storage, which are the same through every alias."""
         return self.start_bytes + flat * self.dtype.itemsize
 
 
@@ -70,8 +70,8 @@ class ScatteredMemory(Memory):
         return np.ascontiguousarray(self.array[self.table[self._elements(index)]]).view(self.dtype)[..., 0]
 
     def set(self, index: Any, values: np.ndarray) -> None:
-        places = self.table[self._elements(index)]
-        self.array[places] = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(places.shape)
+        offsets = self.table[self._elements(index)]
+        self.array[offsets] = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(offsets.shape)
 
     def labels(self, everything: np.ndarray, index: Any) -> tuple[np.ndarray, Any]:
         return everything, self.table[self._elements(index)]
@@ -85,13 +85,13 @@ class ScatteredMemory(Memory):
 
 
 @dataclass(frozen=True, eq=False)
-class Buffer:
+class BufferRef:
     """The value of a `Shared` or an `Alias`: a way to find the memory in any block of the cluster."""
 
     value: Value
     owner: Hashable
     """Tells apart the copies of a role, each of which has its own."""
-    parent: Buffer | None = None
+    parent: BufferRef | None = None
     slab: tuple[int, ...] = ()
     found: dict[Block, Memory] = field(default_factory=dict)
 
@@ -143,8 +143,8 @@ def _alias(value: Value, source: Memory, slab: tuple[int, ...]) -> Memory:
     assert isinstance(value.producer, ops.Alias)
     name, dtype, layout = name_of(value), value.dtype.numpy, value.producer.layout
     if isinstance(source, ScatteredMemory):
-        places = source.table[slab].reshape(-1)
-        table = places.min() + _table(layout, value.type) if layout else places[: value.type.bytes]
+        offsets = source.table[slab].reshape(-1)
+        table = offsets.min() + _table(layout, value.type) if layout else offsets[: value.type.bytes]
         return ScatteredMemory(name, source.storage, source.array, table.reshape(*value.shape, -1), dtype)
     raw = source.get((*slab, ...)).reshape(-1).view(np.uint8)
     before = int(np.ravel_multi_index(slab, source.shape[: len(slab)])) if slab else 0
@@ -158,5 +158,5 @@ def _table(layout: SharedLayout, kind: Type) -> np.ndarray:
 
 def _tmem_table(layout: TmemLayout) -> np.ndarray:
     """The bytes are numbered across the lanes first, so that a slab is one run of them."""
-    places = layout.addresses()[..., None] + np.arange(layout.element_bytes)
-    return places % LANE * FULL_ROWS + places // LANE
+    offsets = layout.addresses()[..., None] + np.arange(layout.element_bytes)
+    return offsets % LANE * FULL_ROWS + offsets // LANE

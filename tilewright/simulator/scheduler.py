@@ -1,4 +1,4 @@
-"""Gives each role copy a turn until all have ended, or none can."""
+"""Runs the role copies round-robin until all have ended, or none can go on."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from itertools import chain, islice
 from tilewright.lang.errors import SimulationError
 from tilewright.simulator.agents import Delayed, LaunchState, Pause, Running, Spinning, Waiting
 from tilewright.simulator.barriers import Barrier, signal_labels
-from tilewright.simulator.checks.reports import fault, label
+from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.ops.asynchronous import barriers_of
 
-_PATIENCE = 1000
-"""Trips of each spin while nobody does anything else. More than one, as its side effects may wake another role."""
-_MOST_TASKS = 256
-"""Past so many, a delay ends and no more clusters start, since each keeps its tiles in memory."""
-_MOST_SHOWN = 12
-_MOST_BARRIERS = 32
+_MAX_IDLE_ITERATIONS = 1000
+"""The iterations that each spin may run while nothing else does. Its side effects may wake another role."""
+_MAX_TASKS = 256
+"""Past this many running agents, a delay ends and no more clusters start, since each keeps its tiles in memory."""
+_MAX_SHOWN_ROLES = 12
+_MAX_SHOWN_BARRIERS = 32
 
 
 def run_clusters(launch: LaunchState, clusters: Iterator[list[Running]]) -> None:
-    """Unless all are resident, a cluster starts when those before it have ended, or wait for one that is delayed."""
+    """Unless the launch is resident, a cluster starts when those before it have ended or wait for a delayed agent."""
     for cluster in clusters:
         tasks = [*cluster, *chain.from_iterable(clusters)] if launch.program.resident else cluster
         _run_together(launch, tasks, clusters)
@@ -29,7 +29,7 @@ def run_clusters(launch: LaunchState, clusters: Iterator[list[Running]]) -> None
 
 def _run_together(launch: LaunchState, tasks: list[Running], unstarted: Iterator[list[Running]]) -> None:
     pauses: dict[Running, Pause] = dict.fromkeys(tasks)
-    idle_trips: Counter[Running] = Counter()
+    idle_iterations: Counter[Running] = Counter()
     while pauses:
         moved, spinners = False, []
         for task, last in list(pauses.items()):
@@ -44,29 +44,29 @@ def _run_together(launch: LaunchState, tasks: list[Running], unstarted: Iterator
                 pause = None
             if isinstance(pause, Spinning):
                 spinners.append(task)
-                idle_trips[task] += pause is not last
+                idle_iterations[task] += pause is not last
             else:
                 moved = True
-        if not moved and all(idle_trips[task] > 1 for task in spinners):
+        if not moved and all(idle_iterations[task] > 1 for task in spinners):
             moved = _unblock(launch, pauses, unstarted)
         moved = moved or bool(launch.started)
         pauses.update(dict.fromkeys(launch.started))
         launch.started.clear()
         if moved:
-            idle_trips.clear()
-        elif all(idle_trips[task] > _PATIENCE for task in spinners):
+            idle_iterations.clear()
+        elif all(idle_iterations[task] > _MAX_IDLE_ITERATIONS for task in spinners):
             stuck = [pause for pause in pauses.values() if isinstance(pause, (Waiting, Spinning)) and pause.reason]
             raise _deadlock(launch, stuck)
 
 
 def _unblock(launch: LaunchState, pauses: dict[Running, Pause], unstarted: Iterator[list[Running]]) -> bool:
-    """Starts new clusters if anybody is delayed, or lets polls give up, or ends half of the delays that are due first.
+    """Starts new clusters if an agent is delayed, or lets polls give up, or ends half of the delays that are due first.
 
-    Everybody who spins takes turns between two calls, so doubling and halving keep the cost from being quadratic.
+    Every spinning agent runs between two calls, so doubling and halving keep the cost from being quadratic.
     """
     delays = {task: pause.rank for task, pause in pauses.items() if isinstance(pause, Delayed)}
     polling = any(isinstance(pause, Spinning) and pause.may_give_up for pause in pauses.values())
-    if delays and len(pauses) < _MOST_TASKS and (new := list(chain.from_iterable(islice(unstarted, len(pauses))))):
+    if delays and len(pauses) < _MAX_TASKS and (new := list(chain.from_iterable(islice(unstarted, len(pauses))))):
         launch.started += new
     elif polling and (launch.schedule.impatient or not delays):
         launch.timeouts += 1
@@ -82,9 +82,9 @@ def _deadlock(launch: LaunchState, pauses: Sequence[Waiting | Spinning]) -> Simu
     awaited = [pause.subject for pause in pauses if isinstance(pause, Waiting) and isinstance(pause.subject, Barrier)]
     blocks = dict.fromkeys(pause.site.agent.block for pause in pauses)
     barriers = list(dict.fromkeys([*awaited, *(barrier for block in blocks for barrier in barriers_of(block))]))
-    labels = [label(pause.site, pause.reason or "") for pause in pauses[:_MOST_SHOWN]]
-    notes = [f"{len(pauses) - _MOST_SHOWN} more roles are stuck too"] if len(pauses) > _MOST_SHOWN else []
-    notes += [barrier.state() for barrier in barriers[:_MOST_BARRIERS]]
+    labels = [label(pause.site, pause.reason or "") for pause in pauses[:_MAX_SHOWN_ROLES]]
+    notes = [f"{len(pauses) - _MAX_SHOWN_ROLES} more roles are stuck too"] if len(pauses) > _MAX_SHOWN_ROLES else []
+    notes += [barrier.state() for barrier in barriers[:_MAX_SHOWN_BARRIERS]]
     message, advice = "no role can go on", None
     if short := next((barrier for barrier in awaited if barrier.current.arrivals == barrier.count), None):
         phase = short.current
@@ -96,4 +96,4 @@ def _deadlock(launch: LaunchState, pauses: Sequence[Waiting | Spinning]) -> Simu
         grid, program = launch.grid, launch.program
         if not program.resident and grid[0] * grid[1] * grid[2] > program.cluster_size:
             advice = "a block may wait for another only in a cluster, or with `launch resident=True`"
-    return fault("deadlock", message, labels, notes=notes, help=advice)
+    return sim_error("deadlock", message, labels, notes=notes, help=advice)

@@ -12,7 +12,7 @@ from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.simulator.agents import Agent, Running
 
 Step = Callable[[Agent], Running | None]
-"""One that may have to wait returns the rest of its work."""
+"""Runs one op. A step that may have to wait returns a coroutine for the rest of its work."""
 
 
 @singledispatch
@@ -34,8 +34,8 @@ def array_of(agent: Agent, value: Value) -> np.ndarray:
     return np.asarray(agent.values[value], value.type.dtype.numpy)
 
 
-def held(array: np.ndarray) -> Any:
-    """The form in which an agent keeps a value."""
+def to_stored(array: np.ndarray) -> Any:
+    """An array as `Agent.values` stores it: integer and `bool` scalars become Python's."""
     return array.item() if array.ndim == 0 and array.dtype.kind in "biu" else array
 
 
@@ -45,6 +45,6 @@ def computing(op: Op, function: Callable[..., np.ndarray], *operands: Value) -> 
 
     def step(agent: Agent) -> None:
         values = agent.values
-        values[result] = held(function(*[np.asarray(values[value], dtype) for value, dtype in typed]))
+        values[result] = to_stored(function(*[np.asarray(values[value], dtype) for value, dtype in typed]))
 
     return step

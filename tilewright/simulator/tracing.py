@@ -14,7 +14,7 @@ _LATENCY = 8.0
 
 
 def executed(site: Site, detail: object = "", until: float = 0.0) -> None:
-    """An op on the role copy's own track, which lasts at least until that time."""
+    """Records an op on the role copy's own track. It lasts at least until the time `until`."""
     agent = site.agent
     if agent.launch.trace is not None:
         start, agent.time = agent.time, max(agent.time + 1, until)
@@ -23,7 +23,7 @@ def executed(site: Site, detail: object = "", until: float = 0.0) -> None:
 
 
 def issued(site: Site, queue: Queue | None, detail: object = "") -> float:
-    """Asynchronous work, which gets a bar of its own until it ends. Returns that time."""
+    """Records asynchronous work, which gets a bar of its own until it ends. Returns the time of its end."""
     trace = site.agent.launch.trace
     if trace is None:
         return 0.0

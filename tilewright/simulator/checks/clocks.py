@@ -3,7 +3,7 @@
 A timeline is anything whose events end in order: a role copy's own accesses, its `wgmma` groups, a barrier's phases. A
 clock says how many events of each timeline are known to be over. A role's third `wgmma` has the stamp (its `wgmma`
 timeline, 3), and `wgmma_wait(1)` then sets the role's clock to 2 there. An arrival copies that clock into a phase and a
-wait copies it out, so the producer learns that two products are over, and may not yet refill what the third one reads.
+wait copies it out, so the producer learns that two MMAs are over, and may not yet refill what the third one reads.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ def covers(clock: Clock, stamp: Stamp) -> bool:
 
 
 def joined(first: Clock, second: Clock) -> Clock:
-    """A new clock that knows what either does."""
+    """The elementwise maximum of two clocks."""
     if len(first) < len(second):
         first, second = second, first
     result = first.copy()

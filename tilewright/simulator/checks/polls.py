@@ -24,15 +24,15 @@ _REPEATABLE = (ops.Load, ops.Atomic, ops.Assert, ops.Assume, ops.If, ops.Loop, o
 
 @dataclass(frozen=True)
 class Repeats:
-    """So many iterations would do just what the last one did, if memory stayed as it is."""
+    """The next `count` iterations would do just what the last one did, if memory stayed as it is."""
 
     count: int
     strides: list[int]
-    """Of the carried values."""
+    """How much each loop-carried value grows in one iteration."""
 
 
 def repeats_of(loop: ops.Loop, values: dict[Value, Any]) -> Repeats | None:
-    """Takes the values at the end of an iteration that changed no memory and did not leave the loop."""
+    """`values` are those at the end of an iteration that changed no memory and did not leave the loop."""
     step, carried = values[loop.step], list(zip(loop.body.arguments[1:], loop.body.results[1:]))
     iteration = _Iteration(values)
     iteration.advance(loop.counter, step)
@@ -46,7 +46,7 @@ def repeats_of(loop: ops.Loop, values: dict[Value, Any]) -> Repeats | None:
     strides = [iteration.stride(argument) for argument, _ in carried]
     if not iteration.follow(loop.body) or strides != [iteration.stride(following) for _, following in carried]:
         return None
-    return Repeats(iteration.room, strides) if iteration.room > 0 else None
+    return Repeats(iteration.iterations_left, strides) if iteration.iterations_left > 0 else None
 
 
 def _is_integer(value: Value) -> bool:
@@ -58,20 +58,22 @@ class _Iteration:
 
     def __init__(self, values: dict[Value, Any]) -> None:
         self._values, self._strides = values, dict[Value, int]()
-        self.room = 1 << 64
+        self.iterations_left = 1 << 64
 
     def stride(self, value: Value) -> int:
         return self._strides.get(value, 0)
 
     def advance(self, value: Value, stride: int) -> None:
-        """The stride holds until the value would wrap."""
+        """Records a value's stride, which holds until the value would wrap."""
         if stride:
             self._strides[value], (low, high) = stride, value.dtype.limits
-            self.room = min(self.room, ((high if stride > 0 else low) - self._values[value]) // stride)
+            self.iterations_left = min(
+                self.iterations_left, ((high if stride > 0 else low) - self._values[value]) // stride
+            )
 
     def keep_sign(self, difference: int, stride: int) -> None:
         if stride and difference * stride <= 0:
-            self.room = min(self.room, max(abs(difference) - 1, 0) // abs(stride))
+            self.iterations_left = min(self.iterations_left, max(abs(difference) - 1, 0) // abs(stride))
 
     def follow(self, region: Region) -> bool:
         """Goes along the branches that were taken. False if an op could do something new in the next iteration."""

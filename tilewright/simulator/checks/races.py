@@ -8,24 +8,24 @@ from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
 from tilewright.simulator.agents import Site
 from tilewright.simulator.barriers import Barrier
 from tilewright.simulator.checks.clocks import covers
-from tilewright.simulator.checks.reports import fault, label, op_name, who
-from tilewright.simulator.checks.shadow import Access
+from tilewright.simulator.checks.reports import label, op_name, sim_error, who
+from tilewright.simulator.checks.shadow import AccessRecord
 
 
-def race(earlier: Access, later: Access) -> SimulationError:
+def race(earlier: AccessRecord, later: AccessRecord) -> SimulationError:
     labels = [label(x.site, f"`{op_name(x.site.op)}` {x.mode.value} `{x.window}`") for x in (later, earlier)]
-    message = f"`{op_name(later.site.op)}` on `{later.window}` races with {_rival(earlier, later.site)}"
-    return fault("race", message, labels, help=missing_wait(earlier, later.site))
+    message = f"`{op_name(later.site.op)}` on `{later.window}` races with {_describe_conflict(earlier, later.site)}"
+    return sim_error("race", message, labels, help=missing_wait(earlier, later.site))
 
 
-def _rival(earlier: Access, site: Site) -> str:
+def _describe_conflict(earlier: AccessRecord, site: Site) -> str:
     what = f"the `{op_name(earlier.site.op)}` on line {earlier.site.line}"
     if earlier.site.agent is site.agent:
         return f"{what}, which may still be in flight"
     return f"{what} by {who(earlier.site)}"
 
 
-def missing_wait(earlier: Access, site: Site) -> str:
+def missing_wait(earlier: AccessRecord, site: Site) -> str:
     first, timeline = earlier.site.agent, earlier.timeline
     if first.block.cluster is not site.agent.block.cluster:
         wait = "" if timeline is first else f", after {_wait_for(earlier)},"
@@ -34,8 +34,8 @@ def missing_wait(earlier: Access, site: Site) -> str:
             f'`order="release"` atomic{wait} that the other block reads with `order="acquire"`'
         )
     if isinstance(timeline, Barrier):
-        place = "" if timeline.block is site.agent.block else ", by the block that owns the barrier,"
-        return f"the copy lasts until {_wait_for(earlier)}; no such wait{place} comes before line {site.line}"
+        owner = "" if timeline.block is site.agent.block else ", by the block that owns the barrier,"
+        return f"the copy lasts until {_wait_for(earlier)}; no such wait{owner} comes before line {site.line}"
     if first is site.agent:
         return f"it lasts until {_wait_for(earlier)}; no such wait comes before line {site.line}"
     if isinstance(earlier.site.op, Tcgen05):
@@ -49,7 +49,7 @@ def missing_wait(earlier: Access, site: Site) -> str:
     return advice
 
 
-def _wait_for(access: Access) -> str:
+def _wait_for(access: AccessRecord) -> str:
     """The wait that ends an asynchronous access."""
     agent, timeline = access.site.agent, access.timeline
     if isinstance(timeline, Barrier):

@@ -8,11 +8,11 @@ from tilewright.lang.diagnostics import Label, excerpt
 from tilewright.lang.errors import SimulationError
 from tilewright.semantic.ir.core import Op
 from tilewright.semantic.ir.ops import Arrive, Atomic
-from tilewright.simulator.agents import Agent, Block, Site, Trips
-from tilewright.simulator.checks.schedules import AgentId, Delay, Schedule, Triple
+from tilewright.simulator.agents import Agent, Block, LoopNest, Site
+from tilewright.simulator.checks.schedules import AgentId, AgentSchedule, Delay, Triple
 
 
-def fault(
+def sim_error(
     kind: str, message: str, labels: Sequence[Label], *, notes: Iterable[str] = (), help: str | None = None
 ) -> SimulationError:
     footer = [f"note: {note}" for note in notes] + ([f"help: {help}"] if help else [])
@@ -22,12 +22,12 @@ def fault(
 
 def label(site: Site, text: str) -> Label:
     """Says what happened at a site, who did it and in which iteration."""
-    trips = _iteration(site.trips)
-    return Label(site.span, f"{text}: {who(site)}" + (f", at {', '.join(trips)}" if trips else ""))
+    counters = _describe_iteration(site.loop_nest)
+    return Label(site.span, f"{text}: {who(site)}" + (f", at {', '.join(counters)}" if counters else ""))
 
 
-def with_schedule(error: SimulationError, schedule: Schedule, grid: Triple, has_orders: bool) -> SimulationError:
-    """Adds what it takes for the fault to happen."""
+def with_schedule(error: SimulationError, schedule: AgentSchedule, grid: Triple, has_orders: bool) -> SimulationError:
+    """Adds to an error the schedule under which it happens."""
     if schedule.delays:
         late, *later = (_delay_text(delay, grid) for delay in {x.op: x for x in schedule.delays}.values())
         when = ", and ".join([f"{late} runs late", *(f"{text} later still" for text in later)])
@@ -77,16 +77,16 @@ def role_name(agent: Agent) -> str | None:
 
 
 def op_name(op: Op) -> str:
-    """As the user spells it."""
+    """The op's name as the user spells it."""
     if isinstance(op, Atomic):
         return f"atomic_{op.kind.spelling}"
     return "expect" if isinstance(op, Arrive) and op.expected else op.name
 
 
-def _iteration(trips: Trips) -> list[str]:
-    if trips is None:
+def _describe_iteration(loop_nest: LoopNest) -> list[str]:
+    if loop_nest is None:
         return []
-    outer, loop, counter = trips
+    outer, loop, counter = loop_nest
     name = loop.counter.name
     unnamed = f"iteration {counter} of the loop on line {loop.span.in_user_code().line}"
-    return [*_iteration(outer), f"{name} = {counter}" if name and loop.stop else unnamed]
+    return [*_describe_iteration(outer), f"{name} = {counter}" if name and loop.stop else unnamed]

@@ -1,4 +1,4 @@
-"""Remembers who last touched each part of a tensor or a buffer, and finds the accesses that nothing orders.
+"""Shadow memory: records the last accesses to each part of a tensor or a buffer, and finds those that nothing orders.
 
 Elements with one history form a cell, and each element's label names its cell. A ring of four stages that is filled by
 stage and read by half-stage settles into eight cells, and the cells of each window are cached, so an access costs a few
@@ -18,7 +18,7 @@ import numpy as np
 from tilewright.simulator.agents import Site
 from tilewright.simulator.checks.clocks import Clock, Timeline
 
-_MOST_CACHED_CELLS = 16
+_MAX_CACHED_CELLS = 16
 
 
 class Mode(Enum):
@@ -34,16 +34,16 @@ class Footprint(Protocol):
 
     @property
     def key(self) -> Hashable | None:
-        """Equal only for the same elements, and None if they are not worth remembering."""
+        """A cache key that is equal only for the same elements. None if they are not worth caching."""
 
     def labels(self, everything: np.ndarray) -> tuple[np.ndarray, Any]:
-        """A view of the labels, and an index that picks each element's once."""
+        """A view of the shadow's labels, and an index that picks each element's label once."""
 
 
-class Access(NamedTuple):
+class AccessRecord(NamedTuple):
     timeline: Timeline
     tick: int
-    """The access is over for whoever has a clock that has reached this tick of the timeline."""
+    """The access is complete for any agent whose clock has reached this tick of the timeline."""
     mode: Mode
     site: Site
     window: Footprint
@@ -54,13 +54,13 @@ class Cell:
     label: int
     size: int
     written: bool
-    write: Access | None = None
-    """The last plain write. The others are the latest of each timeline since then."""
-    reads: dict[Timeline, Access] = field(default_factory=dict)
-    atomic_reads: dict[Timeline, Access] = field(default_factory=dict)
-    atomic_writes: dict[Timeline, Access] = field(default_factory=dict)
+    write: AccessRecord | None = None
+    """The last non-atomic write. The fields below hold each timeline's latest access since then."""
+    reads: dict[Timeline, AccessRecord] = field(default_factory=dict)
+    atomic_reads: dict[Timeline, AccessRecord] = field(default_factory=dict)
+    atomic_writes: dict[Timeline, AccessRecord] = field(default_factory=dict)
 
-    def rivals(self, mode: Mode) -> Iterator[Access]:
+    def conflicts(self, mode: Mode) -> Iterator[AccessRecord]:
         """The accesses that must be over before one of this mode starts."""
         if self.write:
             yield self.write
@@ -71,7 +71,7 @@ class Cell:
         if mode is Mode.WRITE:
             yield from self.atomic_reads.values()
 
-    def add(self, access: Access) -> None:
+    def add(self, access: AccessRecord) -> None:
         if access.mode is Mode.READ:
             self.reads[access.timeline] = access
         elif access.mode is Mode.ATOMIC_READ:
@@ -92,37 +92,37 @@ class Shadow:
     def blank(self) -> Shadow:
         return Shadow(self._labels.size, written=False)
 
-    def record(self, access: Access, clock: Clock) -> tuple[Access | None, bool]:
+    def record(self, access: AccessRecord, clock: Clock) -> tuple[AccessRecord | None, bool]:
         """Returns an earlier access that races with this one, if any, and whether all its elements had been written."""
         key, mode, written = access.window.key, access.mode, True
-        cells = self._windows.get(key) or self._carve(access.window)
+        cells = self._windows.get(key) or self._split_cells(access.window)
         for cell in cells:
-            for rival in cell.rivals(mode):
-                if clock.get(rival.timeline, 0) < rival.tick:
-                    return rival, True
+            for conflict in cell.conflicts(mode):
+                if clock.get(conflict.timeline, 0) < conflict.tick:
+                    return conflict, True
             written = written and cell.written
             cell.add(access)
-        if mode is Mode.WRITE and len(cells) > _MOST_CACHED_CELLS:
+        if mode is Mode.WRITE and len(cells) > _MAX_CACHED_CELLS:
             self._merge(access.window, cells)
         return None, written
 
-    def rivals(self, window: Footprint, mode: Mode) -> Iterator[Access]:
+    def conflicts(self, window: Footprint, mode: Mode) -> Iterator[AccessRecord]:
         """The accesses that must be over before this one starts."""
-        for cell in self._windows.get(window.key) or self._carve(window):
-            yield from cell.rivals(mode)
+        for cell in self._windows.get(window.key) or self._split_cells(window):
+            yield from cell.conflicts(mode)
 
-    def unfinished(self, clock: Clock) -> Access | None:
-        """Any access that is not over."""
-        rivals = (rival for cell in self._cells.values() for rival in cell.rivals(Mode.WRITE))
-        return next((rival for rival in rivals if clock.get(rival.timeline, 0) < rival.tick), None)
+    def unfinished(self, clock: Clock) -> AccessRecord | None:
+        """An access that the clock does not show to be complete, if there is one."""
+        conflicts = (conflict for cell in self._cells.values() for conflict in cell.conflicts(Mode.WRITE))
+        return next((conflict for conflict in conflicts if clock.get(conflict.timeline, 0) < conflict.tick), None)
 
     def unwritten(self) -> np.ndarray | None:
         """Whether each element has never been written, or None if all have."""
         labels = [cell.label for cell in self._cells.values() if cell.size and not cell.written]
         return np.isin(self._labels, labels) if labels else None
 
-    def _carve(self, window: Footprint) -> list[Cell]:
-        """The cells that make up exactly this window."""
+    def _split_cells(self, window: Footprint) -> list[Cell]:
+        """Returns the cells that make up exactly this window, splitting those that it covers in part."""
         labels, index = window.labels(self._labels)
         found = labels[index]
         if not found.size:
@@ -149,7 +149,7 @@ class Shadow:
         return self._cells[self._last_label]
 
     def _merge(self, window: Footprint, cells: list[Cell]) -> None:
-        """A write leaves one history, so it undoes the splitting that gathers cause."""
+        """Merges the cells of a write, which now share one history. This undoes the splitting that gathers cause."""
         self._windows.clear()
         labels, index = window.labels(self._labels)
         labels[index] = cells[0].label

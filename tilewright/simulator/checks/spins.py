@@ -1,7 +1,7 @@
-"""Finds what decides whether a loop ends, so that a trip that changes none of it is known to be a spin.
+"""Finds what a loop's exit depends on, so that an iteration that changes none of it is known to be a spin.
 
-In `while atomic_load(flag[0]) == 0: tries += 1`, only the tensor `flag` does. `tries` changes on every trip, but it
-does not steer the loop.
+In `while atomic_load(flag[0]) == 0: tries += 1`, the exit depends only on the tensor `flag`. `tries` changes in
+every iteration, but has no effect on the exit.
 """
 
 from __future__ import annotations
@@ -16,15 +16,15 @@ from tilewright.semantic.ir.ops.memory import root_buffer
 
 
 @dataclass(frozen=True)
-class Steering:
+class ExitDependence:
     carried: tuple[Value, ...]
-    """Arguments of the body, the counter among them."""
+    """The arguments of the loop's body that the exit depends on, which may include the counter."""
     memories: tuple[Value, ...]
     reads: tuple[Op, ...] = ()
-    """The ops through which it depends on those memories."""
+    """The ops through which the exit depends on those memories."""
 
 
-def steering_of(loop: ops.Loop) -> Steering:
+def exit_dependence(loop: ops.Loop) -> ExitDependence:
     sources: dict[Value, list[Value]] = defaultdict(list)
     read: dict[Value, list[Value]] = {}
     for op in (loop, *loop.body.walk()):
@@ -47,4 +47,4 @@ def steering_of(loop: ops.Loop) -> Steering:
         stack += fresh
     memories = dict.fromkeys(memory for value in reached for memory in read.get(value, ()))
     reads = tuple(value.producer for value in reached if read.get(value) and value.producer)
-    return Steering(tuple(value for value in loop.body.arguments if value in reached), tuple(memories), reads)
+    return ExitDependence(tuple(value for value in loop.body.arguments if value in reached), tuple(memories), reads)

@@ -16,13 +16,13 @@ from tilewright.simulator.checks.clocks import Clock, covers
 
 
 class OldValues:
-    """Of one tensor or buffer: what each element held before the atomics on it."""
+    """What each element of one tensor or buffer held before the atomics on it."""
 
     def __init__(self) -> None:
         self._elements: dict[int, tuple[np.generic, Clock]] = {}
-        """By byte offset: the value, and when each role copy first touched it."""
+        """By byte offset: the value, and when each role copy first accessed it."""
         self.changes = 0
-        """The storage's count after the last atomic. It differs from that if a plain write has come since."""
+        """`Storage.changes` after the last atomic. The two differ if a non-atomic write has come since."""
 
     def visit(
         self, agent: Agent, offsets: Sequence[int], current: np.ndarray, changes: int, released: Collection[int]
@@ -34,8 +34,8 @@ class OldValues:
         for index, (offset, now) in enumerate(zip(offsets, current)):
             if offset not in self._elements and offset in released:
                 continue  # Whoever saw this value would also acquire what was released with it.
-            value, touches = self._elements.setdefault(offset, (now, {}))
-            if not any(covers(agent.clock, stamp) for stamp in touches.items()):
+            value, accesses = self._elements.setdefault(offset, (now, {}))
+            if not any(covers(agent.clock, stamp) for stamp in accesses.items()):
                 visible[index] = value
-            touches.setdefault(*agent.stamp())
+            accesses.setdefault(*agent.stamp())
         return visible

@@ -15,11 +15,11 @@ from tilewright.semantic.ir.views import View
 from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent, Block, Running, Site, Waiting
 from tilewright.simulator.barriers import Barrier, Phase, Signal
-from tilewright.simulator.checks.reports import fault, label
+from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.atomics import combine
-from tilewright.simulator.places import block_of, locator, peer_block
 from tilewright.simulator.steps import Step, prepare
+from tilewright.simulator.views import block_of, locator, peer_block
 from tilewright.targets import BARRIER_COUNT_LIMIT
 
 
@@ -45,7 +45,7 @@ def barrier_of(agent: Agent, view: View, op: Op, block: Block | None = None) -> 
     index = agent.values[view.indices[0].origin]
     if not 0 <= index < len(row):
         message = f"`{view.memory.name or 'mbarriers'}[{index}]` is outside a row of {plural(len(row), 'barrier')}"
-        raise fault("bounds", message, [label(agent.site(op), "out of bounds")])
+        raise sim_error("bounds", message, [label(agent.site(op), "out of bounds")])
     return row[index]
 
 
@@ -64,7 +64,7 @@ def _arrive(op: ops.Arrive) -> Step:
         expected = agent.values[op.expected] if op.expected else 0
         if not 0 <= expected <= BARRIER_COUNT_LIMIT:
             message = f"`{barrier}` cannot expect {expected:,} bytes: the range is 0 to {BARRIER_COUNT_LIMIT:,}"
-            raise fault("barrier", message, [label(site, "expects them")])
+            raise sim_error("barrier", message, [label(site, "expects them")])
         tracing.executed(site, barrier)
         barrier.receive(Signal(site, (agent.signal(),), agent.release(), agent.time, arrivals=1, expected=expected))
 
@@ -95,7 +95,7 @@ def _wait(op: ops.Wait) -> Step:
 
 
 def _receivers(agent: Agent, op: ops.TmaLoad) -> list[Block]:
-    """The issuing block comes first, if it is one."""
+    """The blocks that receive the copy, with the issuing block first if it is among them."""
     if op.multicast is None:
         return [block_of(agent, op.buffer, op)]
     mask = agent.values[op.multicast]
@@ -111,17 +111,17 @@ def _tma_load(op: ops.TmaLoad) -> Step:
         source, site, blocks = locate_source(agent), agent.site(op), _receivers(agent, op)
         if op.multicast is None and block_of(agent, op.barrier, op) is not blocks[0]:
             message = "a copy's buffer and its barrier belong to different blocks"
-            raise fault("barrier", message, [label(site, "copies")])
+            raise sim_error("barrier", message, [label(site, "copies")])
         tile, end = source.read(), tracing.issued(site, None, source)
         for block in blocks:
             barrier, buffer = barrier_of(agent, op.barrier, op, block), locate_buffer(agent, block)
             stamp = barrier, barrier.current.number + 1
             if block is blocks[0]:
-                source.touch(Mode.READ, site, stamp)
-            buffer.touch(Mode.WRITE, site, stamp)
+                source.check_access(Mode.READ, site, stamp)
+            buffer.check_access(Mode.WRITE, site, stamp)
             buffer.write(tile)
             barrier.last_copy = site, stamp
-            barrier.receive(Signal(site, (stamp,), agent.cause(), end, landed=size))
+            barrier.receive(Signal(site, (stamp,), agent.copy_clock(), end, landed=size))
 
     return step
 
@@ -134,9 +134,9 @@ def _tma_store(op: ops.TmaStore) -> Step:
         buffer, target, site = locate_buffer(agent), locate_target(agent), agent.site(op)
         if min(corner := [int(agent.values[index.origin]) for index in op.view.indices]) < 0:
             message = f"a TMA store cannot start at a negative index, and this one starts at {corner}"
-            raise fault("bounds", message, [label(site, "the device would trap")], help="use `store`")
-        buffer.touch(Mode.READ, site, agent.store_reads.issue(site))
-        target.touch(Mode.ATOMIC_UPDATE if op.reduction else Mode.WRITE, site, agent.store_writes.issue(site))
+            raise sim_error("bounds", message, [label(site, "the device would trap")], help="use `store`")
+        buffer.check_access(Mode.READ, site, agent.store_reads.issue(site))
+        target.check_access(Mode.ATOMIC_UPDATE if op.reduction else Mode.WRITE, site, agent.store_writes.issue(site))
         tile = buffer.read()
         target.write(combine(op.reduction, target.read(), [tile], is_global=True) if op.reduction else tile)
         tracing.issued(site, agent.store_reads, target)
@@ -163,8 +163,8 @@ def _copy_async(op: ops.CopyAsync) -> Step:
     def step(agent: Agent) -> None:
         source, buffer, site = locate_source(agent), locate_buffer(agent), agent.site(op)
         stamp = agent.copies.issue(site)
-        source.touch(Mode.READ, site, stamp)
-        buffer.touch(Mode.WRITE, site, stamp)
+        source.check_access(Mode.READ, site, stamp)
+        buffer.check_access(Mode.WRITE, site, stamp)
         buffer.write(source.read())
         tracing.issued(site, agent.copies, source)
 
@@ -192,7 +192,7 @@ def _copy_arrive(op: ops.CopyArrive) -> Step:
         barrier, site, copies = barrier_of(agent, op.barrier, op), agent.site(op), agent.copies
         tracing.executed(site, barrier)
         stamps = agent.signal(), (copies, copies.issued)
-        clock = {**agent.cause(), copies: copies.issued}
+        clock = {**agent.copy_clock(), copies: copies.issued}
         barrier.receive(Signal(site, stamps, clock, max([agent.time, *copies.times[-1:]]), arrivals=1))
 
     return step

@@ -15,8 +15,8 @@ from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent, Delayed, Running
 from tilewright.simulator.checks.clocks import Clock, joined
 from tilewright.simulator.checks.shadow import Mode
-from tilewright.simulator.places import ResolvedView, elements, locator
-from tilewright.simulator.steps import Step, array_of, held, prepare
+from tilewright.simulator.steps import Step, array_of, prepare, to_stored
+from tilewright.simulator.views import ResolvedView, elements, locator
 
 _COARSE = 2.0**-100
 _MODES = {
@@ -45,14 +45,14 @@ def _flushed(x: np.ndarray) -> np.ndarray:
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
 
 
-def _sums_plainly(*terms: np.ndarray) -> bool:
-    """Whether they are `f32` or `f64`, and too coarse for any sum of them to be a denormal that needs flushing."""
+def _adds_without_denormals(*terms: np.ndarray) -> bool:
+    """Whether the terms are `f32` or `f64`, and so large that no sum of them is a denormal that needs flushing."""
     return all(x.dtype in (np.float32, np.float64) and not (np.abs(x[x != 0]) < _COARSE).any() for x in terms)
 
 
-def _update(kind: AtomicKind, place: ResolvedView, operands: Sequence[np.ndarray]) -> np.ndarray:
+def _update(kind: AtomicKind, resolved: ResolvedView, operands: Sequence[np.ndarray]) -> np.ndarray:
     """Applies the atomics one after another, and returns what each one found."""
-    memory, flat = place.memory, place.flat()
+    memory, flat = resolved.memory, resolved.flat()
     order = np.argsort(flat, kind="stable")
     targets, starts, counts = np.unique(flat[order], return_index=True, return_counts=True)
     index = elements(memory, targets)
@@ -63,17 +63,17 @@ def _update(kind: AtomicKind, place: ResolvedView, operands: Sequence[np.ndarray
         earlier = np.cumsum(addends, dtype=addends.dtype) - addends
         found[order] = np.repeat(current - earlier[starts], counts) + earlier
         current += np.add.reduceat(addends, starts, dtype=addends.dtype)
-    elif kind is AtomicKind.ADD and counts.max() > len(targets) and _sums_plainly(current, operands[0]):
+    elif kind is AtomicKind.ADD and counts.max() > len(targets) and _adds_without_denormals(current, operands[0]):
         for target, chosen in enumerate(np.split(order, starts[1:])):
             totals = np.add.accumulate(np.append(current[target], operands[0][chosen]))
             found[chosen], current[target] = totals[:-1], totals[-1]
     else:
         live = np.arange(len(targets))
-        for turn in range(counts.max()):
-            live = live[counts[live] > turn]
-            chosen = order[starts[live] + turn]
+        for repeat in range(counts.max()):
+            live = live[counts[live] > repeat]
+            chosen = order[starts[live] + repeat]
             found[chosen] = old = current[live]
-            current[live] = combine(kind, old, [x[chosen] for x in operands], place.view.is_global)
+            current[live] = combine(kind, old, [x[chosen] for x in operands], resolved.view.is_global)
     if not np.array_equal(_bits(before), _bits(current)):
         memory.set(index, current)
         memory.storage.changes += 1
@@ -81,21 +81,21 @@ def _update(kind: AtomicKind, place: ResolvedView, operands: Sequence[np.ndarray
 
 
 def _domains(agent: Agent, scope: str) -> list[Hashable]:
-    """A release and an acquire meet in a domain that both of their scopes cover."""
+    """The block, cluster or launch that a scope covers. A release and an acquire synchronize if they share one."""
     domains = {"block": agent.block, "cluster": agent.block.cluster, "gpu": None, "system": None}
     return list({domains[name] for name in SCOPES[: SCOPES.index(scope) + 1] if name in agent.launch.scopes})
 
 
-def _acquire(agent: Agent, op: ops.Atomic, place: ResolvedView, offsets: list[int]) -> None:
-    released, domains = place.memory.storage.released, _domains(agent, op.scope)
+def _acquire(agent: Agent, op: ops.Atomic, resolved: ResolvedView, offsets: list[int]) -> None:
+    released, domains = resolved.memory.storage.released, _domains(agent, op.scope)
     clocks = [released[offset].get(domain) for offset in offsets if offset in released for domain in domains]
     for clock in {id(clock): clock for clock in clocks if clock}.values():
         agent.acquire(clock)
 
 
-def _release(agent: Agent, op: ops.Atomic, place: ResolvedView, offsets: list[int]) -> None:
-    """An update carries on what earlier ones released, and a store starts afresh."""
-    released = place.memory.storage.released
+def _release(agent: Agent, op: ops.Atomic, resolved: ResolvedView, offsets: list[int]) -> None:
+    """A read-modify-write continues the release sequence of earlier atomics, and a store starts a new one."""
+    released = resolved.memory.storage.released
     if op.kind is AtomicKind.STORE:
         for offset in offsets:
             released.pop(offset, None)
@@ -112,10 +112,10 @@ def _release(agent: Agent, op: ops.Atomic, place: ResolvedView, offsets: list[in
             clocks[domain] = merged[id(old)][1] if id(old) in merged else own
 
 
-def _stale_values(agent: Agent, op: ops.Atomic, place: ResolvedView, offsets: list[int]) -> dict[int, np.generic]:
+def _stale_values(agent: Agent, op: ops.Atomic, resolved: ResolvedView, offsets: list[int]) -> dict[int, np.generic]:
     """What the atomic finds in place of the latest values, by the index in `offsets`. An update finds the latest."""
-    storage = place.memory.storage
-    old = storage.old_values.visit(agent, offsets, place.read()[place.within], storage.changes, storage.released)
+    storage = resolved.memory.storage
+    old = storage.old_values.visit(agent, offsets, resolved.read()[resolved.within], storage.changes, storage.released)
     return old if op.kind is AtomicKind.LOAD else {}
 
 
@@ -134,32 +134,32 @@ def _atomic(op: ops.Atomic) -> Step:
     locate, order = locator(op.view, op, op.mask, scattered=True), op.order()
 
     def execute(agent: Agent) -> None:
-        place, site, launch = locate(agent), agent.site(op), agent.launch
-        memory, storage, flat = place.memory, place.memory.storage, place.flat()
+        resolved, site, launch = locate(agent), agent.site(op), agent.launch
+        memory, storage, flat = resolved.memory, resolved.memory.storage, resolved.flat()
         checked, stale = storage.shadow is not None, {}
         if launch.log:
             launch.log.add(storage, op, agent.id)
         if checked and (launch.schedule.stale or Order.ACQUIRE in order):
             offsets = memory.offsets_bytes(flat).tolist()
             if launch.schedule.stale:
-                stale = _stale_values(agent, op, place, offsets)
+                stale = _stale_values(agent, op, resolved, offsets)
             if Order.ACQUIRE in order:
-                _acquire(agent, op, place, [offset for index, offset in enumerate(offsets) if index not in stale])
-        place.touch(_MODES.get(op.kind, Mode.ATOMIC_UPDATE), site, agent.stamp())
+                _acquire(agent, op, resolved, [offset for index, offset in enumerate(offsets) if index not in stale])
+        resolved.check_access(_MODES.get(op.kind, Mode.ATOMIC_UPDATE), site, agent.stamp())
         old = np.zeros(op.view.shape, memory.dtype)
         if op.kind is AtomicKind.LOAD:
-            old = place.read()
+            old = resolved.read()
             if stale:
-                old.flat[np.flatnonzero(place.within)[list(stale)]] = list(stale.values())
+                old.flat[np.flatnonzero(resolved.within)[list(stale)]] = list(stale.values())
         elif flat.size:
-            operands = [array_of(agent, value)[place.within] for value in op.values]
-            old[place.within] = found = _update(op.kind, place, operands)
+            operands = [array_of(agent, value)[resolved.within] for value in op.values]
+            old[resolved.within] = found = _update(op.kind, resolved, operands)
             if checked and (order or storage.released):
                 stored = flat[_bits(found) == _bits(operands[0])] if op.kind is AtomicKind.CAS else flat
-                _release(agent, op, place, memory.offsets_bytes(np.unique(stored)).tolist())
+                _release(agent, op, resolved, memory.offsets_bytes(np.unique(stored)).tolist())
         storage.old_values.changes = storage.changes
-        agent.values.update(zip(op.results, [held(old)]))
-        tracing.executed(site, place)
+        agent.values.update(zip(op.results, [to_stored(old)]))
+        tracing.executed(site, resolved)
 
     def execute_late(agent: Agent, delay: int) -> Running:
         yield Delayed(delay)

@@ -12,13 +12,13 @@ from tilewright.semantic.ir.types import Tensor, Tile
 from tilewright.simulator.agents import Agent, Queue, Running, Spinning, Waiting
 from tilewright.simulator.checks.clocks import covers
 from tilewright.simulator.checks.polls import Repeats, repeats_of
-from tilewright.simulator.checks.reports import fault, label, op_name
-from tilewright.simulator.checks.spins import Steering, steering_of
-from tilewright.simulator.memory import Buffer, name_of
+from tilewright.simulator.checks.reports import label, op_name, sim_error
+from tilewright.simulator.checks.spins import ExitDependence, exit_dependence
+from tilewright.simulator.memory import BufferRef, name_of
 from tilewright.simulator.steps import Step, prepare, prepare_region, run
 
 _LONGEST_LOOK_BACK = 256
-"""A loop that has read so many different things is taken for a poll all the same."""
+"""A loop that has read this many different values is treated as a poll, even though it never repeats a read."""
 
 
 @prepare.register
@@ -34,12 +34,12 @@ def _if(op: ops.If) -> Step:
     return step
 
 
-def _progress(agent: Agent, steering: Steering) -> list[object]:
-    """Equal before and after a trip that got the loop nowhere."""
-    state: list[object] = [np.asarray(agent.values[value]).tobytes() for value in steering.carried]
-    for value in steering.memories:
+def _progress(agent: Agent, dependence: ExitDependence) -> list[object]:
+    """The state that the loop's exit depends on. It is equal before and after an iteration that made no progress."""
+    state: list[object] = [np.asarray(agent.values[value]).tobytes() for value in dependence.carried]
+    for value in dependence.memories:
         memory = agent.values.get(value)
-        if isinstance(memory, Buffer):
+        if isinstance(memory, BufferRef):
             state += [memory.in_block(block).storage.changes for block in agent.block.cluster.blocks]
         elif memory is not None:
             state.append(memory.storage.changes)
@@ -47,28 +47,30 @@ def _progress(agent: Agent, steering: Steering) -> list[object]:
 
 
 class _PollWatch:
-    """Looks at each iteration of one execution of a loop that memory can end, and that may also count to a limit."""
+    """Watches one execution of a loop that a change in memory can end, and that may also count to a limit."""
 
-    def __init__(self, agent: Agent, loop: ops.Loop, steering: Steering, touched: Steering) -> None:
-        self._agent, self._loop, self._steering, self._touched = agent, loop, steering, touched
-        self._has_atomics = any(isinstance(op, ops.Atomic) for op in steering.reads)
+    def __init__(self, agent: Agent, loop: ops.Loop, dependence: ExitDependence, accessed: ExitDependence) -> None:
+        self._agent, self._loop, self._dependence, self._accessed = agent, loop, dependence, accessed
+        self._has_atomics = any(isinstance(op, ops.Atomic) for op in dependence.reads)
         self._before: list[object] = []
         self._seen: set[tuple[bytes, ...]] = set()
 
     def start_iteration(self) -> None:
-        self._before = _progress(self._agent, self._touched)
+        self._before = _progress(self._agent, self._accessed)
 
     def end_iteration(self, is_spin: bool) -> Repeats | None:
         agent, loop, values = self._agent, self._loop, self._agent.values
         if is_spin:
             return None
-        unchanged = self._has_atomics and self._before == _progress(agent, self._touched)
+        unchanged = self._has_atomics and self._before == _progress(agent, self._accessed)
         if unchanged and (repeats := repeats_of(loop, values)):
             agent.launch.slow_polls.pop((agent, loop), None)
             return repeats
         if agent.launch.may_delay:
             # A look-back reads something new each time. A loop that reads the same again and goes on is counting.
-            inputs = (x for op in self._steering.reads for x in (*op.operands, *op.results) if isinstance(x.type, Tile))
+            inputs = (
+                x for op in self._dependence.reads for x in (*op.operands, *op.results) if isinstance(x.type, Tile)
+            )
             found = tuple(np.asarray(values[value]).tobytes() for value in inputs if value in values)
             if found in self._seen or len(self._seen) > _LONGEST_LOOK_BACK:
                 agent.launch.slow_polls[agent, loop] = None
@@ -79,38 +81,38 @@ class _PollWatch:
 @prepare.register
 def _loop(op: ops.Loop) -> Step:
     steps, (counter, *carried), (leave, *following) = prepare_region(op.body), op.body.arguments, op.body.results
-    steering = steering_of(op) if op.stop is None or constant_of(leave) is None else Steering((), ())
-    watched = " or ".join(f"`{name_of(memory)}`" for memory in steering.memories)
+    dependence = exit_dependence(op) if op.stop is None or constant_of(leave) is None else ExitDependence((), ())
+    watched = " or ".join(f"`{name_of(memory)}`" for memory in dependence.memories)
     reason = f"spins until {watched} changes" if watched else "never leaves this loop"
-    writable = (not isinstance(memory.type, Tensor) or memory.type.mutable for memory in steering.memories)
-    may_poll = bool(op.stop or steering.carried) and any(writable)
+    writable = (not isinstance(memory.type, Tensor) or memory.type.mutable for memory in dependence.memories)
+    may_poll = bool(op.stop or dependence.carried) and any(writable)
     effects = (effect for inner in op.body.walk() for effect in effects_of(inner)) if may_poll else ()
-    touched = Steering((), tuple(dict.fromkeys(root_buffer(effect.view.memory) for effect in effects)))
+    accessed = ExitDependence((), tuple(dict.fromkeys(root_buffer(effect.view.memory) for effect in effects)))
 
     def step(agent: Agent) -> Running:
-        values, launch, outer, idle, before = agent.values, agent.launch, agent.trips, agent.idle, None
+        values, launch, outer, idle, before = agent.values, agent.launch, agent.loop_nest, agent.idle, None
         index, stride, stop = values[op.start], values[op.step], None if op.stop is None else values[op.stop]
         current, repeats = [values[value] for value in op.initial], None
-        watch = _PollWatch(agent, op, steering, touched) if may_poll else None
+        watch = _PollWatch(agent, op, dependence, accessed) if may_poll else None
         while stop is None or (stop - index) * stride > 0:
-            values[counter], agent.trips, is_spin = index, (outer, op, index), False
+            values[counter], agent.loop_nest, is_spin = index, (outer, op, index), False
             values.update(zip(carried, current))
             if stop is None:
-                now = _progress(agent, steering)
+                now = _progress(agent, dependence)
                 is_spin, before = now == before, now
             if is_spin or (repeats and not idle):
                 agent.idle = Spinning(agent.site(op), reason, may_give_up=not is_spin)
             else:
                 agent.idle = idle
             timeouts = launch.timeouts
-            if stop is None or steering.memories:
+            if stop is None or dependence.memories:
                 yield agent.idle
             # Inside a spin, a poll gives up at once: the spin will come back to it.
             if repeats and not is_spin and (idle or launch.timeouts != timeouts):
                 skipped, index = repeats.count, index + repeats.count * stride
                 current = [x + skipped * each if each else x for x, each in zip(current, repeats.strides)]
                 values.update(zip((counter, *carried), (index, *current)))
-                agent.trips, agent.idle = (outer, op, index), idle
+                agent.loop_nest, agent.idle = (outer, op, index), idle
                 launch.most_skipped = max(launch.most_skipped, skipped)
             if watch:
                 watch.start_iteration()
@@ -123,26 +125,26 @@ def _loop(op: ops.Loop) -> Step:
             index, repeats = index + stride, watch.end_iteration(is_spin) if watch else None
         if watch:
             launch.slow_polls.pop((agent, op), None)
-        agent.trips, agent.idle = outer, idle
+        agent.loop_nest, agent.idle = outer, idle
         values.update(zip(op.results, current))
 
     return step
 
 
-def check_awaited(agent: Agent, queue: Queue, leaver: str, advice: str) -> None:
+def check_awaited(agent: Agent, queue: Queue, who_ends: str, advice: str) -> None:
     """Raises unless the agent knows that everything in the queue has ended."""
     if agent.launch.checks and queue.last and not covers(agent.clock, (queue, queue.issued)):
-        message = f"{leaver} ends while a `{op_name(queue.last.op)}` may still be in flight"
-        raise fault("barrier", message, [label(queue.last, "nothing waits for this")], help=advice)
+        message = f"{who_ends} ends while a `{op_name(queue.last.op)}` may still be in flight"
+        raise sim_error("barrier", message, [label(queue.last, "nothing waits for this")], help=advice)
 
 
 @prepare.register
 def _specialize(op: ops.Specialize) -> Step:
     bodies, own = {role: prepare_region(role.body) for role in op.roles}, op.own_role
 
-    def play(agent: Agent, role: ops.Role, finished: list[Agent]) -> Running:
+    def run_role(agent: Agent, role: ops.Role, finished: list[Agent]) -> Running:
         yield from run(bodies[role], agent)
-        check_awaited(agent, agent.products, f"role `{role.name}`", "end the role with `wgmma_wait(0)`")
+        check_awaited(agent, agent.wgmmas, f"role `{role.name}`", "end the role with `wgmma_wait(0)`")
         finished.append(agent)
 
     def step(agent: Agent) -> Running:
@@ -150,9 +152,9 @@ def _specialize(op: ops.Specialize) -> Step:
         known, finished = agent.release(), list[Agent]()
         for other in others:
             assert other.role is not None
-            other.values, other.trips, other.time = agent.values.copy(), agent.trips, agent.time
+            other.values, other.loop_nest, other.time = agent.values.copy(), agent.loop_nest, agent.time
             other.acquire(known)
-            agent.launch.started.append(play(other, other.role, finished))
+            agent.launch.started.append(run_role(other, other.role, finished))
         if own:
             agent.role = own
             yield from run(bodies[own], agent)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""`dot` and the MMA instructions of Ampere and Hopper."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from tilewright.semantic.ir.views import View
 from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent
 from tilewright.simulator.checks.shadow import Mode
-from tilewright.simulator.places import locator
 from tilewright.simulator.steps import Step, computing, prepare
+from tilewright.simulator.views import locator
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 
@@ -25,7 +25,7 @@ def multiply_add(a: np.ndarray, b: np.ndarray, acc: np.ndarray, tf32: bool) -> n
         return a.astype(acc.dtype) @ b.astype(acc.dtype) + acc
     if tf32:
         a, b = ((x.view(np.uint32) & _TF32_BITS).view(np.float32) if x.dtype == np.float32 else x for x in (a, b))
-    # In `f32`, BLAS rounds an element according to where it lies. On a GPU, equal rows give equal products.
+    # In `f32`, BLAS rounds an element according to where it lies. On a GPU, equal rows give equal results.
     total = a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False)
     total += acc.astype(np.float64, copy=False)
     return total if total.dtype == acc.dtype else numerics.cast(total, dtype)
@@ -47,15 +47,15 @@ def _wgmma(op: ops.Wgmma) -> Step:
 
     def step(agent: Agent) -> None:
         site = agent.site(op)
-        stamp = agent.products.issue(site)
-        places = [locate(agent) for locate in locators]
-        for place in places:
-            place.touch(Mode.READ, site, stamp)
+        stamp = agent.wgmmas.issue(site)
+        views = [locate(agent) for locate in locators]
+        for resolved in views:
+            resolved.check_access(Mode.READ, site, stamp)
         if result in agent.launch.used:
             operands = [] if isinstance(op.a, View) else [agent.values[op.a]]
-            operands += [place.read() for place in places]
+            operands += [resolved.read() for resolved in views]
             agent.values[result] = multiply_add(operands[0], operands[1], agent.values[op.acc], tf32=True)
-        tracing.issued(site, agent.products)
+        tracing.issued(site, agent.wgmmas)
 
     return step
 
@@ -63,9 +63,9 @@ def _wgmma(op: ops.Wgmma) -> Step:
 @prepare.register
 def _wgmma_wait(op: ops.WgmmaWait) -> Step:
     def step(agent: Agent) -> None:
-        finished = agent.products.issued - op.in_flight
-        agent.observe(agent.products, finished)
-        tracing.awaited(agent, op, agent.products, finished)
+        finished = agent.wgmmas.issued - op.in_flight
+        agent.observe(agent.wgmmas, finished)
+        tracing.awaited(agent, op, agent.wgmmas, finished)
         agent.values.update(zip(op.results, [agent.values[value] for value in op.values]))
 
     return step

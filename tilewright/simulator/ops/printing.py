@@ -10,7 +10,7 @@ from tilewright.layouts.shapes import show
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import FROM_NUMPY
 from tilewright.simulator.agents import Agent
-from tilewright.simulator.checks.reports import fault, label, role_name
+from tilewright.simulator.checks.reports import label, role_name, sim_error
 from tilewright.simulator.steps import Step, array_of, prepare
 
 
@@ -48,7 +48,7 @@ def _assert(op: ops.Assert) -> Step:
             failures = np.argwhere(~holds)
             where = f"false at {show(failures[0].tolist())} ({len(failures):,} of {holds.size:,} elements)"
             message = "assertion failed" + (f": {op.message}" if op.message else "")
-            raise fault("assert", message, [label(agent.site(op), where if holds.ndim else "false")])
+            raise sim_error("assert", message, [label(agent.site(op), where if holds.ndim else "false")])
 
     return step
 
@@ -58,6 +58,6 @@ def _assume(op: ops.Assume) -> Step:
     def step(agent: Agent) -> None:
         if not agent.values[op.condition]:
             note = "the compiler relies on it, so on a device the kernel could do anything"
-            raise fault("assert", "an assumption is false", [label(agent.site(op), "false")], notes=[note])
+            raise sim_error("assert", "an assumption is false", [label(agent.site(op), "false")], notes=[note])
 
     return step

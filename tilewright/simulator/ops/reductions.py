@@ -12,7 +12,7 @@ from tilewright.semantic.ir.dtypes import F32, F64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.simulator.agents import Agent
 from tilewright.simulator.ops.values import Arrays, apply_region
-from tilewright.simulator.steps import Step, array_of, computing, held, prepare
+from tilewright.simulator.steps import Step, array_of, computing, prepare, to_stored
 
 _UFUNCS: dict[Formula, np.ufunc] = {
     Formula.ADD: np.add,
@@ -68,7 +68,7 @@ def _reduce(op: ops.Reduce) -> Step:
         results: Arrays = [np.asarray(ufunc.reduce(x, op.axis, x.dtype)) for x in tiles] if ufunc else []
         if not results or _has_float_zero(results[0]):
             results = _reduce_tree([np.moveaxis(x, op.axis, 0) for x in tiles], _combiner(op.combiner, agent))
-        agent.values.update(zip(op.results, map(held, results)))
+        agent.values.update(zip(op.results, map(to_stored, results)))
 
     return step
 

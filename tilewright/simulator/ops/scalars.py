@@ -1,4 +1,4 @@
-"""The commonest formulas on Python ints, as NumPy takes microseconds for a scalar. Tests hold them to `numerics`."""
+"""Common formulas on Python ints, as NumPy takes microseconds for a scalar. Tests compare them with `numerics`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _BINARY: dict[Formula, Callable[[int, int], int]] = {
 
 
 def scalar_step(op: Elementwise) -> Step | None:
-    """None unless the op is one of these, on integer or `bool` scalars."""
+    """A fast step for an op on integer or `bool` scalars, or None if this module lacks its formula."""
     if op.result.is_tile or any(value.dtype.is_float for value in (*op.inputs, op.result)):
         return None
     result, first, last, middle = op.result, op.inputs[0], op.inputs[-1], op.inputs[len(op.inputs) // 2]

@@ -1,4 +1,4 @@
-"""Blackwell's products and copies, and the commit that tells of their end.
+"""Blackwell's MMAs and copies, and the commit that signals their completion.
 
 Each takes effect when it is issued, and lasts until a wait sees a later commit. A role copy has one queue for its
 copies, one for its commits and one for each accumulator, since only within those does the hardware keep the order.
@@ -16,12 +16,12 @@ from tilewright.semantic.ir.ops.tcgen05 import Scaling
 from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent, Block, Queue
 from tilewright.simulator.barriers import Signal
-from tilewright.simulator.checks.reports import fault, label
+from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.asynchronous import barrier_of
 from tilewright.simulator.ops.mma import multiply_add
-from tilewright.simulator.places import ResolvedView, locator, peer_block
 from tilewright.simulator.steps import Step, prepare
+from tilewright.simulator.views import ResolvedView, locator, peer_block
 
 _COPIES, _COMMITS = "copies", "commits"
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -33,8 +33,8 @@ def _queue(agent: Agent, key: Hashable) -> Queue:
 
 
 @contextmanager
-def _behind(agent: Agent, *queues: Queue) -> Iterator[None]:
-    """Accesses made inside it come after all that is in these queues, of which the role itself learns nothing."""
+def _ordered_after(agent: Agent, *queues: Queue) -> Iterator[None]:
+    """Orders the accesses in the `with` block after everything in these queues, without advancing the agent's clock."""
     own = agent.clock
     agent.clock = own | {queue: queue.issued for queue in queues}
     try:
@@ -55,14 +55,16 @@ def _blocks_of(op: ops.Tcgen05Mma, agent: Agent) -> Sequence[Block]:
     if not op.pair:
         return [agent.block]
     if (rank := agent.block.rank) % 2:
-        message = f"the block of rank {rank} starts a pair's product, which only the even one of the two may do"
-        raise fault("barrier", message, [label(agent.site(op), "here")], help="put it under `cluster_rank() % 2 == 0`")
+        message = f"the block of rank {rank} issues a pair's MMA, which only the even one of the two may do"
+        raise sim_error(
+            "barrier", message, [label(agent.site(op), "here")], help="put it under `cluster_rank() % 2 == 0`"
+        )
     return [agent.block, peer_block(agent, rank + 1, op)]
 
 
-def _first_byte(place: ResolvedView) -> int:
-    first = np.ravel_multi_index([origin or 0 for origin in place.origins], place.memory.shape)
-    return int(place.memory.offsets_bytes(np.asarray(first)))
+def _first_byte(resolved: ResolvedView) -> int:
+    first = np.ravel_multi_index([origin or 0 for origin in resolved.origins], resolved.memory.shape)
+    return int(resolved.memory.offsets_bytes(np.asarray(first)))
 
 
 @prepare.register
@@ -72,19 +74,26 @@ def _mma(op: ops.Tcgen05Mma) -> Step:
 
     def step(agent: Agent) -> None:
         site, blocks, adds = agent.site(op), _blocks_of(op, agent), agent.values[op.use_acc]
-        sums = [locate_acc(agent, block) for block in blocks]
+        accumulators = [locate_acc(agent, block) for block in blocks]
         queue = _queue(
-            agent, (sums[0].memory.storage, op.acc.dtype, _first_byte(sums[0]), op.acc.shape, op.kind.spelling)
+            agent,
+            (
+                accumulators[0].memory.storage,
+                op.acc.dtype,
+                _first_byte(accumulators[0]),
+                op.acc.shape,
+                op.kind.spelling,
+            ),
         )
         operands = [[locate(agent, block) for locate in locators] for block in blocks]
         stamp = queue.issue(site)
-        with _behind(agent, _queue(agent, _COPIES), queue):
-            for place in (*(place for places in operands for place in places), *sums * adds):
-                place.touch(Mode.READ, site, stamp)
-            for place in sums:
-                place.touch(Mode.WRITE, site, stamp)
-        b = np.concatenate([places[1].read() for places in operands], axis=1)
-        for total, (left, _, *scales) in zip(sums, operands):
+        with _ordered_after(agent, _queue(agent, _COPIES), queue):
+            for resolved in (*(resolved for views in operands for resolved in views), *accumulators * adds):
+                resolved.check_access(Mode.READ, site, stamp)
+            for resolved in accumulators:
+                resolved.check_access(Mode.WRITE, site, stamp)
+        b = np.concatenate([views[1].read() for views in operands], axis=1)
+        for total, (left, _, *scales) in zip(accumulators, operands):
             acc = total.read() if adds else np.zeros(op.acc.shape, op.acc.dtype.numpy)
             if scaling:
                 x, y = (_scaled(rows, scale.read(), scaling) for rows, scale in zip((left.read(), b.T), scales))
@@ -103,8 +112,8 @@ def _copy(op: ops.Tcgen05Copy) -> Step:
     def step(agent: Agent) -> None:
         source, target, site, queue = locate_source(agent), locate_target(agent), agent.site(op), _queue(agent, _COPIES)
         stamp = queue.issue(site)
-        source.touch(Mode.READ, site, stamp)
-        target.touch(Mode.WRITE, site, stamp)
+        source.check_access(Mode.READ, site, stamp)
+        target.check_access(Mode.WRITE, site, stamp)
         target.write(source.read())
         tracing.issued(site, queue, target)
 

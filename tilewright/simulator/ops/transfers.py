@@ -8,17 +8,17 @@ from tilewright.semantic.ir import ops
 from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent
 from tilewright.simulator.checks.races import missing_wait
-from tilewright.simulator.checks.reports import fault, label, op_name
+from tilewright.simulator.checks.reports import label, op_name, sim_error
 from tilewright.simulator.checks.shadow import Mode
-from tilewright.simulator.memory import Buffer
-from tilewright.simulator.places import locator
-from tilewright.simulator.steps import Step, array_of, held, prepare
+from tilewright.simulator.memory import BufferRef
+from tilewright.simulator.steps import Step, array_of, prepare, to_stored
+from tilewright.simulator.views import locator
 
 
 @prepare.register
 def _shared(op: ops.Shared | ops.Tmem) -> Step:
     def step(agent: Agent) -> None:
-        buffer = agent.values[op.result] = Buffer(op.result, (agent.role, agent.copy))
+        buffer = agent.values[op.result] = BufferRef(op.result, (agent.role, agent.copy))
         memory = buffer.in_block(agent.block)
         shadow = memory.storage.shadow
         if shadow is None or op not in agent.declared:
@@ -26,9 +26,9 @@ def _shared(op: ops.Shared | ops.Tmem) -> Step:
             return
         if earlier := shadow.unfinished(agent.clock):
             site, name = agent.site(op), op_name(earlier.site.op)
-            message = f"`{memory.name}` is made anew while a `{name}` may still be using the last one"
+            message = f"`{memory.name}` is allocated again while a `{name}` may still be using the last one"
             labels = [label(site, "reuses the space"), label(earlier.site, f"{earlier.mode.value} `{earlier.window}`")]
-            raise fault("race", message, labels, help=missing_wait(earlier, site))
+            raise sim_error("race", message, labels, help=missing_wait(earlier, site))
         memory.storage.shadow = shadow.blank()
         memory.storage.released.clear()
 
@@ -42,7 +42,7 @@ def _alias(op: ops.Alias | ops.TmemAlias) -> Step:
     def step(agent: Agent) -> None:
         locate(agent)
         parent, slab = agent.values[op.source.memory], tuple(agent.values[value] for value in scalars)
-        agent.values[op.result] = Buffer(op.result, parent.owner, parent, slab)
+        agent.values[op.result] = BufferRef(op.result, parent.owner, parent, slab)
 
     return step
 
@@ -52,10 +52,10 @@ def _load(op: ops.Load) -> Step:
     result, locate = op.result, locator(op.view, op, op.mask)
 
     def step(agent: Agent) -> None:
-        place, site = locate(agent), agent.site(op)
-        place.touch(Mode.READ, site, agent.stamp())
-        agent.values[result] = held(np.array(place.read(agent.values[op.other]), order="C"))
-        tracing.executed(site, place)
+        resolved, site = locate(agent), agent.site(op)
+        resolved.check_access(Mode.READ, site, agent.stamp())
+        agent.values[result] = to_stored(np.array(resolved.read(agent.values[op.other]), order="C"))
+        tracing.executed(site, resolved)
 
     return step
 
@@ -65,10 +65,10 @@ def _store(op: ops.Store) -> Step:
     locate = locator(op.view, op, op.mask)
 
     def step(agent: Agent) -> None:
-        place, site = locate(agent), agent.site(op)
-        place.touch(Mode.WRITE, site, agent.stamp())
-        place.write(array_of(agent, op.value))
-        tracing.executed(site, place)
+        resolved, site = locate(agent), agent.site(op)
+        resolved.check_access(Mode.WRITE, site, agent.stamp())
+        resolved.write(array_of(agent, op.value))
+        tracing.executed(site, resolved)
 
     return step
 
@@ -78,13 +78,13 @@ def _tmem_transfer(op: ops.TmemLoad | ops.TmemStore) -> Step:
     locate = locator(op.view, op)
 
     def step(agent: Agent) -> None:
-        place, site = locate(agent), agent.site(op)
+        resolved, site = locate(agent), agent.site(op)
         if isinstance(op, ops.TmemLoad):
-            place.touch(Mode.READ, site, agent.stamp())
-            agent.values[op.result] = np.array(place.read(), order="C")
+            resolved.check_access(Mode.READ, site, agent.stamp())
+            agent.values[op.result] = np.array(resolved.read(), order="C")
         else:
-            place.touch(Mode.WRITE, site, agent.stamp())
-            place.write(array_of(agent, op.value))
-        tracing.executed(site, place)
+            resolved.check_access(Mode.WRITE, site, agent.stamp())
+            resolved.write(array_of(agent, op.value))
+        tracing.executed(site, resolved)
 
     return step

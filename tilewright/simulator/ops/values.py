@@ -11,9 +11,9 @@ from tilewright.semantic.ir import numerics, ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.ops import Quantity
 from tilewright.simulator.agents import NUM_SMS, Agent
-from tilewright.simulator.checks.reports import fault
+from tilewright.simulator.checks.reports import sim_error
 from tilewright.simulator.ops.scalars import scalar_step
-from tilewright.simulator.steps import Step, array_of, computing, held, prepare
+from tilewright.simulator.steps import Step, array_of, computing, prepare, to_stored
 
 Arrays = Sequence[np.ndarray]
 _POSITIONS: dict[Quantity, Callable[[Agent, int], int]] = {
@@ -48,12 +48,12 @@ def _model(op: ops.InlinePtx, inputs: Arrays, agent: Agent) -> list[np.ndarray]:
     if op.model is None:
         advice = "pass `model=`, a `fn` that computes the same values"
         message = "the simulator cannot run inline PTX that has no model"
-        raise fault("assert", message, [Label(op.span, "only a GPU can run this")], help=advice)
+        raise sim_error("assert", message, [Label(op.span, "only a GPU can run this")], help=advice)
     return apply_region(op.model, inputs, agent)
 
 
 def _fixed(op: Op, array: np.ndarray) -> Step:
-    result, value = op.result, held(array)
+    result, value = op.result, to_stored(array)
 
     def step(agent: Agent) -> None:
         agent.values[result] = value
@@ -90,7 +90,7 @@ def _elementwise(op: ops.Elementwise) -> Step:
 def _inline_ptx(op: ops.InlinePtx) -> Step:
     def step(agent: Agent) -> None:
         results = _model(op, [array_of(agent, value) for value in op.inputs], agent)
-        agent.values.update(zip(op.results, map(held, results)))
+        agent.values.update(zip(op.results, map(to_stored, results)))
 
     return step
 

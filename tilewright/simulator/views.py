@@ -16,12 +16,12 @@ from tilewright.semantic.ir.views import View
 from tilewright.simulator.agents import Agent, Block, Site
 from tilewright.simulator.checks.clocks import Stamp
 from tilewright.simulator.checks.races import race
-from tilewright.simulator.checks.reports import fault, label, op_name
-from tilewright.simulator.checks.shadow import Access, Mode
+from tilewright.simulator.checks.reports import label, op_name, sim_error
+from tilewright.simulator.checks.shadow import AccessRecord, Mode
 from tilewright.simulator.memory import Memory
 
 _ELEMENTS_PER_WORK = 2048
-"""About as many as take the simulator the time that an access takes by itself."""
+"""Simulating this many elements takes about as long as the fixed cost of one access."""
 
 
 @dataclass(slots=True)
@@ -31,17 +31,17 @@ class ResolvedView:
     memory: Memory
     view: View
     origins: Sequence[int | None]
-    """None along a gathered dimension."""
+    """The view's start in each dimension of the memory, or None along a gathered dimension."""
     index: Any
-    """Picks them from the memory: slices, or an array of coordinates for each dimension."""
+    """Picks the elements from the memory: slices, or an array of coordinates for each dimension."""
     within: Any
-    """Picks them from the tile, in the same order. None if they are all of it."""
+    """Picks the elements from the tile, in the same order. None if they are the whole tile."""
     axes: tuple[int, ...] | None = None
     """With slices, the tile's axes in the order of the memory's."""
     key: Hashable | None = None
 
     def read(self, other: Any = 0) -> np.ndarray:
-        """May be a view of the memory."""
+        """The tile, with `other` for the missing elements. It may be a view of the memory."""
         if self.axes is not None and self.within is None:
             tile = self.memory.get(self.index).reshape([self.view.shape[axis] for axis in self.axes])
             return tile.transpose([self.axes.index(axis) for axis in range(len(self.axes))])
@@ -65,30 +65,30 @@ class ResolvedView:
             part = tile.transpose(self.axes)
             self.memory.set(self.index, (part if self.within is None else part[self.within]).reshape(extents))
 
-    def touch(self, mode: Mode, site: Site, stamp: Stamp) -> None:
-        """Checks the access, which is over at that stamp, and remembers it."""
+    def check_access(self, mode: Mode, site: Site, stamp: Stamp) -> None:
+        """Checks an access that completes at `stamp` for races and unwritten elements, and records it."""
         shadow, agent = self.memory.storage.shadow, site.agent
         if agent.launch.has_other_runs:
             self._account(mode, agent)
         if shadow is None:
             return
-        access = Access(*stamp, mode, site, self)
-        rival, written = shadow.record(access, agent.clock)
-        if rival:
-            raise race(rival, access)
+        access = AccessRecord(*stamp, mode, site, self)
+        conflict, written = shadow.record(access, agent.clock)
+        if conflict:
+            raise race(conflict, access)
         if not written and mode not in (Mode.WRITE, Mode.ATOMIC_WRITE) and not agent.launch.deferred:
             message = f"`{op_name(site.op)}` reads elements of `{self}` that nothing has written"
             advice = "give the result a first value, as in `= 0`" if self.view.is_global else "write the buffer first"
-            agent.launch.defer(fault("uninitialized", message, [label(site, mode.value)], help=advice))
+            agent.launch.defer(sim_error("uninitialized", message, [label(site, mode.value)], help=advice))
 
     def _account(self, mode: Mode, agent: Agent) -> None:
-        """Notes what the other schedules are chosen and budgeted by."""
+        """Records the work and the order between agents, from which the other schedules are chosen and budgeted."""
         launch, shadow = agent.launch, self.memory.storage.shadow
         work = 1 + prod(self.view.shape) // _ELEMENTS_PER_WORK
         launch.work += work
         launch.spin_work += work if agent.idle else 0
         if launch.log and launch.log.has_orders and shadow and self.view.is_global:
-            earlier = (rival.site.agent for rival in shadow.rivals(self, mode))
+            earlier = (conflict.site.agent for conflict in shadow.conflicts(self, mode))
             launch.log.predecessors.update(other.id for other in earlier if other is not agent)
 
     def flat(self) -> np.ndarray:
@@ -123,12 +123,12 @@ def peer_block(agent: Agent, rank: int, op: Op) -> Block:
     blocks = agent.block.cluster.blocks
     if not 0 <= rank < len(blocks):
         message = f"there is no rank {rank} in a cluster of {len(blocks)}"
-        raise fault("bounds", message, [label(agent.site(op), "names it")])
+        raise sim_error("bounds", message, [label(agent.site(op), "names it")])
     return blocks[rank]
 
 
 def locator(view: View, op: Op, mask: Value | None = None, *, scattered: bool = False) -> Locator:
-    """With `scattered`, the place always lists its elements one by one."""
+    """A function that resolves the view. With `scattered`, its result always lists the elements one by one."""
     windows = [axis for axis in view.axes if axis is not None]
     loose = [axis for axis in range(len(view.shape)) if axis not in windows]
     boxed = not scattered and not view.is_gather and all(view.shape[axis] == 1 for axis in loose)
@@ -186,7 +186,7 @@ def _scattered(
 def _outside(site: Site, memory: Memory, view: View, origins: Sequence[int | None], where: str) -> SimulationError:
     limit = "the bounds that it was narrowed to" if view.is_narrowed else f"a buffer of shape {show(memory.shape)}"
     message = f"`{_window(memory, view, origins)}` reaches outside {limit}{where}"
-    return fault("bounds", message, [label(site, "out of bounds")])
+    return sim_error("bounds", message, [label(site, "out of bounds")])
 
 
 def _window(memory: Memory, view: View, origins: Sequence[int | None]) -> str:
