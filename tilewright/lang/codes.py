@@ -53,5 +53,5 @@ class Code(StrEnum):
     ASSEMBLER = "E0501"
     SPILL = "W0501"
     SERIALIZED = "W0502"
-    # Not faults
+    # Notes
     STATIC_PRINT = "N0001"

@@ -11,7 +11,7 @@ from tilewright.lang.codes import Code
 from tilewright.lang.source import Span
 
 _WIDEST_LINE = 160
-_MOST_CALLERS = 4
+_MAX_CALLERS = 4
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,16 @@ class Diagnostic:
         return self.span.column
 
     def to_json(self) -> dict[str, object]:
-        def place(span: Span) -> dict[str, object]:
+        def location(span: Span) -> dict[str, object]:
             return {"file": span.source.name, "line": span.line, "column": span.column}
 
         return {
             "code": str(self.code),
             "severity": self.severity,
             "message": self.message,
-            **place(self.span),
+            **location(self.span),
             "label": self.primary.text,
-            "related": [{**place(label.span.in_user_code()), "label": label.text} for label in self.related],
+            "related": [{**location(label.span.in_user_code()), "label": label.text} for label in self.related],
             "help": self.help,
             "notes": list(self.notes),
         }
@@ -67,7 +67,7 @@ class Diagnostic:
     def __str__(self) -> str:
         labels = list(self.related)
         caller = self.span.caller
-        while caller and len(labels) < len(self.related) + _MOST_CALLERS:
+        while caller and len(labels) < len(self.related) + _MAX_CALLERS:
             if not any(label.span.source is caller.source and label.span.start == caller.start for label in labels):
                 labels.append(Label(caller, "in this call"))
             caller = caller.caller

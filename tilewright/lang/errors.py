@@ -14,7 +14,7 @@ class Error(Exception):
 
 
 class CompileError(Error):
-    """The program is not valid. `diagnostics` lists every fault found."""
+    """The program is not valid. `diagnostics` lists every error found."""
 
     def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
         self.diagnostics = list(diagnostics)
@@ -29,7 +29,7 @@ class LaunchError(Error):
 
 
 class SimulationError(Error):
-    """The simulator found a fault.
+    """The simulator found an error in the kernel.
 
     `kind` is `race`, `deadlock`, `barrier`, `uninitialized`, `bounds` or `assert`, and `lines` are the source lines
     involved.
@@ -44,7 +44,7 @@ class SimulationError(Error):
 
 
 class CompileWarning(UserWarning):
-    """The kernel is right, but slower than it reads: registers spilled, or products were serialized."""
+    """The kernel is right, but slower than it reads: registers spilled, or MMAs were serialized."""
 
 
 def error(

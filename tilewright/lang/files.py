@@ -12,7 +12,7 @@ from pathlib import Path
 from tilewright.lang.interrupts import uninterrupted
 
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
-"""These name a stream that is already open, even where that leads to a plain file."""
+"""These paths name a stream that is already open, even where that leads to a plain file."""
 _REFUSALS = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY, errno.EXDEV)
 """A file that may be written cannot always be replaced: its folder may be read-only, or it may be a mount point."""
 
@@ -26,32 +26,32 @@ def write_files(contents: Iterable[tuple[Path, bytes]]) -> None:
 
     A file that a rename cannot replace, or would part from its hard links or its owner, is overwritten in place.
     """
-    drafts: list[Path] = []
+    temporaries: list[Path] = []
     overwrites: list[tuple[Path, bytes]] = []
     renames: list[tuple[Path, Path, Path]] = []
     try:
         for path, data in contents:
-            with _naming(path):
+            with _errors_naming(path):
                 if _is_stream(path):
                     path.write_bytes(data)
                     continue
                 (real := Path(os.path.realpath(path))).parent.mkdir(parents=True, exist_ok=True)
-                drafts.append(draft := real.with_name(f".{os.urandom(8).hex()}.draft"))
-                if _write_draft(draft, real, data):
-                    renames.append((path, real, draft))
+                temporaries.append(temporary := real.with_name(f".{os.urandom(8).hex()}.draft"))
+                if _write_temporary(temporary, real, data):
+                    renames.append((path, real, temporary))
                 else:
                     overwrites.append((path, data))
         with uninterrupted():
             for path, data in overwrites:  # These come first, as they may yet find the disk full.
-                with _naming(path):
+                with _errors_naming(path):
                     _overwrite(path, data)
-            for path, real, draft in renames:
-                with _naming(path):
-                    _replace(real, draft)
+            for path, real, temporary in renames:
+                with _errors_naming(path):
+                    _replace(real, temporary)
     finally:
-        for draft in drafts:
+        for temporary in temporaries:
             with suppress(OSError):
-                draft.unlink()
+                temporary.unlink()
 
 
 def _is_stream(path: Path) -> bool:
@@ -62,8 +62,8 @@ def _is_stream(path: Path) -> bool:
     return path.is_symlink() and _is_stream(path.parent / path.readlink())
 
 
-def _write_draft(draft: Path, real: Path, data: bytes) -> bool:
-    """Whether the draft can stand in for the real file."""
+def _write_temporary(temporary: Path, real: Path, data: bytes) -> bool:
+    """Writes the temporary file, and returns whether a rename can put it in the real file's place."""
     try:
         old = real.stat()
         os.close(os.open(real, os.O_WRONLY))  # A rename would replace even a file that may not be written.
@@ -72,39 +72,39 @@ def _write_draft(draft: Path, real: Path, data: bytes) -> bool:
     if old and old.st_nlink > 1:
         return False
     try:
-        with open(draft, "xb") as file:
-            if old and not _take_ownership_and_mode(draft, old):
+        with open(temporary, "xb") as file:
+            if old and not _take_ownership_and_mode(temporary, old):
                 return False
             file.write(data)
             file.flush()
             os.fsync(file.fileno())  # A network file system may find only now that it is full.
-    except OSError as fault:
-        if old and fault.errno in _REFUSALS:
+    except OSError as caught:
+        if old and caught.errno in _REFUSALS:
             return False
         raise
     return True
 
 
-def _take_ownership_and_mode(draft: Path, old: os.stat_result) -> bool:
+def _take_ownership_and_mode(temporary: Path, old: os.stat_result) -> bool:
     with suppress(AttributeError, OSError):  # Only root may give a file away, and Windows has no owners.
-        os.chown(draft, old.st_uid, old.st_gid)
+        os.chown(temporary, old.st_uid, old.st_gid)
     with suppress(OSError):
-        draft.chmod(stat.S_IMODE(old.st_mode))
-    new = draft.stat()
+        temporary.chmod(stat.S_IMODE(old.st_mode))
+    new = temporary.stat()
     return (new.st_uid, new.st_gid) == (old.st_uid, old.st_gid)
 
 
-def _replace(real: Path, draft: Path) -> None:
+def _replace(real: Path, temporary: Path) -> None:
     try:
-        draft.replace(real)
-    except OSError as fault:
-        if fault.errno not in _REFUSALS:
+        temporary.replace(real)
+    except OSError as caught:
+        if caught.errno not in _REFUSALS:
             raise
-        _overwrite(real, draft.read_bytes())
+        _overwrite(real, temporary.read_bytes())
 
 
 def _overwrite(path: Path, data: bytes) -> None:
-    """The file grows first, so that a full disk is found while the old bytes are whole."""
+    """Overwrites in place. The file grows first, so that a full disk is found while the old bytes are intact."""
     old_bytes = path.stat().st_size
     try:
         with open(path, "ab") as file:
@@ -118,9 +118,9 @@ def _overwrite(path: Path, data: bytes) -> None:
 
 
 @contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    """An error names the file that the user asked for, and not its draft."""
+def _errors_naming(path: Path) -> Iterator[None]:
+    """Makes an `OSError` name the file that the user asked for, and not its temporary file."""
     try:
         yield
-    except OSError as fault:
-        raise OSError(fault.errno, fault.strerror, str(path)) from None
+    except OSError as caught:
+        raise OSError(caught.errno, caught.strerror, str(path)) from None

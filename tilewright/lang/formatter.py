@@ -1,4 +1,4 @@
-"""The one style of `.tile` source.
+"""Formats `.tile` source, in the one style that there is.
 
     if k>0 : x=f( a,b ) ;y=-x #why          if k > 0:
                                        ->        x = f(a, b)
@@ -19,7 +19,7 @@ from tilewright.lang import syntax
 from tilewright.lang.errors import CompileError, Error
 from tilewright.lang.parser import parse
 from tilewright.lang.source import Source
-from tilewright.lang.spacing import DEFINITIONS, INDENT, Word, set_statement
+from tilewright.lang.spacing import DEFINITIONS, INDENT, Word, format_statement
 from tilewright.lang.tokens import CLOSERS, OPENERS, Token, TokenKind, scan
 
 _HEADERS = (*DEFINITIONS, "if", "elif", "else", "for", "while", "specialize", "role")
@@ -52,7 +52,7 @@ def format_source(source: Source) -> str:
     _find_levels(lines)
     lines = [part for line in lines for part in _one_statement_each(line)]
     _place_blank_lines(lines)
-    text = "".join("\n" * line.after_blank + "\n".join(_written(line)) + "\n" for line in lines)
+    text = "".join("\n" * line.after_blank + "\n".join(_formatted(line)) + "\n" for line in lines)
     try:
         same = text == source.text or meaning(Source(source.name, text)) == before
     except CompileError:
@@ -90,7 +90,7 @@ def _margin_at(text: str, start: int) -> str:
 def _read_lines(text: str) -> Iterator[_Line]:
     words: list[Word] = []
     comments: list[str] = []
-    margin = ""  # the parser ignores that of the first line
+    margin = ""  # the parser ignores the first line's indentation
     depth, broken, after_blank = 0, False, False
     for token in scan(text + "\n"):
         if token.kind is TokenKind.CONTINUATION or (token.kind is TokenKind.NEWLINE and depth):
@@ -154,7 +154,7 @@ def _one_statement_each(line: _Line) -> Iterator[_Line]:
 
 
 def _place_blank_lines(lines: list[_Line]) -> None:
-    """One on each side of a definition with the comments above it, and none at the start of a file or a block."""
+    """Puts a blank line on each side of a definition and its comments, and none at the start of a file or a block."""
     definitions: list[int] = []
     for at, line in enumerate(lines):
         while definitions and line.level <= definitions[-1]:
@@ -169,7 +169,7 @@ def _place_blank_lines(lines: list[_Line]) -> None:
         line.after_blank &= at > 0 and not lines[at - 1].opens_block
 
 
-def _written(line: _Line) -> list[str]:
+def _formatted(line: _Line) -> list[str]:
     first = line.words[0]
     if len(line.words) == 1 and first.token.kind is TokenKind.STRING and "\\" not in first.text:
         head, *rest = first.text.split("\n")
@@ -177,4 +177,4 @@ def _written(line: _Line) -> list[str]:
             margin = " " * (INDENT * line.level)
             rest = [(margin + text.removeprefix(line.margin)).rstrip(_BLANKS) for text in rest]
             first.token = first.token._replace(text="\n".join([head, *rest]))
-    return set_statement(line.words, INDENT * line.level)
+    return format_statement(line.words, INDENT * line.level)

@@ -1,4 +1,4 @@
-"""Holds Ctrl-C back through work that cannot be abandoned halfway and then begun again.
+"""Defers Ctrl-C during work that cannot be abandoned halfway and then begun again.
 
 An import that is interrupted is forgotten, and runs again the next time. A native module does not survive that: MLIR's
 bindings crash the process, and NumPy refuses to load twice.
@@ -54,6 +54,6 @@ def _set_python_handler(handler: Any) -> None:
 
 @cache
 def import_whole(name: str) -> ModuleType:
-    """For a module that is imported on first use."""
+    """Imports a module with Ctrl-C deferred. It serves the modules that are imported on first use."""
     with uninterrupted():
         return importlib.import_module(name)

@@ -34,31 +34,31 @@ def decode(data: bytes, name: str, builtin: bool = False) -> Source:
     """A file's bytes as source text."""
     try:
         return Source.of(data.decode(), name, builtin)
-    except UnicodeDecodeError as fault:
-        source = Source.of(data[: fault.start + 80].decode(errors="replace"), name)
-        at = len(Source.of(data[: fault.start].decode()).text)
-        message = f"the file is not UTF-8: it holds the byte 0x{data[fault.start]:02X}"
+    except UnicodeDecodeError as caught:
+        source = Source.of(data[: caught.start + 80].decode(errors="replace"), name)
+        at = len(Source.of(data[: caught.start].decode()).text)
+        message = f"the file is not UTF-8: it holds the byte 0x{data[caught.start]:02X}"
         raise error(Code.ENCODING, message, Span(source, at, at + 1), help="save it as UTF-8") from None
 
 
 def parse(source: Source) -> syntax.File:
     _check_text(source)
-    faults: list[Diagnostic] = []
+    diagnostics: list[Diagnostic] = []
     offset = 0
-    while len(faults) < limits.REPORTED_ERRORS:
+    while len(diagnostics) < limits.REPORTED_ERRORS:
         try:
             declarations = _parse(source, offset, "start")
-        except CompileError as fault:
-            faults += fault.diagnostics
-            resume = _DECLARATION.search(source.text, max(offset, faults[-1].span.start) + 1)
+        except CompileError as caught:
+            diagnostics += caught.diagnostics
+            resume = _DECLARATION.search(source.text, max(offset, diagnostics[-1].span.start) + 1)
             if resume is None:
                 break
             offset = resume.start()
         else:
-            if faults:
+            if diagnostics:
                 break
             return syntax.File(source, tuple(declarations))
-    raise CompileError(faults)
+    raise CompileError(diagnostics)
 
 
 def parse_expression(source: Source) -> syntax.Expr:
@@ -75,7 +75,7 @@ def _check_text(source: Source) -> None:
         raise error(Code.ENCODING, message, Span(source, *found.span()), help="save it as UTF-8")
 
 
-class _Blocks:
+class _Indenter:
     """Turns indentation into block tokens, and drops line ends inside brackets.
 
     lark's own Indenter keeps its state on the shared parser, has no positions in its errors, and counts a tab as eight
@@ -101,33 +101,33 @@ class _Blocks:
                     indent = token.rpartition("\n")[2]
                     blank = blank or indent[:1]
                     yield from self._indent(token, indent, blank, levels)
-        except UnexpectedToken as fault:
-            fault.opened = opened[-1] if opened else None  # type: ignore[attr-defined]
+        except UnexpectedToken as caught:
+            caught.opened = opened[-1] if opened else None  # type: ignore[attr-defined]
             raise
         if opened:
-            raise _Fault(Code.SYNTAX, f"this `{opened[-1]}` is never closed", opened[-1].start_pos or 0, 1)
+            raise _IndenterError(Code.SYNTAX, f"this `{opened[-1]}` is never closed", opened[-1].start_pos or 0, 1)
 
     def _indent(self, token: Token, indent: str, blank: str, levels: list[int]) -> Iterator[Token]:
         at = (token.end_pos or 0) - len(indent)
         if indent.strip(blank):
-            raise _Fault(Code.INDENTATION, "the indentation mixes tabs and spaces", at, len(indent))
+            raise _IndenterError(Code.INDENTATION, "the indentation mixes tabs and spaces", at, len(indent))
         if len(indent) > levels[-1]:
             levels.append(len(indent))
             yield Token("_INDENT", indent, start_pos=at, end_pos=token.end_pos, line=1, column=1)
         while len(indent) < levels[-1]:
             levels.pop()
             if len(indent) > levels[-1]:
-                raise _Fault(Code.INDENTATION, "this indentation matches no enclosing block", at, len(indent))
+                raise _IndenterError(Code.INDENTATION, "this indentation matches no enclosing block", at, len(indent))
             yield Token.new_borrow_pos("_DEDENT", "", token)
 
 
-class _Fault(Exception):
-    """A code, a message, and the start and length of the text at fault."""
+class _IndenterError(Exception):
+    """Carries a code, a message, and the start and length of the offending text."""
 
 
 @cache
 def _parser() -> Lark:
-    return shipped_parser(_Blocks()) or computed_parser(_Blocks())
+    return shipped_parser(_Indenter()) or computed_parser(_Indenter())
 
 
 def _parse(source: Source, offset: int, start: str) -> Any:
@@ -139,26 +139,26 @@ def _parse(source: Source, offset: int, start: str) -> Any:
 
     try:
         tree = _parser().parse(text, start=start)
-    except _Fault as fault:
-        code, message, at, length = fault.args
+    except _IndenterError as caught:
+        code, message, at, length = caught.args
         raise error(code, message, span(at, length)) from None
-    except UnexpectedCharacters as fault:
-        where = span(fault.pos_in_stream or 0, 1)
-        if fault.char in "\"'":
+    except UnexpectedCharacters as caught:
+        where = span(caught.pos_in_stream or 0, 1)
+        if caught.char in "\"'":
             raise error(Code.SYNTAX, "this string is never closed", where) from None
-        help = None if fault.char.isascii() else "text outside comments and strings must be ASCII"
-        raise error(Code.SYNTAX, f"unexpected character {fault.char!r}", where, help=help) from None
-    except UnexpectedToken as fault:
-        token = fault.token
+        help = None if caught.char.isascii() else "text outside comments and strings must be ASCII"
+        raise error(Code.SYNTAX, f"unexpected character {caught.char!r}", where, help=help) from None
+    except UnexpectedToken as caught:
+        token = caught.token
         at = (token.end_pos if token.type == "$END" else token.start_pos) or 0
-        opened = getattr(fault, "opened", None)
+        opened = getattr(caught, "opened", None)
         inside = [Label(span(opened.start_pos, 1), f"inside this `{opened}`")] if opened else []
-        raise _unexpected(fault, span(at, len(token.partition("\n")[0])), inside) from None
+        raise _unexpected(caught, span(at, len(token.partition("\n")[0])), inside) from None
     return TreeBuilder(source, offset).build(tree)
 
 
-def _unexpected(fault: UnexpectedToken, span: Span, related: list[Label]) -> CompileError:
-    token, expected = fault.token, set(fault.accepts or fault.expected)
+def _unexpected(caught: UnexpectedToken, span: Span, related: list[Label]) -> CompileError:
+    token, expected = caught.token, set(caught.accepts or caught.expected)
     if token.type == "_INDENT":
         return error(Code.INDENTATION, "this line is indented, but no block begins before it", span)
     if expected == {"_INDENT"}:

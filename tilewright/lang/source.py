@@ -15,7 +15,7 @@ class Source:
     name: str
     text: str = field(repr=False)
     builtin: bool = False
-    """Shipped with Tilewright: messages point at the user's call instead of into it."""
+    """Whether the file ships with Tilewright. Messages then point at the user's call instead of into the file."""
 
     @staticmethod
     def of(text: str, name: str = "<string>", builtin: bool = False) -> Source:

@@ -1,4 +1,4 @@
-"""How the formatter sets one statement: the blanks between its tokens, and the lines that it takes."""
+"""Formats one statement: the spaces between its tokens, and its line breaks."""
 
 from __future__ import annotations
 
@@ -18,20 +18,20 @@ class Word:
     on_new_line: bool = False
     comments_above: list[str] = field(default_factory=list)
     comment: str = ""
-    """At the end of its line."""
+    """The comment that follows the word at the end of its line."""
     spaced: bool = False
-    """From the word before it."""
+    """Whether a space separates it from the word before it."""
     opener: int | None = None
     """The position of the innermost bracket around it. A closing bracket is inside its own pair."""
     closer: int | None = None
-    """Of an opening bracket, the position of its partner."""
+    """For an opening bracket, the position of its closing bracket."""
 
     @property
     def text(self) -> str:
         return self.token.text
 
 
-def set_statement(words: list[Word], indent: int) -> list[str]:
+def format_statement(words: list[Word], indent: int) -> list[str]:
     _pair(words)
     _space(words)
     lines: list[str] = []
@@ -130,7 +130,7 @@ def _end_of_line(words: list[Word], start: int, indent: int) -> int:
 
 
 def _break(words: list[Word], start: int, overflow: int) -> bool:
-    """After the last comma that fits, else before an operator, else inside the last of the long pairs of brackets.
+    """Breaks after the last comma that fits, else before an operator, else inside the last long pair of brackets.
 
     `overflow` is the first word that does not fit. Outside brackets only the third is possible.
     """

@@ -14,7 +14,7 @@ OPENERS, CLOSERS = ("(", "["), (")", "]")
 
 
 class TokenKind(Enum):
-    """Each with its pattern, tried in this order. A string that is never closed runs to the end of its line or file."""
+    """A kind's value is its pattern, tried in this order. An unclosed string runs to the end of its line or file."""
 
     NEWLINE = r"\n"
     CONTINUATION = r"\\[\t \f]*\n"
@@ -51,7 +51,7 @@ _TOKEN = re.compile("|".join(f"(?P<{kind.name}>{kind.value})" for kind in TokenK
 
 
 def scan(text: str) -> Iterator[Token]:
-    """Everything but blanks."""
+    """Yields every token, including comments and line ends, and skips only spaces."""
     after_dot = False
     for found in _TOKEN.finditer(text):
         kind = TokenKind[str(found.lastgroup)]
