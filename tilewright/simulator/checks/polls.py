@@ -46,7 +46,7 @@ def repeats_of(loop: ops.Loop, values: dict[Value, Any]) -> Repeats | None:
     strides = [iteration.stride(argument) for argument, _ in carried]
     if not iteration.follow(loop.body) or strides != [iteration.stride(following) for _, following in carried]:
         return None
-    return Repeats(iteration.iterations_left, strides) if iteration.iterations_left > 0 else None
+    return Repeats(iteration.remaining, strides) if iteration.remaining > 0 else None
 
 
 def _is_integer(value: Value) -> bool:
@@ -58,7 +58,7 @@ class _Iteration:
 
     def __init__(self, values: dict[Value, Any]) -> None:
         self._values, self._strides = values, dict[Value, int]()
-        self.iterations_left = 1 << 64
+        self.remaining = 1 << 64
 
     def stride(self, value: Value) -> int:
         return self._strides.get(value, 0)
@@ -67,13 +67,11 @@ class _Iteration:
         """Records a value's stride, which holds until the value would wrap."""
         if stride:
             self._strides[value], (low, high) = stride, value.dtype.limits
-            self.iterations_left = min(
-                self.iterations_left, ((high if stride > 0 else low) - self._values[value]) // stride
-            )
+            self.remaining = min(self.remaining, ((high if stride > 0 else low) - self._values[value]) // stride)
 
     def keep_sign(self, difference: int, stride: int) -> None:
         if stride and difference * stride <= 0:
-            self.iterations_left = min(self.iterations_left, max(abs(difference) - 1, 0) // abs(stride))
+            self.remaining = min(self.remaining, max(abs(difference) - 1, 0) // abs(stride))
 
     def follow(self, region: Region) -> bool:
         """Goes along the branches that were taken. False if an op could do something new in the next iteration."""

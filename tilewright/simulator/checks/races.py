@@ -36,9 +36,7 @@ def missing_wait(earlier: AccessRecord, site: Site) -> str:
     if isinstance(timeline, Barrier):
         owner = "" if timeline.block is site.agent.block else ", by the block that owns the barrier,"
         return f"the copy lasts until {_wait_for(earlier)}; no such wait{owner} comes before line {site.line}"
-    if first is site.agent:
-        return f"it lasts until {_wait_for(earlier)}; no such wait comes before line {site.line}"
-    if isinstance(earlier.site.op, Tcgen05):
+    if first is site.agent or isinstance(earlier.site.op, Tcgen05):
         return f"it lasts until {_wait_for(earlier)}; no such wait comes before line {site.line}"
     after = f"line {earlier.site.line}" if timeline is first else _wait_for(earlier)
     advice = f"{who(earlier.site)} must `arrive` after {after}, on a barrier that {who(site)} waits on first"

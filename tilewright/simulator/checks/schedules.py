@@ -141,10 +141,8 @@ class AtomicLog:
 
     def _may_wait_on_other_blocks(self) -> bool:
         loops = (op for op in self._program.body.walk() if isinstance(op, ops.Loop) and op.stop is None)
-        waits = (
-            dependence for dependence in map(exit_dependence, loops) if not all(map(_draws_ticket, dependence.reads))
-        )
-        watched = (memory.type for dependence in waits for memory in dependence.memories)
+        waits = (each for each in map(exit_dependence, loops) if not all(map(_draws_ticket, each.reads)))
+        watched = (memory.type for wait in waits for memory in wait.memories)
         return not self._program.resident and any(isinstance(kind, Tensor) and kind.mutable for kind in watched)
 
 

@@ -50,7 +50,7 @@ class _PollWatch:
     """Watches one execution of a loop that a change in memory can end, and that may also count to a limit."""
 
     def __init__(self, agent: Agent, loop: ops.Loop, dependence: ExitDependence, accessed: ExitDependence) -> None:
-        self._agent, self._loop, self._dependence, self._accessed = agent, loop, dependence, accessed
+        self._agent, self._loop, self._exit, self._accessed = agent, loop, dependence, accessed
         self._has_atomics = any(isinstance(op, ops.Atomic) for op in dependence.reads)
         self._before: list[object] = []
         self._seen: set[tuple[bytes, ...]] = set()
@@ -68,9 +68,7 @@ class _PollWatch:
             return repeats
         if agent.launch.may_delay:
             # A look-back reads something new each time. A loop that reads the same again and goes on is counting.
-            inputs = (
-                x for op in self._dependence.reads for x in (*op.operands, *op.results) if isinstance(x.type, Tile)
-            )
+            inputs = (x for op in self._exit.reads for x in (*op.operands, *op.results) if isinstance(x.type, Tile))
             found = tuple(np.asarray(values[value]).tobytes() for value in inputs if value in values)
             if found in self._seen or len(self._seen) > _LONGEST_LOOK_BACK:
                 agent.launch.slow_polls[agent, loop] = None

@@ -56,9 +56,8 @@ def _blocks_of(op: ops.Tcgen05Mma, agent: Agent) -> Sequence[Block]:
         return [agent.block]
     if (rank := agent.block.rank) % 2:
         message = f"the block of rank {rank} issues a pair's MMA, which only the even one of the two may do"
-        raise sim_error(
-            "barrier", message, [label(agent.site(op), "here")], help="put it under `cluster_rank() % 2 == 0`"
-        )
+        advice = "put it under `cluster_rank() % 2 == 0`"
+        raise sim_error("barrier", message, [label(agent.site(op), "here")], help=advice)
     return [agent.block, peer_block(agent, rank + 1, op)]
 
 
@@ -75,16 +74,8 @@ def _mma(op: ops.Tcgen05Mma) -> Step:
     def step(agent: Agent) -> None:
         site, blocks, adds = agent.site(op), _blocks_of(op, agent), agent.values[op.use_acc]
         accumulators = [locate_acc(agent, block) for block in blocks]
-        queue = _queue(
-            agent,
-            (
-                accumulators[0].memory.storage,
-                op.acc.dtype,
-                _first_byte(accumulators[0]),
-                op.acc.shape,
-                op.kind.spelling,
-            ),
-        )
+        own = accumulators[0]
+        queue = _queue(agent, (own.memory.storage, op.acc.dtype, _first_byte(own), op.acc.shape, op.kind.spelling))
         operands = [[locate(agent, block) for locate in locators] for block in blocks]
         stamp = queue.issue(site)
         with _ordered_after(agent, _queue(agent, _COPIES), queue):

@@ -48,43 +48,27 @@ def _alias(op: ops.Alias | ops.TmemAlias) -> Step:
 
 
 @prepare.register
-def _load(op: ops.Load) -> Step:
-    result, locate = op.result, locator(op.view, op, op.mask)
+def _load(op: ops.Load | ops.TmemLoad) -> Step:
+    mask, other = (op.mask, op.other) if isinstance(op, ops.Load) else (None, None)
+    result, locate = op.result, locator(op.view, op, mask)
 
     def step(agent: Agent) -> None:
         resolved, site = locate(agent), agent.site(op)
         resolved.check_access(Mode.READ, site, agent.stamp())
-        agent.values[result] = to_stored(np.array(resolved.read(agent.values[op.other]), order="C"))
+        agent.values[result] = to_stored(np.array(resolved.read(agent.values[other] if other else 0), order="C"))
         tracing.executed(site, resolved)
 
     return step
 
 
 @prepare.register
-def _store(op: ops.Store) -> Step:
-    locate = locator(op.view, op, op.mask)
+def _store(op: ops.Store | ops.TmemStore) -> Step:
+    locate = locator(op.view, op, op.mask if isinstance(op, ops.Store) else None)
 
     def step(agent: Agent) -> None:
         resolved, site = locate(agent), agent.site(op)
         resolved.check_access(Mode.WRITE, site, agent.stamp())
         resolved.write(array_of(agent, op.value))
-        tracing.executed(site, resolved)
-
-    return step
-
-
-@prepare.register
-def _tmem_transfer(op: ops.TmemLoad | ops.TmemStore) -> Step:
-    locate = locator(op.view, op)
-
-    def step(agent: Agent) -> None:
-        resolved, site = locate(agent), agent.site(op)
-        if isinstance(op, ops.TmemLoad):
-            resolved.check_access(Mode.READ, site, agent.stamp())
-            agent.values[op.result] = np.array(resolved.read(), order="C")
-        else:
-            resolved.check_access(Mode.WRITE, site, agent.stamp())
-            resolved.write(array_of(agent, op.value))
         tracing.executed(site, resolved)
 
     return step
