@@ -113,9 +113,9 @@ def test_long_lines_are_wrapped():
 
 def test_a_change_of_meaning_is_refused(monkeypatch):
     def careless(words, indent):
-        return [line.replace("-", "+") for line in spacing.set_statement(words, indent)]
+        return [line.replace("-", "+") for line in spacing.format_statement(words, indent)]
 
-    monkeypatch.setattr(formatter, "set_statement", careless)
+    monkeypatch.setattr(formatter, "format_statement", careless)
     for text in ("const A = 2 - 1", "const A = -1", "const A = 1  # a - b"):
         with pytest.raises(Error, match="left as it is"):
             format_source(Source.of(text))
