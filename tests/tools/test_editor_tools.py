@@ -87,7 +87,7 @@ def test_fmt_as_a_filter():
 
 @pytest.fixture
 def no_trials(monkeypatch):
-    monkeypatch.setattr(doctor, "_fault_of", lambda code: None)
+    monkeypatch.setattr(doctor, "_error_from", lambda code: None)
 
 
 def with_driver(monkeypatch, version=13_000, status=0, **features):
@@ -110,8 +110,8 @@ def test_doctor_tries_the_toolchain_and_needs_no_gpu(monkeypatch):
 
 
 def test_doctor_survives_a_trial_that_fails_or_dies():
-    assert doctor._fault_of("import tilewright as tw; raise tw.Error('no MLIR')") == "no MLIR"
-    assert "status 9" in doctor._fault_of("import os; os._exit(9)")
+    assert doctor._error_from("import tilewright as tw; raise tw.Error('no MLIR')") == "no MLIR"
+    assert "status 9" in doctor._error_from("import os; os._exit(9)")
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_doctor_says_what_to_do(monkeypatch):
     Path("file").touch()
     monkeypatch.setenv("TILEWRIGHT_CACHE", "file/cache")
     monkeypatch.setattr(assembler, "ptxas", missing)
-    monkeypatch.setattr(doctor, "_fault_of", lambda code: "no MLIR" if "ptx" in code else None)
+    monkeypatch.setattr(doctor, "_error_from", lambda code: "no MLIR" if "ptx" in code else None)
     output = run("doctor", 1).output
     assert all(words in output for words in ("xtc-mlir", "ptxas was not found", "set TILEWRIGHT_CACHE"))
 

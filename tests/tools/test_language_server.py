@@ -10,7 +10,7 @@ from lsprotocol import types
 from pygls.lsp.client import LanguageClient
 
 from tilewright.lang.source import Source
-from tilewright.tools.lsp.positions import Positions
+from tilewright.tools.lsp.positions import PositionCodec
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SOFTMAX = (EXAMPLES / "softmax.tile").read_text()
@@ -157,7 +157,7 @@ def test_positions_count_utf16_units_and_only_real_line_ends(editor):
 
 @pytest.mark.parametrize(("encoding", "column"), [("utf-8", 6), ("utf-16", 3), ("utf-32", 2)])
 def test_each_encoding_that_a_client_may_choose(encoding, column):
-    source, positions = Source.of("a\né😀b"), Positions(encoding)
+    source, positions = Source.of("a\né😀b"), PositionCodec(encoding)
     assert positions.position(source, 4) == types.Position(1, column)
     assert positions.offset(source, types.Position(1, column)) == 4
     assert positions.offset(source, types.Position(0, 99)) == 1

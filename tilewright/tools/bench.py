@@ -29,7 +29,7 @@ from tilewright.semantic.ir.dtypes import U8
 from tilewright.tools import charts, options, peaks, run
 from tilewright.tools.inputs import gather
 
-_MOST_POINTS = 1000
+_MAX_POINTS = 1000
 Point = dict[str, str]
 
 
@@ -48,7 +48,7 @@ class Measured:
         return statistics.median(self.seconds)
 
     def rates(self) -> list[tuple[float, str, float]]:
-        """Each with its unit and its limit, which is 0 if unknown. The last is the one to plot."""
+        """Each rate with its unit and the GPU's limit, which is 0 if unknown. The last is the one to plot."""
         each = 1 / self.median if self.median else 0
         rates = [(self.bytes * each / 1e9, "GB/s", self.peak_bytes_per_second / 1e9)]
         if self.flops is not None:
@@ -65,7 +65,7 @@ class Measured:
 @click.option("--sweep", "sweeps", metavar="N=256..4096", multiple=True, help="Also N=1,2,3; N=0..8+2; M=N=64,128.")
 @click.option("--flops", metavar="EXPR", help="The work of one call, such as '2*M*N*K'.")
 @click.option("--bytes", "moved", metavar="EXPR", help="The traffic of one call; by default each tensor once.")
-@click.option("--plot", metavar="FILE.svg", type=click.Path(dir_okay=False, path_type=Path), help="Of the first sweep.")
+@click.option("--plot", metavar="FILE.svg", type=click.Path(dir_okay=False, path_type=Path), help="Chart the sweeps.")
 @click.option("--json", "as_json", is_flag=True, help="A list with one object for each point.")
 def bench(
     file: Path,
@@ -108,17 +108,17 @@ def bench(
 
 
 def _sweep(measure: Callable[[Point], Measured], points: Sequence[Point]) -> list[Measured | Error]:
-    """If every point fails, the first error is raised."""
+    """Measures each point, and keeps its error if it fails. If all fail, the first error is raised."""
     outcomes: list[Measured | Error] = []
     shown = any(points) and sys.stderr.isatty()
     with click.progressbar(points, label="timing", show_pos=True, file=sys.stderr, hidden=not shown) as pending:
         for point in pending:
             try:
                 outcomes.append(measure(point))
-            except Error as fault:  # One size that does not fit should not cost the rest of the sweep.
-                outcomes.append(fault)
-    if len(faults := [each for each in outcomes if isinstance(each, Error)]) == len(outcomes):
-        raise faults[0]
+            except Error as error:  # One size that does not fit should not cost the rest of the sweep.
+                outcomes.append(error)
+    if len(errors := [each for each in outcomes if isinstance(each, Error)]) == len(outcomes):
+        raise errors[0]
     return outcomes
 
 
@@ -131,7 +131,7 @@ def _axis(text: str) -> list[Point]:
     elif (found := re.fullmatch(r"(\d{1,18})\.\.(\d{1,18})(?:\+([1-9]\d{0,17}))?", listed)) is None:
         values = []
     elif found[3]:
-        values = list(map(str, range(int(found[1]), int(found[2]) + 1, int(found[3]))[: _MOST_POINTS + 1]))
+        values = list(map(str, range(int(found[1]), int(found[2]) + 1, int(found[3]))[: _MAX_POINTS + 1]))
     else:
         values = [str(x) for i in range(64) if 0 < (x := int(found[1]) << i) <= int(found[2])]
     if not values or not all(values):
@@ -144,8 +144,8 @@ def _check_sweeps(axes: Sequence[list[Point]], taken: list[str], plot: Path | No
         if name in taken:
             raise click.UsageError(f"`{name}` is swept, and also given elsewhere")
         taken.append(name)
-    if prod(map(len, axes)) > _MOST_POINTS:
-        raise click.UsageError(f"the sweep has more than {_MOST_POINTS:,} points")
+    if prod(map(len, axes)) > _MAX_POINTS:
+        raise click.UsageError(f"the sweep has more than {_MAX_POINTS:,} points")
     if plot and (not axes or plot.suffix.lower() != ".svg"):
         raise click.UsageError("--plot needs a --sweep, and a file that ends in .svg")
 
@@ -174,12 +174,12 @@ def _measure(
 
 
 def _amount(text: str, known: Mapping[str, object]) -> float:
-    """An expression of the language, over the call's dimensions and parameters."""
+    """Evaluates an expression of the language, over the call's dimensions and parameters."""
     options.check_known(re.findall(r"\b[^\W\d]\w*\b(?!\()", text), known, f"a size or parameter, in `{text}`")
     try:
         value = evaluate_constant(re.sub(r"\b[^\W\d]\w*\b(?!\()", lambda name: f"({known[name[0]]})", text))
-    except CompileError as fault:
-        raise click.UsageError(f"cannot work out `{text}`: {fault.diagnostics[0].message}") from None
+    except CompileError as error:
+        raise click.UsageError(f"cannot work out `{text}`: {error.diagnostics[0].message}") from None
     if not isinstance(value, int | float) or not 0 <= value < 1e30:
         raise click.UsageError(f"`{text}` is not an amount")
     return value
@@ -214,8 +214,8 @@ def _table(points: Sequence[Point], outcomes: Sequence[Measured | Error]) -> str
     return "\n".join("  ".join([*map(str.rjust, cells, widths), tail]).rstrip() for cells, tail in rows)
 
 
-def _first_line(fault: Error) -> str:
-    return str(fault).partition("\n")[0]
+def _first_line(error: Error) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _record(point: Point, found: Measured | Error) -> dict[str, object]:
@@ -227,7 +227,7 @@ def _record(point: Point, found: Measured | Error) -> dict[str, object]:
 
 
 def _chart(title: str, axes: Sequence[list[Point]], outcomes: Sequence[Measured | Error]) -> str:
-    """The first sweep runs across, and each point of the others is a line."""
+    """The first sweep is the x axis, and each point of the other sweeps is a line."""
     rates = [each.rates()[-1] if isinstance(each, Measured) else None for each in outcomes]
     others = [", ".join(f"{k}={v}" for part in parts for k, v in part.items()) for parts in product(*axes[1:])]
     series = {name: [x[0] if x else None for x in rates[i :: len(others)]] for i, name in enumerate(others)}

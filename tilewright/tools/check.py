@@ -22,7 +22,7 @@ from tilewright.tools.samples import sample_binding
 @dataclass
 class _Findings:
     diagnostics: dict[str, Diagnostic] = field(default_factory=dict)
-    """By their text, so that a fault in a function that two kernels call is told once."""
+    """Keyed by their text, so that an error in a function that two kernels call is reported once."""
     checked: list[dict[str, object]] = field(default_factory=list)
     lines: list[str] = field(default_factory=list)
 
@@ -43,8 +43,8 @@ def check(
     for path in files:
         try:
             modules[path] = api.load(path, target=target, strict=strict)
-        except CompileError as fault:
-            findings.add(fault.diagnostics)
+        except CompileError as error:
+            findings.add(error.diagnostics)
     kernels = [(path, kernel) for path, module in modules.items() for kernel in module]
     chosen = [(path, kernel) for path, kernel in kernels if name in (None, kernel.name)]
     if not findings.diagnostics:  # a file that did not load may hold the names
@@ -82,10 +82,10 @@ def _check_kernel(path: Path, kernel: Kernel, values: dict[str, object], finding
         findings.add(instance.program.notes)
         findings.add(instance.build().lowered.program.notes)
         ok = True
-    except CompileError as fault:
-        findings.add(fault.diagnostics)
-    except LaunchError as fault:
-        findings.add([Diagnostic(Code.PARAMETER, str(fault), Label(kernel.span), help="set it with `-D NAME=VALUE`")])
+    except CompileError as error:
+        findings.add(error.diagnostics)
+    except LaunchError as error:
+        findings.add([Diagnostic(Code.PARAMETER, str(error), Label(kernel.span), help="set it with `-D NAME=VALUE`")])
     findings.checked.append(
         {
             "file": str(path),

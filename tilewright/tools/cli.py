@@ -1,4 +1,4 @@
-"""The `tile` command. It exits with 0 if all is well, 1 for a fault in the program or its data, 2 for a wrong call."""
+"""The `tile` command. It exits with 0 on success, 1 for an error in the program or its data, 2 for a usage error."""
 
 from __future__ import annotations
 
@@ -15,29 +15,29 @@ import click
 from tilewright import __version__
 from tilewright.lang.errors import CompileError, CompileWarning, Error, SimulationError
 
-_HOMES = {"check": "check", "build": "build", "explain": "explain.command", "layout": "layout"}
-_HOMES |= {"cache": "caches", "run": "run", "bench": "bench", "tune": "run"}
-_HOMES |= {"fmt": "fmt", "lsp": "lsp", "doctor": "doctor"}
+_MODULES = {"check": "check", "build": "build", "explain": "explain.command", "layout": "layout"}
+_MODULES |= {"cache": "caches", "run": "run", "bench": "bench", "tune": "run"}
+_MODULES |= {"fmt": "fmt", "lsp": "lsp", "doctor": "doctor"}
 """The module of each command, which is imported only to run it."""
 
 
 def _command(name: str) -> click.Command:
-    return getattr(importlib.import_module(f"tilewright.tools.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"tilewright.tools.{_MODULES[name]}"), name)
 
 
-def _described(fault: OSError) -> str:
-    return f"error: {fault.filename or 'the output'}: {fault.strerror or fault}"
+def _described(error: OSError) -> str:
+    return f"error: {error.filename or 'the output'}: {error.strerror or error}"
 
 
 class _Commands(click.Group):
     """Turns whatever a user can get wrong into a message and an exit status."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return sorted(_HOMES)
+        return sorted(_MODULES)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        if cmd_name not in _HOMES:
-            for name in _HOMES:  # click suggests the nearest of those that it has
+        if cmd_name not in _MODULES:
+            for name in _MODULES:  # click suggests the nearest of those that it has
                 self.add_command(_command(name))
             return None
         return _command(cmd_name)
@@ -48,16 +48,16 @@ class _Commands(click.Group):
                 warnings.simplefilter("always", CompileWarning)
                 warnings.showwarning = lambda message, *_: click.echo(message, err=True)
                 return super().invoke(ctx)
-        except (CompileError, SimulationError) as fault:
-            message, status = str(fault), 1
-        except Error as fault:
-            message, status = str(fault) if str(fault).startswith("error") else f"error: {fault}", 1
+        except (CompileError, SimulationError) as error:
+            message, status = str(error), 1
+        except Error as error:
+            message, status = str(error) if str(error).startswith("error") else f"error: {error}", 1
         except MemoryError:
             message, status = "error: there is not enough memory", 1
-        except OSError as fault:
-            if fault.errno == errno.EPIPE:
+        except OSError as error:
+            if error.errno == errno.EPIPE:
                 raise  # click ends quietly for a reader that has seen enough
-            message, status = _described(fault), 2
+            message, status = _described(error), 2
         click.echo(message, err=True)
         raise SystemExit(status)
 
@@ -79,8 +79,8 @@ def main() -> None:
     gc.set_threshold(100_000)
     try:
         tile(prog_name="tile")
-    except OSError as fault:  # `--help` and `--version` print before any command is invoked
-        click.echo(_described(fault), err=True)
+    except OSError as error:  # `--help` and `--version` print before any command is invoked
+        click.echo(_described(error), err=True)
         raise SystemExit(2) from None
     finally:
         _drop_unwritable_output()

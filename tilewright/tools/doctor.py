@@ -44,10 +44,10 @@ _OPTIONAL = {
 class State(StrEnum):
     OK = "ok"
     ABSENT = "absent"
-    """Tilewright works without it."""
+    """The subject is missing, and Tilewright works without it."""
     DOUBTFUL = "warn"
-    """Tilewright works with it, and would be better with a newer one."""
-    BROKEN = "FAULT"
+    """The subject is old: Tilewright works with it, and would be better with a newer one."""
+    BROKEN = "ERROR"
 
 
 @dataclass(frozen=True)
@@ -61,15 +61,15 @@ class Finding:
 @click.command()
 def doctor() -> None:
     """Say what is installed and working, and what to do about the rest."""
-    faults = 0
+    errors = 0
     for found in _findings():
         colour = {State.OK: "green", State.BROKEN: "red"}.get(found.state, "yellow")
         click.echo(f"{click.style(f'{found.state:<6}', colour)}  {found.subject:<10}  {found.text}")
         if found.advice:
             click.echo(f"{'':20}{found.advice}")
-        faults += found.state is State.BROKEN
-    click.echo(f"\nfound {plural(faults, 'fault') if faults else 'no faults'}")
-    raise SystemExit(1 if faults else 0)
+        errors += found.state is State.BROKEN
+    click.echo(f"\nfound {plural(errors, 'error') if errors else 'no errors'}")
+    raise SystemExit(1 if errors else 0)
 
 
 def _findings() -> Iterator[Finding]:
@@ -100,8 +100,8 @@ def _toolchain() -> Iterator[Finding]:
     try:
         path = assembler.ptxas()
         yield Finding(State.OK, "libdevice", str(assembler.libdevice()))
-    except Error as fault:
-        yield Finding(State.BROKEN if sys.platform == "linux" else State.ABSENT, "assembler", str(fault))
+    except Error as error:
+        yield Finding(State.BROKEN if sys.platform == "linux" else State.ABSENT, "assembler", str(error))
         return
     release, least = assembler.release_of(path), dotted(assembler.LEAST_PTXAS)
     name = f"ptxas {dotted(release) if any(release) else 'of unknown version'} ({path})"
@@ -114,17 +114,17 @@ def _toolchain() -> Iterator[Finding]:
 
 
 def _tried(subject: str, success: str, advice: str) -> Finding:
-    fault = _fault_of(
+    error = _error_from(
         f"import tilewright; kernel = tilewright.compile({_PROBE!r}, target={DEFAULT_TARGET.name!r}).probe; "
         + _TRIALS[subject]
     )
-    if fault is None:
+    if error is None:
         return Finding(State.OK, subject, success)
-    return Finding(State.BROKEN, subject, fault, "" if "TMPDIR" in fault else advice)  # No package mends a full disk.
+    return Finding(State.BROKEN, subject, error, "" if "TMPDIR" in error else advice)  # No package fixes a full disk.
 
 
-def _fault_of(code: str) -> str | None:
-    """In a process of its own, since a broken native library is as likely to crash as to raise."""
+def _error_from(code: str) -> str | None:
+    """Runs the code in a subprocess, since a broken native library is as likely to crash as to raise."""
     try:
         command = [sys.executable, "-P", "-c", code]
         home = os.path.dirname(os.path.dirname(api.__file__))
@@ -187,8 +187,8 @@ def _gpus() -> Iterator[Finding]:
                 yield Finding(
                     State.ABSENT, "GPU", f"{device} is too old", f"the oldest target is {next(iter(TARGETS))}"
                 )
-    except Error as fault:
-        yield Finding(State.BROKEN, "GPU", str(fault), "see what `nvidia-smi` says")
+    except Error as error:
+        yield Finding(State.BROKEN, "GPU", str(error), "see what `nvidia-smi` says")
 
 
 def _cache() -> Finding:
@@ -197,7 +197,7 @@ def _cache() -> Finding:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryFile(dir=folder) as file:
             file.write(bytes(1 << 16))  # A full disk still has room for an empty file.
-    except OSError as fault:
+    except OSError as error:
         advice = "every process will compile afresh; set TILEWRIGHT_CACHE to a folder that can be written"
-        return Finding(State.BROKEN, "cache", f"{folder}: {fault.strerror}", advice)
+        return Finding(State.BROKEN, "cache", f"{folder}: {error.strerror}", advice)
     return Finding(State.OK, "cache", str(folder))

@@ -34,13 +34,13 @@ def fmt(paths: tuple[Path, ...], check: bool, diff: bool) -> None:
     for path in files:
         try:
             changed += _format(path, check or diff, diff)
-        except Error as fault:
-            click.echo(f"{fault}\n" if isinstance(fault, CompileError) else f"error: {fault}", err=True)
+        except Error as error:
+            click.echo(f"{error}\n" if isinstance(error, CompileError) else f"error: {error}", err=True)
             status = max(status, 1)
-        except OSError as fault:
-            if fault.errno == errno.EPIPE:
+        except OSError as error:
+            if error.errno == errno.EPIPE:
                 raise
-            click.echo(f"error: {path}: {fault.strerror or fault}", err=True)
+            click.echo(f"error: {path}: {error.strerror or error}", err=True)
             status = 2
     if files != [_STANDARD_INPUT]:
         verb = "would change" if check or diff else "changed"
@@ -61,7 +61,7 @@ def _files(paths: Iterable[Path]) -> Iterator[Path]:
 
 
 def _format(path: Path, only_check: bool, show: bool) -> bool:
-    """Whether the file was not in the style."""
+    """Formats or checks one file, and returns whether it was not already formatted."""
     piped = path == _STANDARD_INPUT
     name = "<stdin>" if piped else str(path)
     old = sys.stdin.buffer.read() if piped else path.read_bytes()
@@ -84,6 +84,6 @@ def _format(path: Path, only_check: bool, show: bool) -> bool:
 
 
 def _lines(text: str) -> list[str]:
-    """`splitlines` would also break at form feeds and Unicode separators."""
+    """Splits at `\\n` only. `splitlines` would also break at form feeds and Unicode separators."""
     *whole, rest = text.split("\n")
     return [f"{line}\n" for line in whole] + [rest] * bool(rest)

@@ -32,7 +32,7 @@ _SHAPING_SAMPLE = 4
 @dataclass(frozen=True)
 class Inputs:
     values: dict[str, object]
-    """All that the call takes, by name."""
+    """Every argument of the call, by name."""
     files: dict[str, Path]
     random: list[str]
     outputs: list[str]
@@ -78,7 +78,7 @@ def _file(name: str, text: str) -> Path:
 
 
 def _restored(kernel: Kernel, values: Mapping[str, object], arrays: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A file may stand for a dtype that the format cannot name, so if its own does not fit, the declared is tried."""
+    """`.npy` has no name for bf16 or fp8, so if the files' own dtypes do not fit, the declared ones are tried."""
     with suppress(LaunchError):
         sample_binding(kernel, {**values, **arrays})
         return arrays

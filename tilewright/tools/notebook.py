@@ -20,7 +20,7 @@ from tilewright.tools import options
 from tilewright.tools.samples import sample_binding
 
 _OF_ONE_INSTANCE = (Code.STATIC_ASSERT, Code.REQUIRE, Code.PARAMETER)
-"""Faults that a call with other values may not have."""
+"""The errors that a call with other values may not have."""
 
 
 @click.command()
@@ -41,18 +41,18 @@ def load_ipython_extension(shell: Any) -> None:
 
         try:
             shell.push(run_cell(line, cell))
-        except click.UsageError as fault:
-            raise UsageError(fault.format_message()) from None
+        except click.UsageError as error:
+            raise UsageError(error.format_message()) from None
 
     tile.__doc__ = _line.get_help(click.Context(_line, info_name="%%tile"))
     shell.register_magic_function(tile, "cell")
-    # IPython shows this in place of the Python frames, which say nothing about a fault in a kernel.
+    # IPython shows this in place of the Python frames, which say nothing about an error in a kernel.
     Error._render_traceback_ = _message  # type: ignore[attr-defined]
 
 
-def _message(fault: Error) -> list[str]:
-    text = str(fault)
-    return [text if text.startswith("error") else f"{type(fault).__name__}: {text}"]
+def _message(error: Error) -> list[str]:
+    text = str(error)
+    return [text if text.startswith("error") else f"{type(error).__name__}: {text}"]
 
 
 def run_cell(line: str, cell: str) -> dict[str, object]:
@@ -61,8 +61,8 @@ def run_cell(line: str, cell: str) -> dict[str, object]:
         given = _line.make_context("%%tile", shlex.split(line, comments=True)).params
     except click.exceptions.Exit:
         return {}
-    except ValueError as fault:
-        raise click.UsageError(f"cannot read the options: {str(fault).lower()}") from None
+    except ValueError as error:
+        raise click.UsageError(f"cannot read the options: {str(error).lower()}") from None
     if (name := given["name"]) and not name.isidentifier():
         raise click.UsageError(f"`{name}` is not a Python name; a target is given as `--target sm_90a`")
     settings = Settings.of(given["target"], Options(strict=given["strict"], debug=given["debug"]))
@@ -71,33 +71,33 @@ def run_cell(line: str, cell: str) -> dict[str, object]:
         module = api.from_source(Source.of("\n" + cell, "<cell>"), settings)
         if not given["no_check"]:
             _check(module, options.assignments(given["defines"]), given["expect_error"])
-    except CompileError as fault:
+    except CompileError as error:
         if not given["expect_error"]:
             raise
-        print(fault)
+        print(error)
         return {}
     if given["expect_error"]:
         raise Error("error: `--expect-error` was given, but the cell compiles")
     return {name: module} if name else {kernel.name: kernel for kernel in module}
 
 
-def _check(module: Module, values: dict[str, str], every_fault: bool) -> None:
+def _check(module: Module, values: dict[str, str], every_error: bool) -> None:
     known = dict.fromkeys(name for kernel in module for name in options.definable(kernel))
     options.check_known(values, known, "a compile-time parameter or a dimension")
-    faults = {}
+    diagnostics = {}
     for kernel in module:
         try:
             _lower(kernel, options.defined(kernel, values))
-        except CompileError as fault:
-            if values or every_fault or any(found.code not in _OF_ONE_INSTANCE for found in fault.diagnostics):
-                faults.update({str(found): found for found in fault.diagnostics})
+        except CompileError as error:
+            if values or every_error or any(found.code not in _OF_ONE_INSTANCE for found in error.diagnostics):
+                diagnostics.update({str(found): found for found in error.diagnostics})
             else:
-                print(f"`{kernel.name}` is not checked, since its sample values do not fit:\n{fault}", file=sys.stderr)
+                print(f"`{kernel.name}` is not checked, since its sample values do not fit:\n{error}", file=sys.stderr)
         except LaunchError:  # Otherwise a parameter has no default, and the first call does the check.
             if values:
                 raise
-    if faults:
-        raise CompileError(faults.values())
+    if diagnostics:
+        raise CompileError(diagnostics.values())
 
 
 def _lower(kernel: Kernel, values: dict[str, object]) -> object:

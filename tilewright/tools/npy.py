@@ -19,12 +19,12 @@ UNNAMED = (BF16, F8E4M3, F8E5M2)
 
 
 def read(name: str, path: Path) -> np.ndarray:
-    """Row-major and in this machine's byte order, however it was saved."""
+    """Reads an array as row-major and in this machine's byte order, however it was saved."""
     with path.open("rb") as file:
         try:
             array = np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, TypeError, EOFError, MemoryError, OverflowError, SyntaxError, tokenize.TokenError) as fault:
-            raise LaunchError(f"`{name}`: {path} is not a .npy file of numbers: {fault}") from None
+        except (ValueError, TypeError, EOFError, MemoryError, OverflowError, SyntaxError, tokenize.TokenError) as error:
+            raise LaunchError(f"`{name}`: {path} is not a .npy file of numbers: {error}") from None
     return np.asarray(array, array.dtype.newbyteorder("="), order="C")
 
 
@@ -39,7 +39,7 @@ def _is_raw(array: np.ndarray) -> bool:
 
 
 def restored(name: str, array: np.ndarray, dtype: DType | None) -> np.ndarray:
-    """As `dtype`, if the format cannot name that and the array stands for it. Any other array is left alone."""
+    """The array as `dtype`, if the format cannot name that and the array stands for it. Any other is left alone."""
     if _is_raw(array):
         if dtype is None or dtype not in UNNAMED or array.itemsize != dtype.bytes:
             message = f"the file of `{name}` holds {array.itemsize}-byte elements of no named dtype"

@@ -92,7 +92,7 @@ def uses_gpu(kernel: Kernel) -> bool:
 
 
 def gpu_mismatch(kernel: Kernel) -> str | None:
-    """If the first GPU cannot run the chosen target, or is older than every target, words that say so."""
+    """The reason why the first GPU cannot run the chosen target, or any target. None if it can."""
     if kernel.settings.target == CPU or not driver.has_gpu():
         return None
     device, target = driver.device(0), TARGETS[kernel.settings.target or next(iter(TARGETS))]
@@ -110,8 +110,8 @@ def with_fallback(kernel: Kernel, work: Callable[[Kernel], _Done]) -> _Done:
     """
     try:
         return work(kernel)
-    except CompileError as fault:
-        if kernel.settings.target or not driver.has_gpu() or not (lack := _missing_feature(fault)):
+    except CompileError as error:
+        if kernel.settings.target or not driver.has_gpu() or not (lack := _missing_feature(error)):
             raise
         for target in sorted(TARGETS.values(), key=lambda target: target is not DEFAULT_TARGET):
             if driver.device(0).runs(target):
@@ -127,8 +127,8 @@ def with_fallback(kernel: Kernel, work: Callable[[Kernel], _Done]) -> _Done:
         raise
 
 
-def _missing_feature(fault: CompileError) -> str | None:
-    return next((found.message for found in fault.diagnostics if found.code is Code.TARGET), None)
+def _missing_feature(error: CompileError) -> str | None:
+    return next((found.message for found in error.diagnostics if found.code is Code.TARGET), None)
 
 
 def definable(kernel: Kernel) -> list[str]:

@@ -8,18 +8,18 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.program import Program
 
 _TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
-"""Of one SM in a cycle, for dense 16-bit inputs. For other capabilities it differs from card to card."""
+"""The FLOPs of one SM in a cycle, for dense 16-bit inputs. For other capabilities they differ from card to card."""
 
 
 def bytes_per_second(device: Device) -> float:
-    """Data moves on both edges of the clock. It is 0 where the driver does not say."""
+    """Peak memory bandwidth, with data on both edges of the clock. It is 0 where the driver does not say."""
     return 2e3 * _attribute(device, "MEMORY_CLOCK_RATE") * _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
 
 
 def flops_per_second(device: Device, lowered: Program) -> float:
-    """Of the tensor cores at the highest clock, for the kernel's widest inputs. It is 0 for a kernel that uses none."""
-    products = (op for op in lowered.body.walk() if isinstance(op, (ops.Mma, ops.Wgmma, ops.Tcgen05Mma)))
-    if not (widest := max((op.a.dtype.bytes for op in products), default=0)):
+    """The tensor cores' peak at the highest clock, for the kernel's widest inputs. It is 0 if the kernel has no MMA."""
+    mmas = (op for op in lowered.body.walk() if isinstance(op, (ops.Mma, ops.Wgmma, ops.Tcgen05Mma)))
+    if not (widest := max((op.a.dtype.bytes for op in mmas), default=0)):
         return 0
     per_cycle = _TENSOR_FLOPS.get(device.capability, 0) * 2 / widest
     return per_cycle * device.num_sms * 1e3 * _attribute(device, "CLOCK_RATE")

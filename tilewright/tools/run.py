@@ -122,7 +122,7 @@ def placed(kernel: Kernel, inputs: Inputs) -> tuple[str, dict[str, object]]:
 
 
 def _simulate(kernel: Kernel, call: Mapping[str, object], trace: Path | None) -> object:
-    """The trace is written after a fault too, which is when it is most wanted."""
+    """The trace is written after an error too, which is when it is most wanted."""
     sorted_call = kernel.header.sort((), call)
     if trace is None:
         return kernel.run_on_host(sorted_call, checks=True)

@@ -88,8 +88,8 @@ def _entries(path: Path) -> list[object]:
 
     try:
         entries = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
-    except (ValueError, RecursionError) as fault:
-        raise Error(f"{path} cannot be read as JSON: {fault}") from None
+    except (ValueError, RecursionError) as error:
+        raise Error(f"{path} cannot be read as JSON: {error}") from None
     if not isinstance(entries, list) or not entries:
         raise Error(f'{path} must hold a list with an object for each build, such as [{{"BLOCK": 128}}]')
     return entries

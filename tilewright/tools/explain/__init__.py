@@ -19,11 +19,11 @@ from tilewright.lang.errors import Error
 from tilewright.layouts.pictures import Picture
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.builds.cpu import HostBuild
+from tilewright.tools.explain.collect import collect_report
 from tilewright.tools.explain.data import as_data
 from tilewright.tools.explain.memory_map import memory_svg
 from tilewright.tools.explain.page import as_page
 from tilewright.tools.explain.report import MemoryUsage, Report
-from tilewright.tools.explain.survey import survey
 from tilewright.tools.explain.text import as_text, sentence
 
 
@@ -57,7 +57,7 @@ class Explanation:
         return "\n".join(f"line {note.span.line}: {sentence(note)}" for note in chosen)
 
     def picture(self, name: str) -> Picture:
-        """Of a layout, such as `"L1"`, or of the first tile or buffer with this name."""
+        """Draws a layout, such as `"L1"`, or the first tile or buffer with this name."""
         known = {note.name: note.layouts[0] for note in reversed(self.report.notes) if note.name}
         known |= {shown.name: shown for shown in self.report.layouts}
         if name not in known:
@@ -78,4 +78,4 @@ def explanation(build: Build) -> Explanation:
         raise TypeError(f"`explanation` takes what `kernel.build(...)` returns, not {type(build).__name__}")
     if isinstance(build, HostBuild):
         raise Error("the target `cpu` has no layouts to explain; see `tile build --emit linalg`")
-    return Explanation(survey(build))
+    return Explanation(collect_report(build))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.tools.explain.report import Line, Note, Report, Shown
+from tilewright.tools.explain.report import Line, NamedLayout, Note, Report
 
 
 def as_data(report: Report) -> dict[str, Any]:
@@ -25,7 +25,7 @@ def as_data(report: Report) -> dict[str, Any]:
     }
 
 
-def _layout(shown: Shown) -> dict[str, object]:
+def _layout(shown: NamedLayout) -> dict[str, object]:
     layout = shown.layout
     found: dict[str, object] = {"spelling": shown.spelling, "shape": list(layout.shape)}
     if isinstance(layout, RegisterLayout):
@@ -50,5 +50,5 @@ def _note(note: Note) -> dict[str, object]:
         "layouts": [shown.name for shown in note.layouts],
         "slow": note.slow,
         "count": note.count,
-        **note.specialization,
+        **note.figures,
     }

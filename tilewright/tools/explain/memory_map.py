@@ -1,4 +1,4 @@
-"""Shared or tensor memory as a bar, with a row for each thing in it. Rows that overlap take turns at the same place."""
+"""Shared or tensor memory as a bar, with a row for each allocation. Rows overlap where they reuse the same space."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Walks the compiler's own program, and says of each op what it became."""
+"""Walks the lowered program, and makes a note of what each op became."""
 
 from __future__ import annotations
 
@@ -21,24 +21,24 @@ from tilewright.semantic.ir.program import Program
 from tilewright.tools.explain import transfers
 from tilewright.tools.explain.report import Catalogue, Note, NoteKind
 
-_SIGNALS = (ops.RoleBarrier, ops.ProxyFence)
-_PASSING_ON = (traits.ControlFlow, ops.WgmmaWait)
-"""Their results are values that other ops made."""
+_SYNC_OPS = (ops.RoleBarrier, ops.ProxyFence)
+_FORWARDING_OPS = (traits.ControlFlow, ops.WgmmaWait)
+"""The ops whose results are values that other ops made."""
 
 
 def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list[Note]:
-    """In program order. `written` is the program before the compiler rewrote it."""
+    """The notes, in program order. `written` is the program before the compiler rewrote it."""
     notes = [Note(NoteKind.SCHEDULE, remark.span, remark.text) for remark in lowered.remarks]
-    own = {op.span for op in written.body.walk() if isinstance(op, _SIGNALS)}
+    own = {op.span for op in written.body.walk() if isinstance(op, _SYNC_OPS)}
     neighbours = _neighbours(lowered.program)
     conversions = list(lowered.conversions)
-    for op, place in lowered.analyses.places():
-        if isinstance(op, _SIGNALS) and op.span not in own:
+    for op, context in lowered.analyses.places():
+        if isinstance(op, _SYNC_OPS) and op.span not in own:
             notes.append(_inserted(op, neighbours[op]))
-        notes += _of_op(op, place, lowered, catalogue)
+        notes += _of_op(op, context, lowered, catalogue)
         if conversions and op.span == conversions[0].span and _results_in(op, conversions[0]):
             notes.append(_conversion(conversions.pop(0), op, lowered, catalogue))
-        for value in op.results if not isinstance(op, _PASSING_ON) else ():
+        for value in op.results if not isinstance(op, _FORWARDING_OPS) else ():
             if value.layout or value.shared_layout or value.tmem_layout:
                 notes.append(_value(value, op, catalogue))
     assert not conversions, "they are listed in program order"
@@ -47,24 +47,24 @@ def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list
     return notes
 
 
-def _of_op(op: Op, place: OpContext, lowered: Lowered, catalogue: Catalogue) -> Iterator[Note]:
+def _of_op(op: Op, context: OpContext, lowered: Lowered, catalogue: Catalogue) -> Iterator[Note]:
     match op:
         case Transfer():
-            yield from transfers.of_transfer(op, place, catalogue)
+            yield from transfers.of_transfer(op, context, catalogue)
         case BulkTransfer():
-            yield transfers.of_bulk_copy(op, place, catalogue)
+            yield transfers.of_bulk_copy(op, context, catalogue)
         case TmemTransfer():
-            yield transfers.of_tmem_transfer(op, place, catalogue)
+            yield transfers.of_tmem_transfer(op, context, catalogue)
         case ops.Reduce():
             yield _reduction(op, catalogue)
         case ops.Mma() | ops.Wgmma() | ops.Tcgen05Mma():
-            yield _product(op)
+            yield _mma(op)
         case ops.Dot():
-            yield Note(NoteKind.PRODUCT, op.span, "`dot` runs without the tensor cores", specialization={"op": op.name})
+            yield Note(NoteKind.MMA, op.span, "`dot` runs without the tensor cores", figures={"op": op.name})
         case _ if allocation := lowered.memory.scratch.get(op):
             if not isinstance(op, ops.ConvertLayout):
                 text = f"`{op.name}` crosses warps, through {allocation.copy_bytes:,} bytes of shared memory"
-                yield Note(NoteKind.REDUCTION, op.span, text, specialization={"op": op.name})
+                yield Note(NoteKind.REDUCTION, op.span, text, figures={"op": op.name})
 
 
 def _value(value: Value, op: Op, catalogue: Catalogue) -> Note:
@@ -80,12 +80,12 @@ def _value(value: Value, op: Op, catalogue: Catalogue) -> Note:
         reason += f", the cheapest of {why.candidates}"
     if (purpose := getattr(op, "reason", None)) and not value.is_tile:
         reason = f"{purpose}; {reason}"
-    specialization = {"type": str(value.type), "reason": reason, "fixed": why.fixed}
-    specialization |= {"reason_line": cause.line if cause else None}
+    figures = {"type": str(value.type), "reason": reason, "fixed": why.fixed}
+    figures |= {"reason_line": cause.line if cause else None}
     if value.layout:
-        specialization["registers"] = -(-value.layout.size * value.dtype.bytes // 4)
+        figures["registers"] = -(-value.layout.size * value.dtype.bytes // 4)
     text = f"{f'{name}: ' if name else ''}{value.type} @ {shown.name}, {reason}"
-    return Note(NoteKind.TILE if value.is_tile else NoteKind.BUFFER, op.span, text, (shown,), specialization, name=name)
+    return Note(NoteKind.TILE if value.is_tile else NoteKind.BUFFER, op.span, text, (shown,), figures, name=name)
 
 
 def _same_line(first: Span, second: Span) -> bool:
@@ -99,24 +99,16 @@ def _results_in(op: Op, conversion: ListedConversion) -> bool:
 def _conversion(listed: ListedConversion, op: Op, lowered: Lowered, catalogue: Catalogue) -> Note:
     ends = catalogue.of(listed.source), catalogue.of(listed.destination)
     text = f"{f'`{listed.name}` ' if listed.name else ''}{ends[0].name} -> {ends[1].name} by {listed.route}"
-    specialization: dict[str, object] = {
-        "route": listed.route,
-        "inserted": bool(listed.reason),
-        "reason": listed.reason,
-    }
+    figures: dict[str, object] = {"route": listed.route, "inserted": bool(listed.reason), "reason": listed.reason}
     if isinstance(op, ops.ConvertLayout):
         plan = lowered.exchanges.conversion(listed.source, listed.destination, op.x.dtype)
         if isinstance(plan, ThroughShared):
             rounds = f" in {len(plan.rounds)} rounds" * (len(plan.rounds) > 1)
             text += f" ({plan.scratch_bytes:,} bytes{rounds}, {transfers.banks(plan.write, plan.read)})"
             conflicts = max(plan.write.conflicts, plan.read.conflicts)
-            specialization |= {
-                "scratch_bytes": plan.scratch_bytes,
-                "rounds": len(plan.rounds),
-                "bank_conflicts": conflicts,
-            }
+            figures |= {"scratch_bytes": plan.scratch_bytes, "rounds": len(plan.rounds), "bank_conflicts": conflicts}
     text += f"; inserted: {listed.reason}" if listed.reason else ", as written"
-    return Note(NoteKind.CONVERSION, listed.span, text, ends, specialization, slow=bool(listed.reason))
+    return Note(NoteKind.CONVERSION, listed.span, text, ends, figures, slow=bool(listed.reason))
 
 
 def _reduction(op: ops.Reduce, catalogue: Catalogue) -> Note:
@@ -129,30 +121,30 @@ def _reduction(op: ops.Reduce, catalogue: Catalogue) -> Note:
     steps += [f"{warps} warps through shared memory"] * (warps > 1)
     called = op.span.in_user_code().text.partition("(")[0]
     text = f"{called if called.isidentifier() else op.name}: {', then '.join(steps) or 'nothing to combine'}"
-    specialization = {"op": op.name, "in_thread": within, "shuffles": len(plan.lane_masks), "warps": warps}
-    return Note(NoteKind.REDUCTION, op.span, text, (catalogue.of(layout),), specialization)
+    figures = {"op": op.name, "in_thread": within, "shuffles": len(plan.lane_masks), "warps": warps}
+    return Note(NoteKind.REDUCTION, op.span, text, (catalogue.of(layout),), figures)
 
 
-def _product(op: ops.Mma | ops.Wgmma | ops.Tcgen05Mma) -> Note:
-    def home(operand: object) -> str:
+def _mma(op: ops.Mma | ops.Wgmma | ops.Tcgen05Mma) -> Note:
+    def space_of(operand: object) -> str:
         if isinstance(operand, Value):
             return "registers"
         return "tensor memory" if getattr(operand, "in_tmem", False) else "shared memory"
 
-    homes = home(op.a), home(op.b)
-    where = f"both from {homes[0]}" if homes[0] == homes[1] else f"from {homes[0]} and {homes[1]}"
+    spaces = space_of(op.a), space_of(op.b)
+    where = f"both from {spaces[0]}" if spaces[0] == spaces[1] else f"from {spaces[0]} and {spaces[1]}"
     text = f"`{op.name}` of {op.a.dtype}{show(op.a.shape)} by {op.b.dtype}{show(op.b.shape)}, {where}"
-    return Note(NoteKind.PRODUCT, op.span, text, specialization={"op": op.name, "operands": list(homes)})
+    return Note(NoteKind.MMA, op.span, text, figures={"op": op.name, "operands": list(spaces)})
 
 
 def _neighbours(program: Program) -> dict[Op, str]:
-    """Where each barrier and fence stands. It has the span of the op that it was inserted for."""
+    """Describes where each barrier and fence stands. An inserted one has the span of the op that needed it."""
     found: dict[Op, str] = {}
     for region in program.body.regions():
         for i, op in enumerate(region.ops):
-            if isinstance(op, _SIGNALS):
-                after = next((x for x in region.ops[i:] if not isinstance(x, _SIGNALS)), None)
-                before = next((x for x in reversed(region.ops[:i]) if not isinstance(x, _SIGNALS)), None)
+            if isinstance(op, _SYNC_OPS):
+                after = next((x for x in region.ops[i:] if not isinstance(x, _SYNC_OPS)), None)
+                before = next((x for x in reversed(region.ops[:i]) if not isinstance(x, _SYNC_OPS)), None)
                 if after and after.span == op.span:
                     found[op] = f" before the `{after.name}`"
                 else:
@@ -161,4 +153,4 @@ def _neighbours(program: Program) -> dict[Op, str]:
 
 
 def _inserted(op: Op, where: str) -> Note:
-    return Note(NoteKind.BARRIER, op.span, f"inserted `{op.name}`{where}", specialization={"op": op.name})
+    return Note(NoteKind.BARRIER, op.span, f"inserted `{op.name}`{where}", figures={"op": op.name})

@@ -20,9 +20,9 @@ _TOKENS = re.compile(
 )
 _OPCODE = re.compile(r"(?:\w+: )?(?:@\S+ )?([a-z][\w.:]*)")
 _NOTABLE = re.compile(r"(ld(?!\.param)|st|cp|atom|red|shfl|bar|mbarrier|fence|mma|wgmma|tcgen05|ex2)")
-"""Memory, signals and products, as against the arithmetic around them."""
-_MOST_PTX = 600
-"""Instructions shown for one line."""
+"""The opcodes of memory accesses, synchronization and MMAs, as opposed to the arithmetic around them."""
+_MAX_PTX = 600
+"""The most instructions that are shown for one source line."""
 
 
 def as_page(report: Report) -> str:
@@ -108,7 +108,7 @@ def _code(line: Line, numbers: dict[int, int], named: dict[str, Note]) -> str:
 def _ptx(index: int, line: Line) -> str:
     opcodes = Counter(found[1] for text in line.ptx if (found := _OPCODE.match(text)))
     notable = (f"{count} \N{MULTIPLICATION SIGN} {name}" for name, count in opcodes.items() if _NOTABLE.match(name))
-    shown = line.ptx[:_MOST_PTX] + [f"... and {len(line.ptx) - _MOST_PTX:,} more"] * (len(line.ptx) > _MOST_PTX)
+    shown = line.ptx[:_MAX_PTX] + [f"... and {len(line.ptx) - _MAX_PTX:,} more"] * (len(line.ptx) > _MAX_PTX)
     listing = escape("\n".join(shown), quote=False)
     return (
         f'<section id="p{index}" hidden><h2>PTX of line {line.number}: {opcodes.total():,} instructions</h2>'

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 
+from tilewright.lang.diagnostics import plural
 from tilewright.lang.source import Source, Span
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.pictures import Bound, Picture, picture
@@ -23,13 +24,13 @@ class NoteKind(Enum):
     TMEM = "tmem"
     CONVERSION = "convert"
     REDUCTION = "reduce"
-    PRODUCT = "product"
+    MMA = "product"
     BARRIER = "barrier"
     SCHEDULE = "schedule"
 
 
 @dataclass(frozen=True)
-class Shown:
+class NamedLayout:
     """A layout, under the short name that the notes use."""
 
     name: str
@@ -62,19 +63,19 @@ class Catalogue:
 
     def __init__(self, mma_version: int) -> None:
         self._mma_version = mma_version
-        self._known: dict[tuple[Bound, int], Shown] = {}
+        self._known: dict[tuple[Bound, int], NamedLayout] = {}
 
-    def of_value(self, value: Value) -> Shown:
+    def of_value(self, value: Value) -> NamedLayout:
         layout = value.layout or value.shared_layout or value.tmem_layout
         assert layout is not None, value
         return self.of(layout, value.dtype.bytes)
 
-    def of(self, layout: Bound, element_bytes: int = 4) -> Shown:
+    def of(self, layout: Bound, element_bytes: int = 4) -> NamedLayout:
         letter = "L" if isinstance(layout, RegisterLayout) else "S" if isinstance(layout, SharedLayout) else "T"
         key = layout, 4 if letter == "L" else element_bytes
         if key not in self._known:
             number = 1 + sum(each.name[0] == letter for each in self._known.values())
-            self._known[key] = Shown(f"{letter}{number}", *key, self._mma_version)
+            self._known[key] = NamedLayout(f"{letter}{number}", *key, self._mma_version)
         return self._known[key]
 
 
@@ -82,19 +83,19 @@ class Catalogue:
 class Note:
     kind: NoteKind
     span: Span
-    """In the user's own code."""
+    """The location, which is always in the user's own code."""
     text: str
-    layouts: tuple[Shown, ...] = ()
-    specialization: dict[str, object] = field(default_factory=dict)
-    """The figures in the text, for programs."""
+    layouts: tuple[NamedLayout, ...] = ()
+    figures: dict[str, object] = field(default_factory=dict)
+    """The numbers and names in the text, as `--json` gives them."""
     slow: bool = False
-    """It costs time that another layout or shape could save."""
+    """Whether the op costs time that another layout or shape could save."""
     name: str | None = None
-    """Of the value that it describes."""
+    """The name of the value that the note describes."""
     minor: bool = False
-    """An unnamed step in a layout that its line already shows. The text leaves it out."""
+    """Whether it is about an unnamed value in a layout that its line already shows. The text leaves it out."""
     count: int = 1
-    """How often the compiler's program has it, after inlining and unrolling."""
+    """How often the lowered program has the op, after inlining and unrolling."""
     view: Picture | None = None
     """What one wavefront asks of the banks, for an access that conflicts."""
 
@@ -112,7 +113,7 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Region:
+class Segment:
     """A part of shared memory, in bytes, or of tensor memory, in columns."""
 
     name: str
@@ -127,11 +128,11 @@ class MemoryUsage:
     unit: str
     used: int
     limit: int
-    regions: list[Region]
+    regions: list[Segment]
 
 
 @dataclass(frozen=True)
-class Role:
+class RoleSummary:
     name: str
     first_warp: int
     warps: int
@@ -154,10 +155,10 @@ class Report:
     parameters: dict[str, str]
     threads: int
     registers: int | None
-    """For each thread, as ptxas reports it. None where there is no toolchain, which a warning then says."""
-    roles: list[Role]
+    """Registers per thread, as ptxas reports them. None if there is no toolchain, which a warning then says."""
+    roles: list[RoleSummary]
     lines: list[Line]
-    layouts: list[Shown]
+    layouts: list[NamedLayout]
     memories: list[MemoryUsage]
     warnings: list[str]
 
@@ -167,10 +168,7 @@ class Report:
 
     @property
     def headline(self) -> list[str]:
-        def counted(kind: NoteKind, noun: str) -> str:
-            count = sum(note.count for note in self.notes if note.kind is kind)
-            return f"{count} {noun}{'s' * (count != 1)}"
-
+        conversions = sum(note.count for note in self.notes if note.kind is NoteKind.CONVERSION)
         parts = [f"{self.threads} threads", *[f"{self.registers} registers each"] * bool(self.registers)]
         parts += [f"{memory.used:,} {memory.unit} of {memory.title}" for memory in self.memories]
-        return [*parts, counted(NoteKind.CONVERSION, "layout conversion")]
+        return [*parts, plural(conversions, "layout conversion")]

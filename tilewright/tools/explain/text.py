@@ -16,7 +16,7 @@ _BAR = 32
 
 
 def as_text(report: Report, width: int = 120) -> str:
-    """With colour codes, which `click.echo` drops where they would not be understood."""
+    """The text has colour codes, which `click.echo` drops where they would not be understood."""
     lines = [click.style(report.title, bold=True), ", ".join(report.headline)]
     lines += [f"  role {role}" for role in report.roles]
     margin, source = len(str(max(line.number for line in report.lines))), None
@@ -37,7 +37,7 @@ def as_text(report: Report, width: int = 120) -> str:
 
 
 def _printable(text: str) -> str:
-    """A comment must not be able to drive the terminal."""
+    """Replaces control characters, so that a comment in the source cannot drive the terminal."""
     return "".join(x if x.isprintable() else "\N{REPLACEMENT CHARACTER}" for x in text.expandtabs(4))
 
 

@@ -21,36 +21,36 @@ from tilewright.semantic.ir.views import View
 from tilewright.tools.explain.report import Catalogue, Note, NoteKind
 
 
-def of_transfer(op: Transfer, place: OpContext, catalogue: Catalogue) -> Iterator[Note]:
+def of_transfer(op: Transfer, context: OpContext, catalogue: Catalogue) -> Iterator[Note]:
     if (layout := op.layout) is None:
         return
     if op.view.is_global:
-        yield _global(op, layout, place, catalogue)
+        yield _global(op, layout, context, catalogue)
     buffer = op.buffer if isinstance(op, ops.CopyAsync) else op.view
     if not buffer.is_global:
-        yield _shared(op, buffer, layout, place, catalogue)
+        yield _shared(op, buffer, layout, context, catalogue)
 
 
-def _subject(op: Transfer | BulkTransfer | TmemTransfer, view: View, place: OpContext) -> str:
-    name = place.analyses.names.get(view.memory) or view.memory.name
+def _subject(op: Transfer | BulkTransfer | TmemTransfer, view: View, context: OpContext) -> str:
+    name = context.analyses.names.get(view.memory) or view.memory.name
     return f"{op.name} {name or 'a buffer'}"
 
 
-def _global(op: Transfer, layout: RegisterLayout, place: OpContext, catalogue: Catalogue) -> Note:
-    memory, size = op.contiguity(place), op.view.dtype.bytes
+def _global(op: Transfer, layout: RegisterLayout, context: OpContext, catalogue: Catalogue) -> Note:
+    memory, size = op.contiguity(context), op.view.dtype.bytes
     vector = vector_bases(layout, memory)
     if isinstance(op, ops.CopyAsync):
-        vector = copied_vector(op, vector, layout, place)
+        vector = copied_vector(op, vector, layout, context)
     width, count = size << len(vector), layout.size >> len(vector)
-    text = f"{_subject(op, op.view, place)}: {count} x {plural(width, 'byte')} a thread"
-    specialization: dict[str, object] = {"op": op.name, "vector_bytes": width, "instructions": count}
-    # Neighbours that a gather's indices name cannot be known, unless the indices are seen to count.
+    text = f"{_subject(op, op.view, context)}: {count} x {plural(width, 'byte')} a thread"
+    figures: dict[str, object] = {"op": op.name, "vector_bytes": width, "instructions": count}
+    # Whether a gather reads neighbouring elements is unknown, unless its indices are known to be consecutive.
     if op.view.is_gather and memory.vector == 1:
         text, slow = f"{text}; a gather, so coalescing depends on the indices", False
     else:
         sectors, distinct = touched(layout, memory, SECTOR_BYTES, size)
         least = -(-distinct * width // SECTOR_BYTES)
-        slow, specialization = sectors > least, specialization | {"sectors": sectors, "least_sectors": least}
+        slow, figures = sectors > least, figures | {"sectors": sectors, "least_sectors": least}
         if not slow:
             text += ", coalesced"
         elif memory.axis is None:
@@ -58,48 +58,48 @@ def _global(op: Transfer, layout: RegisterLayout, place: OpContext, catalogue: C
         else:
             text += f"; not coalesced: a warp touches {sectors} sectors of {SECTOR_BYTES} bytes where {least} would do"
     if width < min(CHUNK_BYTES, layout.size * size) and memory.axis is not None and not op.view.is_gather:
-        text += f"; {_why_narrow(op, len(vector), layout, place)}"
-    if (edge := edge_vector(op.view, layout, memory, place.analyses)) is not None and len(edge) < len(vector):
+        text += f"; {_why_narrow(op, len(vector), layout, context)}"
+    if (edge := edge_vector(op.view, layout, memory, context.analyses)) is not None and len(edge) < len(vector):
         text += f"; {plural(size << len(edge), 'byte')} where the tensor's edge cuts a vector"
-        specialization["edge_vector_bytes"] = size << len(edge)
+        figures["edge_vector_bytes"] = size << len(edge)
     if isinstance(op, ops.CopyAsync) and width < LEAST_ASYNC_BYTES:
         text, slow = f"{text}; too narrow to be asynchronous", True
-    return Note(NoteKind.GLOBAL, op.span, text, (catalogue.of(layout),), specialization, slow)
+    return Note(NoteKind.GLOBAL, op.span, text, (catalogue.of(layout),), figures, slow)
 
 
-def _why_narrow(op: Transfer, bits: int, layout: RegisterLayout, place: OpContext) -> str:
-    memory = op.contiguity(place)
+def _why_narrow(op: Transfer, bits: int, layout: RegisterLayout, context: OpContext) -> str:
+    memory = op.contiguity(context)
     if isinstance(op, ops.Atomic):
         return "atomics go one by one"
     if bits < len(vector_bases(layout, memory)):
         return "the buffer has no longer runs"
     if 1 << bits < memory.vector:
         return "the layout gives a thread no longer runs"
-    if memory.vector < place.contiguity(op.view).vector:
+    if memory.vector < context.contiguity(op.view).vector:
         return "the mask may change within a wider vector"
     return "a wider vector is not known to be aligned"
 
 
-def _shared(op: Transfer, view: View, layout: RegisterLayout, place: OpContext, catalogue: Catalogue) -> Note:
-    subject, shown = _subject(op, view, place), (catalogue.of(layout), catalogue.of_value(view.memory))
+def _shared(op: Transfer, view: View, layout: RegisterLayout, context: OpContext, catalogue: Catalogue) -> Note:
+    subject, shown = _subject(op, view, context), (catalogue.of(layout), catalogue.of_value(view.memory))
     if view.is_gather or isinstance(op, ops.Atomic):
         text = f"{subject}: {plural(layout.size, 'element')} a thread, one by one"
         text += "; bank conflicts depend on the indices" * view.is_gather
         return Note(NoteKind.SHARED, op.span, text, shown, {"op": op.name, "instructions": layout.size})
-    plan = shared_plan(op, view, layout, place)
+    plan = shared_plan(op, view, layout, context)
     width, count = view.dtype.bytes << len(plan.group), layout.size >> len(plan.group)
     how = moved(plan, width, count, isinstance(op, ops.Load))
-    specialization = {"op": op.name, "vector_bytes": width, "instructions": count, "bank_conflicts": plan.conflicts}
+    figures = {"op": op.name, "vector_bytes": width, "instructions": count, "bank_conflicts": plan.conflicts}
     if isinstance(op, ops.CopyAsync):  # Its width is on the note of the tensor's side.
-        return Note(NoteKind.SHARED, op.span, f"{subject}: {banks(plan)}", shown, specialization, plan.conflicts > 0)
-    note = Note(NoteKind.SHARED, op.span, f"{subject}: {how}, {banks(plan)}", shown, specialization, plan.conflicts > 0)
-    if plan.conflicts and plan.instruction is Instruction.VECTOR and (window := place.window(view)):
+        return Note(NoteKind.SHARED, op.span, f"{subject}: {banks(plan)}", shown, figures, plan.conflicts > 0)
+    note = Note(NoteKind.SHARED, op.span, f"{subject}: {how}, {banks(plan)}", shown, figures, plan.conflicts > 0)
+    if plan.conflicts and plan.instruction is Instruction.VECTOR and (window := context.window(view)):
         note.view = _conflict(window, layout, plan)
     return note
 
 
 def _conflict(window: Window, layout: RegisterLayout, plan: SharedAccess) -> Picture | None:
-    """Only for a whole slab, perhaps transposed, as that is a buffer in its own right."""
+    """Draws a bank conflict, but only for a view of whole trailing axes, perhaps transposed: that has a layout."""
     slab: SharedLayout | None = window.layout.trailing(len(window.shape))
     axes = window.axes[-len(window.shape) :]
     if slab is None or None in axes:
@@ -122,23 +122,21 @@ def banks(*plans: SharedAccess) -> str:
     return f"{worst + 1}-way bank conflicts" if worst else "no bank conflicts"
 
 
-def of_bulk_copy(op: BulkTransfer, place: OpContext, catalogue: Catalogue) -> Note:
-    window = place.window(op.buffer)
+def of_bulk_copy(op: BulkTransfer, context: OpContext, catalogue: Catalogue) -> Note:
+    window = context.window(op.buffer)
     assert window is not None
-    plan, size = op.plan(window, place), op.view.tile.bytes
+    plan, size = op.plan(window, context), op.view.tile.bytes
     boxes, swizzle = len(plan.corners), plan.memory.width_bytes * (plan.memory.width_bytes > CHUNK_BYTES)
-    text = f"{_subject(op, op.view, place)}: {size:,} bytes in {boxes} box{'es' * (boxes > 1)} of {show(plan.box)}"
+    text = f"{_subject(op, op.view, context)}: {size:,} bytes in {boxes} box{'es' * (boxes > 1)} of {show(plan.box)}"
     text += f", {swizzle}-byte swizzle" if swizzle else ", no swizzle"
-    specialization = {"op": op.name, "bytes": size, "boxes": boxes, "box": list(plan.box), "swizzle_bytes": swizzle}
-    return Note(NoteKind.GLOBAL, op.span, text, (catalogue.of_value(op.buffer.memory),), specialization)
+    figures = {"op": op.name, "bytes": size, "boxes": boxes, "box": list(plan.box), "swizzle_bytes": swizzle}
+    return Note(NoteKind.GLOBAL, op.span, text, (catalogue.of_value(op.buffer.memory),), figures)
 
 
-def of_tmem_transfer(op: TmemTransfer, place: OpContext, catalogue: Catalogue) -> Note:
+def of_tmem_transfer(op: TmemTransfer, context: OpContext, catalogue: Catalogue) -> Note:
     layout = op.ports[0].layout
     assert layout is not None
-    plan, verb = op.plan(layout, place), "ld" if op.results else "st"
-    text = f"{_subject(op, op.view, place)}: {len(plan.steps)} x tcgen05.{verb}.{plan.shape}.x{plan.steps[0][1]}"
-    specialization = {"op": op.name, "shape": plan.shape, "instructions": len(plan.steps)}
-    return Note(
-        NoteKind.TMEM, op.span, text, (catalogue.of(layout), catalogue.of_value(op.view.memory)), specialization
-    )
+    plan, verb = op.plan(layout, context), "ld" if op.results else "st"
+    text = f"{_subject(op, op.view, context)}: {len(plan.steps)} x tcgen05.{verb}.{plan.shape}.x{plan.steps[0][1]}"
+    figures = {"op": op.name, "shape": plan.shape, "instructions": len(plan.steps)}
+    return Note(NoteKind.TMEM, op.span, text, (catalogue.of(layout), catalogue.of_value(op.view.memory)), figures)

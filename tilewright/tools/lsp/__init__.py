@@ -18,6 +18,6 @@ def lsp(target: str | None, strict: bool) -> None:
     """Serve an editor over standard input and output, with the Language Server Protocol."""
     try:  # `tile --help` imports every command, and pygls takes a second to import
         server = importlib.import_module(f"{__name__}.server")
-    except ModuleNotFoundError as fault:
-        raise Error(f"the language server needs pygls ({fault}); run `pip install pygls`") from None
+    except ModuleNotFoundError as error:
+        raise Error(f"the language server needs pygls ({error}); run `pip install pygls`") from None
     server.serve(target, strict)

@@ -19,7 +19,7 @@ from tilewright.semantic.checker.values import Place
 from tilewright.semantic.ir.core import Value
 from tilewright.tools.lsp.files import Files
 from tilewright.tools.lsp.inferred import InferredLayouts
-from tilewright.tools.lsp.repair import ATTEMPTS, without_faults
+from tilewright.tools.lsp.repair import with_repairs
 from tilewright.tools.samples import sample_binding
 
 
@@ -31,7 +31,7 @@ class CheckedKernel:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Occurrence:
     """A name or an attribute in the text, with its values in one instance of a kernel."""
 
     span: Span
@@ -46,43 +46,28 @@ class Sighting:
 @dataclass
 class Analysis:
     diagnostics: list[Diagnostic] = field(default_factory=list)
-    sightings: dict[int, Sighting] = field(default_factory=dict)
-    """By the offset of their end. In a function that several kernels call, the first kernel's."""
+    occurrences: dict[int, Occurrence] = field(default_factory=dict)
+    """Keyed by the offset of their end. In a function that several kernels call, they are the first kernel's."""
 
-    def nearest(self, text: str, start: int, offset: int) -> Sighting | None:
-        """The last one with this text between two offsets."""
-        found = (x for x in self.sightings.values() if start <= x.span.start <= offset and x.span.text == text)
+    def nearest(self, text: str, start: int, offset: int) -> Occurrence | None:
+        """The last occurrence of this text between two offsets."""
+        found = (x for x in self.occurrences.values() if start <= x.span.start <= offset and x.span.text == text)
         return max(found, key=lambda x: x.span.start, default=None)
 
 
 def analyse(source: Source, files: Files, settings: Settings, is_stale: Callable[[], bool]) -> Analysis:
-    """Never raises. It gives up between kernels once `is_stale` says that nobody wants the result."""
+    """Checks a document, and never raises. It stops between kernels once `is_stale` says that the text has changed."""
     analysis = Analysis()
     try:
-        if checked := _load(source, files, analysis):
+        if checked := with_repairs(source, lambda text: modules.load_module(text, files.find), analysis.diagnostics):
             for kernel in Module(source.name, checked, settings):
                 if not is_stale():
                     _check(kernel, checked.kernels[kernel.name], checked.source is source, analysis)
-    except Exception as fault:  # A fault of the compiler's must not take the editor's other features with it.
+    except Exception as error:  # A bug in the compiler must not take the editor's other features with it.
         logging.getLogger(__name__).exception("checking %s failed", source.name)
-        message = f"the check stopped on a fault in Tilewright itself: {type(fault).__name__}: {fault}"
+        message = f"the check stopped on a bug in Tilewright itself: {type(error).__name__}: {error}"
         analysis.diagnostics.append(Diagnostic(Code.LIMIT, message, Label(Span(source, 0, 0))))
     return analysis
-
-
-def _load(source: Source, files: Files, analysis: Analysis) -> modules.Module | None:
-    """The module, or else what is left of it without the lines at fault."""
-    mended: Source | None = source
-    for _ in range(ATTEMPTS):
-        if mended is None:
-            break
-        try:
-            return modules.load_module(mended, files.find)
-        except CompileError as fault:
-            if mended is source:
-                analysis.diagnostics += fault.diagnostics
-            mended = without_faults(mended, fault.diagnostics)
-    return None
 
 
 def _check(kernel: Kernel, definition: modules.KernelDefinition, is_intact: bool, analysis: Analysis) -> None:
@@ -94,17 +79,17 @@ def _check(kernel: Kernel, definition: modules.KernelDefinition, is_intact: bool
         instance = CheckedKernel(title, Observation(definition, binding, target))
         for span, values in instance.observation.seen.items():
             at_run_time: list[object] = [value for value in values if isinstance(value, (Value, Place))]
-            analysis.sightings.setdefault(span.end, Sighting(span, at_run_time or values, instance))
+            analysis.occurrences.setdefault(span.end, Occurrence(span, at_run_time or values, instance))
         if is_intact:
             checked = kernel.instance(binding, target, show_notes=False)
             found += checked.program.notes
             program = checked.build().lowered.program
             found += program.notes
             instance.layouts = InferredLayouts(program)
-    except CompileError as fault:
-        found += fault.diagnostics
-    except LaunchError as fault:
+    except CompileError as error:
+        found += error.diagnostics
+    except LaunchError as error:
         help = "give it a default, so that the editor has an instance to check"
-        found.append(Diagnostic(Code.PARAMETER, str(fault), Label(kernel.span), help=help))
+        found.append(Diagnostic(Code.PARAMETER, str(error), Label(kernel.span), help=help))
     if is_intact:
         analysis.diagnostics += found

@@ -95,7 +95,7 @@ def _members(cursor: Cursor, names: list[str]) -> Iterator[types.CompletionItem]
         visible = ((name, node) for name, node in members(owner).items() if name[0] != "_" or names == ["self"])
         yield from (_item(name, cursor.follow(node)) for name, node in visible)
         return
-    seen = cursor.sighting(names)
+    seen = cursor.occurrence(names)
     for name in seen.instance.observation.members(seen.values[-1]) if seen else ["T", "shape", *sorted(METHODS)]:
         yield _item(name, BUILTINS[name]) if name in METHODS else types.CompletionItem(name, kind=ItemKind.Field)
 

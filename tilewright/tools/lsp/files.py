@@ -35,7 +35,7 @@ class Files:
         return self._sources.get(real)
 
     def tree(self, source: Source) -> syntax.File:
-        """As much of it as parses. Its spans have the offsets of `source`."""
+        """As much of the file as parses. The tree's spans have the offsets of `source`."""
         if source not in self._trees:
             self._trees[source] = parse_what_parses(source)
         return self._trees[source]

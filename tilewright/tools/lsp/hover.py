@@ -10,20 +10,20 @@ from tilewright.lang.source import Span
 from tilewright.semantic.checker.statements import assigned_by
 from tilewright.semantic.checker.values import Builtin, Function, Method, Namespace, Place, Struct, describe, is_tile
 from tilewright.semantic.ir.core import Value
-from tilewright.tools.lsp.analysis import Analysis, Sighting
+from tilewright.tools.lsp.analysis import Analysis, Occurrence
 from tilewright.tools.lsp.inferred import spelled
 from tilewright.tools.lsp.symbols import Cursor, documentation, heading
 
-_MOST_SHOWN = 4
+_MAX_SHOWN = 4
 
 
 def hover(cursor: Cursor) -> tuple[str, Span] | None:
-    """Markdown, and the name that it is about."""
+    """The hover's Markdown, and the span of the name that it is about."""
     if cursor.word is None:
         return None
     token, symbol = cursor.tokens[cursor.word], cursor.symbol(cursor.word)
     parts = [_code(heading(symbol)), documentation(symbol)] if symbol and heading(symbol) != token.text else []
-    seen = cursor.analysis.sightings.get(token.end)
+    seen = cursor.analysis.occurrences.get(token.end)
     if seen and not isinstance(seen.values[0], (Builtin, Function, Method, Namespace, Struct)):
         parts += _described(token.text, seen)
     text = "\n\n".join(filter(None, parts))
@@ -31,12 +31,12 @@ def hover(cursor: Cursor) -> tuple[str, Span] | None:
 
 
 def hints(tree: syntax.File, analysis: Analysis) -> Iterator[tuple[int, str, str]]:
-    """The offset, label and tooltip for each assigned tile or buffer, unless it is as at the assignment before."""
+    """The offset, label and tooltip for each assigned tile or buffer, unless its previous assignment had that label."""
     for declaration in tree.declarations:
         last: dict[str, str] = {}
         for node in declaration.walk():
             for name in assigned_by(node) if isinstance(node, syntax.Assign) and not node.annotation else ():
-                seen = analysis.sightings.get(name.span.end)
+                seen = analysis.occurrences.get(name.span.end)
                 if seen and all(map(_has_own_layout, seen.values)) and (found := _typed(seen)):
                     label = f": {found[0]}" + (f" or {len(found) - 1} more" if len(found) > 1 else "")
                     if last.get(name.name) != label:
@@ -48,7 +48,7 @@ def _has_own_layout(value: object) -> bool:
     return is_tile(value) or (isinstance(value, Place) and value.is_buffer and value.shape == value.memory.shape)
 
 
-def _typed(seen: Sighting) -> list[str]:
+def _typed(seen: Occurrence) -> list[str]:
     """Each distinct type, with its layout if lowering got that far."""
     found = [f"{_type(value)} @ {spelled(value)}" for value in seen.lowered()]
     plain = (value.memory if isinstance(value, Place) else value for value in seen.values)
@@ -59,12 +59,12 @@ def _type(value: Value) -> str:
     return f"{value.dtype}{list(value.shape) or ''}"
 
 
-def _described(name: str, seen: Sighting) -> list[str]:
+def _described(name: str, seen: Occurrence) -> list[str]:
     if all(isinstance(value, Value) for value in seen.values):
-        parts = [_code("\n".join(f"{name}: {typed}" for typed in _typed(seen)[:_MOST_SHOWN]))]
+        parts = [_code("\n".join(f"{name}: {typed}" for typed in _typed(seen)[:_MAX_SHOWN]))]
     else:
         kinds = list(dict.fromkeys(map(describe, seen.values)))
-        parts = [f"`{name}` is {', or '.join(kinds[:_MOST_SHOWN])}{', and so on' * (len(kinds) > _MOST_SHOWN)}."]
+        parts = [f"`{name}` is {', or '.join(kinds[:_MAX_SHOWN])}{', and so on' * (len(kinds) > _MAX_SHOWN)}."]
         parts += [_code(f"{_type(value)} @ {spelled(value)}") for value in seen.lowered()[:1]]
     for value in seen.lowered()[:1]:
         if value.layout:

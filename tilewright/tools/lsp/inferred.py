@@ -26,7 +26,7 @@ class InferredLayouts:
                     self._carried[argument.name].append(argument)
 
     def of(self, value: object) -> list[Value]:
-        """Several where a cheap value is recomputed for each use, or where a loop was split."""
+        """The lowered counterparts of a value: several if it is rematerialized for each use, or if a loop was split."""
         value = value.memory if isinstance(value, Place) else value
         if not isinstance(value, Value):
             return []
@@ -34,8 +34,8 @@ class InferredLayouts:
             return [x for x in self._carried[value.name] if value.name and _same_sort(x, value)]
         near = [x for x in self._made_at[value.producer.span] if _same_sort(x, value)]
         named = [x for x in near if value.name and x.name == value.name]
-        twins = [x for x in named or near if type(x.producer) is type(value.producer) and x.type == value.type]
-        return twins or named or [x for x in near if x.type == value.type][-1:]
+        same_op = [x for x in named or near if type(x.producer) is type(value.producer) and x.type == value.type]
+        return same_op or named or [x for x in near if x.type == value.type][-1:]
 
 
 def spelled(value: Value) -> str:

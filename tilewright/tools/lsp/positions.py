@@ -1,4 +1,4 @@
-"""Between offsets in a `Source` and the protocol's positions, which count in the code units that the client chose."""
+"""Converts between offsets in a `Source` and LSP positions, which count in the code units that the client chose."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ _CODECS = {"utf-8": ("utf-8", 1), "utf-16": ("utf-16-le", 2), "utf-32": ("utf-32
 
 
 @dataclass(frozen=True)
-class Positions:
-    """pygls has its own, which also ends lines at form feeds and Unicode separators, where editors do not."""
+class PositionCodec:
+    """pygls has its own codec, but it also ends lines at form feeds and Unicode separators, where editors do not."""
 
     encoding: str = "utf-16"
 

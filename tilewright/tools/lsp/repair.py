@@ -1,4 +1,4 @@
-"""Makes half-typed source usable, by putting something harmless in place of each line at fault.
+"""Makes half-typed source usable, by putting something harmless in place of each line that has an error.
 
     acc = dot(a, lo          acc=0()
     if k >                   if 0():
@@ -9,8 +9,9 @@ Every other character keeps its offset. `0()` parses and fails to check, so the 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from tilewright.lang import syntax
 from tilewright.lang.codes import Code
@@ -19,33 +20,41 @@ from tilewright.lang.errors import CompileError
 from tilewright.lang.parser import parse
 from tilewright.lang.source import Source
 
-ATTEMPTS = 8
+_Loaded = TypeVar("_Loaded")
+_ATTEMPTS = 8
 _DECLARATION = re.compile(r"^(?:kernel|fn|const|struct|import|from)\b", re.MULTILINE)
 _TARGETS = re.compile(r"(?:const )?\w+(?: *, *\w+)*(?= *=(?!=))")
 _LOOP = re.compile(r"for [\w, ()]+? in\b")
 
 
 def parse_what_parses(source: Source) -> syntax.File:
-    mended: Source | None = source
-    for _ in range(ATTEMPTS):
-        if mended is None:
+    return with_repairs(source, parse, []) or syntax.File(source, ())
+
+
+def with_repairs(source: Source, load: Callable[[Source], _Loaded], errors: list[Diagnostic]) -> _Loaded | None:
+    """Loads the source, or else what is left of it without its bad lines. The original's errors go to `errors`."""
+    repaired: Source | None = source
+    for _ in range(_ATTEMPTS):
+        if repaired is None:
             break
         try:
-            return parse(mended)
-        except CompileError as fault:
-            mended = without_faults(mended, fault.diagnostics)
-    return syntax.File(source, ())
+            return load(repaired)
+        except CompileError as error:
+            if repaired is source:
+                errors += error.diagnostics
+            repaired = _without_errors(repaired, error.diagnostics)
+    return None
 
 
-def without_faults(source: Source, faults: Iterable[Diagnostic]) -> Source | None:
-    """None if there is nothing left to take out."""
+def _without_errors(source: Source, diagnostics: Iterable[Diagnostic]) -> Source | None:
+    """The source with the lines of these errors replaced, or None if there is nothing left to take out."""
     text = source.text
-    for fault in faults:
-        if fault.span.source is source:
+    for each in diagnostics:
+        if each.span.source is source:
             # With a bracket left open, the parser only stumbles on some later line.
-            place = fault.related[0].span if fault.code is Code.SYNTAX and fault.related else fault.span
-            mended = _without_line(text, place.start)
-            text = mended if mended != source.text else _without_declaration(text, place.start)
+            span = each.related[0].span if each.code is Code.SYNTAX and each.related else each.span
+            repaired = _without_line(text, span.start)
+            text = repaired if repaired != source.text else _without_declaration(text, span.start)
     return None if text == source.text else replace(source, text=text)
 
 

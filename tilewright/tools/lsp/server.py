@@ -24,12 +24,12 @@ from tilewright.runtime.settings import Settings
 from tilewright.tools.lsp import completion, hover
 from tilewright.tools.lsp.analysis import Analysis, analyse
 from tilewright.tools.lsp.files import Files, path_of
-from tilewright.tools.lsp.positions import Positions
-from tilewright.tools.lsp.symbols import Cursor, place_of
+from tilewright.tools.lsp.positions import PositionCodec
+from tilewright.tools.lsp.symbols import Cursor, definition_span
 
-_PAUSE_SECONDS = 0.2
-"""After a keystroke, before checking."""
-_PATIENCE_SECONDS = 3.0
+_DEBOUNCE_SECONDS = 0.2
+"""The delay between a keystroke and the check."""
+_CHECK_TIMEOUT_SECONDS = 3.0
 """How long a request waits for the check, before it is answered from the text alone."""
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,
@@ -65,9 +65,9 @@ class _Server(LanguageServer):
         self._timer: asyncio.TimerHandle | None = None
 
     @property
-    def positions(self) -> Positions:
+    def positions(self) -> PositionCodec:
         encoding = self.workspace.position_encoding or types.PositionEncodingKind.Utf16
-        return Positions(types.PositionEncodingKind(encoding).value)
+        return PositionCodec(types.PositionEncodingKind(encoding).value)
 
     def update(self, uri: str, version: int, text: str) -> None:
         source = Source.of(text, (uris.to_fs_path(uri) if uri.startswith("file:") else None) or uri)
@@ -89,7 +89,7 @@ class _Server(LanguageServer):
             self.documents[uri] = _Document(uri, self.documents[uri].version, self.documents[uri].source, files)
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(_PAUSE_SECONDS, self._check_all)
+        self._timer = asyncio.get_running_loop().call_later(_DEBOUNCE_SECONDS, self._check_all)
 
     def _check_all(self) -> None:
         for document in reversed(self.documents.values()):
@@ -104,8 +104,8 @@ class _Server(LanguageServer):
 
         def publish(done: asyncio.Future[Analysis]) -> None:
             if not done.cancelled() and not is_stale():
-                faults = {str(fault): fault for fault in done.result().diagnostics}
-                found = [self._diagnostic(document.source, fault) for fault in faults.values()]
+                unique = {str(each): each for each in done.result().diagnostics}
+                found = [self._diagnostic(document.source, each) for each in unique.values()]
                 self.text_document_publish_diagnostics(
                     types.PublishDiagnosticsParams(document.uri, found, document.version)
                 )
@@ -120,7 +120,7 @@ class _Server(LanguageServer):
             return None
         analysis = Analysis()
         if needs_values:
-            done, _ = await asyncio.wait([self.check(document)], timeout=_PATIENCE_SECONDS)
+            done, _ = await asyncio.wait([self.check(document)], timeout=_CHECK_TIMEOUT_SECONDS)
             analysis = done.pop().result() if done else analysis
         offset = self.positions.offset(document.source, request.position)
         return Cursor(document.source, offset, document.files, analysis)
@@ -134,25 +134,25 @@ class _Server(LanguageServer):
             uris.from_fs_path(os.path.abspath(path_of(span.source))) or "", self.positions.range(span)
         )
 
-    def _diagnostic(self, source: Source, fault: Diagnostic) -> types.Diagnostic:
-        lines = [fault.message, fault.primary.text, *(f"note: {note}" for note in fault.notes)]
-        lines.append(f"help: {fault.help}" if fault.help else "")
-        related = [(label.span.in_user_code(), label.text or "here") for label in fault.related]
-        span = fault.span
+    def _diagnostic(self, source: Source, diagnostic: Diagnostic) -> types.Diagnostic:
+        lines = [diagnostic.message, diagnostic.primary.text, *(f"note: {note}" for note in diagnostic.notes)]
+        lines.append(f"help: {diagnostic.help}" if diagnostic.help else "")
+        related = [(label.span.in_user_code(), label.text or "here") for label in diagnostic.related]
+        span = diagnostic.span
         while span.source is not source and span.caller:
             span = span.caller
         if span.source is not source:
             span = _import_of(source, span.source)
-        if span is not fault.span:
-            lines[0] = f"{fault.span}: {fault.message}"
-            related.insert(0, (fault.span, "the fault is here"))
+        if span is not diagnostic.span:
+            lines[0] = f"{diagnostic.span}: {diagnostic.message}"
+            related.insert(0, (diagnostic.span, "the error is here"))
         elif span.caller:
             related.append((span.caller.in_user_code(), "in this call"))
         return types.Diagnostic(
             self.positions.range(span),
             "\n".join(filter(None, lines)),
-            _SEVERITIES[fault.severity],
-            code=str(fault.code),
+            _SEVERITIES[diagnostic.severity],
+            code=str(diagnostic.code),
             source="tile",
             related_information=[types.DiagnosticRelatedInformation(self.location(at), text) for at, text in related],
         )
@@ -209,7 +209,7 @@ async def _hover(ls: _Server, request: types.HoverParams) -> types.Hover | None:
 async def _definition(ls: _Server, request: types.DefinitionParams) -> types.Location | None:
     cursor = await ls.cursor(request)
     symbol = cursor.symbol(cursor.word) if cursor and cursor.word is not None else None
-    return ls.location(span) if symbol and (span := place_of(symbol)) else None
+    return ls.location(span) if symbol and (span := definition_span(symbol)) else None
 
 
 async def _completion(ls: _Server, request: types.CompletionParams) -> list[types.CompletionItem]:
@@ -249,8 +249,8 @@ def _format(ls: _Server, request: types.DocumentFormattingParams) -> list[types.
         text = format_source(source)
     except CompileError:  # The diagnostics say why already.
         return None
-    except Error as fault:
-        ls.window_show_message(types.ShowMessageParams(types.MessageType.Warning, str(fault)))
+    except Error as error:
+        ls.window_show_message(types.ShowMessageParams(types.MessageType.Warning, str(error)))
         return None
     if text == source.text:
         return []

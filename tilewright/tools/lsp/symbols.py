@@ -14,7 +14,7 @@ from tilewright.lang.tokens import CLOSERS, OPENERS, Token, TokenKind, scan
 from tilewright.semantic.checker import values
 from tilewright.semantic.checker.builtins import BUILTINS, GLOBALS, METHODS
 from tilewright.semantic.checker.statements import assigned_by
-from tilewright.tools.lsp.analysis import Analysis, Sighting
+from tilewright.tools.lsp.analysis import Analysis, Occurrence
 from tilewright.tools.lsp.files import Files
 
 Symbol = syntax.Node | syntax.File | values.Builtin
@@ -29,7 +29,7 @@ class Cursor:
 
     @cached_property
     def tokens(self) -> list[Token]:
-        """Those that start at the cursor or before it."""
+        """The tokens that start at the cursor or before it."""
         found = []
         for token in scan(self.source.text):
             if token.start > self.offset:
@@ -39,7 +39,7 @@ class Cursor:
 
     @cached_property
     def word(self) -> int | None:
-        """Which of the tokens is the name that the cursor touches."""
+        """The index of the name token that the cursor touches."""
         last = range(len(self.tokens))[-2:]
         return next(
             (i for i in last if self.tokens[i].kind is TokenKind.NAME and self.tokens[i].end >= self.offset), None
@@ -54,7 +54,7 @@ class Cursor:
 
     @cached_property
     def locals(self) -> dict[str, syntax.Node]:
-        """Each with the place that first gives it."""
+        """The local names at the cursor, each with the node that first binds it."""
         found: dict[str, syntax.Node] = {}
         declared = {node.name for node in self.files.tree(self.source).declarations}
         for owner in self.owners:
@@ -84,8 +84,8 @@ class Cursor:
             at -= 2
         return ["", *names[::-1]]
 
-    def sighting(self, names: Sequence[str]) -> Sighting | None:
-        """The line being typed has no values, so those of an earlier mention stand in."""
+    def occurrence(self, names: Sequence[str]) -> Occurrence | None:
+        """The nearest earlier occurrence of the name, whose values stand in for those of the line being typed."""
         return self.analysis.nearest(".".join(names), self.owners[-1].span.start, self.offset) if self.owners else None
 
     def symbol(self, at: int) -> Symbol | None:
@@ -120,13 +120,13 @@ class Cursor:
         """The module or the struct whose members follow the names and a dot."""
         if list(names) == ["self"] and self.owners and isinstance(self.owners[0], syntax.Struct):
             return self.owners[0]
-        if (seen := self.sighting(names)) and isinstance(value := seen.values[-1], values.StructValue):
+        if (seen := self.occurrence(names)) and isinstance(value := seen.values[-1], values.StructValue):
             return value.struct.node
         found = self.lookup(names)
         return found if isinstance(found, (syntax.File, syntax.Struct)) else None
 
     def follow(self, node: syntax.Node) -> Symbol:
-        """From an import to what it brings in, as far as that can be found."""
+        """Resolves an import to what it brings in, as far as that can be found."""
         for _ in range(limits.IMPORT_DEPTH):
             if not isinstance(node, syntax.Import) or not (module := self.files.imported(node.path, node.span.source)):
                 break
@@ -137,7 +137,7 @@ class Cursor:
 
 
 def open_bracket(tokens: Sequence[Token]) -> int | None:
-    """Which of the tokens is the innermost bracket that is still open after them."""
+    """The index of the innermost bracket that is still open after these tokens."""
     depth = 0
     for at in reversed(range(len(tokens))):
         depth += (tokens[at].text in CLOSERS) - (tokens[at].text in OPENERS)
@@ -152,14 +152,14 @@ def members(owner: syntax.File | syntax.Struct) -> dict[str, syntax.Node]:
     return {node.name: node for node in (*owner.statics, *owner.members)} | {node.name: node for node in owner.methods}
 
 
-def place_of(symbol: Symbol) -> Span | None:
+def definition_span(symbol: Symbol) -> Span | None:
     if isinstance(symbol, syntax.File):
         return Span(symbol.source, 0, 0)
     return symbol.span if isinstance(symbol, syntax.Node) else None
 
 
 def heading(symbol: Symbol) -> str:
-    """Its declaration, without a body."""
+    """The symbol's declaration, without its body."""
     match symbol:
         case values.Builtin():
             return symbol.name + str(symbol.signature).replace("'", '"')

@@ -18,13 +18,13 @@ from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.ir import ops
 from tilewright.targets import TMEM_COLUMNS
 from tilewright.tools.explain.notes import find_notes
-from tilewright.tools.explain.report import Catalogue, Line, MemoryUsage, Note, NoteKind, Region, Report, Role
+from tilewright.tools.explain.report import Catalogue, Line, MemoryUsage, Note, NoteKind, Report, RoleSummary, Segment
 
 _DEFINITION = re.compile(r"(kernel|fn|struct)\b")
 _STATEMENT = re.compile(r"[^\s)\]]")
 
 
-def survey(build: Build) -> Report:
+def collect_report(build: Build) -> Report:
     lowered = build.lowered
     catalogue = Catalogue(3 if any(isinstance(op, ops.Wgmma) for op in lowered.program.body.walk()) else 2)
     program, (binary, problems) = lowered.program, _assembled(build)
@@ -64,8 +64,8 @@ def _assembled(build: Build) -> tuple[Binary | None, list[str]]:
             return build.binary, list(build.binary.warnings)
     except CompileError:
         raise
-    except Error as fault:
-        return None, [f"there are no register counts and no PTX: {fault}"]
+    except Error as error:
+        return None, [f"there are no register counts and no PTX: {error}"]
 
 
 def ptx_by_line(ptx: str) -> dict[tuple[str, int], list[str]]:
@@ -74,8 +74,8 @@ def ptx_by_line(ptx: str) -> dict[tuple[str, int], list[str]]:
     found: dict[tuple[str, int], list[str]] = defaultdict(list)
     current: list[str] = []
     for line in map(str.strip, ptx.splitlines()):
-        if place := re.match(r"\.loc\s+(\d+)\s+(\d+)", line):
-            current = found[_file_key(_unescaped(files.get(place[1], ""))), int(place[2])]
+        if location := re.match(r"\.loc\s+(\d+)\s+(\d+)", line):
+            current = found[_file_key(_unescaped(files.get(location[1], ""))), int(location[2])]
         elif line not in ("", "{", "}") and not line.startswith((".", "//", "$L__tmp", "$L__func")):
             current.append(re.sub(r"\s+", " ", line))
     return found
@@ -101,14 +101,14 @@ def _condensed(notes: list[Note]) -> list[Note]:
     seen: set[object] = {note.layouts for note in merged.values() if note.name}
     for note in merged.values():
         if note.kind is NoteKind.TILE:
-            is_slight = note.specialization["reason_line"] is None or 1 in note.layouts[0].layout.shape
+            is_slight = note.figures["reason_line"] is None or 1 in note.layouts[0].layout.shape
             note.minor = (note.text if note.name else note.layouts) in seen or (is_slight and not note.name)
             seen.update((note.text, note.layouts))
     return list(merged.values())
 
 
 def _worth_showing(source: Source, active: set[int]) -> Iterator[int]:
-    """All but the kernels, functions and structs that play no part."""
+    """The line numbers to show: all but those of the kernels, functions and structs that play no part."""
     texts = source.text.rstrip("\n").split("\n")
     first = next(number for number, text in enumerate(texts, 1) if text)
     starts = [
@@ -121,18 +121,18 @@ def _worth_showing(source: Source, active: set[int]) -> Iterator[int]:
             yield from range(start, end)
 
 
-def _roles(lowered: Lowered) -> Iterator[Role]:
+def _roles(lowered: Lowered) -> Iterator[RoleSummary]:
     for op in lowered.program.body.walk():
         for role in op.roles if isinstance(op, ops.Specialize) else ():
-            team, shares = lowered.roles.partitions[role.body], lowered.roles.registers.get(op)
-            registers = shares[team.warpgroups[0]] if shares else None
-            yield Role(role.name, team.first_warp, team.warps, team.copies, registers, team.elected)
+            warps, by_warpgroup = lowered.roles.partitions[role.body], lowered.roles.registers.get(op)
+            registers = by_warpgroup[warps.warpgroups[0]] if by_warpgroup else None
+            yield RoleSummary(role.name, warps.first_warp, warps.warps, warps.copies, registers, warps.elected)
 
 
 def _memories(lowered: Lowered) -> Iterator[MemoryUsage]:
-    def regions(allocations: Iterable[Allocation], unit_bytes: int) -> list[Region]:
+    def regions(allocations: Iterable[Allocation], unit_bytes: int) -> list[Segment]:
         return [
-            Region(x.name, x.offset_bytes // unit_bytes, x.size_bytes // unit_bytes, x.span.in_user_code().line)
+            Segment(x.name, x.offset_bytes // unit_bytes, x.size_bytes // unit_bytes, x.span.in_user_code().line)
             for x in sorted(allocations, key=lambda x: x.offset_bytes)
         ]
 
