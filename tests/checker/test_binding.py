@@ -5,7 +5,7 @@ from running import module_of
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.specs import Blocked
 from tilewright.semantic.checker import evaluate_constant
-from tilewright.semantic.checker.signature import Kind, bind
+from tilewright.semantic.checker.signature import StaticKind, bind
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, U8
 
 KERNELS = module_of("""
@@ -29,8 +29,8 @@ ROWS = {"x": (F16, (3, 100)), "starts": (I32, (4,))}
 def test_a_signature_lists_what_a_caller_needs():
     signature = KERNELS["rows"].signature
     assert [(x.name, x.kind, x.dtypes) for x in signature.statics[:2]] == [
-        ("T", Kind.DTYPE, (F16, BF16)),
-        ("BLOCK", Kind.INT, ()),
+        ("T", StaticKind.DTYPE, (F16, BF16)),
+        ("BLOCK", StaticKind.INT, ()),
     ]
     assert [(x.name, x.is_tensor, x.mutable, x.optional, x.rank, x.default) for x in signature.arguments[1:]] == [
         ("starts", True, False, False, 1, None),

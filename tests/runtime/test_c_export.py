@@ -16,13 +16,13 @@ from kernel_texts import kernel_of, kernels
 import tilewright as tw
 from tilewright.runtime.aot.bundles.configs import read_config
 from tilewright.runtime.builds import build as builds
-from tilewright.runtime.calls.evaluation import evaluate
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, U8
+from tilewright.semantic.ir.size_expressions import evaluate
 from tilewright.tools.cli import tile
 
 fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)

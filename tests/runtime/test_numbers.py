@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilewright.lang.errors import LaunchError
-from tilewright.runtime.calls.evaluation import evaluate, names_in
 from tilewright.runtime.calls.scalars import checked_scalar, encoder
 from tilewright.runtime.recent import Recent
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BOOL, DTYPES, F16, F32, I8, I32, I64, U8, U64
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula, Takes
+from tilewright.semantic.ir.size_expressions import Apply, evaluate, free_names
 
 BINARY = [formula for formula in Formula if formula.arity == 2 and Takes.INTEGER in formula.takes]
 
@@ -22,17 +22,18 @@ def test_the_launcher_computes_as_the_language_does(formula, dtype, data):
     a, b = (data.draw(st.integers(low, high) | st.sampled_from([low, high, 0, 1, 3])) for _ in range(2))
     result = BOOL if formula in COMPARISONS else dtype
     wanted = numerics.evaluate(formula, [np.asarray(x, dtype.numpy) for x in (a, b)], result).item()
-    assert evaluate((formula.name, result.name, "a", b), {"a": (a, dtype)}) == wanted
+    assert evaluate(Apply(formula, result, ("a", b)), {"a": (a, dtype)}) == wanted
 
 
 def test_a_literal_rounds_to_the_dtype_beside_it():
     tenth = float(np.float32(0.1))
-    assert evaluate(("EQ", "bool", "x", 0.1), {"x": (tenth, F32)}) is True
-    assert evaluate(("CAST", "i64", ("MUL", "f32", "x", 25)), {"x": (tenth, F32)}) == 2
+    assert evaluate(Apply(Formula.EQ, BOOL, ("x", 0.1)), {"x": (tenth, F32)}) is True
+    assert evaluate(Apply(Formula.CAST, I64, (Apply(Formula.MUL, F32, ("x", 25)),)), {"x": (tenth, F32)}) == 2
 
 
 def test_names_come_in_order_of_use():
-    assert names_in(("ADD", "i64", ("MUL", "i64", "N", 2), ("SUB", "i64", "M", "N"))) == ["N", "M"]
+    operands = Apply(Formula.MUL, I64, ("N", 2)), Apply(Formula.SUB, I64, ("M", "N"))
+    assert free_names(Apply(Formula.ADD, I64, operands)) == ["N", "M"]
 
 
 @settings(max_examples=400)

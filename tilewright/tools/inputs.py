@@ -14,14 +14,13 @@ import numpy as np
 from tilewright import simulator
 from tilewright.lang.errors import Error, LaunchError
 from tilewright.layouts.shapes import Shape, show
-from tilewright.runtime.calls.evaluation import Typed, evaluate
 from tilewright.runtime.calls.scalars import checked_scalar
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BOOL, F64, I64, DType
 from tilewright.semantic.ir.program import Parameter
-from tilewright.semantic.ir.size_expressions import NUM_SMS
+from tilewright.semantic.ir.size_expressions import NUM_SMS, TypedNumber, evaluate
 from tilewright.semantic.ir.types import Tensor
 from tilewright.tools import npy, options
 from tilewright.tools.samples import sample_binding
@@ -57,7 +56,7 @@ def gather(kernel: Kernel, given: dict[str, str], defines: dict[str, str], seed:
     program = kernel.instance(binding, kernel.settings.host_target(), show_notes=False).program
     for note in program.notes:
         click.echo(note, err=True)
-    sizes: dict[str, Typed] = {name: (size, I64) for name, size in binding.dimensions.items()}
+    sizes: dict[str, TypedNumber] = {name: (size, I64) for name, size in binding.dimensions.items()}
     sizes[NUM_SMS] = driver.device(0).num_sms if options.uses_gpu(kernel) else simulator.NUM_SMS, I64
     for parameter in sorted(program.parameters, key=lambda parameter: not parameter.value.is_scalar):
         name, dtype = parameter.name, parameter.value.dtype
@@ -89,7 +88,7 @@ def _restored(kernel: Kernel, values: Mapping[str, object], arrays: dict[str, np
     return {name: npy.restored(name, array, dtypes.get(name)) for name, array in arrays.items()}
 
 
-def _random(generator: np.random.Generator, parameter: Parameter, sizes: Mapping[str, Typed]) -> object:
+def _random(generator: np.random.Generator, parameter: Parameter, sizes: Mapping[str, TypedNumber]) -> object:
     dtype = parameter.value.dtype
     if parameter.value.is_scalar:
         number = generator.uniform(0.5, 1.5) if dtype.is_float else generator.integers(1, 2 if dtype is BOOL else 8)

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, Error
-from tilewright.runtime.calls.evaluation import evaluate, names_in
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.checker.signature import SAMPLE_EXTENT, Binding
 from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.size_expressions import evaluate, free_names
 
 _SMALL = {1: 1024, 2: 256, 3: 32}
 """By the highest rank in the signature, so that the simulator is done in moments."""
@@ -47,4 +47,4 @@ def _meets_requirements(kernel: Kernel, binding: Binding) -> bool:
         raise
     sizes = {name: (size, I64) for name, size in binding.dimensions.items()}
     conditions = [requirement.condition for requirement in program.requirements]
-    return all(evaluate(condition, sizes) for condition in conditions if sizes.keys() >= set(names_in(condition)))
+    return all(evaluate(condition, sizes) for condition in conditions if sizes.keys() >= set(free_names(condition)))

@@ -5,6 +5,7 @@ So the producer loads the next tile's operands while the consumer is still writi
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from itertools import combinations
 
 from tilewright.lowering.builder import Builder, replace_ops
@@ -13,10 +14,11 @@ from tilewright.lowering.schedule.streams import Survey
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.dtypes import BOOL, DTYPES, I64, DType
+from tilewright.semantic.ir.dtypes import BOOL, I64, DType
 from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.numerics import Number
 from tilewright.semantic.ir.program import Program
-from tilewright.semantic.ir.size_expressions import NUM_SMS, Expression
+from tilewright.semantic.ir.size_expressions import NUM_SMS, Apply, Atom, Expression, fold
 from tilewright.semantic.ir.types import Tile
 
 _BAND = 16
@@ -84,27 +86,34 @@ def _is_steady(op: Op, steady: set[Value]) -> bool:
 
 
 def _on_device(expression: Expression, dtype: DType, program: Program, build: Builder) -> Value:
-    """A literal takes `dtype`."""
-    if expression == NUM_SMS:
-        return build.add(ops.Position(ops.Quantity.NUM_SMS, span=build.span)).result
-    if isinstance(expression, str):
-        return ({each.name: each.value for each in program.parameters} | program.dimensions)[expression]
-    if not isinstance(expression, tuple):
-        return build.constant(expression, dtype)
-    formula, dtype, operands = Formula[expression[0]], DTYPES[expression[1]], expression[2:]
-    typed = {i: _on_device(x, dtype, program, build) for i, x in enumerate(operands) if isinstance(x, (str, tuple))}
-    beside = next((x.dtype for i, x in typed.items() if i or formula is not Formula.WHERE), dtype)
-    inputs = [typed.get(i) or _on_device(x, beside, program, build) for i, x in enumerate(operands)]
-    return build.add(ops.Elementwise(formula, tuple(inputs), dtype, span=build.span)).result
+    """Emits the ops that compute a size expression. If it is a literal, it takes `dtype`."""
+    names = {each.name: each.value for each in program.parameters} | program.dimensions
+
+    def leaf(x: Atom) -> Value | Number:
+        if x == NUM_SMS:
+            return build.add(ops.Position(ops.Quantity.NUM_SMS, span=build.span)).result
+        return names[x] if isinstance(x, str) else x
+
+    def typed(x: Value | Number, dtype: DType) -> Value:
+        return x if isinstance(x, Value) else build.constant(x, dtype)
+
+    def apply(node: Apply[Atom], folded: Iterator[Value | Number]) -> Value:
+        operands = list(folded)
+        values = operands[1:] if node.formula is Formula.WHERE else operands
+        common = next((x.dtype for x in values if isinstance(x, Value)), node.dtype)
+        inputs = tuple(typed(x, common) for x in operands)
+        return build.add(ops.Elementwise(node.formula, inputs, node.dtype, span=build.span)).result
+
+    return typed(fold(expression, leaf, apply), dtype)
 
 
 def _relaunch(program: Program, blocks_per_sm: int, cluster: int) -> None:
     tiles: Expression = program.grid[0]
     for side in program.grid[1:]:
-        tiles = tiles if side == 1 else ("MUL", I64.name, tiles, side)
-    most: Expression = NUM_SMS if blocks_per_sm == 1 else ("MUL", I64.name, NUM_SMS, blocks_per_sm)
-    most = most if cluster == 1 else ("AND", I64.name, most, -cluster)
-    program.grid = ("MINIMUM", I64.name, tiles, most), 1, 1
+        tiles = tiles if side == 1 else Apply(Formula.MUL, I64, (tiles, side))
+    most: Expression = NUM_SMS if blocks_per_sm == 1 else Apply(Formula.MUL, I64, (NUM_SMS, blocks_per_sm))
+    most = most if cluster == 1 else Apply(Formula.AND, I64, (most, -cluster))
+    program.grid = Apply(Formula.MINIMUM, I64, (tiles, most)), 1, 1
     program.blocks_per_sm, program.cluster = blocks_per_sm, (cluster, 1, 1)
 
 

@@ -15,7 +15,6 @@ from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.lowering.abi import Interface
 from tilewright.runtime.builds.build import Build, KernelInstance
-from tilewright.runtime.calls.evaluation import Typed, evaluate, names_in
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.calls.scalars import checked_scalar
 from tilewright.runtime.devices.cuda.tensor_maps import check_tensor_map
@@ -30,7 +29,7 @@ from tilewright.semantic.analysis.specialization import (
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.program import Parameter, Program
-from tilewright.semantic.ir.size_expressions import NUM_SMS
+from tilewright.semantic.ir.size_expressions import NUM_SMS, TypedNumber, evaluate, free_names
 from tilewright.semantic.ir.types import Tensor
 from tilewright.targets import GRID_LIMITS
 
@@ -115,7 +114,7 @@ def make_plan(
         if dimensions[name] > I64.limits[1]:
             raise LaunchError(f"the dimension `{name}` does not fit `i64`")
     numbers = {p.name: _scalar(p, scalars) for p in program.parameters if p.value.is_scalar}
-    names: dict[str, Typed] = {name: (size, I64) for name, size in {**dimensions, NUM_SMS: num_sms}.items()}
+    names: dict[str, TypedNumber] = {name: (size, I64) for name, size in {**dimensions, NUM_SMS: num_sms}.items()}
     names |= {
         p.name: (numerics.to_number(numbers[p.name]), p.value.dtype) for p in program.parameters if p.name in numbers
     }
@@ -146,18 +145,18 @@ def planning_names(program: Program) -> set[str]:
     expressions = [*program.grid, *(requirement.condition for requirement in program.requirements)]
     for parameter in program.parameters:
         expressions += [*parameter.extents, *([] if parameter.fill is None else [parameter.fill])]
-    return {name for expression in expressions for name in names_in(expression)}
+    return {name for expression in expressions for name in free_names(expression)}
 
 
 def _scalar(parameter: Parameter, scalars: Mapping[str, object]) -> np.ndarray:
     return checked_scalar(parameter.name, scalars.get(parameter.name, parameter.default), parameter.value.dtype)
 
 
-def _check_requirements(program: Program, names: Mapping[str, Typed]) -> None:
+def _check_requirements(program: Program, names: Mapping[str, TypedNumber]) -> None:
     for requirement in program.requirements:
         if not evaluate(requirement.condition, names):
             text = requirement.span.text.removeprefix("require").strip()
-            values = {name: names[name][0] for name in names_in(requirement.condition)}
+            values = {name: names[name][0] for name in free_names(requirement.condition)}
             words = set(re.findall(r"\w+", text))
             statics = {name: value for name, value in program.statics.items() if name in words}
             shown = ", ".join(f"{name} = {value}" for name, value in (values | statics).items())
@@ -167,7 +166,7 @@ def _check_requirements(program: Program, names: Mapping[str, Typed]) -> None:
 
 
 def _tensor(
-    parameter: Parameter, memory: ArrayInfo | None, written: bool, names: Mapping[str, Typed], device: int | None
+    parameter: Parameter, memory: ArrayInfo | None, written: bool, names: Mapping[str, TypedNumber], device: int | None
 ) -> ArrayInfo:
     name, dtype = parameter.name, parameter.value.dtype
     shape = tuple(int(evaluate(extent, names)) for extent in parameter.extents)
@@ -186,7 +185,7 @@ def _tensor(
     return memory
 
 
-def _grid(program: Program, names: Mapping[str, Typed]) -> Grid:
+def _grid(program: Program, names: Mapping[str, TypedNumber]) -> Grid:
     x, y, z = grid = tuple(int(evaluate(side, names)) for side in program.grid)
     if min(grid) < 0:
         raise LaunchError(f"the grid of `{program.name}` is {grid}, with a negative side")

@@ -13,34 +13,31 @@ from typing import Any
 
 from tilewright.lang import syntax
 from tilewright.semantic.checker.constants import evaluate_with
+from tilewright.semantic.checker.dimensions import SYMBOLIC_FORMULAS, DimensionSolver, from_source
 from tilewright.semantic.checker.modules import KernelDefinition
 from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.signature import bind
 from tilewright.semantic.ir.dtypes import DType
-
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "//": lambda a, b: a // b if b != 0 else 0,
-    "%": lambda a, b: a % b if b != 0 else 0,
-}
-_CALLS: dict[str, Callable[[Any, Any], Any]] = {"cdiv": lambda a, b: -(-a // b) if b != 0 else 0}
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.numerics import ON_UNBOUNDED_INTEGERS
+from tilewright.semantic.ir.size_expressions import fold
 
 
-class ResultShapes:
+class ResultShapes(DimensionSolver[syntax.Expr]):
+    guesses_freely = False
+
     def __init__(
         self,
         kernel: KernelDefinition,
         statics: Mapping[str, object],
         tensors: Mapping[str, tuple[DType, Sequence[Any]]],
         numbers: Mapping[str, Any],
-        calls: Mapping[str, Callable[[Any, Any], Any]],
+        formulas: Mapping[Formula, Callable[[Any, Any], Any]],
     ) -> None:
-        """`numbers` are the scalars and dimensions that were passed. `calls` has functions that take symbols."""
+        """`numbers` are the scalars and dimensions that were passed. `formulas` replaces those that symbols lack."""
         self._kernel, self._statics, self._tensors, self._numbers = kernel, statics, tensors, numbers
         signature = kernel.signature
-        self._calls = {name: call for name, call in {**_CALLS, **calls}.items() if name not in kernel.namespace.values}
+        self._formulas = {**ON_UNBOUNDED_INTEGERS, **formulas}
         self._defaults = {x.name: x.node.default for x in signature.statics}
         self._defaults |= {x.name: x.node.default for x in signature.arguments}
         self._variables = {*self._defaults, *signature.dimensions}
@@ -57,16 +54,19 @@ class ResultShapes:
 
     def results(self) -> list[tuple[DType, list[Any]]]:
         results = self._kernel.signature.results
-        return [(self._evaluate(x.dtype), [self._evaluate(node) for node in x.extents]) for x in results]
+        return [(self.evaluate(x.dtype), [self.evaluate(node) for node in x.extents]) for x in results]
 
-    def _evaluate(self, node: syntax.Expr) -> Any:
-        match node:
-            case syntax.Name(name=name) if name in self._variables:
-                return self._value(name)
-            case syntax.Binary(operator=sign, left=left, right=right) if sign in _OPERATORS:
-                return _OPERATORS[sign](self._evaluate(left), self._evaluate(right))
-            case syntax.Call(callee=syntax.Name(name=name), arguments=(left, right)) if name in self._calls:
-                return self._calls[name](self._evaluate(left), self._evaluate(right))
+    def unknowns(self, node: syntax.Expr) -> list[str]:
+        return [x.name for x in names_in([node]) if x.name in self._variables and x.name not in self._known]
+
+    def evaluate(self, node: syntax.Expr, guess: Mapping[str, int] | None = None) -> Any:
+        """No guess is ever checked here, because comparing symbols would add guards to the trace."""
+        expression = from_source(node, SYMBOLIC_FORMULAS, self._kernel.namespace.values, lambda node: True)
+        return fold(expression, self._leaf, lambda node, operands: self._formulas[node.formula](*operands))
+
+    def _leaf(self, node: syntax.Expr) -> Any:
+        if isinstance(node, syntax.Name) and node.name in self._variables:
+            return self._value(node.name)
         values = {x.name: self._value(x.name) for x in names_in([node]) if x.name in self._variables}
         plain = {name: operator.index(x) if _is_symbol(x) else x for name, x in values.items()}
         return evaluate_with(node, self._kernel.namespace, plain)
@@ -79,14 +79,12 @@ class ResultShapes:
     def _find(self, name: str) -> Any:
         uses = [(node, value) for node, value in self._uses if any(x.name == name for x in names_in([node]))]
         for node, extent in uses if name in self._kernel.signature.dimensions else ():
-            match node:
-                case syntax.Binary(operator="+" | "-" | "*" as sign, left=syntax.Name(), right=right) if all(
-                    x.name in self._known or x.name not in self._variables for x in names_in([right])
-                ):
-                    return _OPERATORS[{"+": "-", "-": "+", "*": "//"}[sign]](extent, self._evaluate(right))
+            match node:  # These have at most one solution, so it need not be checked against the other extents.
+                case syntax.Binary(operator="+" | "-" | "*", left=syntax.Name()) if not self.unknowns(node.right):
+                    return 0 if (size := self.invert(node, extent)) is None else size  # None if it is times zero
         is_scalar = any(x.name == name for x in self._kernel.signature.arguments)
         if (default := self._defaults.get(name)) and (is_scalar or not uses):
-            return self._evaluate(default)
+            return self.evaluate(default)
         return self._concrete[name]
 
     @cached_property

@@ -24,6 +24,7 @@ from tilewright.semantic.checker.modules import KernelDefinition
 from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.signature import Argument, bind
 from tilewright.semantic.ir.dtypes import BOOL, DType
+from tilewright.semantic.ir.formulas import Formula
 
 _REGISTRATIONS: dict[str, Any] = {}
 """By the op's name. PyTorch drops what a `Library` has registered when that is collected."""
@@ -119,11 +120,11 @@ def _empty_results(torch: Any, kernel: KernelDefinition, statics: Mapping[str, o
             raise unsupported_dtype(name, tensor.dtype)
         tensors[name] = dtype, tensor.shape
     numbers = {name: value for name, value in values.items() if name not in given and value is not None}
-    calls = {"minimum": torch.sym_min, "maximum": torch.sym_max}
+    formulas = {Formula.MINIMUM: torch.sym_min, Formula.MAXIMUM: torch.sym_max}
     device = next((tensor.device for tensor in given.values()), "cpu")
     results = tuple(
         torch.empty(shape, dtype=getattr(torch, dtype.numpy_name), device=device)
-        for dtype, shape in ResultShapes(kernel, statics, tensors, numbers, calls).results()
+        for dtype, shape in ResultShapes(kernel, statics, tensors, numbers, formulas).results()
     )
     return results[0] if len(results) == 1 else results or None
 

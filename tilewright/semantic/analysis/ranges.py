@@ -6,7 +6,7 @@ With `N` at most 2**30 and `at = program_id(0) * 1024` under `grid=cdiv(N, 1024)
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import gcd
 
@@ -14,11 +14,11 @@ from tilewright.layouts.shapes import linear_part, next_power_of_two
 from tilewright.semantic.analysis.specialization import SMALL, Specialization
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.dtypes import DTYPES, I32, I64, DType
-from tilewright.semantic.ir.formulas import COMPARISONS, Formula
+from tilewright.semantic.ir.dtypes import I32, I64, DType
+from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
-from tilewright.semantic.ir.size_expressions import NUM_SMS, Expression
+from tilewright.semantic.ir.size_expressions import NUM_SMS, Apply, Atom, Expression, fold
 from tilewright.semantic.ir.types import Tile
 
 _MOST_SMS = 1 << 16
@@ -115,15 +115,18 @@ class Ranges:
         self.grid = [max(1, min(self._on_host(side).high, largest)) for side in program.grid]
 
     def _on_host(self, expression: Expression) -> Range:
-        if isinstance(expression, int):
-            return Range.exactly(int(expression))
-        if expression == NUM_SMS:
-            return Range(1, _MOST_SMS)
-        if isinstance(expression, str) and expression in self._program.dimensions:
-            return self[self._program.dimensions[expression]]
-        if isinstance(expression, tuple) and expression[1] == I64.name and expression[0] not in ("CAST", "BITCAST"):
-            return _apply(Formula[expression[0]], list(map(self._on_host, expression[2:])), DTYPES[expression[1]])
-        return Range.of(I64)
+        def leaf(x: Atom) -> Range:
+            if isinstance(x, str) and x in self._program.dimensions:
+                return self[self._program.dimensions[x]]
+            return (
+                Range.exactly(int(x)) if isinstance(x, int) else Range(1, _MOST_SMS) if x == NUM_SMS else Range.of(I64)
+            )
+
+        def apply(node: Apply[Atom], operands: Iterator[Range]) -> Range:
+            is_tracked = node.dtype is I64 and node.formula not in CONVERSIONS
+            return _apply(node.formula, list(operands), I64) if is_tracked else Range.of(I64)
+
+        return fold(expression, leaf, apply)
 
     def _gather_promises(self, region: Region) -> None:
         """A region always runs to its end, so what it assumes of its own values holds wherever they are seen."""

@@ -22,6 +22,7 @@ from tilewright.semantic.checker.builtins import GLOBALS
 from tilewright.semantic.checker.constants import evaluate_constant, evaluate_with
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.definitions import Argument, Binding, KernelDefinition, Signature, Static
+from tilewright.semantic.checker.dimensions import DimensionSolver, Equation, checked_dimension
 from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.values import (
     NOTHING,
@@ -154,7 +155,7 @@ def bind(
     return Binding({x.name: known[x.name] for x in signature.statics}, absent, sizes, tuple(solver.sampled))
 
 
-class _Solver:
+class _Solver(DimensionSolver[syntax.Expr]):
     def __init__(self, kernel: KernelDefinition, tensors: Mapping[str, tuple[DType, Shape] | None]) -> None:
         self.kernel, signature = kernel, kernel.signature
         self.statics = {static.name: static for static in signature.statics}
@@ -194,8 +195,8 @@ class _Solver:
                 did_you_mean(name, self.variables) or f"it has {', '.join(self.kernel.signature.dimensions) or 'none'}"
             )
             raise LaunchError(f"`{self.kernel.name}` has no dimension `{name}`; {hint}")
-        if name not in self.scalars and (not isinstance(size, Integral) or size < 0):
-            raise LaunchError(f"the dimension `{name}` must be an integer of at least 0, and is {size!r}")
+        if name not in self.scalars:
+            size = checked_dimension(name, size)
         self._settle(name, int(size) if isinstance(size, Integral) else size, "as given")
 
     def _settle(self, name: str, value: object, origin: str) -> None:
@@ -206,15 +207,15 @@ class _Solver:
             value = checked
         self.known[name], self.origins[name] = value, origin
 
-    def _unknowns(self, node: syntax.Expr) -> list[str]:
+    def unknowns(self, node: syntax.Expr) -> list[str]:
         names = [node.name] if isinstance(node, syntax.Name) else (name.name for name in names_in([node]))
         return list(dict.fromkeys(name for name in names if name in self.variables and name not in self.known))
 
-    def _evaluate(self, node: syntax.Expr, extra: Mapping[str, object] | None = None) -> object:
+    def evaluate(self, node: syntax.Expr, guess: Mapping[str, int] | None = None) -> object:
         if isinstance(node, syntax.Name) and node.name in self.known:
             return self.known[node.name]
         floats = {x: Typed(v, F32) for x, v in self.known.items() if x in self.statics and isinstance(v, float)}
-        return evaluate_with(node, self.kernel.namespace, {**self.known, **floats, **(extra or {})})
+        return evaluate_with(node, self.kernel.namespace, {**self.known, **floats, **(guess or {})})
 
     def _uses(self) -> Iterator[tuple[syntax.Expr, object, str]]:
         """Each expression of the signature whose value a tensor gives, with that value and where it comes from."""
@@ -225,65 +226,33 @@ class _Solver:
 
     def solve(self, sample: bool) -> None:
         for node, value, origin in self._uses():
-            if isinstance(node, syntax.Name) and self._unknowns(node) and node.name not in self.scalars:
+            if isinstance(node, syntax.Name) and self.unknowns(node) and node.name not in self.scalars:
                 self._settle(node.name, value, origin)
         while self._solve_an_extent() or self._take_a_default() or (sample and self._sample()):
             pass
         for static in self.statics.values():
             if static.name not in self.known:
-                needs = self._unknowns(static.node.default) if static.node.default else []
+                needs = self.unknowns(static.node.default) if static.node.default else []
                 why = f": its default, `{static.default}`, depends on `{needs[0]}`, which is not known" if needs else ""
                 raise LaunchError(f"`{self.kernel.name}` needs a value for `{static.name}`{why}")
 
     def _solve_an_extent(self) -> bool:
         """Finds a name from the extents in which it is the one unknown, preferring a value that fits them all."""
-        equations: dict[str, list[tuple[syntax.Expr, int, str]]] = {}
-        for node, extent, origin in self._uses():
-            if is_int(extent) and len(unknowns := self._unknowns(node)) == 1 and unknowns[0] not in self.scalars:
-                equations.setdefault(unknowns[0], []).append((node, extent, origin))
-        for name, uses in equations.items():
-            guesses: list[object] = [self._invert(node, extent) for node, extent, _ in uses]
-            if name in self.statics and (default := self.statics[name].node.default) and not self._unknowns(default):
-                guesses.insert(0, self._evaluate(default))
-            fitting = {
-                guess: [origin for node, extent, origin in uses if self._evaluate(node, {name: guess}) == extent]
-                for guess in guesses
-                if is_int(guess) and guess >= 0
-            }
-            if any(fitting.values()):
-                best = max(fitting, key=lambda guess: len(fitting[guess]))
-                self._settle(name, best, fitting[best][0])
-                return True
+        equations = [Equation(node, size, origin) for node, size, origin in self._uses() if is_int(size)]
+        unknowns = (self.unknowns(equation.extent) for equation in equations)
+        for name in dict.fromkeys(names[0] for names in unknowns if len(names) == 1 and names[0] not in self.scalars):
+            default = self.statics[name].node.default if name in self.statics else None
+            preferred = self.evaluate(default) if default and not self.unknowns(default) else None
+            match self.best_guess(name, equations, preferred):
+                case guess, [satisfied, *_]:
+                    self._settle(name, guess, satisfied.origin)
+                    return True
         return False
-
-    def _invert(self, node: syntax.Expr, value: int) -> int | None:
-        """A guess at the one unknown in an expression that comes to the value."""
-        match node:
-            case syntax.Name():
-                return value
-            case syntax.Binary(operator=operator, left=left, right=right):
-                pass
-            case syntax.Call(callee=syntax.Name(name="cdiv"), arguments=(left, right)):
-                operator = "//"
-            case _:
-                return None
-        in_left = bool(self._unknowns(left))
-        if in_left and self._unknowns(right) or not is_int(other := self._evaluate(right if in_left else left)):
-            return None
-        if operator in ("<<", ">>") and in_left and 0 <= other < 64:
-            operator, other = "*" if operator == "<<" else "//", 1 << other
-        inverses = {
-            "+": value - other,
-            "-": value + other if in_left else other - value,
-            "*": value // (other or 1),
-            "//": value * other if in_left else other // (value or 1),
-        }
-        return self._invert(left if in_left else right, inverses[operator]) if operator in inverses else None
 
     def _take_a_default(self) -> bool:
         for name, static in self.statics.items():
-            if name not in self.known and (default := static.node.default) and not self._unknowns(default):
-                value = self._evaluate(default)
+            if name not in self.known and (default := static.node.default) and not self.unknowns(default):
+                value = self.evaluate(default)
                 if _of_kind(static, value) is NOTHING:
                     message = f"`{name}` must be `{static.annotation}`, and its default is {describe(value)}"
                     raise error(Code.PARAMETER, message, default.span)
@@ -295,7 +264,7 @@ class _Solver:
         for static in (static for name, static in self.statics.items() if name not in self.known):
             samples: dict[str, object] = {}
             if static.node.default:
-                samples = {x: SAMPLE_EXTENT for x in self._unknowns(static.node.default) if x not in self.statics}
+                samples = {x: SAMPLE_EXTENT for x in self.unknowns(static.node.default) if x not in self.statics}
             elif static.dtypes:
                 samples = {static.name: F32 if F32 in static.dtypes else static.dtypes[0]}
             elif static.kind in _SAMPLES:
@@ -308,16 +277,16 @@ class _Solver:
 
     def check(self) -> None:
         for argument, dtype, shape in self.given:
-            wanted = None if self._unknowns(argument.dtype) else self._evaluate(argument.dtype)
+            wanted = None if self.unknowns(argument.dtype) else self.evaluate(argument.dtype)
             if isinstance(wanted, DType) and wanted is not dtype:
                 raise LaunchError(f"`{argument.name}` must be `{wanted}`, and is `{dtype}`{self._why(argument.dtype)}")
             for axis, (node, extent) in enumerate(zip(argument.extents, shape)):
                 found = f"`{argument.name}` is `{argument.annotation}` and has the shape {show(shape)}"
-                if unknowns := self._unknowns(node):
+                if unknowns := self.unknowns(node):
                     if self.scalars.isdisjoint(unknowns):
                         names = " and ".join(f"`{name}`" for name in unknowns)
                         raise LaunchError(f"{found}, and {names} cannot be found from `{node.span.text}` = {extent}")
-                elif is_int(wanted := self._evaluate(node)) and wanted != extent:
+                elif is_int(wanted := self.evaluate(node)) and wanted != extent:
                     raise LaunchError(f"{found}, but axis {axis} must be {wanted}{self._why(node)}")
 
     def _why(self, node: syntax.Expr) -> str:

@@ -5,6 +5,7 @@ Each field is named here on purpose: the compiler's own records may change, and 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from tilewright.lang import syntax
@@ -14,14 +15,14 @@ from tilewright.runtime.aot.bundles.configs import Config
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.checker.constants import evaluate_with
+from tilewright.semantic.checker.dimensions import SIZE_FORMULAS, from_source
 from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.signature import Static
 from tilewright.semantic.checker.values import spell
+from tilewright.semantic.ir.dtypes import BOOL
+from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Parameter
-from tilewright.semantic.ir.size_expressions import Expression
-
-_FORMULAS = {"+": "ADD", "-": "SUB", "*": "MUL", "//": "FLOOR_DIV", "%": "MOD", "<<": "SHIFT_LEFT", ">>": "SHIFT_RIGHT"}
-_FORMULAS |= {"cdiv": "CEIL_DIV", "minimum": "MINIMUM", "maximum": "MAXIMUM", "next_pow2": "NEXT_POW2"}
+from tilewright.semantic.ir.size_expressions import Apply, Atom, Expression, fold
 
 
 def describe_kernel(kernel: Kernel) -> dict[str, Any]:
@@ -62,9 +63,11 @@ def describe_entry(config: Config) -> dict[str, Any]:
 
 def _expression(expression: Expression | None) -> object:
     """JSON has no infinities, so a float is an object that holds its exact text."""
-    if isinstance(expression, tuple):
-        return [*expression[:2], *map(_expression, expression[2:])]
-    return {"float": expression.hex()} if isinstance(expression, float) else expression
+
+    def leaf(x: Atom) -> object:
+        return {"float": x.hex()} if isinstance(x, float) else x
+
+    return None if expression is None else fold(expression, leaf, lambda x, xs: [x.formula.name, x.dtype.name, *xs])
 
 
 def _parameter(parameter: Parameter, specialization: Specialization) -> dict[str, Any]:
@@ -132,32 +135,27 @@ def _is_default(static: Static, config: Config) -> Expression:
     if (default := static.node.default) is None:
         extents = [node for x in definition.signature.arguments if not x.optional for node in x.extents]
         return any(node.name == static.name for node in names_in(extents))
+    dimensions = config.build.instance.program.dimensions
     late = {*definition.signature.dimensions, *config.kernel.header.scalars}
 
     def is_late(node: syntax.Expr) -> bool:
         return any(name.name in late for name in names_in([node]))
 
-    def translated(node: syntax.Expr) -> Expression | None:
+    def leaf(node: syntax.Expr) -> Expression | None:
         if not is_late(node):
             constant = evaluate_with(node, definition.namespace, statics)
             return constant if type(constant) is int and abs(constant) < 1 << 63 else None
-        match node:
-            case syntax.Name(name=name):
-                return name if name in config.build.instance.program.dimensions else None
-            case syntax.Binary(operator=name, left=left, right=right):
-                operands = [translated(left), translated(right)]
-            case syntax.Call(callee=syntax.Name(name=name)) if name not in definition.namespace.values:
-                operands = list(map(translated, node.arguments))
-            case _:
-                return None
-        is_known = name in _FORMULAS and None not in operands and len(operands) == (1 if name == "next_pow2" else 2)
-        return (_FORMULAS[name], "i64", *operands) if is_known else None
+        return node.name if isinstance(node, syntax.Name) and node.name in dimensions else None
+
+    def apply(node: Apply[syntax.Expr], folded: Iterator[Expression | None]) -> Expression | None:
+        operands = tuple(x for x in folded if x is not None)
+        return Apply(node.formula, node.dtype, operands) if len(operands) == len(node.operands) else None
 
     value = statics[static.name]
     try:
         if is_late(default):
-            expression = translated(default)
-            return expression is not None and type(value) is int and ("EQ", "bool", expression, value)
+            expression = fold(from_source(default, SIZE_FORMULAS, definition.namespace.values, is_late), leaf, apply)
+            return expression is not None and type(value) is int and Apply(Formula.EQ, BOOL, (expression, value))
         others = {name: other for name, other in statics.items() if name != static.name}
         usual = config.kernel.header.bind(config.kernel.header.sort((), others, complete=False)).statics[static.name]
     except (CompileError, LaunchError):

@@ -20,13 +20,14 @@ from tilewright.runtime.aot.bundles.sizes import dimensions_of
 from tilewright.runtime.builds.build import Build, KernelInstance
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.calls.arguments import Call
-from tilewright.runtime.calls.evaluation import evaluate, names_in
 from tilewright.runtime.calls.plans import Plan, make_plan
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.dtypes import DTYPES, I64
+from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Parameter, Program, Requirement
+from tilewright.semantic.ir.size_expressions import Apply, evaluate, free_names
 from tilewright.semantic.ir.types import DYNAMIC, Tensor, Tile
 from tilewright.targets import TARGETS
 
@@ -108,7 +109,7 @@ class BundleEntry(KernelInstance):
             if given and isinstance(static["values"][0], str):
                 config[name] = given[0].dtype.name
             elif not given and name not in call.statics:
-                config |= {x: sizes[x] for x in names_in(_expression(static["implied"])) if x in sizes}
+                config |= {x: sizes[x] for x in free_names(_expression(static["implied"])) if x in sizes}
         return config
 
     def wanted(self, plan: Plan) -> dict[str, object]:
@@ -162,7 +163,8 @@ def _misfit(assumed: TensorSpecialization, memory: ArrayInfo, found: TensorSpeci
 
 def _expression(stored: Any) -> Any:
     if isinstance(stored, list):
-        return (*stored[:2], *map(_expression, stored[2:]))
+        formula, dtype, *operands = stored
+        return Apply(Formula[formula], DTYPES[dtype], tuple(map(_expression, operands)))
     return float.fromhex(stored["float"]) if isinstance(stored, dict) else stored
 
 

@@ -1,68 +1,54 @@
-"""Finds a call's dimensions from a stored program's extents, as `semantic.signature` does from the source."""
+"""Finds a call's dimensions from the extents that a bundle stores, as `checker.signature` does from the source."""
 
 from __future__ import annotations
 
-from numbers import Integral
+from collections.abc import Mapping
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.runtime.calls.arguments import Call
-from tilewright.runtime.calls.evaluation import Typed, evaluate, names_in
 from tilewright.runtime.calls.scalars import python_number
+from tilewright.semantic.checker.dimensions import DimensionSolver, Equation, checked_dimension
 from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.numerics import Number
 from tilewright.semantic.ir.program import Program
-from tilewright.semantic.ir.size_expressions import Expression
+from tilewright.semantic.ir.size_expressions import Expression, TypedNumber, evaluate, free_names
+
+
+class _StoredSolver(DimensionSolver[Expression]):
+    guesses_freely = False  # A guess is kept even if it satisfies nothing, so a wild one would hide a later solution.
+
+    def __init__(self, known: dict[str, TypedNumber]) -> None:
+        self.known = known
+
+    def unknowns(self, extent: Expression) -> list[str]:
+        return [name for name in free_names(extent) if name not in self.known]
+
+    def evaluate(self, extent: Expression, guess: Mapping[str, int] | None = None) -> Number:
+        return evaluate(extent, self.known | {name: (size, I64) for name, size in (guess or {}).items()})
+
+    def solve(self, name: str, equations: list[Equation[Expression]]) -> bool:
+        if found := self.best_guess(name, equations):
+            self.known[name] = found[0], I64
+        return bool(found)
 
 
 def dimensions_of(program: Program, call: Call) -> dict[str, int]:
-    """Those that can be found. Whether all their uses agree is for the plan to say."""
-    known: dict[str, Typed] = {}
-    for name, size in call.dimensions.items():
-        if not isinstance(size, Integral) or size < 0:
-            raise LaunchError(f"the dimension `{name}` must be an integer of at least 0, and is {size!r}")
-        known[name] = int(size), I64
-    uses: list[tuple[Expression, int]] = []
+    """The dimensions that can be found. `make_plan` then checks every shape against them."""
+    known: dict[str, TypedNumber] = {name: (checked_dimension(name, x), I64) for name, x in call.dimensions.items()}
+    equations: list[Equation[Expression]] = []
     for parameter in program.parameters:
         name, rank = parameter.name, len(parameter.extents)
-        if memory := call.tensors.get(name):
-            if len(memory.shape) != rank:
-                raise LaunchError(f"`{name}` must have the rank {rank}, and has the shape {show(memory.shape)}")
-            uses += zip(parameter.extents, memory.shape)
+        if array := call.tensors.get(name):
+            if len(array.shape) != rank:
+                raise LaunchError(f"`{name}` must have the rank {rank}, and has the shape {show(array.shape)}")
+            equations += map(Equation, parameter.extents, array.shape)
         elif parameter.value.is_scalar and (x := python_number(call.scalars.get(name, parameter.default))) is not None:
             known[name] = x, parameter.value.dtype
-    for extent, size in uses:
+    for extent, size, _ in equations:
         if isinstance(extent, str):
             known.setdefault(extent, (size, I64))
-    while any(_solve(name, uses, known) for name in program.dimensions if name not in known):
+    solver = _StoredSolver(known)
+    while any(solver.solve(name, equations) for name in program.dimensions if name not in known):
         pass
     return {name: int(known[name][0]) for name in program.dimensions if name in known}
-
-
-def _solve(name: str, uses: list[tuple[Expression, int]], known: dict[str, Typed]) -> bool:
-    """Takes the guess that fits the most of the extents in which the name is the one unknown."""
-    own = [(extent, size) for extent, size in uses if set(names_in(extent)) - known.keys() == {name}]
-    guesses = [x for extent, size in own if (x := _invert(extent, size, name, known)) is not None and x >= 0]
-    fits = {x: sum(evaluate(extent, known | {name: (x, I64)}) == size for extent, size in own) for x in guesses}
-    if fits:
-        known[name] = max(fits, key=fits.__getitem__), I64
-    return bool(fits)
-
-
-def _invert(extent: Expression, size: int, name: str, known: dict[str, Typed]) -> int | None:
-    if not isinstance(extent, tuple):
-        return size
-    if len(extent) != 4 or (in_left := name in names_in(extent[2])) == (name in names_in(extent[3])):
-        return None
-    inner, other = extent[2 if in_left else 3], int(evaluate(extent[3 if in_left else 2], known))
-    match extent[0]:
-        case "ADD":
-            return _invert(inner, size - other, name, known)
-        case "SUB":
-            return _invert(inner, size + other if in_left else other - size, name, known)
-        case "MUL" if other:
-            return _invert(inner, size // other, name, known)
-        case "FLOOR_DIV" | "CEIL_DIV" if in_left:
-            return _invert(inner, size * other, name, known)
-        case "SHIFT_LEFT" | "SHIFT_RIGHT" if in_left and 0 <= other < 64:
-            return _invert(inner, size >> other if extent[0] == "SHIFT_LEFT" else size << other, name, known)
-    return None

@@ -1,18 +1,19 @@
-"""The launcher's expressions as C statements, with the values that `runtime.evaluation` gives them.
+"""Size expressions as C statements, which compute the same values as `size_expressions.evaluate`.
 
-`("CEIL_DIV", "i64", "M", 128)` becomes one variable for each operand and one for the result. No operand is ever a
-constant to the C compiler's front end, so none can draw a warning such as for a division by zero.
+`cdiv(M, 128)` becomes one variable for each operand and one for the result. The C compiler's front end therefore never
+sees a constant operand, and cannot warn about one, such as a division by zero.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from tilewright.lang.errors import Error
 from tilewright.runtime.aot.export.spelling import is_narrow, literal, type_of
-from tilewright.semantic.ir.dtypes import BOOL, DTYPES, F64, I64, U64, DType
-from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
-from tilewright.semantic.ir.size_expressions import Expression
+from tilewright.semantic.ir.dtypes import BOOL, DType
+from tilewright.semantic.ir.formulas import COMPARISONS, Formula
+from tilewright.semantic.ir.numerics import Number
+from tilewright.semantic.ir.size_expressions import Apply, Atom, Expression, fold, operand_dtype
 
 _ANY = {
     **{formula: f"{{a}} {formula.spelling} {{b}}" for formula in COMPARISONS},
@@ -77,40 +78,33 @@ class Statements:
         return f"tw_{self._count}"
 
     def value(self, expression: Expression, dtype: DType) -> str:
-        """A new variable of the dtype."""
-        if isinstance(expression, str):
-            return self.variable(type_of(dtype), self._names[expression][0])
-        if isinstance(expression, tuple):
-            return self.variable(type_of(dtype), f"({type_of(DTYPES[expression[1]])})({self._formula(expression)})")
-        return self.variable(type_of(dtype), literal(expression, dtype))
+        """Declares a variable of `dtype` that holds the expression, and returns its name."""
+        return self._declare(fold(expression, self._leaf, self._apply), dtype)
 
-    def _dtype(self, expression: Expression) -> DType | None:
-        if isinstance(expression, str):
-            return self._names[expression][1]
-        return DTYPES[expression[1]] if isinstance(expression, tuple) else None
+    def _declare(self, term: str | Number, dtype: DType) -> str:
+        """A term is C text, or a literal that is yet to be spelled in a dtype."""
+        return self.variable(type_of(dtype), term if isinstance(term, str) else literal(term, dtype))
 
-    def _formula(self, expression: tuple) -> str:
-        formula, dtype, operands = Formula[expression[0]], DTYPES[expression[1]], expression[2:]
-        common = dtype
-        if formula in COMPARISONS | CONVERSIONS:
-            common = next(filter(None, map(self._dtype, operands)), None) or _widest(operands[0])
-        kinds = [BOOL, common, common] if formula is Formula.WHERE else [common] * len(operands)
-        names = dict(zip("abc", map(self.value, operands, kinds)))
+    def _leaf(self, x: Atom) -> str | Number:
+        return self._names[x][0] if isinstance(x, str) else x
+
+    def _dtype(self, x: Expression) -> DType | None:
+        return x.dtype if isinstance(x, Apply) else self._names[x][1] if isinstance(x, str) else None
+
+    def _apply(self, node: Apply[Atom], operands: Iterator[str | Number]) -> str:
+        formula, dtype, common = node.formula, node.dtype, operand_dtype(node, map(self._dtype, node.operands))
+        dtypes = [BOOL if formula is Formula.WHERE else common, common, common]
+        names = dict(zip("abc", map(self._declare, operands, dtypes)))
         if formula is Formula.WHERE or not (is_narrow(common) or is_narrow(dtype)):
             if formula is Formula.CAST:
-                return _cast(names["a"], common, dtype)
+                return f"({type_of(dtype)})({_cast(names['a'], common, dtype)})"
             if form := (_FLOAT if common.is_float else _SIGNED if common.is_signed else _UNSIGNED).get(formula):
-                return form.format(**names, bits=common.bits, mask=f"UINT64_C({(1 << common.bits) - 1})")
+                text = form.format(**names, bits=common.bits, mask=f"UINT64_C({(1 << common.bits) - 1})")
+                return f"({type_of(dtype)})({text})"
         raise Error(
             f"a launcher in C cannot work out `{formula.spelling}` for `{dtype if is_narrow(dtype) else common}`, "
             "which an extent, a fill, a `require` or the grid uses; pass that value as a scalar argument"
         )
-
-
-def _widest(number: object) -> DType:
-    if isinstance(number, bool | float):
-        return BOOL if isinstance(number, bool) else F64
-    return U64 if isinstance(number, int) and number > I64.limits[1] else I64
 
 
 def _cast(a: str, source: DType, dtype: DType) -> str:

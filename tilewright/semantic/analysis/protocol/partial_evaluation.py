@@ -15,14 +15,14 @@ from typing import NamedTuple
 from tilewright.lang.diagnostics import Diagnostic
 from tilewright.semantic.analysis.protocol.ledger import BarrierEvent, Ledger, Undecided
 from tilewright.semantic.analysis.protocol.signals import fold, is_whole_scalar
-from tilewright.semantic.ir import numerics, ops, traits
+from tilewright.semantic.ir import numerics, ops, size_expressions, traits
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.dtypes import DTYPES, I64
+from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.effects import Order, order_of
-from tilewright.semantic.ir.formulas import CONVERSIONS, Formula
+from tilewright.semantic.ir.formulas import CONVERSIONS
 from tilewright.semantic.ir.ops import Quantity
 from tilewright.semantic.ir.program import Program
-from tilewright.semantic.ir.size_expressions import NUM_SMS, Expression
+from tilewright.semantic.ir.size_expressions import NUM_SMS, Apply, Atom, Expression
 from tilewright.semantic.ir.views import View
 
 _SAMPLE_SIZES = (4096, 256, 64)
@@ -170,17 +170,18 @@ class _Rehearsal:
         return None
 
     def _host(self, expression: Expression) -> int | None:
-        if isinstance(expression, str):
-            return (
-                _SAMPLE_SMS if expression == NUM_SMS else self.size if expression in self.program.dimensions else None
-            )
-        if not isinstance(expression, tuple):
-            return expression if type(expression) is int else None
-        name, dtype, *operands = expression
-        known = [number for operand in operands if (number := self._host(operand)) is not None]
-        if len(known) < len(operands) or DTYPES[dtype] is not I64 or Formula[name] in CONVERSIONS:
-            return None
-        return int(numerics.evaluate(Formula[name], [numerics.from_number(x, I64) for x in known], I64))
+        def leaf(x: Atom) -> int | None:
+            if isinstance(x, str):
+                return _SAMPLE_SMS if x == NUM_SMS else self.size if x in self.program.dimensions else None
+            return x if type(x) is int else None
+
+        def apply(node: Apply[Atom], operands: Iterator[int | None]) -> int | None:
+            known = [x for x in operands if x is not None]
+            if len(known) < len(node.operands) or node.dtype is not I64 or node.formula in CONVERSIONS:
+                return None
+            return int(numerics.evaluate(node.formula, [numerics.from_number(x, I64) for x in known], I64))
+
+        return size_expressions.fold(expression, leaf, apply)
 
     def _if(self, op: ops.If, player: _Player) -> Iterator[None]:
         if player.values.get(op.condition) is None and not self._is_relevant(op):

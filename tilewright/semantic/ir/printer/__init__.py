@@ -7,19 +7,18 @@ where it is used. Inferred layouts appear as annotations, so checking the text a
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewright.layouts.shapes import show
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.dtypes import DTYPES
-from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
+from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.printer.scope import Scope
 from tilewright.semantic.ir.printer.spellings import quoted, spelling
 from tilewright.semantic.ir.printer.text import Text, group
 from tilewright.semantic.ir.program import Parameter, Program
-from tilewright.semantic.ir.size_expressions import NUM_SMS, Expression
+from tilewright.semantic.ir.size_expressions import NUM_SMS, Apply, Atom, Expression, fold
 from tilewright.semantic.ir.types import Tensor
 
 _LONGEST_INLINED = 56
@@ -90,15 +89,17 @@ class _Printer(Scope):
         return text + cluster + ", resident=True" * program.resident
 
     def _host(self, expression: Expression) -> Text:
-        if isinstance(expression, str):
-            return self.call("num_sms") if expression == NUM_SMS else Text(expression)
-        if not isinstance(expression, tuple):
-            return self.number(expression)
-        formula, dtype, inputs = Formula[expression[0]], DTYPES[expression[1]], expression[2:]
-        operands = [self._host(operand) for operand in inputs]
-        if formula not in COMPARISONS | CONVERSIONS and all(isinstance(x, (int, float)) for x in inputs[-2:]):
-            operands[-1] = self.number(inputs[-1], dtype)
-        return self.formula(formula, operands, dtype)
+        def leaf(x: Atom) -> Text:
+            return self.call("num_sms") if x == NUM_SMS else Text(x) if isinstance(x, str) else self.number(x)
+
+        def apply(node: Apply[Atom], folded: Iterator[Text]) -> Text:
+            operands, last = list(folded), node.operands[-2:]
+            literals = [x for x in last if isinstance(x, int | float)]
+            if node.formula not in COMPARISONS | CONVERSIONS and len(literals) == len(last):
+                operands[-1] = self.number(literals[-1], node.dtype)
+            return self.formula(node.formula, operands, node.dtype)
+
+        return fold(expression, leaf, apply)
 
     def function(self, stem: str, region: Region) -> str:
         name = self.fresh(stem)
