@@ -3,6 +3,7 @@ import ctypes
 import os
 
 import pytest
+import skips
 
 # The simulator's products are small, and on a busy machine BLAS's threads make them several times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -25,11 +26,37 @@ def gpu_is_present():
         return False
 
 
-def pytest_collection_modifyitems(items):
+def is_wanted(item):
+    """`only_if(holds=f)` keeps the parameter sets for which `f`, called with the parameters by name, is true."""
+    return all(mark.kwargs["holds"](**item.callspec.params) for mark in item.iter_markers("only_if"))
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing and not gpu_is_present():
         for item in needing:
-            item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+            item.add_marker(pytest.mark.skip(reason=skips.NO_GPU))
+
+
+def fail_unlisted_skip(report):
+    if report.skipped and isinstance(report.longrepr, tuple):
+        path, line, message = report.longrepr
+        if (reason := message.removeprefix("Skipped: ")) not in skips.ALLOWED:
+            report.outcome = "failed"
+            report.longrepr = f"{path}:{line}: tests/skips.py does not allow a skip for this reason: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport():
+    return fail_unlisted_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return fail_unlisted_skip((yield))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,7 @@
-"""Where a table of tests is slow, a fixed sample of it runs. `THOROUGH=1 make test` runs all of it."""
+"""Where a table of tests is slow, a fixed sample of it runs. `THOROUGH=1 make test` runs all of it.
+
+What the sample leaves out is never generated, or is deselected by the `only_if` mark. It is not skipped.
+"""
 
 import os
 import zlib

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import skips
 from backends import build_of, emulated, on_gpu, plan_of, simulated, simulated_both_ways
 from cases import all_cases
 
@@ -44,5 +45,5 @@ def test_the_printed_program_gives_the_same(name):
 @pytest.mark.gpu
 def test_on_gpu(case):
     if driver.device(0).target.name != TARGET:
-        pytest.skip(f"the GPU is not {TARGET}")
+        pytest.skip(skips.NO_SM_100A)
     case.check(on_gpu)

@@ -3,13 +3,10 @@
 from functools import partial
 
 import pytest
-from backends import build_of, emulated, native, on_gpu, plan_of, simulated_both_ways
+from backends import build_of, emulated, kernel_of, native, on_gpu, plan_of, simulated_both_ways
 from cases import all_cases
+from refusals import assert_refused, refusal
 from sampling import in_sample
-
-import tilewright as tw
-from tilewright.lang.codes import Code
-from tilewright.lowering.backends.cpu.plan import find_obstacle
 
 TARGETS = ("sm_90a", "sm_80")
 
@@ -20,47 +17,56 @@ def case(request):
     return request.param
 
 
-def sample(case, purpose, one_in):
-    if not in_sample(f"{case.name} {purpose}", one_in):
-        pytest.skip("not in the sample")
+def is_sampled(case, target):
+    return target == "sm_90a" or in_sample(f"{case.name} {target}", 3)
+
+
+def is_sampled_for_ptxas(case, target):
+    return in_sample(f"{case.name} ptxas {target}", 3 if target == "sm_90a" else 6)
 
 
 def build_for(case, target):
-    """Skips a case that asks for more than the older target has."""
-    try:
+    """The build, or None once the target has refused the case as `refusals.py` says that it must."""
+
+    def build():
         return build_of(plan_of(case, case.arguments(), target))
-    except tw.CompileError as fault:
-        if target == "sm_80" and fault.diagnostics[0].code in (Code.TARGET, Code.SHARED_MEMORY):
-            pytest.skip(fault.diagnostics[0].message)
-        raise
+
+    if code := refusal(case.name, target):
+        assert_refused(code, build)
+        return None
+    return build()
 
 
+@pytest.mark.only_if(holds=is_sampled)
 @pytest.mark.parametrize("target", TARGETS)
 def test_simulated_as_written_and_rewritten(case, target):
-    sample(case, target, 1 if target == "sm_90a" else 3)
-    build_for(case, target)
-    case.check(partial(simulated_both_ways, target=target))
+    if build_for(case, target):
+        case.check(partial(simulated_both_ways, target=target))
 
 
+@pytest.mark.only_if(holds=lambda case: in_sample(f"{case.name} native", 4))
 def test_native(case):
-    sample(case, "native", 4)
-    if found := find_obstacle(plan_of(case, case.arguments()).program):
-        pytest.skip(f"{found.what} needs a GPU")
-    case.check(native)
+    if code := refusal(case.name, "cpu"):
+        assert_refused(
+            code, lambda: kernel_of(case.source, case.kernel, "cpu").build(**case.arguments(), **case.statics)
+        )
+    else:
+        case.check(native)
 
 
+@pytest.mark.only_if(holds=is_sampled)
 @pytest.mark.parametrize("target", TARGETS)
 def test_emulated(case, target):
-    sample(case, target, 1 if target == "sm_90a" else 3)
-    build_for(case, target)
-    case.check(partial(emulated, target=target))
+    if build_for(case, target):
+        case.check(partial(emulated, target=target))
 
 
+@pytest.mark.only_if(holds=is_sampled_for_ptxas)
 @pytest.mark.filterwarnings("ignore::tilewright.CompileWarning")
 @pytest.mark.parametrize("target", TARGETS)
 def test_assembles(case, target):
-    sample(case, f"ptxas {target}", 3 if target == "sm_90a" else 6)
-    assert build_for(case, target).cubin.startswith(b"\x7fELF")
+    if build := build_for(case, target):
+        assert build.cubin.startswith(b"\x7fELF")
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
+import skips
 
 from tilewright.layouts import specs
 from tilewright.layouts.conversion import is_trivial
@@ -17,7 +18,7 @@ from tilewright.layouts.tensor_memory import TmemWindow
 BESIDE = Path(__file__).parents[3] / "shared" / "layout-cases" / "layouts.jsonl"
 FILE = Path(os.environ.get("TILEWRIGHT_LAYOUT_CASES", BESIDE))
 CASES = [json.loads(line) for line in FILE.read_text().splitlines()] if FILE.exists() else []
-pytestmark = pytest.mark.skipif(not CASES, reason="the recorded cases are absent")
+pytestmark = pytest.mark.skipif(not CASES, reason=skips.NO_GLUON_CASES)
 
 
 def cases(kind):

@@ -10,6 +10,8 @@ from tilewright.semantic.ir.dtypes import FROM_NUMPY
 
 
 class Host:
+    takes_negative_strides = True
+
     def put(self, array):
         return array
 
@@ -18,6 +20,8 @@ class Host:
 
 
 class Gpu:
+    takes_negative_strides = False
+
     def __init__(self):
         self.torch = pytest.importorskip("torch")
 
@@ -25,8 +29,7 @@ class Gpu:
         """With the same strides, and the same offset from an aligned address."""
         if not isinstance(array, np.ndarray):
             return array
-        if min(array.strides, default=0) < 0:
-            pytest.skip("PyTorch has no negative strides")
+        assert min(array.strides, default=0) >= 0, "PyTorch has no negative strides"
         size, dtype = array.itemsize, getattr(self.torch, FROM_NUMPY[array.dtype].numpy.name)
         if not array.size:
             return self.torch.empty(array.shape, dtype=dtype, device="cuda")

@@ -75,6 +75,7 @@ def test_pairs_share_operands_that_run_along_m_and_n(run, pair):
     ],
     ids=lambda x: f"{x.dtype}{list(x.shape)}",
 )
+@pytest.mark.only_if(holds=lambda run, a, b: run.takes_negative_strides or min(a.strides + b.strides) >= 0)
 def test_shapes_and_strides_follow_numpy(run, a, b):
     found = run(matmul, a, b)
     assert found.dtype == a.dtype

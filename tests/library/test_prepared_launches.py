@@ -1,5 +1,6 @@
 """The path that calls take on a GPU, against a stand-in for the driver."""
 
+import fake_cuda
 import numpy as np
 import pytest
 
@@ -12,8 +13,6 @@ from tilewright.library.softmaxes import functions as softmaxes
 from tilewright.library.sums import functions as totals
 from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
-
-fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
 
 
 @pytest.fixture

@@ -8,8 +8,10 @@ import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import fake_cuda
 import numpy as np
 import pytest
+import skips
 from cases import EXAMPLES
 from click.testing import CliRunner
 from kernel_texts import TEXT, view
@@ -20,7 +22,6 @@ from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.tools.cli import tile
 
-fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
 STORED = Path(__file__).with_name("version1.twb")
 """`total`, `talk` and `bulk` of `kernel_texts`, for sm_90a. Users have files like it, so it is never made again."""
 FAMILY = """
@@ -202,7 +203,7 @@ def test_a_bundle_of_version_1_still_launches(monkeypatch):
 @pytest.mark.gpu
 def test_a_bundle_of_version_1_still_runs(capsys):
     if driver.device(0).capability != (9, 0):
-        pytest.skip("the bundle is for Hopper")
+        pytest.skip(skips.NO_HOPPER)
     bundle, x = tw.load(STORED), np.arange(70 * 80).reshape(70, 80).astype(np.float16)
     assert bundle.total(on_gpu(np.arange(300, dtype=np.int32)), 5)[0].to_numpy().tolist() == [5 + 299 * 150]
     np.testing.assert_array_equal(bundle.bulk(on_gpu(x), P=8, Q=16).to_numpy(), x[:8, :16])

@@ -6,8 +6,10 @@ import subprocess
 from copy import copy
 from pathlib import Path
 
+import fake_cuda
 import numpy as np
 import pytest
+import skips
 from cases import EXAMPLES
 from click.testing import CliRunner
 from exported import HERE, STREAM, STRICT, Exported, gcc
@@ -25,7 +27,6 @@ from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, U8
 from tilewright.semantic.ir.size_expressions import evaluate
 from tilewright.tools.cli import tile
 
-fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
 COMPILE = builds.Build._read_or_compile
 A, B, C = (n << 44 for n in (1, 2, 3))
 ARITHMETIC = """
@@ -238,7 +239,7 @@ def test_the_c_program_compiles(tmp_path):
 @pytest.mark.gpu
 def test_a_c_program_gets_the_right_product(tmp_path):
     if driver.device(0).capability != (9, 0):
-        pytest.skip("the kernel is for Hopper")
+        pytest.skip(skips.NO_HOPPER)
     library = next(
         line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines() if "/libcuda.so" in line
     )

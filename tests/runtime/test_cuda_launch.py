@@ -5,6 +5,7 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
+import fake_cuda
 import numpy as np
 import pytest
 from kernel_texts import kernel_of, kernels, view
@@ -15,7 +16,6 @@ from tilewright.runtime.devices.cuda import device_log
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.simulator import NUM_SMS
 
-fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
 X = np.arange(300, dtype=np.float32)
 on_gpu = DeviceArray.of
 

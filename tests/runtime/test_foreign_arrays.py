@@ -6,6 +6,7 @@ import sys
 import weakref
 from types import ModuleType, SimpleNamespace
 
+import fake_cuda
 import ml_dtypes
 import numpy as np
 import pytest
@@ -57,7 +58,7 @@ def m():
 
 @pytest.fixture
 def gpu(monkeypatch):
-    fake = pytest.importorskip("fake_cuda", exc_type=ImportError).install(monkeypatch, devices=1)
+    fake = fake_cuda.install(monkeypatch, devices=1)
     fake.waited = []
     fake._cuStreamSynchronize = fake.waited.append
     return fake

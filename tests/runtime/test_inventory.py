@@ -6,6 +6,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import fake_cuda
 import numpy as np
 import pytest
 from kernel_texts import TUNED, kernels
@@ -19,7 +20,7 @@ X = np.ones(8, np.float32)
 
 def test_work_on_the_host_follows_the_gpu_and_leaves_cuda_alone(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    gpu = pytest.importorskip("fake_cuda", exc_type=ImportError).install(monkeypatch, capability=(8, 0), started=False)
+    gpu = fake_cuda.install(monkeypatch, capability=(8, 0), started=False)
     m = kernels()
     for y in (m.scale(X), m.scale.simulate(X), m.scale.simulate_as_written(X), tw.expr("x + x", x=X)):
         assert y.tolist() == [2] * 8

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import skips
 from kernel_texts import kernel_of, kernels
 
 import tilewright as tw
@@ -36,7 +37,7 @@ def torch():
 @pytest.fixture
 def hopper():
     if driver.device(0).capability != (9, 0):
-        pytest.skip("this needs a Hopper GPU")
+        pytest.skip(skips.NO_HOPPER)
 
 
 def counter():

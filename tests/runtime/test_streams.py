@@ -5,8 +5,10 @@ import sys
 from itertools import permutations
 from types import SimpleNamespace
 
+import fake_cuda
 import numpy as np
 import pytest
+import skips
 from kernel_texts import TUNED, kernels
 from test_foreign_arrays import OnlyDLPack, namespace, only_interface
 
@@ -25,7 +27,6 @@ PAIRS = list(permutations(STREAMS, 2))
 
 @pytest.fixture
 def gpu(monkeypatch):
-    fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
     fake_cuda.install_torch(monkeypatch, fake := fake_cuda.install(monkeypatch, devices=1), torch)
     fake.torch_stream = STREAMS["torch"]
     return fake
@@ -185,7 +186,7 @@ def test_a_tensor_beside_an_array_of_jax(jax_first):
     """Both are still being computed at the call."""
     jax = pytest.importorskip("jax")
     if jax.default_backend() != "gpu":
-        pytest.skip("this JAX has no GPU back end")
+        pytest.skip(skips.NO_JAX_FOR_GPU)
     scale, tensor, ones = kernels().scale, torch.zeros(8, device="cuda"), jax.numpy.ones((4096, 4096), "float32")
     slowly = jax.jit(lambda x, value: (x @ x @ x)[0, :8] * (value / 4096**2))
     for value in (1, 5):

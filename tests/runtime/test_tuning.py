@@ -4,6 +4,7 @@ import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import fake_cuda
 import ml_dtypes
 import numpy as np
 import pytest
@@ -18,7 +19,6 @@ from tilewright.runtime.tuning import workers
 from tilewright.runtime.tuning.agreement import difference
 from tilewright.semantic.ir.dtypes import BF16
 
-fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
 on_gpu = DeviceArray.of
 
 
@@ -255,7 +255,6 @@ def test_a_terminal_gets_a_progress_bar(gpu, capsys, monkeypatch):
 
 
 def test_workers_leave_the_same_builds_in_the_cache(monkeypatch, tmp_path):
-    pytest.importorskip("mlir")
     monkeypatch.setenv("TILEWRIGHT_JOBS", "2")
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path / "theirs"))
     builds, steps = [double().build(BLOCK=block) for block in (64, 128, 256)], []

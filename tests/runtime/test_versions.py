@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import fake_cuda
 import pytest
 from click.testing import CliRunner
 from kernel_texts import TEXT, TUNED, kernels
@@ -22,7 +23,6 @@ def device(request, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_JOBS", "1")
     if request.param != "fake":
         return request.param
-    fake_cuda = pytest.importorskip("fake_cuda", exc_type=ImportError)
     fake_cuda.install_torch(monkeypatch, fake_cuda.install(monkeypatch), torch)
     return "cpu"
 

@@ -1,6 +1,7 @@
 import json
 from xml.etree import ElementTree
 
+import fake_cuda
 import pytest
 from cases import EXAMPLES
 from click.testing import CliRunner
@@ -17,7 +18,7 @@ def bench(line, status=0, file="add.tile"):
 @pytest.fixture
 def gpu(monkeypatch):
     """Every call takes 2 us on it. It moves 1,000 GB/s, and its clock is 1 GHz."""
-    return pytest.importorskip("fake_cuda", exc_type=ImportError).install(monkeypatch)
+    return fake_cuda.install(monkeypatch)
 
 
 def test_bandwidth_is_a_share_of_the_gpus(gpu):

@@ -114,7 +114,7 @@ def test_bench_reports_a_time():
 
 
 def test_run_and_bench_use_a_gpu_through_the_driver(monkeypatch):
-    gpu = pytest.importorskip("fake_cuda", exc_type=ImportError).install(monkeypatch)
+    gpu = fake_cuda.install(monkeypatch)
     assert "Fake GPU" in run("run add.tile x=x.npy y=x.npy -o out").stdout
     np.testing.assert_array_equal(np.load("out/out.npy"), 2 * X)
     assert "Fake GPU" in run("run race.tile").stdout and len(gpu.launches) == 2
@@ -181,7 +181,7 @@ def test_tune_needs_a_gpu_and_stores_the_winner(monkeypatch):
     monkeypatch.setattr(driver, "bindings", lambda: None)
     done = CliRunner().invoke(tile, ["tune", "k.tile"])
     assert done.exit_code == 1 and "on a GPU, and there is none" in done.output
-    pytest.importorskip("fake_cuda", exc_type=ImportError).install(monkeypatch)
+    fake_cuda.install(monkeypatch)
     shown = CliRunner().invoke(tile, ["tune", "k.tile", "-D", "N=100"], catch_exceptions=False).output
     (stored,) = Path("winners").glob("*/*.json")
     assert "dropped  B=17" in shown and f"the winner is B=32, stored in {stored}" in shown

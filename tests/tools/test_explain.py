@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 from pathlib import Path
 
 import pytest
+import skips
 from cases import EXAMPLES
 from click.testing import CliRunner
 
@@ -189,7 +190,7 @@ def test_the_page_keeps_source_as_text_and_loads_nothing():
     assert {"L1", "S1"} <= pointed <= ids
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium on the PATH")
+@pytest.mark.skipif(not shutil.which("chromium"), reason=skips.NO_CHROMIUM)
 def test_pointing_at_a_value_shows_its_picture_and_ptx_in_a_browser(tmp_path):
     point = """<script>
         [...document.querySelectorAll("code .v")].find((x) => x.textContent === "top")

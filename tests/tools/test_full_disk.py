@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import skips
 from cases import EXAMPLES
 from click.testing import CliRunner
 
@@ -157,7 +158,7 @@ def test_the_permissions_of_a_file_decide_and_not_those_of_its_folder(mode):
         assert files(folder) == {writable: b"new", locked: b""} and writable.stat().st_uid == os.geteuid()
 
 
-@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no device is always full")
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason=skips.NO_FULL_DEVICE)
 @pytest.mark.parametrize("line", ["--version", "check add.tile"])
 def test_standard_output_that_is_full(line):
     environment = os.environ | {"PYTHONUNBUFFERED": "", "PYTHONPATH": str(EXAMPLES.parent)}
