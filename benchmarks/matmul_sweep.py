@@ -34,6 +34,7 @@ from tilewright.library.common import operands  # noqa: E402
 from tilewright.library.common.blocking import Blocking, extent_for  # noqa: E402
 from tilewright.library.matmuls.tiling import Problem, Schedule, Tiling, cycles, ranked  # noqa: E402
 from tilewright.library.sums.functions import Sharing  # noqa: E402
+from tilewright.targets import DEFAULT_TARGET
 
 HEADLINE = [(1024,) * 3, (2048,) * 3, (4096,) * 3, (8192,) * 3, (4096, 14336, 4096), (4096, 4096, 14336)]
 HEADLINE += [(3000, 5000, 2056), (128, 8192, 8192)]
@@ -109,7 +110,7 @@ def matmul_sweeps(num_sms: int, count: int) -> Iterator[Sweep]:
 def row_sweeps() -> Iterator[Sweep]:
     for function in ("softmax", "layer_norm"):
         for rows, width in ROWS:
-            found = [Blocking.of(width, 2)]
+            found = [Blocking.of(DEFAULT_TARGET, width, 2)]
             for warps, height in ((w, h) for w in (2, 4, 8, 16, 32) for h in (1, 2, 4, 8) if h == 1 or width < 8192):
                 extent = extent_for(width, 256 * max(1, warps // height))
                 if 16 <= height * extent // (32 * warps) <= 80 and extent < 1.3 * width and height * extent <= 16384:

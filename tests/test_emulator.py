@@ -17,6 +17,7 @@ import tilewright as tw
 from tilewright.lowering.backends.nvidia.context import HANDLERS
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import OPS
+from tilewright.targets import TARGETS
 
 CASES = {case.name: case for case in all_cases()}
 REWRITTEN = {ops.Dot, ops.Gather, ops.Histogram}
@@ -240,7 +241,8 @@ def test_bounded_waits_pass_or_report_a_hang(plant):
 
 
 def test_a_folded_grid_runs_each_block_once(monkeypatch):
-    monkeypatch.setattr("tilewright.runtime.calls.plans.GRID_LIMITS", (8, 2, 2))
+    for target in TARGETS.values():
+        monkeypatch.setitem(vars(target), "grid_limits", (8, 6, 2))
     monkeypatch.setattr("tilewright.runtime.calls.plans.SMALL", 8)
     line = "atomic_add(y[program_id(0), program_id(1), program_id(2)], num_programs(1))"
     case = kernel("() -> (y: i64[3, 5, 3] = 0)", line, launch="grid=(3, 5, 3)")

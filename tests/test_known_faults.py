@@ -11,6 +11,7 @@ from cases import Case
 import tilewright as tw
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.semantic.ir.dtypes import BF16
+from tilewright.targets import TARGETS
 
 GPU = pytest.param(on_gpu, marks=pytest.mark.gpu)
 everywhere = pytest.mark.parametrize("run", [simulated, emulated, GPU])
@@ -85,7 +86,8 @@ def test_a_grid_past_the_limit_of_an_axis_is_simulated():
 
 def test_the_blocks_of_a_folded_grid_find_their_places(monkeypatch):
     """With the limit lowered, so that the emulator has few blocks to run."""
-    monkeypatch.setattr("tilewright.runtime.calls.plans.GRID_LIMITS", (2**31 - 1, 4, 4))
+    for target in TARGETS.values():
+        monkeypatch.setitem(vars(target), "grid_limits", (2**31 - 1, 4, 4))
     case = numbered((2, 5, 3))
     assert plan_of(case, case.arguments()).specialization.folded
     case.check(emulated)

@@ -8,11 +8,15 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from tilewright.layouts import specs
+from tilewright.layouts.banks import Banks
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import coordinate_bits, linear_part, next_power_of_two, xor
 from tilewright.layouts.shared_access import Window
 
+LANES = st.sampled_from([32, 32, 64])
+BANKS = st.sampled_from([Banks(32, 4), Banks(32, 4), Banks(64, 4), Banks(16, 4), Banks(32, 8)])
+NVIDIA_BANKS = Banks(32, 4)
 WARPS = st.sampled_from([1, 2, 4, 8])
 ELEMENT_BYTES = st.sampled_from([1, 2, 4, 8])
 
@@ -32,13 +36,13 @@ def shapes(draw, rank=None, most_bits=10):
 
 
 @st.composite
-def register_layouts(draw, shape=None, warps=None, tidy=None):
+def register_layouts(draw, shape=None, warps=None, tidy=None, lanes=32):
     """Any order of bits, or row-major ones with a few moved, so that vectors and matrices are common."""
     shape, warps = shape or draw(shapes()), warps or draw(WARPS)
     bits = coordinate_bits(shape, draw(st.permutations(range(len(shape)))))
     if draw(st.booleans()):
         bits = draw(st.permutations(bits))
-    vector, count = draw(st.integers(0, min(4, len(bits)))), 4 + warps.bit_length()
+    vector, count = draw(st.integers(0, min(4, len(bits)))), (lanes * warps).bit_length() - 1
     register, rest = list(bits[:vector]), list(bits[vector:])
     for _ in range(draw(st.sampled_from([0, 0, 1, 2]))):
         rest.insert(draw(st.integers(0, count)), (0,) * len(shape))
@@ -48,21 +52,25 @@ def register_layouts(draw, shape=None, warps=None, tidy=None):
         indices = st.integers(0, len(bases) - 1)
         for i, j in draw(st.lists(st.tuples(indices, indices), min_size=1, max_size=3)):
             bases[i] = bases[i] if i == j else xor(bases[i], bases[j])
-    return RegisterLayout.of(shape, bases[count:], bases[:count]).canonical()
+    return RegisterLayout.of(shape, bases[count:], bases[:count], lanes).canonical()
+
+
+def layouts_of_any_width(**options):
+    return LANES.flatmap(lambda lanes: register_layouts(lanes=lanes, **options))
 
 
 @st.composite
 def layout_pairs(draw):
     """Unrelated layouts, or ones that differ by a few swaps, so that every route is common."""
-    shape, warps = draw(shapes()), draw(WARPS)
-    source = draw(register_layouts(shape, warps))
+    shape, warps, lanes = draw(shapes()), draw(WARPS), draw(LANES)
+    source = draw(register_layouts(shape, warps, lanes=lanes))
     if draw(st.booleans()):
-        return source, draw(register_layouts(shape, warps))
+        return source, draw(register_layouts(shape, warps, lanes=lanes))
     bases, count = [*source.register, *source.threads], len(source.register)
-    indices = st.integers(0, count + 4)
+    indices = st.integers(0, count + len(source.lane) - 1)
     for i, j, mix in draw(st.lists(st.tuples(indices, indices, st.booleans()), max_size=3)):
         bases[i], bases[j] = xor(bases[i], bases[j]) if mix and i != j else bases[j], bases[j if mix else i]
-    return source, RegisterLayout.of(shape, bases[:count], bases[count:]).canonical()
+    return source, RegisterLayout.of(shape, bases[:count], bases[count:], lanes).canonical()
 
 
 @st.composite

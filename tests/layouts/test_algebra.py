@@ -64,7 +64,7 @@ def test_threads_without_replica_bits_hold_each_element_once(layout):
 def test_the_canonical_form_forgets_only_the_register_order(layout, random):
     bases = random.sample(layout.register, len(layout.register))
     mixed = [tuple(map(xor, basis, bases[0])) if i else basis for i, basis in enumerate(bases)]
-    other = RegisterLayout.of(layout.shape, mixed + bases, layout.threads)
+    other = RegisterLayout.of(layout.shape, mixed + bases, layout.threads, layout.lanes)
     assert owned(other) == owned(layout) and other.canonical() == layout
 
 

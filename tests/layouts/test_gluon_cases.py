@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import skips
+from layouts.generated import NVIDIA_BANKS
 
 from tilewright.layouts import specs
 from tilewright.layouts.conversion import is_trivial
@@ -61,7 +62,10 @@ def test_trivial_conversions():
 
 def test_bank_conflicts():
     for case in cases("bank_conflicts"):
-        assert bank_conflicts(bound(case), bound(case, "shared"), case["element_bits"] // 8) == case["expect"], case
+        assert (
+            bank_conflicts(bound(case), bound(case, "shared"), case["element_bits"] // 8, NVIDIA_BANKS)
+            == case["expect"]
+        ), case
 
 
 def test_op_results():
@@ -77,7 +81,7 @@ def test_op_results():
             case "split":
                 result = layout.reduced(len(shape))
             case "join":
-                result = RegisterLayout.from_threads(shape, [(*basis, 0) for basis in layout.threads])
+                result = RegisterLayout.from_threads(shape, [(*basis, 0) for basis in layout.threads], layout.lanes)
         assert result.canonical() == expected(case, shape).canonical(), case
 
 

@@ -7,11 +7,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from layouts.generated import (
+    BANKS,
     ELEMENT_BYTES,
+    LANES,
+    NVIDIA_BANKS,
     WARPS,
     coordinates,
     held,
     layout_pairs,
+    layouts_of_any_width,
     more_examples,
     register_layouts,
     shapes,
@@ -51,22 +55,22 @@ def addresses(layout, plan, offsets, size):
     return found
 
 
-def worst_conflicts(layout, plan, offsets, size):
+def worst_conflicts(layout, plan, offsets, size, banks):
     given = offsets[tuple(np.moveaxis(coordinates(layout, plan.lanes + layout.warp), -1, 0))]
-    width = max(4, size << len(plan.group)) if plan.instruction is Instruction.VECTOR else 16
+    width = max(banks.width_bytes, size << len(plan.group)) if plan.instruction is Instruction.VECTOR else 16
     worst = 0
     for group in plan.groups(layout):
-        for starts in given[:, group[0]].reshape(-1, 128 // width):
-            words = np.unique(starts[:, None] // 4 + np.arange(width // 4))
-            worst = max(worst, np.bincount(words % 32).max() - 1)
+        for starts in given[:, group[0]].reshape(-1, min(layout.lanes, banks.line_bytes // width)):
+            words = np.unique(starts[:, None] // banks.width_bytes + np.arange(width // banks.width_bytes))
+            worst = max(worst, np.bincount(words % banks.count).max() - 1)
     return worst
 
 
 @more_examples(10)
-@given(register_layouts(), ELEMENT_BYTES, st.booleans(), st.data())
-def test_a_shared_access_reaches_each_element_wherever_the_window_starts(layout, size, matrices, data):
+@given(layouts_of_any_width(), ELEMENT_BYTES, BANKS, st.booleans(), st.data())
+def test_a_shared_access_reaches_each_element_wherever_the_window_starts(layout, size, banks, matrices, data):
     window, origin = data.draw(windows(layout.shape, size))
-    offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, matrices)
+    offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, banks, matrices)
     assert np.array_equal(addresses(layout, plan, offsets, size), held(layout, offsets))
 
 
@@ -76,7 +80,7 @@ def test_fragments_are_read_from_any_window(rows, depth, warps, size, data):
     index, accumulator = data.draw(st.integers(0, 1)), fragments.warp_accumulators((rows, rows), warps)[0]
     layout = fragments.operand_layout(accumulator, index, depth, 4 // size)
     window, origin = data.draw(windows(layout.shape, size))
-    offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, True)
+    offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, NVIDIA_BANKS, True)
     assert np.array_equal(addresses(layout, plan, offsets, size), held(layout, offsets))
 
 
@@ -84,20 +88,20 @@ def test_fragments_are_read_from_any_window(rows, depth, warps, size, data):
 def test_fragments_come_from_a_hardware_swizzle_as_matrices_without_conflicts(warps, index, inner, width):
     layout = fragments.operand_layout(fragments.warp_accumulators((64, 64), warps)[0], index, 64, 2)
     window = Window.whole(hardware_layout((64, 64), inner, 1 - inner, width, 2), 2)
-    plan, offsets = plan_shared_access(layout, window, True), window_offsets(window, (0, 0))
+    plan, offsets = plan_shared_access(layout, window, NVIDIA_BANKS, True), window_offsets(window, (0, 0))
     assert plan.instruction is (Instruction.TRANSPOSED_MATRIX if inner == index else Instruction.MATRIX)
     assert np.array_equal(addresses(layout, plan, offsets, 2), held(layout, offsets))
-    assert plan.conflicts == worst_conflicts(layout, plan, offsets, 2) == 0
+    assert plan.conflicts == worst_conflicts(layout, plan, offsets, 2, NVIDIA_BANKS) == 0
 
 
 @more_examples(2)
-@given(register_layouts(), ELEMENT_BYTES, st.booleans(), st.data())
-def test_conflicts_are_those_of_the_worst_wavefront(layout, size, matrices, data):
+@given(layouts_of_any_width(), ELEMENT_BYTES, BANKS, st.booleans(), st.data())
+def test_conflicts_are_those_of_the_worst_wavefront(layout, size, banks, matrices, data):
     """Of a layout that is linear throughout. With padding or odd repeats the count is of one typical wavefront."""
     layout = layout.mapped(tuple(map(linear_part, layout.shape)), lambda basis: basis).canonical()
     shared = data.draw(shared_layouts(layout.shape, size).filter(lambda shared: not shared.padding))
-    plan = plan_shared_access(layout, Window.whole(shared, size), matrices)
-    assert plan.conflicts == worst_conflicts(layout, plan, shared.offsets() * size, size)
+    plan = plan_shared_access(layout, Window.whole(shared, size), banks, matrices)
+    assert plan.conflicts == worst_conflicts(layout, plan, shared.offsets() * size, size, banks)
 
 
 @more_examples(5)
@@ -109,7 +113,7 @@ def test_a_conversion_within_warps_is_found_whenever_one_exists(pair, size):
     def stays_among(threads):
         return all(set(a) <= set(b) for a, b in zip(*(x.reshape(len(x) // threads, -1).tolist() for x in (new, old))))
 
-    assert (plan is not None) == stays_among(32) and is_trivial(source, destination) == stays_among(1)
+    assert (plan is not None) == stays_among(source.lanes) and is_trivial(source, destination) == stays_among(1)
     if plan:
         moves = span(plan.threads, 2)[:, None] ^ span(plan.register, 2)[None]
         thread, repeats = np.arange(len(old))[:, None], len(source.repeats)
@@ -121,9 +125,9 @@ def test_a_conversion_within_warps_is_found_whenever_one_exists(pair, size):
 
 
 @more_examples(4)
-@given(layout_pairs(), ELEMENT_BYTES, st.booleans(), st.sampled_from([64, 512, 32 << 10]))
-def test_a_conversion_through_shared_memory_delivers_every_element(pair, size, stmatrix, scratch_bytes):
-    plan = through_shared(*pair, size, stmatrix, scratch_bytes)
+@given(layout_pairs(), ELEMENT_BYTES, BANKS, st.booleans(), st.sampled_from([64, 512, 32 << 10]))
+def test_a_conversion_through_shared_memory_delivers_every_element(pair, size, banks, stmatrix, scratch_bytes):
+    plan = through_shared(*pair, size, banks, stmatrix, scratch_bytes)
     offsets = plan.window.layout.offsets() * size
     old, new = held(pair[0]), np.full_like(held(pair[1]), -1)
     idle = plan.source.replica_bits & (-1 if plan.write.instruction is Instruction.VECTOR else ~31)
@@ -139,30 +143,40 @@ def test_a_conversion_through_shared_memory_delivers_every_element(pair, size, s
 @more_examples(2)
 @given(shapes(), WARPS, ELEMENT_BYTES, st.data())
 def test_the_derived_swizzle_has_no_conflicts(shape, warps, size, data):
+    banks = NVIDIA_BANKS
     source, destination = (data.draw(register_layouts(shape, warps, tidy=True)) for _ in range(2))
-    plan = through_shared(source, destination, size, False, 32 << 10)
+    plan = through_shared(source, destination, size, banks, False, 32 << 10)
     offsets = plan.window.layout.offsets() * size
     assert (
-        worst_conflicts(plan.source, plan.write, offsets, size)
-        + worst_conflicts(plan.destination, plan.read, offsets, size)
+        worst_conflicts(plan.source, plan.write, offsets, size, banks)
+        + worst_conflicts(plan.destination, plan.read, offsets, size, banks)
         == 0
     )
+
+
+@given(LANES, BANKS, st.sampled_from([4, 8]))
+def test_a_transpose_is_swizzled_for_the_banks_of_its_chip(lanes, banks, size):
+    pair = (coalesced((64, 64), 4, lanes, axis) for axis in (0, 1))
+    plan = through_shared(*pair, size, banks, False, 32 << 10)
+    offsets = plan.window.layout.offsets() * size
+    assert worst_conflicts(plan.source, plan.write, offsets, size, banks) == 0
+    assert worst_conflicts(plan.destination, plan.read, offsets, size, banks) == 0
 
 
 @pytest.mark.parametrize("per_thread", [(1, 4), (4, 1), (2, 2)])
 def test_registers_that_both_layouts_hold_travel_as_vectors(per_thread):
     pair = (Blocked(per_thread, (4, 8), warps, (1, 0)).bind((64, 64)).canonical() for warps in ((4, 1), (2, 2)))
-    plan = through_shared(*pair, 4, False, 32 << 10)
+    plan = through_shared(*pair, 4, NVIDIA_BANKS, False, 32 << 10)
     assert len(plan.write.group) == len(plan.read.group) == 2
 
 
-@given(layout_pairs(), ELEMENT_BYTES)
-def test_a_trivial_conversion_only_renames(pair, size):
-    assert (plan_conversion(*pair, size).route == "renaming registers") == is_trivial(*pair)
+@given(layout_pairs(), ELEMENT_BYTES, BANKS)
+def test_a_trivial_conversion_only_renames(pair, size, banks):
+    assert (plan_conversion(*pair, size, banks).route == "renaming registers") == is_trivial(*pair)
 
 
 @more_examples(3)
-@given(register_layouts(), st.sampled_from([1, 2, 4, 8, 16]), st.data())
+@given(layouts_of_any_width(), st.sampled_from([1, 2, 4, 8, 16]), st.data())
 def test_global_vectors_are_aligned_runs_in_every_thread(layout, vector, data):
     axis = data.draw(st.integers(0, len(layout.shape) - 1))
     bases, at = vector_bases(layout, Contiguity(1, axis, vector)), coordinates(layout)
@@ -174,12 +188,12 @@ def test_global_vectors_are_aligned_runs_in_every_thread(layout, vector, data):
     assert np.array_equal(at[:, groups], at[:, groups[:, :1]] + steps)
 
 
-@given(shapes(), WARPS, st.sampled_from([1, 2, 4, 8, 16]), st.data())
-def test_a_coalesced_layout_idles_no_thread_and_keeps_its_vector(shape, warps, vector, data):
+@given(shapes(), WARPS, LANES, st.sampled_from([1, 2, 4, 8, 16]), st.data())
+def test_a_coalesced_layout_idles_no_thread_and_keeps_its_vector(shape, warps, lanes, vector, data):
     axis = data.draw(st.integers(0, len(shape) - 1))
-    layout, linear = coalesced(shape, warps, axis, vector), linear_part(prod(shape))
-    assert layout.is_tidy and len(np.unique(held(layout), axis=0)) == min(32 * warps, linear)
-    widest = min(vector, linear_part(shape[axis]), max(1, linear // (32 * warps)))
+    layout, linear = coalesced(shape, warps, lanes, axis, vector), linear_part(prod(shape))
+    assert layout.is_tidy and len(np.unique(held(layout), axis=0)) == min(lanes * warps, linear)
+    widest = min(vector, linear_part(shape[axis]), max(1, linear // (lanes * warps)))
     assert 1 << len(vector_bases(layout, Contiguity(1, axis, vector))) >= widest
 
 
@@ -193,7 +207,7 @@ def converted(values, gathering):
 
 @st.composite
 def tiles_with_an_axis(draw):
-    layout = draw(register_layouts(tidy=True))
+    layout = draw(layouts_of_any_width(tidy=True))
     tile = np.random.default_rng(0).integers(1 << 40, size=layout.shape)
     return layout, tile, draw(st.integers(0, len(layout.shape) - 1))
 

@@ -9,6 +9,7 @@ from ml_dtypes import bfloat16
 import tilewright as tw
 from tilewright import library
 from tilewright.library.common.blocking import Blocking
+from tilewright.targets import DEFAULT_TARGET
 
 SHAPES = [((70, 3), np.float32), ((2, 9, 200), np.float16), ((3, 5000), bfloat16), ((2, 33001), np.float32)]
 shapes = pytest.mark.parametrize(("shape", "dtype"), SHAPES, ids=str)
@@ -138,9 +139,9 @@ def test_sum(run, x):
 
 
 def test_a_block_is_just_wider_than_its_rows():
-    assert Blocking.of(5000, 2).width == 5120
+    assert Blocking.of(DEFAULT_TARGET, 5000, 2).width == 5120
     for width in range(64, 32769, 56):
-        blocking = Blocking.of(width, 2)
+        blocking = Blocking.of(DEFAULT_TARGET, width, 2)
         assert not blocking.loop and width <= blocking.width < 2 * width
 
 

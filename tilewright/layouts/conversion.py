@@ -8,11 +8,12 @@ from functools import lru_cache
 from itertools import product
 from math import prod
 
+from tilewright.layouts.banks import Banks
 from tilewright.layouts.gf2 import Subspace
-from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES, SharedLayout
-from tilewright.layouts.registers import LANE_BITS, Bases, RegisterLayout
+from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
+from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, coordinate_bits, is_power_of_two, linear_shape, log2
-from tilewright.layouts.shared_access import BANK_BYTES, SharedAccess, Window, plan_shared_access
+from tilewright.layouts.shared_access import SharedAccess, Window, plan_shared_access
 
 SCRATCH_BYTES = 32 << 10
 """A larger tile passes through shared memory in rounds, where its layouts allow."""
@@ -76,6 +77,7 @@ def plan_conversion(
     source: RegisterLayout,
     destination: RegisterLayout,
     element_bytes: int,
+    banks: Banks,
     stmatrix: bool = True,
     scratch_bytes: int = SCRATCH_BYTES,
 ) -> Conversion:
@@ -83,13 +85,13 @@ def plan_conversion(
     near = within_warp(source, destination, element_bytes)
     if near and (not near.crosses_threads or near.cost <= 2 * _BARRIER_COST):
         return near
-    far = through_shared(source, destination, element_bytes, stmatrix, scratch_bytes)
+    far = through_shared(source, destination, element_bytes, banks, stmatrix, scratch_bytes)
     return near if near and near.cost <= far.cost else far
 
 
 def is_trivial(source: RegisterLayout, destination: RegisterLayout) -> bool:
     """Whether each thread already holds all that it needs."""
-    plan = within_warp(source, destination, BANK_BYTES)
+    plan = within_warp(source, destination, REGISTER_BYTES)
     return plan is not None and not plan.crosses_threads
 
 
@@ -105,25 +107,30 @@ def within_warp(source: RegisterLayout, destination: RegisterLayout, element_byt
         moves.append((found & (1 << bits) - 1, found >> bits))
     register, threads = tuple(moves[: len(destination.register)]), tuple(moves[len(destination.register) :])
     word = tuple(basis for basis in destination.register if basis in source.register)
-    word = word[: max(0, log2(BANK_BYTES) - log2(element_bytes))]
+    word = word[: max(0, log2(REGISTER_BYTES) - log2(element_bytes))]
     choices = 1 << Subspace(number for number, _ in threads).rank
-    words = (destination.size >> len(word)) * max(1, element_bytes // BANK_BYTES)
+    words = (destination.size >> len(word)) * max(1, element_bytes // REGISTER_BYTES)
     shuffles = choices if any(lane for _, lane in moves) else 0
     return WithinWarp(register, threads, word, words * (shuffles * _SHUFFLE_COST + choices - 1))
 
 
 @lru_cache(maxsize=1024)
 def through_shared(
-    source: RegisterLayout, destination: RegisterLayout, element_bytes: int, stmatrix: bool, scratch_bytes: int
+    source: RegisterLayout,
+    destination: RegisterLayout,
+    element_bytes: int,
+    banks: Banks,
+    stmatrix: bool,
+    scratch_bytes: int,
 ) -> ThroughShared:
     kept = _bits_per_round(source, destination, scratch_bytes // element_bytes)
     together = len(source.repeats) if prod(source.shape) * element_bytes <= scratch_bytes else 1
     (old, old_rounds), (new, new_rounds) = (_one_round(layout, kept, together) for layout in (source, destination))
     rounds = tuple((old_rounds[key], new_rounds[key]) for key in old_rounds)
     plans = []
-    for shared in swizzles(old, new, element_bytes):
+    for shared in swizzles(old, new, element_bytes, banks):
         window = Window.whole(shared, element_bytes)
-        write, read = plan_shared_access(old, window, stmatrix), plan_shared_access(new, window, True)
+        write, read = plan_shared_access(old, window, banks, stmatrix), plan_shared_access(new, window, banks, True)
         plans.append(ThroughShared(old, new, window, write, read, rounds))
     return min(plans, key=lambda plan: plan.cost)
 
@@ -150,7 +157,7 @@ def _one_round(
         return (sum(1 << i for i, bit in enumerate(kept) if vector & bit),)
 
     register, threads = ([flat(layout.pack(basis)) for basis in bases] for bases in (layout.register, layout.threads))
-    part = RegisterLayout.of((repeats << len(kept),), register, threads).canonical()
+    part = RegisterLayout.of((repeats << len(kept),), register, threads, layout.lanes).canonical()
     rounds: dict[tuple[int, int], list[int]] = {}
     per_repeat = 1 << len(layout.register)
     for number in range(layout.size):
@@ -160,9 +167,9 @@ def _one_round(
     return part, {key: tuple(registers) for key, registers in rounds.items()}
 
 
-def swizzles(first: RegisterLayout, second: RegisterLayout, element_bytes: int) -> Iterator[SharedLayout]:
+def swizzles(first: RegisterLayout, second: RegisterLayout, element_bytes: int, banks: Banks) -> Iterator[SharedLayout]:
     """Candidate layouts for memory that two register layouts both use, each derived to avoid bank conflicts."""
-    room, word = log2(CHUNK_BYTES // element_bytes), max(0, log2(BANK_BYTES) - log2(element_bytes))
+    room, word = log2(CHUNK_BYTES // element_bytes), max(0, log2(REGISTER_BYTES) - log2(element_bytes))
     common = [basis for basis in first.register if basis in second.register]
     runs = [common[:room]]
     for layout in (first, second):
@@ -171,16 +178,18 @@ def swizzles(first: RegisterLayout, second: RegisterLayout, element_bytes: int) 
     packed = ([first.pack(basis) for basis in run] for run in dict.fromkeys(map(tuple, runs)))
     usable = [run for run in packed if all(map(is_power_of_two, run)) and len(set(run)) == len(run)]
     for run in usable or [[]]:
-        for one, other in product(*(_wavefronts(layout, run, element_bytes) for layout in (first, second))):
-            atom = _spread_over_banks(run, one, other, prod(linear_shape(first.shape)), element_bytes)
+        for one, other in product(*(_wavefronts(layout, run, element_bytes, banks) for layout in (first, second))):
+            atom = _spread_over_banks(
+                run, one, other, prod(linear_shape(first.shape)), banks.line_bytes // element_bytes
+            )
             yield SharedLayout.of(first.shape, map(first.unpack, atom), reversed(range(len(first.shape))))
 
 
-def _wavefronts(layout: RegisterLayout, run: list[int], element_bytes: int) -> list[list[int]]:
+def _wavefronts(layout: RegisterLayout, run: list[int], element_bytes: int, banks: Banks) -> list[list[int]]:
     """The bases that may vary within one wavefront, for each instruction that could serve."""
     lanes, registers = [layout.pack(basis) for basis in layout.lane], [layout.pack(b) for b in layout.register]
     vector = next((i for i, bit in enumerate(run) if bit not in registers), len(run))
-    options = [lanes[: min(LANE_BITS, log2(LINE_BYTES // element_bytes) - vector)]]
+    options = [lanes[: min(log2(banks.count), log2(banks.line_bytes // element_bytes) - vector)]]
     if run[-2:] == lanes[:2]:
         options.append(lanes[2:])
     if run == lanes[2:]:
@@ -188,8 +197,8 @@ def _wavefronts(layout: RegisterLayout, run: list[int], element_bytes: int) -> l
     return options
 
 
-def _spread_over_banks(run: list[int], one: list[int], other: list[int], size: int, element_bytes: int) -> list[int]:
-    """Offset bases: the run, then the bits that pick a bank, then those that pick a 128-byte line.
+def _spread_over_banks(run: list[int], one: list[int], other: list[int], size: int, line_size: int) -> list[int]:
+    """Offset bases: the run, then the bits that pick a bank, then those that pick a line of the banks.
 
     Two lanes conflict when they differ by line bits alone. So the line bits are chosen outside the span of either
     side's lanes: bits that neither uses, and sums of one bit from each.
@@ -197,7 +206,7 @@ def _spread_over_banks(run: list[int], one: list[int], other: list[int], size: i
     units = [1 << i for i in range(log2(size))]
     spans = Subspace([*run, *one]), Subspace([*run, *other])
     lines: list[int] = []
-    wanted = max(0, len(units) - log2(LINE_BYTES // element_bytes))
+    wanted = max(0, len(units) - log2(line_size))
     for vector in [*reversed(units), *(a ^ b for a in reversed(one) for b in reversed(other))]:
         if len(lines) < wanted and vector not in spans[0] and vector not in spans[1]:
             lines.append(vector)

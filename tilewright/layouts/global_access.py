@@ -6,11 +6,16 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.layouts.gf2 import combinations
-from tilewright.layouts.memory import LINE_BYTES
-from tilewright.layouts.registers import LANES, Bases, RegisterLayout
+from tilewright.layouts.registers import Bases, RegisterLayout
 from tilewright.layouts.shapes import Shape, coordinate_bits, linear_part, linear_shape, log2, powers_below, unit
 
-SECTOR_BYTES = 32
+
+@dataclass(frozen=True)
+class CacheLines:
+    """The units in which global memory is cached. A line is fetched one sector at a time."""
+
+    line_bytes: int
+    sector_bytes: int
 
 
 @dataclass(frozen=True)
@@ -38,10 +43,10 @@ def vector_bases(layout: RegisterLayout, memory: Contiguity) -> Bases:
     return tuple(group)
 
 
-def access_cost(layout: RegisterLayout, memory: Contiguity) -> int:
+def access_cost(layout: RegisterLayout, memory: Contiguity, cache: CacheLines) -> int:
     """Per warp: instructions, and the sectors and cache lines that each touches."""
     instructions = layout.size >> len(vector_bases(layout, memory))
-    return instructions * (4 + sum(touched(layout, memory, SECTOR_BYTES, LINE_BYTES)))
+    return instructions * (4 + sum(touched(layout, memory, cache.sector_bytes, cache.line_bytes)))
 
 
 def touched(layout: RegisterLayout, memory: Contiguity, *sizes_bytes: int) -> list[int]:
@@ -53,11 +58,11 @@ def touched(layout: RegisterLayout, memory: Contiguity, *sizes_bytes: int) -> li
     ]
 
 
-def coalesced(shape: Shape, warps: int, axis: int | None = None, vector: int = 1) -> RegisterLayout:
+def coalesced(shape: Shape, warps: int, lanes: int, axis: int | None = None, vector: int = 1) -> RegisterLayout:
     """Vectors along the axis, and neighbouring lanes on neighbouring vectors. No thread idles for a wider vector."""
     if not shape:
-        return RegisterLayout.spread(shape, [], warps)
+        return RegisterLayout.spread(shape, [], warps, lanes)
     axis = len(shape) - 1 if axis is None else axis
-    vector = min(vector, linear_part(shape[axis]), max(1, prod(linear_shape(shape)) // (LANES * warps)))
+    vector = min(vector, linear_part(shape[axis]), max(1, prod(linear_shape(shape)) // (lanes * warps)))
     order = [axis, *(other for other in reversed(range(len(shape))) if other != axis)]
-    return RegisterLayout.spread(shape, coordinate_bits(shape, order)[log2(vector) :], warps)
+    return RegisterLayout.spread(shape, coordinate_bits(shape, order)[log2(vector) :], warps, lanes)

@@ -31,8 +31,7 @@ from tilewright.layouts.shapes import (
 
 Padding = tuple[tuple[int, int], ...]
 CHUNK_BYTES = 16
-LINE_BYTES = 128
-SWIZZLE_ROWS = 8
+SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES = 8, 128
 
 
 @dataclass(frozen=True)
@@ -194,7 +193,7 @@ def hardware_atom(shape: Shape, inner: int, outer: int, width_bytes: int, elemen
     rank = len(shape)
     bases = [unit(rank, inner, step) for step in powers_below(width_bytes // element_bytes)]
     for row in powers_below(min(SWIZZLE_ROWS, linear_part(shape[outer]))):
-        chunk = row * width_bytes // LINE_BYTES
+        chunk = row * width_bytes // WIDEST_SWIZZLE_BYTES
         bases.append(xor(unit(rank, outer, row), unit(rank, inner, chunk * CHUNK_BYTES // element_bytes)))
     return bases
 

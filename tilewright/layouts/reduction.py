@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import linear_part, powers_below, unit, with_item, without
 
 
@@ -40,7 +40,9 @@ def plan_reduction(layout: RegisterLayout, axis: int) -> Reduction:
         renumbered = {step: 1 << i for i, step in enumerate(steps)}
         partial = [with_item(basis, axis, renumbered.get(basis[axis], 0)) for basis in layout.threads]
         gathered = [with_item(basis, axis, 0) for basis in layout.threads]
-        gathering = Gathering(RegisterLayout.from_threads(shape, partial), RegisterLayout.from_threads(shape, gathered))
+        gathering = Gathering(
+            *(RegisterLayout.from_threads(shape, bases, layout.lanes) for bases in (partial, gathered))
+        )
     return Reduction(tuple(map(tuple, groups)), lane_masks, gathering)
 
 
@@ -60,10 +62,10 @@ def plan_pairing(layout: RegisterLayout, axis: int, step: int) -> Pairing:
     if bit not in layout.threads:
         return Pairing(step, None, None)
     index = layout.threads.index(bit)
-    if index < LANE_BITS:
+    if index < len(layout.lane):
         return Pairing(step, index, None)
     threads = [with_item(basis, axis, 0) if basis == bit else basis for basis in layout.threads]
-    return Pairing(step, index, Gathering(layout, RegisterLayout.from_threads(layout.shape, threads)))
+    return Pairing(step, index, Gathering(layout, RegisterLayout.from_threads(layout.shape, threads, layout.lanes)))
 
 
 def plan_scan(layout: RegisterLayout, axis: int) -> list[tuple[RegisterLayout, Pairing]]:
@@ -81,4 +83,5 @@ def plan_scan(layout: RegisterLayout, axis: int) -> list[tuple[RegisterLayout, P
 def halved(layout: RegisterLayout, axis: int) -> RegisterLayout:
     """The layout of one value for each pair of neighbours along the axis."""
     shape = with_item(layout.shape, axis, layout.shape[axis] // 2)
-    return RegisterLayout.from_threads(shape, [with_item(basis, axis, basis[axis] // 2) for basis in layout.threads])
+    threads = [with_item(basis, axis, basis[axis] // 2) for basis in layout.threads]
+    return RegisterLayout.from_threads(shape, threads, layout.lanes)

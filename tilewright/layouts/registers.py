@@ -33,8 +33,7 @@ from tilewright.layouts.shapes import (
     xor,
 )
 
-LANE_BITS = 5
-LANES = 1 << LANE_BITS
+REGISTER_BYTES = 4
 Bases = tuple[Coordinate, ...]
 
 
@@ -46,7 +45,7 @@ class RegisterLayout:
     warp: Bases
 
     @staticmethod
-    def of(shape: Shape, register: Iterable[Coordinate], threads: Sequence[Coordinate]) -> RegisterLayout:
+    def of(shape: Shape, register: Iterable[Coordinate], threads: Sequence[Coordinate], lanes: int) -> RegisterLayout:
         """Drops the register bases that hold nothing new. `threads` are the lane bases, then the warp bases."""
         linear, seen = linear_shape(shape), Subspace()
         kept = tuple(basis for basis in register if seen.add(flatten(basis, linear)))
@@ -55,25 +54,29 @@ class RegisterLayout:
         for bit in coordinate_bits(shape):
             if flatten(bit, linear) not in seen:
                 raise LayoutError(f"no thread holds element {show(bit)} of a {show(shape)} tile")
-        return RegisterLayout(shape, kept, tuple(threads[:LANE_BITS]), tuple(threads[LANE_BITS:]))
+        return RegisterLayout(shape, kept, tuple(threads[: log2(lanes)]), tuple(threads[log2(lanes) :]))
 
     @staticmethod
-    def from_threads(shape: Shape, threads: Sequence[Coordinate]) -> RegisterLayout:
+    def from_threads(shape: Shape, threads: Sequence[Coordinate], lanes: int) -> RegisterLayout:
         """The canonical layout with these thread bases, and all that they leave out in registers."""
         linear = linear_shape(shape)
         seen = Subspace(flatten(basis, linear) for basis in threads)
         register = tuple(bit for bit in coordinate_bits(shape) if seen.add(flatten(bit, linear)))
-        return RegisterLayout(shape, register, tuple(threads[:LANE_BITS]), tuple(threads[LANE_BITS:]))
+        return RegisterLayout(shape, register, tuple(threads[: log2(lanes)]), tuple(threads[log2(lanes) :]))
 
     @staticmethod
-    def spread(shape: Shape, bits: Sequence[Coordinate], warps: int) -> RegisterLayout:
+    def spread(shape: Shape, bits: Sequence[Coordinate], warps: int, lanes: int) -> RegisterLayout:
         """Gives the bits to lanes and then warps, in order. Threads left over hold replicas."""
-        count = LANE_BITS + log2(warps)
-        return RegisterLayout.from_threads(shape, [*bits, *[(0,) * len(shape)] * count][:count])
+        count = log2(lanes * warps)
+        return RegisterLayout.from_threads(shape, [*bits, *[(0,) * len(shape)] * count][:count], lanes)
 
     @property
     def threads(self) -> Bases:
         return self.lane + self.warp
+
+    @property
+    def lanes(self) -> int:
+        return 1 << len(self.lane)
 
     @property
     def warps(self) -> int:
@@ -134,11 +137,11 @@ class RegisterLayout:
             kept.append(basis if keep else (0,) * len(basis))
         free = [bit for bit in coordinate_bits(self.shape) if bit not in kept]
         threads = [free.pop() if free and new != old else new for new, old in zip(kept, self.threads)]
-        return RegisterLayout.from_threads(self.shape, threads)
+        return RegisterLayout.from_threads(self.shape, threads, self.lanes)
 
     def mapped(self, shape: Shape, move: Callable[[Coordinate], Coordinate]) -> RegisterLayout:
         """The layout after a linear map of coordinates."""
-        return RegisterLayout.of(shape, map(move, self.register), [move(basis) for basis in self.threads])
+        return RegisterLayout.of(shape, map(move, self.register), [move(basis) for basis in self.threads], self.lanes)
 
     def permuted(self, order: Sequence[int]) -> RegisterLayout:
         def move(coordinate: Coordinate) -> Coordinate:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -10,13 +9,15 @@ from functools import lru_cache, reduce
 from math import gcd
 from operator import or_
 
+from tilewright.layouts.banks import Banks
 from tilewright.layouts.gf2 import combinations
-from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES, SharedLayout
-from tilewright.layouts.registers import LANES, Bases, RegisterLayout
+from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
+from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
+from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, linear_part, log2, next_power_of_two, powers_below, unit, xor
 
-BANK_BYTES = 4
-BANKS = LINE_BYTES // BANK_BYTES
+_MATRIX_BYTES = 8 * CHUNK_BYTES
+"""`ldmatrix` moves eight rows of 16 bytes in each wavefront."""
 
 
 @dataclass(frozen=True)
@@ -90,23 +91,26 @@ def register_groups(layout: RegisterLayout, group: Sequence[Coordinate]) -> list
 
 
 @lru_cache(maxsize=4096)
-def plan_shared_access(layout: RegisterLayout, window: Window, matrices: bool) -> SharedAccess:
+def plan_shared_access(layout: RegisterLayout, window: Window, banks: Banks, matrices: bool) -> SharedAccess:
     """The cheapest plan. `matrices` allows `ldmatrix` or `stmatrix`, which need every lane to take part."""
-    plans = [_vectors(layout, window)]
-    if matrices and layout.is_tidy and window.element_bytes <= BANK_BYTES:
-        plans += filter(None, (_matrices(layout, window, transposed) for transposed in (False, True)))
+    plans = [_vectors(layout, window, banks)]
+    fits_chip = layout.lanes == WARP_LANES and banks.line_bytes == _MATRIX_BYTES
+    if matrices and fits_chip and layout.is_tidy and window.element_bytes <= REGISTER_BYTES:
+        plans += filter(None, (_matrices(layout, window, banks, transposed) for transposed in (False, True)))
     return min(plans, key=lambda plan: plan.cost)
 
 
-def bank_conflicts(layout: RegisterLayout, shared: SharedLayout, element_bytes: int) -> int:
+def bank_conflicts(layout: RegisterLayout, shared: SharedLayout, element_bytes: int, banks: Banks) -> int:
     """The conflicts of plain `ld.shared` and `st.shared` with the widest vector."""
-    return _vectors(layout, Window.whole(shared, element_bytes)).conflicts
+    return _vectors(layout, Window.whole(shared, element_bytes), banks).conflicts
 
 
-def first_wavefront(layout: RegisterLayout, shared: SharedLayout, element_bytes: int) -> tuple[int, list[Coordinate]]:
+def first_wavefront(
+    layout: RegisterLayout, shared: SharedLayout, element_bytes: int, banks: Banks
+) -> tuple[int, list[Coordinate]]:
     """How many lanes the banks serve together in such an access, and the elements that the first ones ask for."""
-    plan = _vectors(layout, Window.whole(shared, element_bytes))
-    lanes = LANES * (1 + plan.conflicts) // plan.wavefronts
+    plan = _vectors(layout, Window.whole(shared, element_bytes), banks)
+    lanes = layout.lanes * (1 + plan.conflicts) // plan.wavefronts
     vectors = combinations(map(layout.pack, (*plan.group, *layout.lane[: log2(lanes)])))
     return lanes, list(map(layout.unpack, vectors))
 
@@ -130,7 +134,7 @@ def _is_run(layout: RegisterLayout, window: Window, run: Sequence[Coordinate]) -
     return granule % count == 0
 
 
-def _vectors(layout: RegisterLayout, window: Window) -> SharedAccess:
+def _vectors(layout: RegisterLayout, window: Window, banks: Banks) -> SharedAccess:
     at_offset = {window.offset_bytes(basis): basis for basis in layout.register}
     group: list[Coordinate] = []
     for offset in powers_below(CHUNK_BYTES, window.element_bytes):
@@ -139,16 +143,16 @@ def _vectors(layout: RegisterLayout, window: Window) -> SharedAccess:
         group.append(at_offset[offset])
     while group and not _is_run(layout, window, group):
         group.pop()
-    width = max(BANK_BYTES, window.element_bytes << len(group))
-    lanes = LINE_BYTES // width
-    conflicts = _conflicts(layout, window, layout.lane[: log2(lanes)], width)
+    width = max(banks.width_bytes, window.element_bytes << len(group))
+    lanes = min(layout.lanes, banks.line_bytes // width)
+    conflicts = _conflicts(layout, window, banks, layout.lane[: log2(lanes)], width)
     count = layout.size >> len(group)
     return SharedAccess(
-        Instruction.VECTOR, tuple(group), layout.lane, count, conflicts, LANES // lanes * (1 + conflicts)
+        Instruction.VECTOR, tuple(group), layout.lane, count, conflicts, layout.lanes // lanes * (1 + conflicts)
     )
 
 
-def _matrices(layout: RegisterLayout, window: Window, transposed: bool) -> SharedAccess | None:
+def _matrices(layout: RegisterLayout, window: Window, banks: Banks, transposed: bool) -> SharedAccess | None:
     """Each matrix is eight rows of 16 bytes, and leaves one 32-bit word in each lane (PTX manual, "ldmatrix")."""
     if transposed:
         if window.element_bytes != 2 or not layout.register or not _is_run(layout, window, layout.lane[2:]):
@@ -156,11 +160,13 @@ def _matrices(layout: RegisterLayout, window: Window, transposed: bool) -> Share
         # Matrix instructions want each word to hold neighbours along the axis that the first lanes continue.
         neighbours = [basis for basis in layout.register if tuple(2 * x for x in basis) == layout.lane[0]]
         choices = [*neighbours, layout.register[0], min(layout.register, key=window.offset_bytes)]
-        word = [min(choices, key=lambda basis: _conflicts(layout, window, [basis, *layout.lane[:2]], CHUNK_BYTES))]
+        word = [
+            min(choices, key=lambda basis: _conflicts(layout, window, banks, [basis, *layout.lane[:2]], CHUNK_BYTES))
+        ]
         row, rows = list(layout.lane[2:]), [*word, *layout.lane[:2]]
     else:
         at_offset = {window.offset_bytes(basis): basis for basis in layout.register}
-        word = [at_offset.get(offset, ()) for offset in powers_below(BANK_BYTES, window.element_bytes)]
+        word = [at_offset.get(offset, ()) for offset in powers_below(REGISTER_BYTES, window.element_bytes)]
         row, rows = [*word, *layout.lane[:2]], list(layout.lane[2:])
     if () in word or not _is_run(layout, window, row):
         return None
@@ -169,16 +175,17 @@ def _matrices(layout: RegisterLayout, window: Window, transposed: bool) -> Share
     lowest = [next((basis for basis in spare if basis[axis]), None) for axis in range(len(layout.shape))]
     matrices = list(dict.fromkeys(filter(None, (*lowest, *spare))))[:2]
     lanes = (*rows, *matrices, *[(0,) * len(layout.shape)] * (2 - len(matrices)))
-    conflicts = _conflicts(layout, window, rows, CHUNK_BYTES)
+    conflicts = _conflicts(layout, window, banks, rows, CHUNK_BYTES)
     kind, group = Instruction.TRANSPOSED_MATRIX if transposed else Instruction.MATRIX, (*word, *matrices)
     return SharedAccess(kind, group, lanes, layout.size >> len(group), conflicts, (1 + conflicts) << len(matrices))
 
 
-def _conflicts(layout: RegisterLayout, window: Window, lanes: Sequence[Coordinate], width_bytes: int) -> int:
+def _conflicts(
+    layout: RegisterLayout, window: Window, banks: Banks, lanes: Sequence[Coordinate], width_bytes: int
+) -> int:
     """Simulates the banks for one wavefront."""
     starts = {window.offset_bytes(layout.unpack(vector)) for vector in combinations(map(layout.pack, lanes))}
-    words = {start // BANK_BYTES + i for start in starts for i in range(width_bytes // BANK_BYTES)}
-    return max(Counter(word % BANKS for word in words).values()) - 1
+    return banks.ways(start + i for start in starts for i in range(0, width_bytes, banks.width_bytes)) - 1
 
 
 def multiple_of(number: int) -> int:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from math import prod
 
+from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
 from tilewright.layouts.memory import CHUNK_BYTES, Padding, SharedLayout, hardware_atom, hardware_layout
-from tilewright.layouts.registers import LANE_BITS, LANES, Bases, RegisterLayout
+from tilewright.layouts.registers import Bases, RegisterLayout
 from tilewright.layouts.shapes import (
     Coordinate,
     LayoutError,
@@ -40,6 +41,15 @@ class Spec:
 
 class RegisterSpec(Spec):
     @property
+    def lanes(self) -> int:
+        raise NotImplementedError
+
+    def check_lanes(self, lanes: int) -> None:
+        """Raises `LayoutError` unless the layout is for warps of this many lanes."""
+        if self.lanes != lanes:
+            raise LayoutError(f"the layout has {self.lanes} lanes; a warp has {lanes}")
+
+    @property
     def rank(self) -> int:
         raise NotImplementedError
 
@@ -58,7 +68,7 @@ class RegisterSpec(Spec):
             return tuple(position % extent for position, extent in zip(basis, linear_shape(shape)))
 
         register, threads = self._bases(shape)
-        return RegisterLayout.of(shape, map(clip, register), list(map(clip, threads)))
+        return RegisterLayout.of(shape, map(clip, register), list(map(clip, threads)), self.lanes)
 
     def bind(self, shape: Shape) -> RegisterLayout:
         if len(shape) != self.rank:
@@ -137,8 +147,15 @@ class Blocked(RegisterSpec):
         _check_order(self.order)
         if {len(self.size_per_thread), len(self.threads_per_warp), len(self.warps)} != {self.rank}:
             raise LayoutError("the four lists of `blocked` must have one length")
-        if (lanes := prod(self.threads_per_warp)) != LANES:
-            raise LayoutError(f"`threads_per_warp` {show(self.threads_per_warp)} makes {lanes} lanes; a warp has 32")
+
+    @property
+    def lanes(self) -> int:
+        return prod(self.threads_per_warp)
+
+    def check_lanes(self, lanes: int) -> None:
+        if self.lanes != lanes:
+            given = show(self.threads_per_warp)
+            raise LayoutError(f"`threads_per_warp` {given} makes {self.lanes} lanes; a warp has {lanes}")
 
     @property
     def rank(self) -> int:
@@ -163,6 +180,10 @@ class Sliced(RegisterSpec):
             raise LayoutError(f"`dim` is {self.dim}, and the parent has {self.parent.rank} axes")
 
     @property
+    def lanes(self) -> int:
+        return self.parent.lanes
+
+    @property
     def rank(self) -> int:
         return self.parent.rank - 1
 
@@ -184,6 +205,7 @@ class MmaLayout(RegisterSpec):
     version: int
     warps: Ints
     instr_shape: Ints
+    lanes = WARP_LANES
 
     def __post_init__(self) -> None:
         _check_powers(warps=self.warps)
@@ -221,6 +243,7 @@ class DotOperand(RegisterSpec):
     parent: MmaLayout
     index: int
     k_width: int
+    lanes = WARP_LANES
 
     def __post_init__(self) -> None:
         _check_powers(k_width=self.k_width)
@@ -252,8 +275,14 @@ class Linear(RegisterSpec):
 
     def __post_init__(self) -> None:
         _check_bases(self.all_bases)
-        if len(self.lane) != LANE_BITS:
-            raise LayoutError(f"`lane` needs {LANE_BITS} bases, and has {len(self.lane)}")
+
+    @property
+    def lanes(self) -> int:
+        return 1 << len(self.lane)
+
+    def check_lanes(self, lanes: int) -> None:
+        if self.lanes != lanes:
+            raise LayoutError(f"`lane` needs {log2(lanes)} bases, and has {len(self.lane)}")
 
     @property
     def all_bases(self) -> Bases:

@@ -9,7 +9,7 @@ from itertools import permutations, product
 
 from tilewright.layouts.instructions.nvidia.fragments import ACCUMULATOR_LANES
 from tilewright.layouts.memory import SharedLayout
-from tilewright.layouts.registers import LANE_BITS, Bases, RegisterLayout
+from tilewright.layouts.registers import Bases, RegisterLayout
 from tilewright.layouts.shapes import LayoutError, linear_part, powers_below
 from tilewright.layouts.specs import (
     Blocked,
@@ -57,12 +57,12 @@ def _register_guesses(layout: RegisterLayout, version: int) -> Iterator[Register
         operands = [DotOperand(parent, index, width) for parent in parents for index in (0, 1)]
         # An accumulator has copies only where it is too small for its threads, and an operand has them by nature.
         yield from (*operands, *parents) if layout.replica_bits and 1 not in layout.shape else (*parents, *operands)
-    yield from _blocked(layout.threads)
+    yield from _blocked(layout.threads, len(layout.lane))
     if not all(map(any, layout.threads)):
         if rank == 1:
             yield from (Sliced(parent, dim) for parent in parents for dim in (1, 0))
         for dim in reversed(range(rank + 1)):
-            yield from (Sliced(parent, dim) for parent in _blocked(_unsliced(layout.threads, dim)))
+            yield from (Sliced(parent, dim) for parent in _blocked(_unsliced(layout.threads, dim), len(layout.lane)))
 
 
 def _accumulators(warps: int, version: int) -> list[MmaLayout]:
@@ -72,7 +72,7 @@ def _accumulators(warps: int, version: int) -> list[MmaLayout]:
     return sorted(found, key=lambda parent: parent.version != version)
 
 
-def _blocked(threads: Bases) -> Iterator[Blocked]:
+def _blocked(threads: Bases, lane_bits: int) -> Iterator[Blocked]:
     """A thread bit that moves nothing has run past the end of some axis, and each is tried."""
     rank = len(threads[0])
     axes = range(rank)
@@ -84,7 +84,7 @@ def _blocked(threads: Bases) -> Iterator[Blocked]:
         return tuple(1 << sum(bool(basis[axis]) if any(basis) else axis == idle for basis in bases) for axis in axes)
 
     for order, (idle_lanes, idle_warps) in product(permutations(reversed(axes)), product(axes, axes)):
-        yield Blocked(sizes, counts(threads[:LANE_BITS], idle_lanes), counts(threads[LANE_BITS:], idle_warps), order)
+        yield Blocked(sizes, counts(threads[:lane_bits], idle_lanes), counts(threads[lane_bits:], idle_warps), order)
 
 
 def _unsliced(threads: Bases, dim: int) -> Bases:

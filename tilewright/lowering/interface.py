@@ -8,7 +8,6 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import error
 from tilewright.layouts.instructions.nvidia.descriptors import BulkCopy
 from tilewright.layouts.memory import CHUNK_BYTES
-from tilewright.layouts.registers import LANES
 from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.tmem_columns import works_in_pairs
@@ -17,7 +16,6 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Access, Effect, effects_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
-from tilewright.targets import TENSOR_MAP_RANK
 
 
 @dataclass
@@ -41,8 +39,8 @@ def check_bulk_copies(analyses: Analyses) -> None:
         if not isinstance(op, BulkTransfer):
             continue
         view, name, unit = op.view, analyses.names[op.view.memory], analyses.tensors[op.view.memory].unit
-        if len(view.indices) > TENSOR_MAP_RANK:
-            message = f"`{name}` has {len(view.indices)} dimensions, and TMA takes at most {TENSOR_MAP_RANK}"
+        if len(view.indices) > (most := analyses.program.target.tensor_map_rank):
+            message = f"`{name}` has {len(view.indices)} dimensions, and TMA takes at most {most}"
             raise error(Code.TMA, message, op.span)
         if view.is_narrowed:
             message = f"TMA stops only at the edges of `{name}`, and this view has bounds of its own"
@@ -102,7 +100,7 @@ def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: boo
     slots += [Slot(SlotKind.LOG)] * bool(sites)
     symbol = "tile_" + "".join(c if c.isascii() else f"u{ord(c):x}" for c in program.name)
     described = tuple(slots), tuple(maps), tuple(sites)
-    return Interface(symbol, LANES * warps, shared_bytes, *described, program.blocks_per_sm), wiring
+    return Interface(symbol, program.target.lanes * warps, shared_bytes, *described, program.blocks_per_sm), wiring
 
 
 def _threads_share_across_blocks(analyses: Analyses) -> bool:

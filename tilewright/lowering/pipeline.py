@@ -10,7 +10,6 @@ from tilewright.lang import limits
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, error
 from tilewright.layouts.conversion import SCRATCH_BYTES
-from tilewright.layouts.registers import LANES
 from tilewright.lowering.abi import Interface
 from tilewright.lowering.canonical.cleanup import drop_slack_bounds, eliminate_common_scalars, remove_dead, used_values
 from tilewright.lowering.canonical.fusion import Fusion, plan_fusion
@@ -149,7 +148,7 @@ def _prepare(original: Program, specialization: Specialization) -> Analyses:
 
 def _finish(analyses: Analyses, options: Options, budget: _Budget, staging: Staging, remarks: list[Remark]) -> Lowered:
     program, body, scratch_bytes = analyses.program, analyses.program.body, budget.scratch
-    threads = LANES * program.warps
+    threads = program.target.lanes * program.warps
     # Each returns whether it changed the program.
     passes: list[Callable[[], bool]] = [
         lambda: select_mmas(analyses, staging, budget.staging, remarks),

@@ -20,6 +20,7 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError, Shape, is_extent, show
 from tilewright.layouts.specs import Nvmma, RegisterSpec, SharedSpec, TmemSpec
 from tilewright.semantic.checker import evaluate_constant
+from tilewright.targets import DEFAULT_TARGET
 
 if TYPE_CHECKING:
     from tilewright.layouts.pictures import Picture
@@ -61,7 +62,8 @@ class Layout:
         """
         pictures = import_whole("tilewright.layouts.pictures")  # Most programs never draw.
         reader = layout(access) if isinstance(access, str) else access
-        extents = self._extents(pictures.usual_shape((reader or self).spec) if shape is None else shape)
+        banks = DEFAULT_TARGET.banks
+        extents = self._extents(pictures.usual_shape((reader or self).spec, banks) if shape is None else shape)
         bits = element_bits or (self.spec.element_bits if isinstance(self.spec, Nvmma) else 32)
         with _reported(self):
             if bits not in (8, 16, 32, 64):
@@ -72,7 +74,7 @@ class Layout:
                 raise LayoutError(f"tensor memory holds matrices, and the shape is {show(extents)}")
             bound = self.spec.bind(extents, bits // 8) if isinstance(self.spec, TmemSpec) else self.bind(extents)
             tile = reader.bind(extents) if reader else None
-            return pictures.picture(f"{self} on {show(extents)}", bound, bits // 8, thread, tile)
+            return pictures.picture(f"{self} on {show(extents)}", bound, bits // 8, banks, thread, tile)
 
     def bases(self, shape: Sequence[int]) -> dict[str, list[list[int]]]:
         """The coordinate of each `register`, `lane` and `warp` bit, or for shared memory, of each `offset` bit."""
@@ -118,7 +120,7 @@ def bank_conflicts(registers: Layout | str, shared: Layout | str, shape: Sequenc
             raise LayoutError("`bank_conflicts` takes a layout of registers, and then one of shared memory")
         if element_bits not in (8, 16, 32, 64):
             raise LayoutError(f"`element_bits` is 8, 16, 32 or 64, not {element_bits}")
-        return shared_access.bank_conflicts(tile, buffer, element_bits // 8)
+        return shared_access.bank_conflicts(tile, buffer, element_bits // 8, DEFAULT_TARGET.banks)
 
 
 @contextmanager

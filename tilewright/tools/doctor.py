@@ -22,7 +22,8 @@ from tilewright.lang.errors import Error
 from tilewright.lowering.backends.nvidia import assembler
 from tilewright.runtime.builds import cache
 from tilewright.runtime.devices.cuda import driver
-from tilewright.targets import DEFAULT_TARGET, LEAST_CUDA, LEAST_DRIVER, TARGETS, Version, dotted
+from tilewright.targets import DEFAULT_TARGET, TARGETS, Version, dotted
+from tilewright.targets.nvidia import LEAST_CUDA, LEAST_DRIVER
 from tilewright.tools import options
 
 _PROBE = "kernel probe() -> (y: i32[128]):\n    store(y, arange(128))\n"

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilewright.lang.files import write_file
-from tilewright.layouts.memory import LINE_BYTES, SWIZZLE_ROWS, SharedLayout
+from tilewright.layouts.banks import Banks
+from tilewright.layouts.memory import SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES, SharedLayout
 from tilewright.layouts.pictures import grids
 from tilewright.layouts.pictures.grids import Grid
 from tilewright.layouts.pictures.svg import as_svg
 from tilewright.layouts.pictures.text import as_text
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError, Shape, next_power_of_two
-from tilewright.layouts.shared_access import BANKS
 from tilewright.layouts.specs import Nvmma, Padded, RegisterSpec, SharedLinear, Spec, Swizzled, TmemSpec
 from tilewright.layouts.tensor_memory import TmemLayout
 
@@ -50,7 +50,12 @@ class Picture:
 
 
 def picture(
-    title: str, layout: Bound, element_bytes: int, thread: int | None = None, access: RegisterLayout | None = None
+    title: str,
+    layout: Bound,
+    element_bytes: int,
+    banks: Banks,
+    thread: int | None = None,
+    access: RegisterLayout | None = None,
 ) -> Picture:
     """`thread` marks what one thread holds, and `access` what a tile in that layout reads from a buffer at once."""
     if thread is not None and not isinstance(layout, RegisterLayout):
@@ -60,11 +65,11 @@ def picture(
     if isinstance(layout, RegisterLayout):
         return Picture(title, grids.of_registers(layout, thread))
     if isinstance(layout, SharedLayout):
-        return Picture(title, grids.of_shared(layout, element_bytes, access))
+        return Picture(title, grids.of_shared(layout, element_bytes, banks, access))
     return Picture(title, grids.of_tensor_memory(layout))
 
 
-def usual_shape(spec: Spec) -> Shape:
+def usual_shape(spec: Spec, banks: Banks) -> Shape:
     """Large enough to show the whole pattern once."""
     match spec:
         case RegisterSpec():
@@ -72,14 +77,16 @@ def usual_shape(spec: Spec) -> Shape:
         case TmemSpec():
             return spec.block
         case Nvmma():
-            shape = SWIZZLE_ROWS, (spec.swizzle_bytes or LINE_BYTES) * 8 // spec.element_bits
+            shape = SWIZZLE_ROWS, (spec.swizzle_bytes or WIDEST_SWIZZLE_BYTES) * 8 // spec.element_bits
             return shape[::-1] if spec.transposed else shape
         case Swizzled():
-            return _ordered(spec.order, max(BANKS, spec.vec * spec.max_phase), spec.per_phase * spec.max_phase)
+            return _ordered(spec.order, max(banks.count, spec.vec * spec.max_phase), spec.per_phase * spec.max_phase)
         case Padded():
-            return _ordered(spec.order, min((interval for interval, _ in spec.padding), default=BANKS), 1)
+            return _ordered(spec.order, min((interval for interval, _ in spec.padding), default=banks.count), 1)
     assert isinstance(spec, SharedLinear), spec
-    return tuple(next_power_of_two(max(axis) + 1) for axis in zip(*spec.offset)) or (BANKS,) * (len(spec.order) or 1)
+    return tuple(next_power_of_two(max(axis) + 1) for axis in zip(*spec.offset)) or (banks.count,) * (
+        len(spec.order) or 1
+    )
 
 
 def _ordered(order: Shape, inner: int, outer: int) -> Shape:

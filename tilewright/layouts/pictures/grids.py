@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import colorsys
-from collections import Counter
 from dataclasses import dataclass
 from math import prod
 
 import numpy as np
 
+from tilewright.layouts.banks import Banks
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
-from tilewright.layouts.registers import LANE_BITS, LANES, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError, Shape, linear_part
-from tilewright.layouts.shared_access import BANK_BYTES, BANKS, first_wavefront
+from tilewright.layouts.shared_access import first_wavefront
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, LANE, QUARTER_LANES, TmemLayout
 
 _DEGREES = (212, 32, 135, 345, 265, 55, 178, 305)
@@ -53,7 +53,7 @@ class Grid:
 
 
 def of_registers(layout: RegisterLayout, thread: int | None = None) -> Grid:
-    shape, count = layout.shape, LANES * layout.warps
+    shape, count = layout.shape, layout.lanes * layout.warps
     if thread is not None and not 0 <= thread < count:
         raise LayoutError(f"there is no thread {thread}; the layout has threads 0 to {count - 1}")
     held = np.array(layout.held, np.int64).reshape(layout.size, len(shape))
@@ -76,30 +76,30 @@ def of_registers(layout: RegisterLayout, thread: int | None = None) -> Grid:
     if thread is not None:
         marked = np.zeros(prod(shape), bool)
         marked[places(thread)] = True
-        legend.append(f"Marked: what thread {thread} holds (lane {thread % LANES} of warp {thread // LANES}).")
-    lanes, warps = threads % LANES, threads >> LANE_BITS
+        legend.append(
+            f"Marked: what thread {thread} holds (lane {thread % layout.lanes} of warp {thread // layout.lanes})."
+        )
+    lanes, warps = threads % layout.lanes, threads // layout.lanes
     if warps.any():
         hues, key = warps % HUES, [_series("warp", hue, layout.warps) for hue in range(min(HUES, layout.warps))]
     else:
-        hues, key = lanes // 4, [f"lanes {4 * hue}-{4 * hue + 3}" for hue in range(HUES)]
+        hues, key = _in_groups("lanes", lanes, layout.lanes)
     return _grid(shape, (threads, registers), hues, _checkered(threads, shape), threads, legend, key, marked)
 
 
-def of_shared(layout: SharedLayout, element_bytes: int, access: RegisterLayout | None = None) -> Grid:
+def of_shared(layout: SharedLayout, element_bytes: int, banks: Banks, access: RegisterLayout | None = None) -> Grid:
     addresses, marked = layout.offsets() * element_bytes, None
-    banks = addresses // BANK_BYTES % BANKS
+    numbers = addresses // banks.width_bytes % banks.count
     legend = [f"Each cell is the bank of a{'n' * (element_bytes == 1)} {8 * element_bytes}-bit element."]
     if access:
-        marked, (lanes, elements) = np.zeros(layout.shape, bool), first_wavefront(access, layout, element_bytes)
+        lanes, elements = first_wavefront(access, layout, element_bytes, banks)
+        marked = np.zeros(layout.shape, bool)
         marked[tuple(np.array(elements).T)] = True
-        words = {int(at) // BANK_BYTES for at in addresses[marked]}
-        ways = max(Counter(word % BANKS for word in words).values())
+        ways = banks.ways(addresses[marked].tolist())
         verdict = f"{ways}-way conflicts" if ways > 1 else "no conflict"
         legend.append(f"Marked: what lanes 0-{lanes - 1} ask for at once, with {verdict}.")
-    group = CHUNK_BYTES // BANK_BYTES
-    key = [f"banks {group * hue}-{group * hue + group - 1}" for hue in range(HUES)]
-    shades = np.ones_like(banks)
-    return _grid(layout.shape, (banks,), banks // group, shades, addresses // CHUNK_BYTES, legend, key, marked)
+    hues, key = _in_groups("banks", numbers, banks.count)
+    return _grid(layout.shape, (numbers,), hues, np.ones_like(hues), addresses // CHUNK_BYTES, legend, key, marked)
 
 
 def of_tensor_memory(layout: TmemLayout) -> Grid:
@@ -111,6 +111,12 @@ def of_tensor_memory(layout: TmemLayout) -> Grid:
     key = [f"lanes {QUARTER_LANES * i}-{QUARTER_LANES * (i + 1) - 1} (warp {i})" for i in range(4)]
     cells = addresses // COLUMN_BYTES
     return _grid(layout.shape, (lanes, columns), lanes // QUARTER_LANES, lanes % 2, cells, legend, key, None)
+
+
+def _in_groups(noun: str, numbers: np.ndarray, count: int) -> tuple[np.ndarray, list[str]]:
+    """Splits `count` lanes or banks evenly among the hues. Returns the hue of each number, and the key."""
+    size = max(1, count // HUES)
+    return numbers // size, [f"{noun} {first}-{first + size - 1}" for first in range(0, count, size)]
 
 
 def _series(noun: str, first: int, count: int) -> str:

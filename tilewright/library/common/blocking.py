@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tilewright.lang.errors import LaunchError
-from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES
-from tilewright.layouts.registers import LANES
+from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.library.common.operands import Operand, as_rows, dense
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.dtypes import BF16, F16, F32
+from tilewright.targets import Target
 
 PER_THREAD = 40
 """The most elements that a thread holds while more warps could share them."""
@@ -33,21 +33,23 @@ class Blocking:
         return f"{self.rows}x{self.width} w{self.warps}{' loop' * self.loop}"
 
     @staticmethod
-    def of(width: int, element_bytes: int, most: int = PER_THREAD, widest: int = WIDEST_PER_THREAD) -> Blocking:
-        vector, warps = CHUNK_BYTES // element_bytes, 1
+    def of(
+        target: Target, width: int, element_bytes: int, most: int = PER_THREAD, widest: int = WIDEST_PER_THREAD
+    ) -> Blocking:
+        lanes, vector, warps = target.lanes, CHUNK_BYTES // element_bytes, 1
         if width % vector:  # each element then has a load and a bounds check of its own, which take registers
             widest //= 2
-        if width > LANES * MOST_WARPS * widest:
-            return Blocking(1, LANES * MOST_WARPS * LOOP_PER_THREAD, MOST_WARPS, loop=True)
-        while warps < MOST_WARPS and LANES * warps * most < width:
+        if width > lanes * MOST_WARPS * widest:
+            return Blocking(1, lanes * MOST_WARPS * LOOP_PER_THREAD, MOST_WARPS, loop=True)
+        while warps < MOST_WARPS and lanes * warps * most < width:
             warps *= 2
-        if width > LANES * vector:
+        if width > lanes * vector:
             # Only the power of two in an extent spreads over threads, and it must give each a whole vector.
-            return Blocking(max(1, LEAST_WARPS // warps), extent_for(width, LANES * warps * vector), max(warps, 4))
-        unit = min(LINE_BYTES // element_bytes, 1 << max(width - 1, 0).bit_length())
+            return Blocking(max(1, LEAST_WARPS // warps), extent_for(width, lanes * warps * vector), max(warps, 4))
+        unit = min(target.cache.line_bytes // element_bytes, 1 << max(width - 1, 0).bit_length())
         extent = extent_for(width, unit)
         spread = extent & -extent
-        return Blocking(LANES * LEAST_WARPS * vector * (2 if extent == spread else 1) // spread, extent, LEAST_WARPS)
+        return Blocking(lanes * LEAST_WARPS * vector * (2 if extent == spread else 1) // spread, extent, LEAST_WARPS)
 
     @property
     def statics(self) -> dict[str, object]:

@@ -10,6 +10,7 @@ from tilewright.layouts.shapes import next_power_of_two
 from tilewright.library.common.blocking import LEAST_WARPS, PER_THREAD, WIDEST_PER_THREAD, Blocking, extent_for
 from tilewright.library.expressions.terms import Argument, Terms
 from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.targets import DEFAULT_TARGET
 
 _GPU_BLOCK_BYTES = 4096
 """Two accesses of 16 bytes for each thread of four warps."""
@@ -71,7 +72,9 @@ def choose_blocks(terms: Terms, memories: Mapping[int, ArrayInfo], on_gpu: bool)
 
 def _gpu_row(width: int, element_bytes: list[int]) -> Blocking:
     crowding = 2 if len(element_bytes) > 1 or max(element_bytes) > 4 else 1
-    return Blocking.of(max(1, width), min(element_bytes), PER_THREAD // crowding, WIDEST_PER_THREAD // crowding)
+    return Blocking.of(
+        DEFAULT_TARGET, max(1, width), min(element_bytes), PER_THREAD // crowding, WIDEST_PER_THREAD // crowding
+    )
 
 
 def _cpu_row(width: int) -> Blocking:

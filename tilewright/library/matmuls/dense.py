@@ -10,7 +10,6 @@ from numbers import Real
 import numpy as np
 
 from tilewright.lang.errors import LaunchError
-from tilewright.layouts.memory import LINE_BYTES
 from tilewright.layouts.shapes import Shape, show
 from tilewright.library.common import counters
 from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, memory_of
@@ -254,7 +253,7 @@ def problem_of(a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, machine: Machine, promo
         promote=promote,
         a_k_major=axes[0] == 2,
         b_k_major=axes[1] == 2,
-        on_lines=not any(start % LINE_BYTES for start in starts),
+        on_lines=not any(start % machine.target.cache.line_bytes for start in starts),
         num_sms=machine.num_sms,
         shared_bytes=machine.target.shared_bytes,
     )

@@ -83,7 +83,7 @@ def _prepare_forward(
 ) -> Run:
     _check(x, weight, bias)
     (rows, arrange), allocate = rows_of(x), x.allocator(x.dtype, x.shape)
-    cut = cut or Blocking.of(x.shape[-1], x.dtype.bytes, widest=FORWARD_WIDEST_PER_THREAD)
+    cut = cut or Blocking.of(x.machine.target, x.shape[-1], x.dtype.bytes, widest=FORWARD_WIDEST_PER_THREAD)
     statics = cut.statics | {"CENTER": center, "FULL": cut.width == x.shape[-1]}
     views = {"x": rows, "weight": memory_of(weight), "bias": memory_of(bias), "y": result_rows(x, out)}
     launch = PreparedLaunch("norms.norms.forward", statics, **views, eps=SCALAR)
@@ -103,7 +103,7 @@ def _prepare_backward(
     grad.expect((x.dtype,), x.shape)
     (rows, arrange), (grads, arrange_grad) = rows_of(x), rows_of(grad)
     count, width = rows.shape
-    cut = Blocking.of(width, x.dtype.bytes, BACKWARD_PER_THREAD, BACKWARD_PER_THREAD)
+    cut = Blocking.of(x.machine.target, width, x.dtype.bytes, BACKWARD_PER_THREAD, BACKWARD_PER_THREAD)
     blocks = min(-(-count // cut.rows), x.machine.num_sms * BACKWARD_WARPS_PER_SM // cut.warps)
     sums = dense(F32, 2, blocks, width)
     shape = {"ROWS": cut.rows, "BLOCK": cut.width, "WARPS": cut.warps, "FULL": cut.width == width}

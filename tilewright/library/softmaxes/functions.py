@@ -23,7 +23,7 @@ def softmax(x: Array, *, out: Array | None = None, blocking: Blocking | None = N
 def _prepare_softmax(x: Operand, out: Operand | None, blocking: Blocking | None) -> Run:
     check_rows(x)
     (rows, arrange), allocate = rows_of(x), x.allocator(x.dtype, x.shape)
-    blocking = blocking or Blocking.of(x.shape[-1], x.dtype.bytes)
+    blocking = blocking or Blocking.of(x.machine.target, x.shape[-1], x.dtype.bytes)
     launch = PreparedLaunch("softmaxes.softmax.softmax", blocking.statics, x=rows, y=result_rows(x, out))
 
     def run(x: Array, out: Array) -> Array:
@@ -64,7 +64,10 @@ def _checked_targets(logits: Operand, targets: Operand | None, reduction: str) -
 def _prepare_loss(logits: Operand, targets: Operand | None, reduction: str) -> Run:
     classes, arrange_targets = rows_of(_checked_targets(logits, targets, reduction), kept=0)
     rows, arrange = rows_of(logits)
-    statics, column = Blocking.of(rows.shape[1], rows.dtype.bytes).statics, dense(F32, rows.shape[0])
+    statics, column = (
+        Blocking.of(logits.machine.target, rows.shape[1], rows.dtype.bytes).statics,
+        dense(F32, rows.shape[0]),
+    )
     launch = PreparedLaunch(
         "softmaxes.softmax.cross_entropy", statics, x=rows, targets=classes, losses=column, ignored=SCALAR
     )
@@ -95,7 +98,7 @@ def _prepare_gradient(logits: Operand, targets: Operand | None, upstream: Operan
     )
     launch = PreparedLaunch(
         "softmaxes.softmax.cross_entropy_backward",
-        Blocking.of(rows.shape[1], rows.dtype.bytes).statics,
+        Blocking.of(logits.machine.target, rows.shape[1], rows.dtype.bytes).statics,
         x=rows,
         targets=classes,
         grad=viewed(weights, classes.shape, weights.strides),

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.layouts.memory import CHUNK_BYTES
-from tilewright.layouts.registers import LANES
 from tilewright.library.common import counters
 from tilewright.library.common.copies import copier
 from tilewright.library.common.launches import Prepared, PreparedLaunch, Run
@@ -42,7 +41,7 @@ def _prepare(x: Operand, sharing: Sharing | None) -> Run:
         (dense(x.dtype, count), copier(x)) if stride is None else (viewed(x.memory, (count,), (stride,)), None)
     )
     per_thread = min(sharing.vectors * CHUNK_BYTES // x.dtype.bytes, _MOST_PER_THREAD * 4 // dtype.bytes)
-    block = LANES * sharing.warps * per_thread
+    block = x.machine.target.lanes * sharing.warps * per_thread
     blocks = max(1, min(-(-count // block), x.machine.num_sms * sharing.blocks_per_sm))
     views = {"x": view, "out": dense(dtype, 1), "partials": dense(dtype, blocks), "counters": counters.VIEW}
     launch = PreparedLaunch("sums.total.total", {"BLOCK": block, "WARPS": sharing.warps}, **views)

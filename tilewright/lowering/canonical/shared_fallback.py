@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from tilewright.layouts.registers import LANES, keeps_repeats
+from tilewright.layouts.registers import keeps_repeats
 from tilewright.layouts.shapes import Shape, linear_shape, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.semantic.analysis.analyses import Analyses
@@ -25,7 +25,7 @@ _FEW_REGISTERS = 32
 
 
 def expand_shared_fallbacks(analyses: Analyses) -> bool:
-    threads = {op: LANES * place.warps for op, place in analyses.places()}
+    threads = {op: place.target.lanes * place.warps for op, place in analyses.places()}
 
     def expand(op: Op, build: Builder) -> Sequence[Value] | None:
         match op:

@@ -21,7 +21,7 @@ LEAST_ASYNC_BYTES = 4
 def shared_plan(op: Transfer, view: View, layout: RegisterLayout, place: OpContext) -> SharedAccess:
     """A vector is moved whole or not at all, so it ends where the mask may change."""
     assert (window := place.window(view)) is not None
-    plan = plan_shared_access(layout, window, op.can_use_matrices(place))
+    plan = plan_shared_access(layout, window, place.target.banks, op.can_use_matrices(place))
     if plan.instruction is not Instruction.VECTOR:
         return plan
 

@@ -16,7 +16,7 @@ from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import CompileError, error
 from tilewright.lang.source import Span
 from tilewright.layouts.instructions.nvidia.tcgen05 import OPERAND_ALIGNMENT_BYTES
-from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_ROWS
+from tilewright.layouts.memory import CHUNK_BYTES, SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.layouts.tensor_memory import COLUMN_BYTES
 from tilewright.lowering.memory import tmem_columns
@@ -28,9 +28,8 @@ from tilewright.semantic.ir.effects import Completion, Effect, Effectful, effect
 from tilewright.semantic.ir.ops.memory import root_buffer
 from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
 from tilewright.semantic.ir.program import Program
-from tilewright.targets import BARRIER_BYTES, TMEM_COLUMNS
 
-PATTERN_BYTES = SWIZZLE_ROWS * LINE_BYTES
+PATTERN_BYTES = SWIZZLE_ROWS * WIDEST_SWIZZLE_BYTES
 """TMA and `wgmma` swizzle by address, in a pattern that repeats at this length."""
 _WIDE_TMEM_ALIGNMENT_BYTES = 32 * COLUMN_BYTES
 _SMALL_SCRATCH_BYTES = 1024
@@ -111,16 +110,17 @@ class _Site:
 
 
 def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal: bool) -> MemoryPlan:
+    barrier_bytes, line_bytes = program.target.mbarrier_bytes, program.target.banks.line_bytes
     timeline, plan = _Timeline(program.body, roles), MemoryPlan()
     forever, spare = (0, len(timeline.sites)), 0 if frugal else _SPARE_BYTES
     for op, site in timeline.sites.items():
         if isinstance(op, ops.MBarriers):
             name = op.result.name or "mbarriers"
-            plan.buffers[op.result] = Allocation(name, op.span, op.result.type.bytes, 1, BARRIER_BYTES, *forever)
+            plan.buffers[op.result] = Allocation(name, op.span, op.result.type.bytes, 1, barrier_bytes, *forever)
         elif isinstance(op, ops.Shared):
             assert (layout := op.result.shared_layout) is not None
             size, uses = layout.size * op.type.dtype.bytes, timeline.uses[op.result]
-            alignment = CHUNK_BYTES if size < LINE_BYTES else LINE_BYTES
+            alignment = CHUNK_BYTES if size < line_bytes else line_bytes
             alignment = PATTERN_BYTES if any(effect.async_proxy for _, effect in uses) else alignment
             name, life = op.result.name or op.reason or "a buffer", timeline.life(op, uses)
             plan.buffers[op.result] = Allocation(name, op.span, size, site.team.copies, alignment, *life, site.role)
@@ -129,7 +129,7 @@ def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal:
             if size <= _SMALL_SCRATCH_BYTES and (spare := spare - size * site.team.copies) >= 0:
                 life = forever
             name = f"scratch for `{op.name}`"
-            plan.scratch[op] = Allocation(name, op.span, size, site.team.copies, LINE_BYTES, *life, site.role)
+            plan.scratch[op] = Allocation(name, op.span, size, site.team.copies, line_bytes, *life, site.role)
     if roles.mailbox_bytes:
         plan.mailbox = Allocation("values for the roles", program.span, roles.mailbox_bytes, 1, 8, *forever)
     _plan_columns(program, timeline, plan)
@@ -150,10 +150,10 @@ def _plan_columns(program: Program, timeline: _Timeline, plan: MemoryPlan) -> No
     if not plan.tmem:
         return
     _pack(allocations := list(plan.tmem.values()))
-    if (used := max(each.end_bytes for each in allocations) // COLUMN_BYTES) > TMEM_COLUMNS:
+    if (used := max(each.end_bytes for each in allocations) // COLUMN_BYTES) > program.target.tmem_columns:
         stack = [(each.name, each.size_bytes // COLUMN_BYTES, each.span) for each in _tallest_stack(allocations)]
-        raise tmem_columns.overflow(stack[::-1], used)
-    plan.tmem_columns = tmem_columns.columns_to_allocate(used)
+        raise tmem_columns.overflow(stack[::-1], used, program.target)
+    plan.tmem_columns = tmem_columns.columns_to_allocate(used, program.target)
     plan.least_bytes = tmem_columns.least_shared_bytes(program, plan.tmem_columns)
     plan.tmem_slot = Allocation("the address of tensor memory", program.span, 4, 1, CHUNK_BYTES, 0, len(timeline.sites))
 

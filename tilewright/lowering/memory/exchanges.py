@@ -6,9 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.layouts.conversion import Conversion, ThroughShared, plan_conversion, through_shared
-from tilewright.layouts.memory import LINE_BYTES
 from tilewright.layouts.reduction import Gathering
-from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.dtypes import DType
@@ -23,35 +22,38 @@ class Exchanges:
 
     def conversion(self, source: RegisterLayout, destination: RegisterLayout, dtype: DType) -> Conversion:
         stmatrix = self.target.has(Feature.STMATRIX)
-        return plan_conversion(source, destination, dtype.bytes, stmatrix, self.largest_scratch_bytes)
+        return plan_conversion(
+            source, destination, dtype.bytes, self.target.banks, stmatrix, self.largest_scratch_bytes
+        )
 
     def sharing(self, layout: RegisterLayout, dtype: DType) -> ThroughShared | None:
         """How an atomic's results get from the one holder that ran it to the others, unless shuffles can do that."""
-        if layout.replica_bits >> LANE_BITS == 0 and (layout.is_tidy or not layout.replica_bits):
+        if layout.replica_bits < layout.lanes and (layout.is_tidy or not layout.replica_bits):
             return None
-        return through_shared(layout, layout, dtype.bytes, False, self.largest_scratch_bytes)
+        return through_shared(layout, layout, dtype.bytes, self.target.banks, False, self.largest_scratch_bytes)
 
     def scratch_bytes(self, op: Op, warps: int) -> int:
         """Each move has a part of its own, so that no barrier is needed between them."""
-        return sum(room(plan) for plan in self._plans(op, warps) if isinstance(plan, ThroughShared))
+        return sum(room(plan, self.target) for plan in self._plans(op, warps) if isinstance(plan, ThroughShared))
 
     def _plans(self, op: Op, warps: int) -> list[Conversion | None]:
         gatherings: Sequence[Gathering | None] = []
+        lanes = self.target.lanes
         match op:
             case ops.ConvertLayout():
-                gatherings = [Gathering(layout_of(op.x, warps), layout_of(op.result, warps))]
+                gatherings = [Gathering(layout_of(op.x, warps, lanes), layout_of(op.result, warps, lanes))]
             case traits.CrossesThreads():
-                gatherings = op.gatherings(layout_of(op.operands[0], warps))
+                gatherings = op.gatherings(layout_of(op.operands[0], warps, lanes))
             case ops.Atomic() if self.used.intersection(op.results):
-                return [self.sharing(layout_of(op.result, warps), op.result.dtype)]
+                return [self.sharing(layout_of(op.result, warps, lanes), op.result.dtype)]
         return [self.conversion(g.source, g.destination, x.dtype) for g in gatherings if g for x in op.results]
 
 
-def layout_of(value: Value, warps: int) -> RegisterLayout:
+def layout_of(value: Value, warps: int, lanes: int) -> RegisterLayout:
     """A scalar is one element that every thread holds."""
     assert value.layout or value.is_scalar, value
-    return value.layout or RegisterLayout.spread((), [], warps)
+    return value.layout or RegisterLayout.spread((), [], warps, lanes)
 
 
-def room(plan: ThroughShared) -> int:
-    return -(-plan.scratch_bytes // LINE_BYTES) * LINE_BYTES
+def room(plan: ThroughShared, target: Target) -> int:
+    return -(-plan.scratch_bytes // target.banks.line_bytes) * target.banks.line_bytes

@@ -11,14 +11,14 @@ from tilewright.lang.source import Span
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.program import Program
-from tilewright.targets import TMEM_COLUMNS, TMEM_LEAST_COLUMNS
+from tilewright.targets import Target
 
 _RESERVED_BYTES = 1024
 """Of shared memory, by the system for each block."""
 
 
-def columns_to_allocate(used: int) -> int:
-    return max(TMEM_LEAST_COLUMNS, next_power_of_two(used))
+def columns_to_allocate(used: int, target: Target) -> int:
+    return max(target.tmem_least_columns, next_power_of_two(used))
 
 
 def least_shared_bytes(program: Program, columns: int) -> int:
@@ -28,7 +28,7 @@ def least_shared_bytes(program: Program, columns: int) -> int:
     """
     if not program.resident and program.cluster_size == 1:
         return 0
-    return (program.target.shared_bytes + _RESERVED_BYTES) // (TMEM_COLUMNS // columns + 1)
+    return (program.target.shared_bytes + _RESERVED_BYTES) // (program.target.tmem_columns // columns + 1)
 
 
 def works_in_pairs(program: Program) -> bool:
@@ -42,7 +42,7 @@ def works_in_pairs(program: Program) -> bool:
     return bool(pairs)
 
 
-def overflow(stack: Sequence[tuple[str, int, Span]], total: int) -> CompileError:
+def overflow(stack: Sequence[tuple[str, int, Span]], total: int, target: Target) -> CompileError:
     """`stack` has the name, the columns and the place of each buffer that pushes the next one up."""
     width = max(len("alignment"), *(len(name) for name, _, _ in stack))
     rows = [f"{name:<{width}}  {columns:>5,}  line {span.in_user_code().line}" for name, columns, span in stack]
@@ -51,7 +51,7 @@ def overflow(stack: Sequence[tuple[str, int, Span]], total: int) -> CompileError
     _, most, largest = max(stack, key=lambda each: each[1])
     return error(
         Code.TENSOR_MEMORY,
-        f"the kernel needs {total:,} columns of tensor memory at once, and a block has {TMEM_COLUMNS}",
+        f"the kernel needs {total:,} columns of tensor memory at once, and a block has {target.tmem_columns}",
         largest,
         f"{most:,} columns",
         related=[Label(span, f"{columns:,} columns") for _, columns, span in stack[:6] if span != largest],

@@ -14,7 +14,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import partial
 
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
 from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import remove_dead
@@ -42,7 +41,7 @@ from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import TmemBuffer
-from tilewright.targets import TMEM_COLUMNS, TMEM_LEAST_COLUMNS
+from tilewright.targets import Target
 
 
 def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
@@ -57,7 +56,7 @@ def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remar
     reserve_bytes += sum(output.staging_bytes for output in outputs)
     if not (blocks_per_sm := size_rings(survey, program, reserve_bytes, remarks)):
         return None
-    sets = 2 if 2 * survey.columns * blocks_per_sm <= TMEM_COLUMNS else 1
+    sets = 2 if 2 * survey.columns * blocks_per_sm <= program.target.tmem_columns else 1
     where = f"added up by `tcgen05_mma` in tensor memory, which has {sets} set{'s' * (sets > 1)} of sums"
     remarks += [Remark(dot.span, where, Rewrite.TENSOR_MEMORY) for dots in survey.deferred.values() for dot in dots]
     head, sums = Builder(survey.span), count_sums(program.body)
@@ -66,21 +65,21 @@ def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remar
     helpers = {"producer": rings.producer(work), "multiplier": rings.multiplier(work)}
     rings.take_sums(work)
     stage_outputs(work, outputs, head)
-    roles = [helper_role(name, body, program.warps, sums, survey.span) for name, body in helpers.items()]
+    roles = [helper_role(name, body, program, sums, survey.span) for name, body in helpers.items()]
     roles.append(ops.Role("consumer", None, None, 1, work, survey.span))
     program.body.ops = [*head.ops, ops.Specialize(tuple(roles), span=survey.span)]
     return Staging()
 
 
-def _suits_tcgen05(dot: ops.Dot) -> bool:
-    return suits_wgmma(dot, WARPGROUP_WARPS) and fits_tcgen05(dot.acc.shape, dot.a.dtype)
+def _suits_tcgen05(dot: ops.Dot, target: Target) -> bool:
+    return suits_wgmma(dot, target.warpgroup_warps, target) and fits_tcgen05(dot.acc.shape, dot.a.dtype, target)
 
 
 class _TensorSurvey(Survey):
     def _obstacle(self, program: Program, dots: list[ops.Dot]) -> str | None:
         if any(isinstance(op, ops.Tmem) for op in self.around):
             return "the kernel uses tensor memory of its own"
-        if not all(map(_suits_tcgen05, dots)):
+        if not all(_suits_tcgen05(dot, self.target) for dot in dots):
             return "a product has dtypes or extents that `tcgen05_mma` does not take (64, 128 or 256 rows)"
         return self.obstacle_to_roles(program)
 
@@ -101,7 +100,8 @@ class _TensorSurvey(Survey):
     def columns(self) -> int:
         """Of one set of sums, with what alignment may add."""
         shapes = [dots[0].acc.shape for loop in self.deferred for dots in self.chains(loop).values()]
-        return sum(-(-n * -(-m // FULL_ROWS) // TMEM_LEAST_COLUMNS) * TMEM_LEAST_COLUMNS for m, n in shapes)
+        least = self.target.tmem_least_columns
+        return sum(-(-n * -(-m // FULL_ROWS) // least) * least for m, n in shapes)
 
     def why_not_tensor_memory(self) -> str | None:
         if sum(map(len, self.deferred.values())) < sum(isinstance(op, ops.Dot) for op in self.around):
@@ -112,8 +112,8 @@ class _TensorSurvey(Survey):
                 return "an operand of a product is also needed in registers"
         if any(len({dot.a.dtype for dot in dots}) > 1 for x in self.deferred for dots in self.chains(x).values()):
             return "products of different dtypes add to one accumulator"
-        if self.columns > TMEM_COLUMNS:
-            return f"the accumulators take {self.columns} columns of tensor memory, and a block has {TMEM_COLUMNS}"
+        if self.columns > (most := self.target.tmem_columns):
+            return f"the accumulators take {self.columns} columns of tensor memory, and a block has {most}"
         return None
 
 

@@ -10,9 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 
-from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
-from tilewright.layouts.registers import LANES
 from tilewright.layouts.shapes import linear_part, repeat_of, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
@@ -22,10 +19,10 @@ from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, F16, F32, I64, DType
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.ops.mma import MMA_COLUMNS, WGMMA_ROWS, fits_instruction, fits_tensor_cores
+from tilewright.semantic.ir.ops.mma import fits_tensor_cores
 from tilewright.semantic.ir.types import Tile
 from tilewright.semantic.ir.views import View
-from tilewright.targets import Feature
+from tilewright.targets import Feature, Target
 
 _REASON = "an operand of `dot`"
 _LARGEST_BATCH = 16
@@ -50,26 +47,27 @@ def _sum_dtype(dtype: DType) -> DType:
     return F32 if dtype.is_float and dtype.bytes < F32.bytes else dtype
 
 
-def _suits_tensor_cores(op: ops.Dot) -> bool:
+def _suits_tensor_cores(op: ops.Dot, target: Target) -> bool:
     a, b, (rows, columns) = _operand_dtype(op.a.dtype), _operand_dtype(op.b.dtype), op.acc.shape[-2:]
     suits = fits_tensor_cores(a, b, _sum_dtype(op.acc.dtype)) and (a is not F32 or op.tf32)
-    return suits and fits_instruction(rows, columns, op.a.shape[-1], a, warpgroup=False)
+    return suits and target.warp_mma.divides(rows, columns, op.a.shape[-1] * a.bytes)
 
 
-def _fills_warpgroups(shape: Sequence[int], warps: int) -> bool:
-    parts = linear_part(shape[0]) // WGMMA_ROWS * (linear_part(shape[1]) // MMA_COLUMNS)
-    return parts >= warps // WARPGROUP_WARPS > 0
+def _fills_warpgroups(shape: Sequence[int], warps: int, target: Target) -> bool:
+    least = target.warpgroup_mma
+    parts = linear_part(shape[0]) // least.rows * (linear_part(shape[1]) // least.columns)
+    return parts >= warps // target.warpgroup_warps > 0
 
 
-def suits_wgmma(op: ops.Dot, warps: int) -> bool:
-    return len(op.acc.shape) == 2 and _suits_tensor_cores(op) and _fills_warpgroups(op.acc.shape, warps)
+def suits_wgmma(op: ops.Dot, warps: int, target: Target) -> bool:
+    return len(op.acc.shape) == 2 and _suits_tensor_cores(op, target) and _fills_warpgroups(op.acc.shape, warps, target)
 
 
 def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> bool:
     """A product whose operands take more than `staging_bytes` is done in parts."""
-    program, places = analyses.program, dict(analyses.places())
+    program, target, places = analyses.program, analyses.program.target, dict(analyses.places())
     # The user's own groups are counted by their waits, so ours must not join them.
-    warpgroups = program.target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in places)
+    warpgroups = target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in places)
     computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()
     hoisted: dict[Value, View] = {}
     tensor = TensorProducts(program, staging_bytes)
@@ -94,7 +92,13 @@ def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remark
         if not isinstance(op, ops.Dot):
             return None
         product = _Product(
-            builder, places[op].warps, warpgroups, staging_bytes, _suits_tensor_cores(op), op.a in computed
+            builder,
+            target,
+            places[op].warps,
+            warpgroups,
+            staging_bytes,
+            _suits_tensor_cores(op, target),
+            op.a in computed,
         )
         a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _sum_dtype(op.acc.dtype))
         if places[op].loops and product.tensor_cores and tensor.takes(a, b, acc):
@@ -125,6 +129,7 @@ def _computed_tiles(body: Region) -> set[Value]:
 @dataclass(frozen=True)
 class _Product:
     build: Builder
+    target: Target
     warps: int
     warpgroups: bool
     staging_bytes: int
@@ -140,7 +145,7 @@ class _Product:
                 slabs.append(build.reshape(self.multiply(*parts), with_item(acc.shape, 0, 1)))
             return build.add(ops.Concat(tuple(slabs), 0, span=build.span)).result
         tensor_cores = self.tensor_cores and not batch
-        least = K_BYTES // a.dtype.bytes if tensor_cores else 1
+        least = self.target.warp_mma.depth_bytes // a.dtype.bytes if tensor_cores else 1
         if a.type.bytes + b.type.bytes > self.staging_bytes and depth > least:
             part = depth // (2 if linear_part(depth) > least else repeat_of(depth))
             for start in range(0, depth, part):
@@ -153,7 +158,7 @@ class _Product:
         if not self.tensor_cores or len(acc.shape) > 2:
             return self._by_fma(self._in_shared(a), self._in_shared(b), acc)
         left, right = a if self.a_in_registers else self._in_shared(a), self._in_shared(b)
-        if self.warpgroups and _fills_warpgroups(acc.shape, self.warps):
+        if self.warpgroups and _fills_warpgroups(acc.shape, self.warps, self.target):
             return self._by_wgmma(left, right, acc, waits)
         return self._by_mma(left, right, acc)
 
@@ -168,7 +173,7 @@ class _Product:
         return result
 
     def _by_mma(self, a: Value | View, b: View, acc: Value) -> Value:
-        build, step = self.build, K_BYTES // a.dtype.bytes
+        build, step = self.build, self.target.warp_mma.depth_bytes // a.dtype.bytes
         for k in range(0, a.shape[1], step):
             x = build.load(build.part(a, 1, k, step)) if isinstance(a, View) else build.slice(a, 1, k, step)
             acc = build.add(
@@ -178,7 +183,7 @@ class _Product:
 
     def _by_fma(self, a: View, b: View, acc: Value) -> Value:
         build, depth, rank = self.build, a.shape[-1], len(acc.shape)
-        each_step = max(1, prod(acc.shape) // (LANES * self.warps))
+        each_step = max(1, prod(acc.shape) // (self.target.lanes * self.warps))
         unrolled = max(n for n in range(1, 17) if depth % n == 0 and (n == 1 or n * each_step <= _FMA_PER_TRIP))
         body, counter, carried = Builder(build.span), Value(Tile(I64)), Value(acc.type, acc.name)
         total = carried

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from tilewright.layouts.memory import LINE_BYTES
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.streams import Stream, Survey
@@ -12,6 +11,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.views import View
+from tilewright.targets import Target
 
 BOTH_BLOCKS = 0b11
 
@@ -20,7 +20,13 @@ def pair_tiles(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> int
     """Marks the streams that neighbours along one axis of the grid have in common, and returns that axis."""
     if any(effect.view.peer for op in survey.around for effect in effects_of(op)):
         return None
-    streams = [stream for group in survey.groups if group.loop for stream in group.streams if _can_be_halved(stream)]
+    streams = [
+        stream
+        for group in survey.groups
+        if group.loop
+        for stream in group.streams
+        if _can_be_halved(stream, survey.target)
+    ]
     common = {
         axis: [x for x in streams if axis not in survey.grid_axes(x)] for axis in analyses.specialization.pairable
     }
@@ -42,9 +48,9 @@ def _may_wait_on_other_blocks(survey: Survey) -> bool:
     return any(isinstance(value.producer, ops.Atomic) for value in survey.closure(exits))
 
 
-def _can_be_halved(stream: Stream) -> bool:
+def _can_be_halved(stream: Stream, target: Target) -> bool:
     view = stream.load.view
-    return stream.by_tma and max(view.shape) * view.dtype.bytes % (2 * LINE_BYTES) == 0
+    return stream.by_tma and max(view.shape) * view.dtype.bytes % (2 * target.banks.line_bytes) == 0
 
 
 def half_of(view: View, rank: Value, build: Builder) -> View:

@@ -9,20 +9,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tilewright import targets
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import error
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
-from tilewright.layouts.registers import LANES
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
 from tilewright.semantic.ir.program import Program
-from tilewright.targets import REGISTER_STEP, REGISTERS_PER_BLOCK, ROLE_REGISTERS, Feature, targets_with
+from tilewright.targets import Feature, Target, targets_with
 
 BLOCK_BARRIER, OWN_BARRIER = 0, 1
-_GROUP_THREADS = LANES * WARPGROUP_WARPS
 
 
 @dataclass(frozen=True)
@@ -41,9 +37,8 @@ class WarpPartition:
     def span(self) -> range:
         return range(self.first_warp, self.first_warp + self.warps * self.copies)
 
-    @property
-    def warpgroups(self) -> range:
-        return range(self.span[0] // WARPGROUP_WARPS, self.span[-1] // WARPGROUP_WARPS + 1)
+    def warpgroups(self, target: Target) -> range:
+        return range(self.span[0] // target.warpgroup_warps, self.span[-1] // target.warpgroup_warps + 1)
 
 
 @dataclass
@@ -76,7 +71,7 @@ class RolePlan:
 
 
 def plan_roles(program: Program) -> RolePlan:
-    plan = RolePlan(program.warps, {program.body: WarpPartition(0, program.warps)})
+    target, plan = program.target, RolePlan(program.warps, {program.body: WarpPartition(0, program.warps)})
     blocks = [op for op in program.body.walk() if isinstance(op, ops.Specialize)]
     budgeted = [op for op in blocks if any(role.registers for role in op.roles)]
     for op in blocks:
@@ -86,13 +81,13 @@ def plan_roles(program: Program) -> RolePlan:
         message = f"{program.target.name} cannot give each role its own `registers=`"
         raise error(Code.TARGET, message, role.span, help=f"{' and '.join(targets_with(Feature.SETMAXNREG))} can")
     if budgeted:
-        plan.warps = _round_up(plan.warps, WARPGROUP_WARPS)
-        most = min(targets.REGISTERS_PER_THREAD, REGISTERS_PER_BLOCK // (LANES * plan.warps))
-        plan.launch_registers = most - most % REGISTER_STEP
-        plan.registers = {op: _share_registers(op, plan, plan.launch_registers) for op in budgeted}
-        plan.resting_registers = [plan.launch_registers] * (plan.warps // WARPGROUP_WARPS)
-        if program.warps < WARPGROUP_WARPS:
-            _fix_first_group(blocks, plan, plan.launch_registers)
+        plan.warps = _round_up(plan.warps, target.warpgroup_warps)
+        most = min(target.registers_per_thread, target.registers_per_block // (target.lanes * plan.warps))
+        plan.launch_registers = most - most % target.role_registers.step
+        plan.registers = {op: _share_registers(op, plan, plan.launch_registers, target) for op in budgeted}
+        plan.resting_registers = [plan.launch_registers] * (plan.warps // target.warpgroup_warps)
+        if program.warps < target.warpgroup_warps:
+            _fix_first_group(blocks, plan, plan.launch_registers, target)
     for op in blocks if plan.warps > program.warps else ():
         workers = [role.body for role in op.roles if plan.partitions[role.body].first_warp >= program.warps]
         plan.handovers[op] = _hand_over(workers, program)
@@ -108,14 +103,15 @@ def _group_arrivals(program: Program, plan: RolePlan) -> dict[Value, int]:
         if body is program.body:
             inside = {op for other in plan.partitions if other is not body for op in other.walk()}
             own = [op for op in own if op not in inside]
-        count = team.warps // WARPGROUP_WARPS if any(isinstance(op, ops.Wgmma) for op in own) else 1
+        count = team.warps // program.target.warpgroup_warps if any(isinstance(op, ops.Wgmma) for op in own) else 1
         for op in own:
             if isinstance(op, (ops.Arrive, ops.CopyArrive)):
                 is_plain = isinstance(op, ops.Arrive) and op.expected is None
                 groups.setdefault(op.barrier.memory, set()).add(count if is_plain else 1)
     found = {barriers: max(counts) for barriers, counts in groups.items() if len(counts) == 1 and max(counts) > 1}
     counts = {op.result: op.count for op in program.body.walk() if isinstance(op, ops.MBarriers)}
-    return {barriers: n for barriers, n in found.items() if counts[barriers] * n <= targets.BARRIER_COUNT_LIMIT}
+    most = program.target.mbarrier_count_limit
+    return {barriers: n for barriers, n in found.items() if counts[barriers] * n <= most}
 
 
 def _round_up(number: int, step: int) -> int:
@@ -123,6 +119,7 @@ def _round_up(number: int, step: int) -> int:
 
 
 def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
+    target = program.target
     own, extra, barrier = program.warps if op.own_role else 0, program.warps, OWN_BARRIER + 1
     for role in sorted(op.roles, key=lambda role: -(role.warps or 0)):
         elected = _is_scalar(role.body)
@@ -140,17 +137,17 @@ def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
         if own + count <= program.warps:
             first, own = own, own + count
         else:
-            first = _round_up(extra, min(role.warps, WARPGROUP_WARPS))
+            first = _round_up(extra, min(role.warps, target.warpgroup_warps))
             extra = first + count
         plan.partitions[role.body] = WarpPartition(first, role.warps, role.copies, barrier, elected)
         barrier += role.copies if role.warps > 1 and not elected else 0
     plan.warps = max(plan.warps, extra)
     labels = [Label(role.span, f"{role.copies} x {role.warps or program.warps} warps") for role in op.roles]
-    if LANES * extra > targets.THREADS_PER_BLOCK:
-        message = f"these roles need {LANES * extra:,} threads, and a block has at most {targets.THREADS_PER_BLOCK:,}"
+    if (threads := target.lanes * extra) > target.threads_per_block:
+        message = f"these roles need {threads:,} threads, and a block has at most {target.threads_per_block:,}"
         raise error(Code.ROLE, message, op.span, related=labels, notes=[f"the kernel's own warps are {program.warps}"])
-    if barrier > targets.NAMED_BARRIERS:
-        message = f"these roles need {barrier} named barriers, and a block has {targets.NAMED_BARRIERS}"
+    if barrier > target.named_barriers:
+        message = f"these roles need {barrier} named barriers, and a block has {target.named_barriers}"
         note = "each copy of a role of several warps takes one, and the kernel takes two"
         raise error(Code.ROLE, message, op.span, related=labels, notes=[note])
 
@@ -163,36 +160,36 @@ def _is_scalar(body: Region) -> bool:
     return not body.results and not any(x.is_tile for op in body.walk() for x in (*op.operands, *op.results))
 
 
-def _share_registers(op: ops.Specialize, plan: RolePlan, at_launch: int) -> list[int]:
+def _share_registers(op: ops.Specialize, plan: RolePlan, at_launch: int, target: Target) -> list[int]:
     """A warpgroup has one count. Roles that name none share what is left."""
-    groups, partitions = plan.warps // WARPGROUP_WARPS, [plan.partitions[role.body] for role in op.roles]
-    counts = [0] * groups
+    groups, partitions = plan.warps // target.warpgroup_warps, [plan.partitions[role.body] for role in op.roles]
+    counts, threads, step = [0] * groups, target.warpgroup_threads, target.role_registers.step
     for role, team in zip(op.roles, partitions):
-        for group in team.warpgroups:
+        for group in team.warpgroups(target):
             counts[group] = max(counts[group], role.registers or 0)
-    _level(counts, partitions)
-    open_groups = {group for team in partitions for group in team.warpgroups if not counts[group]}
-    counts = [count or ROLE_REGISTERS[0] for count in counts]
-    if (asked := _GROUP_THREADS * sum(counts)) > (limit := _GROUP_THREADS * groups * at_launch):
-        terms = " + ".join(f"{_GROUP_THREADS * counts.count(n)} x {n}" for n in dict.fromkeys(counts))
+    _level(counts, partitions, target)
+    open_groups = {group for team in partitions for group in team.warpgroups(target) if not counts[group]}
+    counts = [count or target.role_registers[0] for count in counts]
+    if (asked := threads * sum(counts)) > (limit := threads * groups * at_launch):
+        terms = " + ".join(f"{threads * counts.count(n)} x {n}" for n in dict.fromkeys(counts))
         raise error(
             Code.REGISTERS,
             f"these roles ask for {asked:,} registers ({terms}), and the launch gives the block {limit:,}",
             op.span,
             related=[Label(role.span, f"{role.registers} for each thread") for role in op.roles if role.registers],
             notes=[
-                f"a block has at most {REGISTERS_PER_BLOCK:,}; each of its {_GROUP_THREADS * groups} threads starts"
-                f" with {at_launch}, a multiple of {REGISTER_STEP}, and roles trade those by whole warpgroups"
+                f"a block has at most {target.registers_per_block:,}; each of its {threads * groups} threads starts"
+                f" with {at_launch}, a multiple of {step}, and roles trade those by whole warpgroups"
             ],
             help="lower `registers=`: a role that waits for registers which nobody frees hangs the device",
         )
     for group in open_groups:
-        more = (limit - asked) // _GROUP_THREADS // len(open_groups) // REGISTER_STEP * REGISTER_STEP
-        counts[group] = min(counts[group] + more, ROLE_REGISTERS[-1])
+        more = (limit - asked) // threads // len(open_groups) // step * step
+        counts[group] = min(counts[group] + more, target.role_registers[-1])
     return counts
 
 
-def _fix_first_group(blocks: Sequence[ops.Specialize], plan: RolePlan, at_launch: int) -> None:
+def _fix_first_group(blocks: Sequence[ops.Specialize], plan: RolePlan, at_launch: int, target: Target) -> None:
     """Gives one count, for the whole kernel, to a warpgroup that holds both the kernel's own warps and workers.
 
     All the warps of a warpgroup must run the very same `setmaxnreg`, and these have only the kernel's start in common.
@@ -204,16 +201,17 @@ def _fix_first_group(blocks: Sequence[ops.Specialize], plan: RolePlan, at_launch
     first = min(needed, *(total - sum(counts[1:]) for counts in shares))
     for counts in plan.registers.values():
         counts[0] = first
-    rest = min(at_launch, (total - first) // max(others, 1) // REGISTER_STEP * REGISTER_STEP)
+    spare = (total - first) // max(others, 1)
+    rest = min(at_launch, spare - spare % target.role_registers.step)
     plan.resting_registers = [first] + [rest] * others
 
 
-def _level(counts: list[int], partitions: Sequence[WarpPartition]) -> None:
+def _level(counts: list[int], partitions: Sequence[WarpPartition], target: Target) -> None:
     """All the warpgroups of one role run the same code, so they get the same count."""
     for _ in partitions:
         for team in partitions:
-            most = max(counts[group] for group in team.warpgroups)
-            for group in team.warpgroups:
+            most = max(counts[group] for group in team.warpgroups(target))
+            for group in team.warpgroups(target):
                 counts[group] = most
 
 

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from math import prod
 
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
-from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES
-from tilewright.layouts.registers import LANES
+from tilewright.layouts.instructions.nvidia.descriptors import BOX_ALIGNMENT_BYTES
+from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.lowering.canonical.cleanup import dependencies, users_in
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.remarks import Remark, Rewrite
@@ -22,7 +21,7 @@ from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.views import View
-from tilewright.targets import TENSOR_MAP_RANK, Feature
+from tilewright.targets import Feature
 
 _EXPLICIT = (ops.Specialize, ops.Wgmma, ops.MBarriers, ops.ClusterSync, ops.TmaStore, ops.CopyAsync)
 _MOST_WARPS = 16
@@ -73,7 +72,11 @@ def why_not_tma(view: View, analyses: Analyses) -> str | None:
         return "the tensor's address and strides are not all positive multiples of 16 bytes"
     if analyses.ranges[view.indices[specialization.unit].origin].alignment * size < CHUNK_BYTES:
         return "the window may not start at a multiple of 16 bytes"
-    if view.shape[axis] * size % CHUNK_BYTES or view.tile.bytes % LINE_BYTES or len(view.indices) > TENSOR_MAP_RANK:
+    if (
+        view.shape[axis] * size % CHUNK_BYTES
+        or view.tile.bytes % BOX_ALIGNMENT_BYTES
+        or len(view.indices) > analyses.program.target.tensor_map_rank
+    ):
         return "TMA has no box of this shape"
     return None
 
@@ -81,7 +84,7 @@ def why_not_tma(view: View, analyses: Analyses) -> str | None:
 class Survey:
     def __init__(self, analyses: Analyses, remarks: list[Remark], with_roles: bool = True) -> None:
         """Without roles, the kernel's own warps are to start the copies, and there is no TMA."""
-        self._with_roles = with_roles
+        self._with_roles, self.target = with_roles, analyses.program.target
         self._knowledge, self._remarks, program = analyses, remarks, analyses.program
         self.sources = dependencies(program.body, with_controls=True)
         self.around: dict[Op, tuple[Op, ...]] = {}
@@ -150,7 +153,7 @@ class Survey:
             return f"{program.target.name} has no `wgmma`"
         if reason := self.obstacle_to_roles(program):
             return reason
-        if not any(suits_wgmma(dot, program.warps) for dot in dots):
+        if not any(suits_wgmma(dot, program.warps, program.target) for dot in dots):
             return "no product has dtypes and extents that `wgmma` takes (rows in 64s, and `f32` only as tf32)"
         return None
 
@@ -159,8 +162,10 @@ class Survey:
             return "the kernel has explicit asynchronous work, roles or clusters of its own"
         if any(isinstance(op, (ops.Print, ops.Assert)) for op in self.around):
             return "`print` and `assert` report the blocks as the kernel numbers them"
-        if not WARPGROUP_WARPS <= program.warps <= _MOST_WARPS:
-            return f"it takes {WARPGROUP_WARPS} to {_MOST_WARPS} warps, and the kernel has {program.warps}"
+        if not program.target.warpgroup_warps <= program.warps <= _MOST_WARPS:
+            return (
+                f"it takes {program.target.warpgroup_warps} to {_MOST_WARPS} warps, and the kernel has {program.warps}"
+            )
         return None
 
     def _operand_loads(self, dots: list[ops.Dot]) -> list[ops.Load]:
@@ -232,7 +237,7 @@ class Survey:
     def _reads_in_place(self, dot: ops.Dot, index: int, contiguous: int | None) -> bool:
         """`wgmma` transposes only 16-bit elements. The other instructions take their operands through registers."""
         program = self._knowledge.program
-        if program.target.has(Feature.WGMMA) and suits_wgmma(dot, program.warps):
+        if program.target.has(Feature.WGMMA) and suits_wgmma(dot, program.warps, program.target):
             return dot.a.dtype.bytes == 2 or contiguous == 1 - index
         return not self._with_roles
 
@@ -273,7 +278,7 @@ class Survey:
         """For each thread. Products that are waited for at once need room for what is done with them, too."""
         dots, flowing = [op for op in self.around if isinstance(op, ops.Dot)], sum(self.deferred.values(), [])
         elements = sum(prod(dot.acc.shape) * (1 if dot in flowing else 2) for dot in dots)
-        return elements // (LANES * self._knowledge.program.warps)
+        return elements // (self.target.lanes * self._knowledge.program.warps)
 
 
 def size_rings(survey: Survey, program: Program, reserve_bytes: int, remarks: list[Remark]) -> int:
@@ -281,7 +286,7 @@ def size_rings(survey: Survey, program: Program, reserve_bytes: int, remarks: li
     if not survey.groups:
         return 0
     own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
-    light = program.warps == WARPGROUP_WARPS and survey.accumulator_registers <= 128
+    light = program.warps == program.target.warpgroup_warps and survey.accumulator_registers <= 128
     light = light and all(stream.by_tma for group in survey.groups for stream in group.streams)
     for blocks, least in ((2, 3), (1, 2))[not light :]:
         room = (program.target.shared_bytes + PATTERN_BYTES) // blocks - PATTERN_BYTES - BOOKKEEPING_BYTES

@@ -9,7 +9,6 @@ through the kernel's loops and branches.
 
 from __future__ import annotations
 
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
 from tilewright.layouts.shapes import Shape, is_power_of_two
 from tilewright.layouts.tensor_memory import FULL_ROWS, HALF_ROWS
 from tilewright.lowering.builder import Builder
@@ -21,16 +20,18 @@ from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import TmemBuffer
 from tilewright.semantic.ir.views import Index, View
-from tilewright.targets import TMEM_COLUMNS, Feature
+from tilewright.targets import Feature, Target
 
 _REASON = "an operand of `dot`"
 
 
-def fits_tcgen05(shape: Shape, operands: DType) -> bool:
+def fits_tcgen05(shape: Shape, operands: DType, target: Target) -> bool:
     """Of an accumulator."""
     if len(shape) != 2 or shape[0] % HALF_ROWS or not is_power_of_two(shape[0] // HALF_ROWS):
         return False
-    return shape[1] % column_step(shape[0], operands) == 0 and -(-shape[0] // FULL_ROWS) * shape[1] <= TMEM_COLUMNS
+    return (
+        shape[1] % column_step(shape[0], operands) == 0 and -(-shape[0] // FULL_ROWS) * shape[1] <= target.tmem_columns
+    )
 
 
 class TensorProducts:
@@ -39,7 +40,7 @@ class TensorProducts:
         self._program, self._staging_bytes = program, staging_bytes
         self._done = ops.MBarriers(1, 1, span=program.span)
         self._done.result.name = "multiplied"
-        alone = program.cluster_size == 1 and not program.resident and program.warps >= WARPGROUP_WARPS
+        alone = program.cluster_size == 1 and not program.resident and program.warps >= program.target.warpgroup_warps
         shared = any(isinstance(op, (ops.Specialize, ops.Tmem, Tcgen05)) for op in program.body.walk())
         self._is_possible = program.target.has(Feature.TCGEN05) and alone and not shared
 
@@ -47,7 +48,7 @@ class TensorProducts:
         """What lies in a ring already may run either way, and only 16-bit operands can be transposed."""
         in_place = all(isinstance(x, Value) or x.dtype.bytes == 2 for x in (a, b))
         fits = sum(x.type.bytes for x in (a, b) if isinstance(x, Value)) <= self._staging_bytes
-        return self._is_possible and in_place and fits and fits_tcgen05(acc.shape, a.dtype)
+        return self._is_possible and in_place and fits and fits_tcgen05(acc.shape, a.dtype, self._program.target)
 
     def multiply(self, a: Value | View, b: Value | View, acc: Value, build: Builder) -> Value:
         span, adds = build.span, constant_of(acc) != 0

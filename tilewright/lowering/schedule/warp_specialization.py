@@ -16,8 +16,6 @@ from __future__ import annotations
 from math import prod
 
 from tilewright.lang.source import Span
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
-from tilewright.layouts.registers import LANES
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
@@ -29,6 +27,7 @@ from tilewright.lowering.schedule.streams import Survey, size_rings
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
+from tilewright.semantic.ir.program import Program
 
 _HELPER_REGISTERS = {True: 40, False: 56}
 """By whether one thread does its work."""
@@ -51,7 +50,7 @@ def pipeline_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]
     producing, staging = rings.producer(work), rings.consumer(work)
     stage_outputs(work, outputs, head)
     roles = (
-        helper_role("producer", producing, program.warps, count_sums(work), survey.span),
+        helper_role("producer", producing, program, count_sums(work), survey.span),
         ops.Role("consumer", None, None, 1, work, survey.span),
     )
     program.body.ops = [*head.ops, ops.Specialize(roles, span=survey.span)]
@@ -62,13 +61,14 @@ def count_sums(body: Region) -> int:
     return sum(prod(op.acc.shape) for op in body.walk() if isinstance(op, ops.Dot))
 
 
-def helper_role(name: str, body: Region, warps: int, sums: int, span: Span) -> ops.Role:
-    """One that works for a consumer of so many warps, whose products have so many elements in all."""
+def helper_role(name: str, body: Region, program: Program, sums: int, span: Span) -> ops.Role:
+    """One that works for a consumer of the program's warps, whose products have so many elements in all."""
+    warps, target = program.warps, program.target
     alone = not any(value.is_tile for op in body.walk() for value in op.results)
-    registers = _HELPER_REGISTERS[alone] if warps > WARPGROUP_WARPS else None
-    if warps == 2 * WARPGROUP_WARPS and sums <= _FEW_SUMS * LANES * warps and _has_many_indices(body):
+    registers = _HELPER_REGISTERS[alone] if warps > target.warpgroup_warps else None
+    if warps == 2 * target.warpgroup_warps and sums <= _FEW_SUMS * target.lanes * warps and _has_many_indices(body):
         registers = _GATHERING_REGISTERS
-    return ops.Role(name, 1 if alone else WARPGROUP_WARPS, registers, 1, body, span)
+    return ops.Role(name, 1 if alone else target.warpgroup_warps, registers, 1, body, span)
 
 
 def _has_many_indices(body: Region) -> bool:

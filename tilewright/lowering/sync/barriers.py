@@ -17,7 +17,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.allocation import MemoryPlan
 from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
@@ -222,7 +221,7 @@ class _Flow:
         if awaited[0] is Completion.COPY:
             return self._touched(state, finished)
         if awaited[0] is Completion.WGMMA:
-            alone = team.warps == WARPGROUP_WARPS
+            alone = team.warps == self._knowledge.program.target.warpgroup_warps
             if state.straggling is _Stragglers.BEFORE_PRODUCT:
                 state = replace(state, straggling=_Stragglers.NONE if alone else _Stragglers.OTHER_WARPGROUPS)
             finished = [] if alone else [replace(touch, threads=Threads.WARPGROUPS) for touch in finished]

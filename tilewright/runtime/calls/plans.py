@@ -31,10 +31,8 @@ from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.program import Parameter, Program
 from tilewright.semantic.ir.size_expressions import NUM_SMS, TypedNumber, evaluate, free_names
 from tilewright.semantic.ir.types import Tensor
-from tilewright.targets import GRID_LIMITS
 
 Grid = tuple[int, int, int]
-_MOST_BLOCKS = SMALL * GRID_LIMITS[1]
 _MOST_BYTES = 1 << 48
 
 
@@ -133,7 +131,7 @@ def make_plan(
     specialization = Specialization(
         tuple((name, _facts(memory, same_as.get(name))) for name, memory in tensors.items()),
         small=max(sizes) <= SMALL,
-        folded=any(side > limit for side, limit in zip(grid, GRID_LIMITS)),
+        folded=any(side > limit for side, limit in zip(grid, program.target.grid_limits)),
         pairable=pairable_axes(program, grid, strides),
     )
     allocated = tuple(name for name in tensors if name not in given)
@@ -189,8 +187,8 @@ def _grid(program: Program, names: Mapping[str, TypedNumber]) -> Grid:
     x, y, z = grid = tuple(int(evaluate(side, names)) for side in program.grid)
     if min(grid) < 0:
         raise LaunchError(f"the grid of `{program.name}` is {grid}, with a negative side")
-    if x * y * z > _MOST_BLOCKS:
-        raise LaunchError(f"the grid of `{program.name}` is {grid}, and a launch has at most {_MOST_BLOCKS:,} blocks")
+    if x * y * z > (most := SMALL * program.target.grid_limits[1]):
+        raise LaunchError(f"the grid of `{program.name}` is {grid}, and a launch has at most {most:,} blocks")
     if 0 not in grid and any(side % size for side, size in zip(grid, program.cluster)):
         raise LaunchError(
             f"the grid of `{program.name}` is {grid}, which its cluster {program.cluster} does not divide"

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from math import gcd
 
-from tilewright.layouts.memory import LINE_BYTES
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import DYNAMIC, Tensor
 
@@ -75,6 +74,7 @@ def pairable_axes(program: Program, grid: Sequence[int], strides_bytes: Iterable
 
     Each row of a window then touches an extra line, and L2 cannot keep up unless neighbours share what they fetch.
     """
-    if not program.has_dots or all(stride % LINE_BYTES == 0 or stride < ALIGNED_BYTES for stride in strides_bytes):
+    line_bytes = program.target.cache.line_bytes
+    if not program.has_dots or all(stride % line_bytes == 0 or stride < ALIGNED_BYTES for stride in strides_bytes):
         return ()
     return tuple(axis for axis, side in enumerate(grid) if side % 2 == 0)

@@ -14,13 +14,12 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError, error
 from tilewright.lang.source import Span
-from tilewright.layouts.registers import LANES
 from tilewright.layouts.shapes import LARGEST_REPEAT, Shape, is_extent, show
 from tilewright.semantic.checker.values import NOTHING, Namespace, Unusable, spell
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.program import Requirement
 from tilewright.semantic.ir.size_expressions import Expression
-from tilewright.targets import Feature, Target, targets_with
+from tilewright.targets import DEFAULT_TARGET, Feature, Target, targets_with
 
 _Op = TypeVar("_Op", bound=Op)
 
@@ -120,6 +119,8 @@ class Context(ABC):
     def __init__(self, namespace: Namespace, node: syntax.Node, target: Target | None) -> None:
         self.target = target
         """None while a constant is worked out, outside any kernel."""
+        self.chip = target or DEFAULT_TARGET
+        """The target whose limits apply. A constant outside any kernel is held to those of the default."""
         self.frame, self.node = Frame(namespace), node
         self.body = self.region = Region()
         self.diagnostics: list[Diagnostic] = []
@@ -210,7 +211,7 @@ class Context(ABC):
         """Makes sure that a tile can have this shape."""
         if len(shape) > limits.TILE_RANK:
             raise self.error(Code.LIMIT, f"a tile has at most {limits.TILE_RANK} axes, and this has {len(shape)}", at)
-        most = min(limits.TILE_ELEMENTS, limits.ELEMENTS_PER_THREAD * LANES * self.warps)
+        most = min(limits.TILE_ELEMENTS, limits.ELEMENTS_PER_THREAD * self.chip.lanes * self.warps)
         if shape and min(shape) > 0 and prod(shape) > most:
             message = f"a tile of {spell(shape)} has {spell(prod(shape))} elements, and the limit here is {most}"
             help = f"each thread holds at most {limits.ELEMENTS_PER_THREAD:,}: loop over smaller tiles"

@@ -17,7 +17,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.ops import Assume
 from tilewright.semantic.ir.program import Requirement
 from tilewright.semantic.ir.size_expressions import Expression, expression_of
-from tilewright.targets import BLOCKS_PER_CLUSTER, Feature
+from tilewright.targets import Feature
 
 LAUNCH_SETTINGS = ("grid", "warps", "cluster", "resident")
 _AXES = 3
@@ -71,8 +71,8 @@ def _grid(cx: Context, value: object, at: syntax.Node) -> tuple[Expression, Expr
 
 def _cluster(cx: Context, value: object) -> tuple[int, int, int]:
     x, y, z = sizes = [static_int(cx, item, "cluster") for item in _three(cx, value, "cluster")]
-    if min(sizes) < 1 or prod(sizes) > BLOCKS_PER_CLUSTER:
-        raise cx.error(Code.LAUNCH, f"a cluster has 1 to {BLOCKS_PER_CLUSTER} blocks, and this is {spell(value)}")
+    if min(sizes) < 1 or prod(sizes) > (most := cx.chip.blocks_per_cluster):
+        raise cx.error(Code.LAUNCH, f"a cluster has 1 to {most} blocks, and this is {spell(value)}")
     if prod(sizes) > 1:
         cx.need(Feature.CLUSTERS, "a cluster")
     return x, y, z

@@ -7,7 +7,6 @@ from collections.abc import Collection
 from tilewright.lang import syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
-from tilewright.layouts.registers import LANES
 from tilewright.layouts.shapes import is_power_of_two
 from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.arguments import static_int
@@ -15,10 +14,8 @@ from tilewright.semantic.checker.context import Context, InRole
 from tilewright.semantic.checker.values import POISON, Unusable, is_tile, spell
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops import Role, Specialize
-from tilewright.targets import REGISTER_STEP, ROLE_REGISTERS, THREADS_PER_BLOCK
 
 ROLE_SETTINGS = ("warps", "registers", "copies")
-MOST_WARPS = THREADS_PER_BLOCK // LANES
 
 
 def check_specialize(cx: Context, node: syntax.Specialize) -> None:
@@ -51,8 +48,8 @@ def check_specialize(cx: Context, node: syntax.Specialize) -> None:
 
 def warp_count(cx: Context, value: object, code: Code, at: syntax.Node) -> int:
     warps = static_int(cx, value, "warps", at=at)
-    if not is_power_of_two(warps) or warps > MOST_WARPS:
-        raise cx.error(code, f"`warps` must be a power of two up to {MOST_WARPS}, and is {spell(warps)}", at)
+    if not is_power_of_two(warps) or warps > (most := cx.chip.warps_per_block):
+        raise cx.error(code, f"`warps` must be a power of two up to {most}, and is {spell(warps)}", at)
     return warps
 
 
@@ -64,9 +61,10 @@ def _declare(cx: Context, node: syntax.Role) -> Role:
         if setting.name == "warps":
             warps = warp_count(cx, value, Code.ROLE, setting)
         elif setting.name == "copies":
-            copies = static_int(cx, value, "copies", 1, MOST_WARPS, setting)
-        elif (registers := static_int(cx, value, "registers", at=setting)) not in ROLE_REGISTERS:
-            allowed = f"a multiple of {REGISTER_STEP} from {ROLE_REGISTERS[0]} to {ROLE_REGISTERS[-1]}"
+            copies = static_int(cx, value, "copies", 1, cx.chip.warps_per_block, setting)
+        elif (registers := static_int(cx, value, "registers", at=setting)) not in cx.chip.role_registers:
+            counts = cx.chip.role_registers
+            allowed = f"a multiple of {counts.step} from {counts[0]} to {counts[-1]}"
             raise cx.error(Code.REGISTERS, f"`registers` must be {allowed}, and is {spell(registers)}", setting)
     if warps is None and copies > 1:
         message = f"role `{node.name}` runs on the kernel's own warps, so it cannot have {copies} copies"

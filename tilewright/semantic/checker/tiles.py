@@ -163,6 +163,7 @@ def register_layout(cx: Context, spec: object, shape: Shape, parameter: str = "l
     if not isinstance(spec, RegisterSpec):
         raise _wrong_layout(cx, spec, parameter, "a tile", "blocked")
     try:
+        spec.check_lanes(cx.chip.lanes)  # A module's constant was made before the target was known.
         return spec.bind(shape)
     except LayoutError as fault:
         raise cx.error(Code.LAYOUT, f"`{spec}` does not fit a tile of {show(shape)}: {fault}", parameter) from None

@@ -16,7 +16,6 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import BOOL
 from tilewright.semantic.ir.types import TmemBuffer
 from tilewright.semantic.ir.views import View
-from tilewright.targets import TMEM_COLUMNS
 
 _LARGEST_EXTENT = 1 << 16
 
@@ -49,8 +48,8 @@ def bound_layout(cx: Context, kind: TileType) -> TmemLayout:
 
 def check_columns(cx: Context, layout: TmemLayout) -> None:
     """Only what no other layout could save. The memory plan gives the rest a table."""
-    if layout.columns > 16 * TMEM_COLUMNS:
-        message = f"this buffer takes {layout.columns:,} columns of tensor memory, and a block has {TMEM_COLUMNS}"
+    if layout.columns > 16 * (most := cx.chip.tmem_columns):
+        message = f"this buffer takes {layout.columns:,} columns of tensor memory, and a block has {most}"
         raise cx.error(Code.TENSOR_MEMORY, message, "type")
 
 

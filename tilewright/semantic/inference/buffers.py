@@ -127,7 +127,8 @@ def _candidates(buffer: ops.Shared, aliases: Sequence[ops.Alias], uses: Sequence
     layouts = list(filter(None, map(_over_slab, sorted(own, key=lambda use: -use.place.loops))))
     if distinct := [layout for layout in dict.fromkeys(layouts) if layout.shape == layouts[0].shape]:
         leading = kind.shape[: len(kind.shape) - len(distinct[0].shape)]
-        for slab in islice(swizzles(distinct[0], distinct[:2][-1], kind.dtype.bytes), _DERIVED):
+        banks = own[0].place.target.banks
+        for slab in islice(swizzles(distinct[0], distinct[:2][-1], kind.dtype.bytes, banks), _DERIVED):
             yield slab.stacked(leading)
 
 

@@ -72,7 +72,8 @@ def _candidates(graph: Graph, group: Group) -> dict[RegisterLayout, Rule | None]
     for _, layout, rule in sorted(offers, key=lambda offer: offer[0]):
         ranked.setdefault(layout, rule)
     usable = [layout for layout in ranked if _needs_no_conversion_in_flight(graph, group, layout)]
-    return {x: ranked.get(x) for x in usable[:_CANDIDATES] or [coalesced(group.members[0].shape, group.place.warps)]}
+    usable = usable or [coalesced(group.members[0].shape, group.place.warps, group.place.target.lanes)]
+    return {x: ranked.get(x) for x in usable[:_CANDIDATES]}
 
 
 def _needs_no_conversion_in_flight(graph: Graph, group: Group, layout: RegisterLayout) -> bool:

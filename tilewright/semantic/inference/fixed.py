@@ -126,7 +126,7 @@ def _adopt(graph: Graph, rule: Rule, option: Option) -> list[Rule]:
 def _conflict(op: Op, value: Value, group: Group, needed: RegisterLayout, cause: Label) -> Diagnostic:
     assert group.layout is not None and group.origin is not None
     name = value.name or group.name
-    route = plan_conversion(group.layout, needed, value.dtype.bytes).route
+    route = plan_conversion(group.layout, needed, value.dtype.bytes, group.place.target.banks).route
     primary = Label(op.span, "the two meet here")
     related = [label for label in dict.fromkeys((group.origin, cause)) if label.span != op.span]
     if len(related) < 2:

@@ -20,7 +20,6 @@ from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.atomics import combine
 from tilewright.simulator.steps import Step, prepare
 from tilewright.simulator.views import block_of, locator, peer_block
-from tilewright.targets import BARRIER_COUNT_LIMIT
 
 
 @dataclass(frozen=True)
@@ -62,8 +61,8 @@ def _arrive(op: ops.Arrive) -> Step:
     def step(agent: Agent) -> None:
         barrier, site = barrier_of(agent, op.barrier, op), agent.site(op)
         expected = agent.values[op.expected] if op.expected else 0
-        if not 0 <= expected <= BARRIER_COUNT_LIMIT:
-            message = f"`{barrier}` cannot expect {expected:,} bytes: the range is 0 to {BARRIER_COUNT_LIMIT:,}"
+        if not 0 <= expected <= (most := agent.launch.program.target.mbarrier_count_limit):
+            message = f"`{barrier}` cannot expect {expected:,} bytes: the range is 0 to {most:,}"
             raise sim_error("barrier", message, [label(site, "expects them")])
         tracing.executed(site, barrier)
         barrier.receive(Signal(site, (agent.signal(),), agent.release(), agent.time, arrivals=1, expected=expected))

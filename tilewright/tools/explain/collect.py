@@ -16,7 +16,6 @@ from tilewright.lowering.pipeline import Lowered
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.ir import ops
-from tilewright.targets import TMEM_COLUMNS
 from tilewright.tools.explain.notes import find_notes
 from tilewright.tools.explain.report import Catalogue, Line, MemoryUsage, Note, NoteKind, Report, RoleSummary, Segment
 
@@ -26,7 +25,9 @@ _STATEMENT = re.compile(r"[^\s)\]]")
 
 def collect_report(build: Build) -> Report:
     lowered = build.lowered
-    catalogue = Catalogue(3 if any(isinstance(op, ops.Wgmma) for op in lowered.program.body.walk()) else 2)
+    catalogue = Catalogue(
+        3 if any(isinstance(op, ops.Wgmma) for op in lowered.program.body.walk()) else 2, lowered.program.target.banks
+    )
     program, (binary, problems) = lowered.program, _assembled(build)
     by_line: dict[Source, dict[int, list[Note]]] = {program.span.source: {program.span.line: []}}
     for note in find_notes(lowered, build.instance.program, catalogue):
@@ -125,7 +126,7 @@ def _roles(lowered: Lowered) -> Iterator[RoleSummary]:
     for op in lowered.program.body.walk():
         for role in op.roles if isinstance(op, ops.Specialize) else ():
             warps, by_warpgroup = lowered.roles.partitions[role.body], lowered.roles.registers.get(op)
-            registers = by_warpgroup[warps.warpgroups[0]] if by_warpgroup else None
+            registers = by_warpgroup[warps.warpgroups(lowered.program.target)[0]] if by_warpgroup else None
             yield RoleSummary(role.name, warps.first_warp, warps.warps, warps.copies, registers, warps.elected)
 
 
@@ -140,4 +141,4 @@ def _memories(lowered: Lowered) -> Iterator[MemoryUsage]:
     yield MemoryUsage("shared memory", "bytes", plan.total_bytes, limit, regions(plan.allocations, 1))
     if plan.tmem:
         columns = regions(plan.tmem.values(), COLUMN_BYTES)
-        yield MemoryUsage("tensor memory", "columns", plan.tmem_columns, TMEM_COLUMNS, columns)
+        yield MemoryUsage("tensor memory", "columns", plan.tmem_columns, lowered.program.target.tmem_columns, columns)

@@ -8,9 +8,10 @@ from functools import cached_property
 
 from tilewright.lang.diagnostics import plural
 from tilewright.lang.source import Source, Span
+from tilewright.layouts.banks import Banks
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.pictures import Bound, Picture, picture
-from tilewright.layouts.registers import LANES, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import show
 from tilewright.layouts.spelling import spell_registers, spell_shared
 from tilewright.semantic.ir.core import Value
@@ -37,6 +38,7 @@ class NamedLayout:
     layout: Bound
     element_bytes: int
     mma_version: int
+    banks: Banks
 
     @cached_property
     def spelling(self) -> str:
@@ -52,17 +54,19 @@ class NamedLayout:
             is_plain = layout == SharedLayout.row_major(layout.shape)
             return f"{8 * self.element_bytes}-bit elements" + ", row-major" * is_plain
         copies = 1 << layout.replica_bits.bit_count()
-        return f"{layout.size} in each of {LANES * layout.warps} threads" + f", {copies} copies" * (copies > 1)
+        return f"{layout.size} in each of {layout.lanes * layout.warps} threads" + f", {copies} copies" * (copies > 1)
 
     def picture(self) -> Picture:
-        return picture(f"{self.name} = {self.spelling} on {show(self.layout.shape)}", self.layout, self.element_bytes)
+        return picture(
+            f"{self.name} = {self.spelling} on {show(self.layout.shape)}", self.layout, self.element_bytes, self.banks
+        )
 
 
 class Catalogue:
     """Numbers the layouts as they are met: L1, L2 in registers, S1 in shared memory and T1 in tensor memory."""
 
-    def __init__(self, mma_version: int) -> None:
-        self._mma_version = mma_version
+    def __init__(self, mma_version: int, banks: Banks) -> None:
+        self._mma_version, self._banks = mma_version, banks
         self._known: dict[tuple[Bound, int], NamedLayout] = {}
 
     def of_value(self, value: Value) -> NamedLayout:
@@ -75,7 +79,7 @@ class Catalogue:
         key = layout, 4 if letter == "L" else element_bytes
         if key not in self._known:
             number = 1 + sum(each.name[0] == letter for each in self._known.values())
-            self._known[key] = NamedLayout(f"{letter}{number}", *key, self._mma_version)
+            self._known[key] = NamedLayout(f"{letter}{number}", *key, self._mma_version, self._banks)
         return self._known[key]
 
 

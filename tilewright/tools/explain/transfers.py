@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tilewright.lang.diagnostics import plural
-from tilewright.layouts.global_access import SECTOR_BYTES, touched, vector_bases
+from tilewright.layouts.banks import Banks
+from tilewright.layouts.global_access import touched, vector_bases
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.pictures import Picture, picture
 from tilewright.layouts.registers import RegisterLayout
@@ -48,15 +49,16 @@ def _global(op: Transfer, layout: RegisterLayout, context: OpContext, catalogue:
     if op.view.is_gather and memory.vector == 1:
         text, slow = f"{text}; a gather, so coalescing depends on the indices", False
     else:
-        sectors, distinct = touched(layout, memory, SECTOR_BYTES, size)
-        least = -(-distinct * width // SECTOR_BYTES)
+        sector_bytes = context.target.cache.sector_bytes
+        sectors, distinct = touched(layout, memory, sector_bytes, size)
+        least = -(-distinct * width // sector_bytes)
         slow, figures = sectors > least, figures | {"sectors": sectors, "least_sectors": least}
         if not slow:
             text += ", coalesced"
         elif memory.axis is None:
             text += "; not coalesced, as the view does not run along the tensor's contiguous dimension"
         else:
-            text += f"; not coalesced: a warp touches {sectors} sectors of {SECTOR_BYTES} bytes where {least} would do"
+            text += f"; not coalesced: a warp touches {sectors} sectors of {sector_bytes} bytes where {least} would do"
     if width < min(CHUNK_BYTES, layout.size * size) and memory.axis is not None and not op.view.is_gather:
         text += f"; {_why_narrow(op, len(vector), layout, context)}"
     if (edge := edge_vector(op.view, layout, memory, context.analyses)) is not None and len(edge) < len(vector):
@@ -94,20 +96,20 @@ def _shared(op: Transfer, view: View, layout: RegisterLayout, context: OpContext
         return Note(NoteKind.SHARED, op.span, f"{subject}: {banks(plan)}", shown, figures, plan.conflicts > 0)
     note = Note(NoteKind.SHARED, op.span, f"{subject}: {how}, {banks(plan)}", shown, figures, plan.conflicts > 0)
     if plan.conflicts and plan.instruction is Instruction.VECTOR and (window := context.window(view)):
-        note.view = _conflict(window, layout, plan)
+        note.view = _conflict(window, layout, plan, context.target.banks)
     return note
 
 
-def _conflict(window: Window, layout: RegisterLayout, plan: SharedAccess) -> Picture | None:
+def _conflict(window: Window, layout: RegisterLayout, plan: SharedAccess, banks: Banks) -> Picture | None:
     """Draws a bank conflict, but only for a view of whole trailing axes, perhaps transposed: that has a layout."""
     slab: SharedLayout | None = window.layout.trailing(len(window.shape))
     axes = window.axes[-len(window.shape) :]
     if slab is None or None in axes:
         return None
     tile = layout.permuted([axis or 0 for axis in axes])
-    if tile.shape != slab.shape or bank_conflicts(tile, slab, window.element_bytes) != plan.conflicts:
+    if tile.shape != slab.shape or bank_conflicts(tile, slab, window.element_bytes, banks) != plan.conflicts:
         return None
-    return picture("The conflict", slab, window.element_bytes, access=tile)
+    return picture("The conflict", slab, window.element_bytes, banks, access=tile)
 
 
 def moved(plan: SharedAccess, width_bytes: int, count: int, reading: bool) -> str:

@@ -12,11 +12,12 @@ from itertools import product
 from math import gcd, prod
 
 from tilewright.layouts.gf2 import combine
-from tilewright.layouts.memory import CHUNK_BYTES, LINE_BYTES, SWIZZLE_ROWS
+from tilewright.layouts.memory import CHUNK_BYTES, SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES
 from tilewright.layouts.shapes import Coordinate, LayoutError, Shape, is_power_of_two, log2, powers_below
 from tilewright.layouts.shared_access import Window
 
 BOX_SIDE = 256
+BOX_ALIGNMENT_BYTES = 128
 K_BYTES = 32
 """The depth of one matrix instruction."""
 _WIDTHS = (128, 64, 32, CHUNK_BYTES)
@@ -62,7 +63,7 @@ def unswizzle(window: Window) -> Unswizzled:
     for width in reversed(_WIDTHS):
         flips = width // CHUNK_BYTES - 1
         bits = tuple(
-            tuple(offset * size ^ (offset * size // LINE_BYTES & flips) * CHUNK_BYTES for offset in offsets)
+            tuple(offset * size ^ (offset * size // WIDEST_SWIZZLE_BYTES & flips) * CHUNK_BYTES for offset in offsets)
             for offsets in layout.atom_offsets
         )
         period = width * SWIZZLE_ROWS if flips else 1
@@ -118,8 +119,8 @@ def plan_bulk_copy(window: Window, inner: int) -> BulkCopy:
         order.append(axis)
     plan = BulkCopy(plain, tuple(order), tuple(box))
     granule = gcd(*map(plain.offset_bytes, plan.corners), *map(plain.origin_granule, range(len(window.axes))))
-    if granule % LINE_BYTES:
-        raise LayoutError(f"a part of the window may start {gcd(granule, LINE_BYTES)} bytes off a 128-byte boundary")
+    if (alignment := gcd(granule, BOX_ALIGNMENT_BYTES)) < BOX_ALIGNMENT_BYTES:
+        raise LayoutError(f"a part of the window may start {alignment} bytes off a 128-byte boundary")
     return plan
 
 

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.registers import REGISTER_BYTES, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, linear_part, log2, powers_below
 
 ACCUMULATOR_LANES = ((0, 2), (0, 4), (1, 0), (2, 0), (4, 0))
+WARP_LANES = 1 << len(ACCUMULATOR_LANES)
+"""The width of warp that these instructions are defined for."""
 WARPGROUP = ((16, 0), (32, 0))
-WARPGROUP_WARPS = 4
 WIDEST_WGMMA = 256
-_WORD_BYTES = 4
 
 
 def is_accumulator(layout: RegisterLayout, warpgroup: bool) -> bool:
@@ -24,7 +24,7 @@ def warpgroup_accumulator(shape: Shape, warps: int) -> RegisterLayout:
     """Warpgroups share out the rows, then the highest column bits, so that each instruction is as wide as can be."""
     rows = [(step, 0) for step in powers_below(linear_part(shape[0]), 16)]
     columns = [(0, step) for step in powers_below(linear_part(shape[1]), 8)]
-    return RegisterLayout.spread(shape, [*ACCUMULATOR_LANES, *rows, *reversed(columns)], warps)
+    return RegisterLayout.spread(shape, [*ACCUMULATOR_LANES, *rows, *reversed(columns)], warps, WARP_LANES)
 
 
 def warp_accumulators(shape: Shape, warps: int) -> list[RegisterLayout]:
@@ -35,7 +35,7 @@ def warp_accumulators(shape: Shape, warps: int) -> list[RegisterLayout]:
     splits = range(max(0, bits - len(columns)), min(bits, len(rows)) + 1)
     ranked = sorted(splits, key=lambda down: ((shape[0] >> down) + (shape[1] >> bits - down), -down))
     return [
-        RegisterLayout.spread(shape, [*ACCUMULATOR_LANES, *rows[:down], *columns[: bits - down]], warps)
+        RegisterLayout.spread(shape, [*ACCUMULATOR_LANES, *rows[:down], *columns[: bits - down]], warps, WARP_LANES)
         for down in ranked
     ]
 
@@ -44,12 +44,12 @@ def operand_layout(accumulator: RegisterLayout, index: int, depth: int, k_width:
     """The layout of A (index 0) or B (index 1) for a product into the accumulator."""
     lanes = [(0, k_width), (0, 2 * k_width), (1, 0), (2, 0), (4, 0)]
     threads = lanes + [(basis[index], 0) for basis in accumulator.warp]
-    layout = RegisterLayout.from_threads((accumulator.shape[index], depth), threads)
+    layout = RegisterLayout.from_threads((accumulator.shape[index], depth), threads, WARP_LANES)
     return layout.permuted((1, 0)).canonical() if index else layout
 
 
 def natural_k_width(element_bytes: int) -> int:
-    return max(1, _WORD_BYTES // element_bytes)
+    return max(1, REGISTER_BYTES // element_bytes)
 
 
 def operand_words(layout: RegisterLayout, index: int, start: int, element_bytes: int) -> list[list[list[int]]]:
@@ -81,7 +81,7 @@ class WarpTiling:
 def plan_tiling(accumulator: RegisterLayout, warpgroup: bool, integers: bool = False) -> WarpTiling:
     """Past 24 columns, a `wgmma` of integers comes only in multiples of 16."""
     columns = accumulator.shape[1]
-    run = min((basis[1] for basis in accumulator.threads[LANE_BITS:] if basis[1]), default=columns)
+    run = min((basis[1] for basis in accumulator.warp if basis[1]), default=columns)
     widths = [n for n in range(8, WIDEST_WGMMA + 1, 8) if not integers or n <= 24 or n % 16 == 0]
     width = max(n for n in widths if run % n == 0) if warpgroup else 8
     corners = sorted(at for at in accumulator.held if at[0] % 16 == 0 and at[1] % width == 0)

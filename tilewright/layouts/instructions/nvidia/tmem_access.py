@@ -13,7 +13,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from tilewright.layouts.registers import LANE_BITS, LANES, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Coordinate, LayoutError, coordinate_bits, log2, powers_below, show
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, HALF_QUARTER, LANE, QUARTER_LANES, TmemWindow
 
@@ -103,7 +103,7 @@ def register_layout(window: TmemWindow, warps: int, variant: str) -> RegisterLay
     register += rest + upper
     if variant == SPLIT_N:
         _hold_both_halves(window, register, lane, warp)
-    return RegisterLayout.of(window.shape, register, lane + warp)
+    return RegisterLayout.of(window.shape, register, lane + warp, 1 << len(lane))
 
 
 def _hold_both_halves(
@@ -140,14 +140,13 @@ def plan_tmem_access(layout: RegisterLayout, window: TmemWindow) -> TmemAccess:
     """Raises `LayoutError` if no instruction gives the threads these elements."""
     window.check_origin(COLUMN_BYTES)
     table = window.addresses
-    threads = [int(table[basis]) for basis in layout.threads]
     quarters = [0, 0] if window.layout.is_replicated else [QUARTER_LANES * LANE, 2 * QUARTER_LANES * LANE]
-    lanes, warps = threads[:LANE_BITS], threads[LANE_BITS:]
+    lanes, warps = ([int(table[basis]) for basis in bases] for bases in (layout.lane, layout.warp))
     if warps[:2] != quarters:
         raise LayoutError("warp `w` can reach only the 32 lanes from `32 * (w % 4)`")
     held = np.array(layout.held)
     mine = table[held[:, 0], held[:, 1]]
-    origins = np.array([layout.origin(thread) for thread in range(LANES * layout.warps)])
+    origins = np.array([layout.origin(thread) for thread in range(layout.lanes * layout.warps)])
     everyone = held[None] ^ origins[:, None]
     adds_up = table[everyone[..., 0], everyone[..., 1]] == table[origins[:, 0], origins[:, 1]][:, None] + mine
     if not layout.is_tidy or not adds_up.all():

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 
 from mlir.dialects import nvvm
 
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
-from tilewright.layouts.registers import LANES
 from tilewright.lowering.abi import SlotKind
 from tilewright.lowering.backends.common.scalars import Int
 from tilewright.lowering.backends.nvidia import debugging, ptx
@@ -48,7 +46,7 @@ def _arrive(op: ops.Arrive, context: Context) -> None:
     expected = context.scalar(op.expected).to(32) if op.expected else None
     address, wide = barrier_address(op.barrier, context), op.barrier.memory in context.lowered.wiring.cluster_scope
     by_groups = op.barrier.memory in context.lowered.roles.group_arrivals
-    first = (context.seat.thread % (LANES * WARPGROUP_WARPS)).equals(0) if by_groups else None
+    first = (context.seat.thread % context.target.warpgroup_threads).equals(0) if by_groups else None
     ptx.arrive(
         address, expected, debugging.issuer(context, first), remote=op.barrier.peer is not None, cluster_scope=wide
     )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.layouts.registers import LANES
 from tilewright.lowering.backends.common.flow import repeat
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
@@ -49,7 +48,7 @@ def _atomic(op: ops.Atomic, context: Context) -> list[Registers]:
         return [old]
     if plan := context.lowered.exchanges.sharing(layout, dtype):
         return [through_shared(old, plan, dtype, context)]
-    return [shuffled(old, dtype, context.seat.thread & (LANES - 1 & ~layout.replica_bits))]
+    return [shuffled(old, dtype, context.seat.thread & (layout.lanes - 1 & ~layout.replica_bits))]
 
 
 @dataclass(frozen=True)

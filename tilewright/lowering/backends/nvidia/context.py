@@ -11,7 +11,8 @@ from mlir import ir
 from mlir.dialects import llvm, nvvm
 
 from tilewright.lang.source import Span
-from tilewright.layouts.registers import LANES, RegisterLayout
+from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar, integer
 from tilewright.lowering.memory.allocation import Allocation
@@ -91,7 +92,7 @@ class Context:
         return Int(self[value][0] if known is None else known, value.dtype.bits)
 
     def layout(self, value: Value) -> RegisterLayout:
-        return layout_of(value, self.seat.team.warps)
+        return layout_of(value, self.seat.team.warps, self.target.lanes)
 
     def slot(self, kind: SlotKind, name: str = "", index: int = 0) -> Int:
         return self.slots[Slot(kind, name, index)]
@@ -129,7 +130,7 @@ class Context:
             self.converge()
         elif not team.elected:
             barrier = self.seat.copy + team.barrier
-            nvvm.barrier(None, barrier_id=barrier.value, number_of_threads=Int(LANES * team.warps).value)
+            nvvm.barrier(None, barrier_id=barrier.value, number_of_threads=Int(self.target.lanes * team.warps).value)
 
     def converge(self) -> None:
         """Brings the lanes of a warp together again."""
@@ -137,7 +138,7 @@ class Context:
             nvvm.bar_warp_sync(Int(-1).value)
 
     def sync_block(self) -> None:
-        threads = Int(LANES * self.block.team.warps)
+        threads = Int(self.target.lanes * self.block.team.warps)
         nvvm.barrier(None, barrier_id=Int(BLOCK_BARRIER).value, number_of_threads=threads.value)
 
     def call_library(self, name: str, *operands: Scalar) -> Scalar:
@@ -163,4 +164,4 @@ def shuffle(word: Scalar, lane: Int, butterfly: bool = False) -> Scalar:
         low, high = (Int(shuffle((Int.of(word) >> n).to(32).value, lane, butterfly)).to(64) for n in (0, 32))
         return (low | high << 32).value
     kind = nvvm.ShflKind.bfly if butterfly else nvvm.ShflKind.idx
-    return nvvm.shfl_sync(integer(32), Int(-1).value, word, lane.value, Int(LANES - 1).value, kind)
+    return nvvm.shfl_sync(integer(32), Int(-1).value, word, lane.value, Int(WARP_LANES - 1).value, kind)

@@ -7,7 +7,7 @@ from functools import cache
 
 from tilewright.layouts.conversion import ThroughShared, WithinWarp
 from tilewright.layouts.gf2 import Subspace, combinations, combine
-from tilewright.layouts.registers import LANES, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shared_access import register_groups
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Scalar
@@ -39,7 +39,7 @@ def shuffled(values: Sequence[Scalar], dtype: DType, lane: Int, butterfly: bool 
 
 
 def through_shared(values: Sequence[Scalar], plan: ThroughShared, dtype: DType, context: Context) -> Registers:
-    placement = shared_memory.Placement(context.scratch(room(plan)), plan.window, [Int(0)])
+    placement = shared_memory.Placement(context.scratch(room(plan, context.target)), plan.window, [Int(0)])
     result: dict[int, Scalar] = {}
     for number, (written, read) in enumerate(plan.rounds):
         if number:
@@ -60,7 +60,7 @@ def _within_warp(
 ) -> Registers:
     thread, (numbers, lanes) = context.seat.thread, zip(*plan.threads)
     choices = combinations(Subspace(numbers).reduced_basis())
-    chosen, lane = thread.mapped(numbers), (thread & LANES - 1) ^ thread.mapped(lanes)
+    chosen, lane = thread.mapped(numbers), (thread & source.lanes - 1) ^ thread.mapped(lanes)
     wants = {choice: chosen.equals(choice) for choice in choices[1:]}
 
     def origin(register: int) -> tuple[int, int]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from mlir import ir
 from mlir.dialects import gpu, llvm, nvvm
 
-from tilewright.layouts.registers import LANE_BITS, LANES
+from tilewright.layouts.shapes import log2
 from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.packing import unpack
@@ -18,7 +18,7 @@ from tilewright.lowering.backends.nvidia.tiles import block_number, grid_side
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.schedule.roles import WarpPartition
-from tilewright.targets import BARRIER_BYTES, TENSOR_MAP_BYTES
+from tilewright.targets.nvidia import TENSOR_MAP_BYTES
 
 _SHARED_SPACE = 3
 _SHARED_SYMBOL = "shared_memory"
@@ -77,7 +77,8 @@ def _enter(lowered: Lowered, entry: ir.Block, device: ir.Block) -> Context:
     for slot, argument in zip(lowered.interface.slots, entry.arguments):
         slots[slot] = Int(llvm.ptrtoint(integer(64), argument) if slot.kind is SlotKind.TENSOR_MAP else argument, 64)
     thread = Int(nvvm.read_ptx_sreg_tid_x(integer(32)))
-    warp = Int(shuffle((thread >> LANE_BITS).value, Int(0)))  # The shuffle shows ptxas that it is uniform.
+    # The shuffle shows ptxas that the number of the warp is uniform.
+    warp = Int(shuffle((thread >> log2(lowered.program.target.lanes)).value, Int(0)))
     shared = llvm.ptrtoint(integer(32), llvm.mlir_addressof(llvm.PointerType.get(_SHARED_SPACE), _SHARED_SYMBOL))
     block = ThreadContext(WarpPartition(0, lowered.roles.warps), thread, warp, Int(0))
     own = replace(block, team=lowered.roles.partitions[program.body])
@@ -121,9 +122,10 @@ def _initialize_barriers(context: Context) -> None:
     lowered, thread, done = context.lowered, context.block.thread, 0
     for op in lowered.wiring.barriers:
         address = context.address(lowered.memory.buffers[op.result])
-        count, lanes = op.count * lowered.roles.group_arrivals.get(op.result, 1), 1 if op.size <= LANES else LANES
+        count = op.count * lowered.roles.group_arrivals.get(op.result, 1)
+        lanes = 1 if op.size <= context.target.lanes else context.target.lanes
         for start in range(0, op.size, lanes):
-            lane = thread - done % lowered.roles.warps * LANES
-            mine = address + (start if lanes == 1 else lane + start) * BARRIER_BYTES
+            lane = thread - done % lowered.roles.warps * context.target.lanes
+            mine = address + (start if lanes == 1 else lane + start) * context.target.mbarrier_bytes
             ptx.init_barrier(mine, count, lane.less(min(lanes, op.size - start), signed=False))
             done += 1

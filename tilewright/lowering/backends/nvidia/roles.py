@@ -24,8 +24,6 @@ from typing import TypeVar
 
 from mlir.dialects import nvvm
 
-from tilewright.layouts.instructions.nvidia.fragments import WARPGROUP_WARPS
-from tilewright.layouts.registers import LANES
 from tilewright.lowering.backends.common.flow import branch, repeat
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar, integer
@@ -76,7 +74,7 @@ def run_all_warps(context: Context) -> None:
         is_own = {warp: warp < own for warp in warps}
         _split(is_own, lambda yes, part: _run_own_warps(context) if yes else _run_workers(part, context), context)
 
-    _split(_registers_of(range(plan.warps), plan.resting_registers), run, context)
+    _split(_registers_of(range(plan.warps), plan.resting_registers, context), run, context)
 
 
 def _run_own_warps(context: Context) -> None:
@@ -151,7 +149,7 @@ def _run_roles(op: ops.Specialize, warps: range, context: Context) -> None:
     """All of `warps` have the same resting register count."""
     plan = context.lowered.roles
     role_of = {warp: role for role in op.roles for warp in plan.partitions[role.body].span}
-    resting = _registers_of(warps, plan.resting_registers)[warps[0]]
+    resting = _registers_of(warps, plan.resting_registers, context)[warps[0]]
     is_last = op is context.lowered.program.body.ops[-1] and not _is_dispatched(context)
 
     def run_role(role: ops.Role | None, _: range) -> None:
@@ -165,11 +163,11 @@ def _run_roles(op: ops.Specialize, warps: range, context: Context) -> None:
             context.sync_block()
             _set_registers(registers, resting)
 
-    _split(_registers_of(warps, plan.registers.get(op, ())), run, context)
+    _split(_registers_of(warps, plan.registers.get(op, ()), context), run, context)
 
 
-def _registers_of(warps: range, by_group: Sequence[int]) -> dict[int, int | None]:
-    return {warp: by_group[warp // WARPGROUP_WARPS] if by_group else None for warp in warps}
+def _registers_of(warps: range, by_group: Sequence[int], context: Context) -> dict[int, int | None]:
+    return {warp: by_group[warp // context.target.warpgroup_warps] if by_group else None for warp in warps}
 
 
 def _split(keys: Mapping[int, Key], run: Callable[[Key, range], None], context: Context) -> None:
@@ -194,9 +192,9 @@ def _set_registers(old: int | None, new: int | None) -> None:
 
 def _run_role(role: ops.Role, is_own: bool, is_last: bool, context: Context) -> None:
     team, block = context.lowered.roles.partitions[role.body], context.block
-    warp, thread = block.warp - team.first_warp, block.thread - LANES * team.first_warp
+    warp, thread = block.warp - team.first_warp, block.thread - context.target.lanes * team.first_warp
     copy = warp // team.warps if team.copies > 1 else Int(0)
-    warp, thread = warp & team.warps - 1, thread & LANES * team.warps - 1
+    warp, thread = warp & team.warps - 1, thread & context.target.lanes * team.warps - 1
 
     def body(seat: ThreadContext) -> None:
         with context.seated(seat):

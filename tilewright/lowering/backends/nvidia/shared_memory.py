@@ -9,7 +9,7 @@ from operator import or_
 
 from tilewright.layouts.instructions.nvidia.descriptors import Unswizzled
 from tilewright.layouts.memory import SharedLayout
-from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import log2
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
@@ -19,7 +19,6 @@ from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, Registers
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.views import View
-from tilewright.targets import BARRIER_BYTES
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ def base_address(view: View, context: Context) -> Int:
 
 
 def barrier_address(view: View, context: Context) -> Int:
-    return base_address(view, context) + context.scalar(view.indices[0].origin).to(32) * BARRIER_BYTES
+    return base_address(view, context) + context.scalar(view.indices[0].origin).to(32) * context.target.mbarrier_bytes
 
 
 def unswizzled_distance(plain: Unswizzled, dimension: int, position: Int, multiple: int = 1) -> Int:
@@ -145,7 +144,7 @@ def write(
     mask: Sequence[Int] | None = None,
 ) -> None:
     matrices = plan.instruction is not Instruction.VECTOR
-    idle = layout.replica_bits >> LANE_BITS << LANE_BITS if matrices else layout.replica_bits
+    idle = layout.replica_bits & -layout.lanes if matrices else layout.replica_bits
     owner = (context.seat.thread & idle).equals(0)
     for address, group in _steps(placement, layout, plan, context):
         words = pack([values[register] for register in group], dtype)

@@ -7,7 +7,6 @@ awaited and fenced at once. So a wait or a barrier orders them as it does any ot
 from __future__ import annotations
 
 from tilewright.layouts.instructions.nvidia.tmem_access import QUARTERS, TmemAccess
-from tilewright.layouts.registers import LANE_BITS
 from tilewright.layouts.shapes import log2, powers_below
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, HALF_QUARTER, HALF_ROWS, LANE
 from tilewright.lowering.backends.common.flow import branch
@@ -116,4 +115,7 @@ def _store(op: ops.TmemStore, context: Context) -> None:
         ptx_tcgen05.fence_before_sync()
 
     # Replicas in the first two warp bits are the four copies of block scales, all of which must be written.
-    branch((context.seat.warp & (context.layout(op.value).replica_bits >> LANE_BITS & -QUARTERS)).equals(0), write)
+    branch(
+        (context.seat.warp & (context.layout(op.value).replica_bits // context.target.lanes & -QUARTERS)).equals(0),
+        write,
+    )

@@ -29,7 +29,7 @@ from tilewright.lowering.backends.nvidia import (  # noqa: F401 - each registers
 from tilewright.lowering.backends.nvidia.assembler import Assembled, assemble, libdevice
 from tilewright.lowering.backends.nvidia.kernel import build_module
 from tilewright.lowering.pipeline import Lowered
-from tilewright.targets import LEAST_DRIVER_PTX
+from tilewright.targets.nvidia import LEAST_DRIVER_PTX
 
 _TO_LLVM = (
     "convert-scf-to-cf,convert-nvvm-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,reconcile-unrealized-casts,"

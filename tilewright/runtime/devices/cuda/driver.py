@@ -17,7 +17,8 @@ from tilewright.lowering.abi import TensorMap
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.devices.cuda.tensor_maps import Geometry
 from tilewright.semantic.ir.dtypes import DTYPES
-from tilewright.targets import TARGETS, TENSOR_MAP_BYTES, Target
+from tilewright.targets import TARGETS, Target
+from tilewright.targets.nvidia import TENSOR_MAP_BYTES
 
 _MAP_DTYPES = {
     "i32": "INT32",

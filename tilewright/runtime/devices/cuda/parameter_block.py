@@ -17,7 +17,7 @@ from typing import assert_never
 from tilewright.lowering.abi import Interface, Slot, SlotKind
 from tilewright.runtime.calls.plans import Plan
 from tilewright.runtime.devices.cuda.driver import Device
-from tilewright.targets import TENSOR_MAP_BYTES
+from tilewright.targets.nvidia import TENSOR_MAP_BYTES
 
 _SLOT_BYTES = 8
 _MAP_ALIGNMENT_BYTES = 64

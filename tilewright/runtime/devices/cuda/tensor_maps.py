@@ -8,7 +8,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.lowering.abi import TensorMap
 from tilewright.runtime.frameworks.arrays import ArrayInfo
-from tilewright.targets import TENSOR_MAP_RANK
+from tilewright.targets.nvidia import SM_90A
 
 ALIGNMENT_BYTES = 16
 _STRIDE_LIMIT_BYTES = 1 << 40
@@ -47,8 +47,8 @@ def check_tensor_map(tensor_map: TensorMap, memory: ArrayInfo, written: bool) ->
 def _fault(tensor_map: TensorMap, memory: ArrayInfo, written: bool) -> str | None:
     inner, *outer = tensor_map.dimensions
     size = memory.dtype.bytes
-    if len(memory.shape) > TENSOR_MAP_RANK:
-        return f"it has {len(memory.shape)} dimensions, and the limit is {TENSOR_MAP_RANK}"
+    if len(memory.shape) > SM_90A.tensor_map_rank:
+        return f"it has {len(memory.shape)} dimensions, and the limit is {SM_90A.tensor_map_rank}"
     if max(memory.shape) > _EXTENT_LIMIT:
         return f"an extent is {max(memory.shape):,}, and the limit is {_EXTENT_LIMIT:,}"
     if memory.shape[inner] > 1 and memory.strides[inner] != 1:

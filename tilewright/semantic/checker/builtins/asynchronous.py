@@ -20,7 +20,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32, U64
 from tilewright.semantic.ir.ops import AtomicKind
 from tilewright.semantic.ir.views import View
-from tilewright.targets import BARRIER_COUNT_LIMIT, TENSOR_MAP_RANK, Feature
+from tilewright.targets import Feature
 
 builtin = Section("Barriers, asynchronous copies and clusters")
 
@@ -41,7 +41,8 @@ def mbarriers(cx: Context, n: object, count: object = 1) -> Place:
         where = f"role `{cx.role.name}`" if cx.role else "a loop"
         help = f"make them before {'`specialize`' if cx.role else 'the loop'}: the whole block sets them up, once"
         raise cx.error(Code.ROLE if cx.role else Code.MISPLACED, f"barriers cannot be made inside {where}", help=help)
-    size, arrivals = static_int(cx, n, "n", 1, _MOST_BARRIERS), static_int(cx, count, "count", 1, BARRIER_COUNT_LIMIT)
+    size = static_int(cx, n, "n", 1, _MOST_BARRIERS)
+    arrivals = static_int(cx, count, "count", 1, cx.chip.mbarrier_count_limit)
     return Place.whole(cx.emit(ops.MBarriers(size, arrivals, span=cx.span)).result, (size,))
 
 
@@ -70,7 +71,7 @@ def expect(cx: Context, bar: object, bytes: object) -> None:
     cx.need(Feature.TMA, "`expect`")
     barrier, size = barrier_view(cx, bar), integer(cx, bytes, "bytes")
     if isinstance(size, int):
-        static_int(cx, size, "bytes", 0, BARRIER_COUNT_LIMIT)
+        static_int(cx, size, "bytes", 0, cx.chip.mbarrier_count_limit)
     cx.emit(ops.Arrive(barrier, materialize(cx, size), span=cx.span))
 
 
@@ -105,8 +106,8 @@ def _bulk_ends(cx: Context, buffer: object, view: object, writes: bool) -> tuple
     if far.is_narrowed:
         message = f"TMA keeps to the bounds of all of `{far.memory.name}`, and this view has narrower ones"
         raise cx.error(Code.TMA, message, "view", help=f"take the window from the tensor itself, or {instead}")
-    if len(far.indices) > TENSOR_MAP_RANK:
-        message = f"TMA takes tensors of up to {TENSOR_MAP_RANK} axes, and `{far.memory.name}` has {len(far.indices)}"
+    if len(far.indices) > (most := cx.chip.tensor_map_rank):
+        message = f"TMA takes tensors of up to {most} axes, and `{far.memory.name}` has {len(far.indices)}"
         raise cx.error(Code.TMA, message, "view", help=instead)
     return near, far
 

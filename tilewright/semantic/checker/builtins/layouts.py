@@ -38,7 +38,10 @@ def _lists(cx: Context, value: object, parameter: str) -> Any:
 
 def _make(cx: Context, kind: type[specs.Spec], *fields: object) -> specs.Spec:
     try:
-        return kind(*fields)
+        spec = kind(*fields)
+        if isinstance(spec, specs.RegisterSpec):
+            spec.check_lanes(cx.chip.lanes)
+        return spec
     except LayoutError as fault:
         raise cx.error(Code.LAYOUT, str(fault)) from None
 
@@ -142,4 +145,4 @@ def bank_conflicts(cx: Context, layout: object, shared: object, shape: object, e
         raise cx.error(Code.ARGUMENTS, "`element_bits` must be 8, 16, 32 or 64", "element_bits")
     extents = _shape(cx, shape)
     bound = tiles.register_layout(cx, layout, extents), tiles.shared_layout(cx, shared, extents, "shared")
-    return shared_access.bank_conflicts(*bound, bits // 8)
+    return shared_access.bank_conflicts(*bound, bits // 8, cx.chip.banks)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label, plural
-from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
 from tilewright.layouts.shapes import Shape, show
 from tilewright.semantic.checker import tiles
 from tilewright.semantic.checker.arguments import choice, either, expected, static_int, tile_argument
@@ -18,10 +17,6 @@ from tilewright.semantic.ir.dtypes import BOOL, F32, F64, I32, DType
 from tilewright.semantic.ir.ops import Dot, Mma, Wgmma, WgmmaWait
 from tilewright.semantic.ir.ops.mma import (
     ACCUMULATORS,
-    MMA_COLUMNS,
-    MMA_ROWS,
-    WGMMA_ROWS,
-    fits_instruction,
     fits_tensor_cores,
 )
 from tilewright.semantic.ir.views import View
@@ -90,8 +85,9 @@ def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: 
     if not fits_tensor_cores(a.dtype, b.dtype, total.dtype):
         message = f"`{name}` adds products of `{a.dtype}` up in {either(ACCUMULATORS[a.dtype])}, not `{total.dtype}`"
         raise cx.error(Code.INSTRUCTION, message, "acc")
-    if not fits_instruction(rows, columns, a.shape[1], a.dtype, warpgroup=name == "wgmma"):
-        unit = f"{WGMMA_ROWS if name == 'wgmma' else MMA_ROWS}, {MMA_COLUMNS} and {K_BYTES // a.dtype.bytes}"
+    least = cx.chip.warpgroup_mma if name == "wgmma" else cx.chip.warp_mma
+    if not least.divides(rows, columns, a.shape[1] * a.dtype.bytes):
+        unit = f"{least.rows}, {least.columns} and {least.depth_bytes // a.dtype.bytes}"
         message = (
             f"`{name}` needs M, N and K to be multiples of {unit}, and they are {rows}, {columns} and {a.shape[1]}"
         )

@@ -11,7 +11,14 @@ from tilewright.semantic.ir.types import Tile
 
 class _InAnyLayout(Ruled):
     def options(self, known: Known, setting: Setting) -> list[Option]:
-        return [Option(tuple(layout or coalesced(x.shape, setting.warps) for layout, x in zip(known, self.ports)))]
+        return [
+            Option(
+                tuple(
+                    layout or coalesced(x.shape, setting.warps, setting.target.lanes)
+                    for layout, x in zip(known, self.ports)
+                )
+            )
+        ]
 
 
 @op("print")

@@ -89,21 +89,32 @@ class Transfer(Ruled, Effectful, UsesShared):
         layouts = [layout for layout in known if layout]
         if self.view.is_global:
             memory = self.contiguity(setting)
-            layouts += [coalesced(shape, setting.warps, memory.axis, n) for n in powers_below(2 * memory.vector)[::-1]]
-            costs = [access_cost(layout, memory) for layout in layouts]
+            layouts += [
+                coalesced(shape, setting.warps, setting.target.lanes, memory.axis, n)
+                for n in powers_below(2 * memory.vector)[::-1]
+            ]
+            costs = [access_cost(layout, memory, setting.target.cache) for layout in layouts]
         else:
             window = setting.window(self.view)
             axes = [axis for axis in reversed(self.view.axes) if axis is not None] or [len(shape) - 1]
             layouts += [
-                coalesced(shape, setting.warps, axis, CHUNK_BYTES // size) for axis in axes[: 2 if window else 1]
+                coalesced(shape, setting.warps, setting.target.lanes, axis, CHUNK_BYTES // size)
+                for axis in axes[: 2 if window else 1]
             ]
             matrices = self.can_use_matrices(setting)
-            costs = [plan_shared_access(x, window, matrices).cost if window else x.size * size // 4 for x in layouts]
+            costs = [
+                plan_shared_access(x, window, setting.target.banks, matrices).cost if window else x.size * size // 4
+                for x in layouts
+            ]
         return sorted((Option((x,) * len(known), cost) for x, cost in zip(layouts, costs)), key=lambda x: x.cost)
 
     def window_cost(self, view: View, window: Window, setting: Setting) -> int:
         layout = self.layout
-        return plan_shared_access(layout, window, self.can_use_matrices(setting)).cost if layout else 0
+        return (
+            plan_shared_access(layout, window, setting.target.banks, self.can_use_matrices(setting)).cost
+            if layout
+            else 0
+        )
 
 
 @op("load", portable=True)

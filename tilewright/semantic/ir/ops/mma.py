@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from tilewright.layouts.instructions.nvidia import fragments
-from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand, plan_matrix_operand
-from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.instructions.nvidia.descriptors import MatrixOperand, plan_matrix_operand
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import linear_part, powers_below
 from tilewright.layouts.shared_access import Window
 from tilewright.semantic.ir import traits
@@ -17,6 +17,7 @@ from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful
 from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied, UsesShared
 from tilewright.semantic.ir.types import Type
 from tilewright.semantic.ir.views import View
+from tilewright.targets.nvidia import MMA, WGMMA
 
 ACCUMULATORS: dict[DType, tuple[DType, ...]] = {
     F16: (F32, F16),
@@ -28,17 +29,11 @@ ACCUMULATORS: dict[DType, tuple[DType, ...]] = {
     U8: (I32,),
 }
 """What the tensor cores multiply, and what they can add it to. They read `f32` as tf32, ignoring its low 13 bits."""
-MMA_ROWS, WGMMA_ROWS, MMA_COLUMNS = 16, 64, 8
 
 
 def fits_tensor_cores(a: DType, b: DType, accumulator: DType) -> bool:
     mixable = (a.is_fp8 and b.is_fp8) or (a.is_integer and b.is_integer and b in ACCUMULATORS)
     return (a is b or mixable) and accumulator in ACCUMULATORS.get(a, ())
-
-
-def fits_instruction(rows: int, columns: int, depth: int, dtype: DType, warpgroup: bool) -> bool:
-    whole_rows = rows % (WGMMA_ROWS if warpgroup else MMA_ROWS) == 0
-    return whole_rows and columns % MMA_COLUMNS == 0 and depth * dtype.bytes % K_BYTES == 0
 
 
 @op("dot", pure=True, portable=True)
@@ -152,7 +147,7 @@ class Wgmma(_Instruction, Effectful, UsesShared):
         return fragments.plan_tiling(self.result.layout, warpgroup=True, integers=self.a.dtype.is_integer)
 
     def operand_plan(self, index: int, window: Window) -> MatrixOperand:
-        return plan_matrix_operand(window, 1 - index, self.tiling().width if index else WGMMA_ROWS)
+        return plan_matrix_operand(window, 1 - index, self.tiling().width if index else WGMMA.rows)
 
     def window_cost(self, view: View, window: Window, setting: Setting) -> int:
         plans = [self.operand_plan(index, window) for index, x in enumerate((self.a, self.b)) if x is view]
@@ -186,7 +181,8 @@ class WgmmaWait(Tied, Effectful):
 def _verify_product(a: Value | View, b: Value | View, acc: Value, warpgroup: bool) -> None:
     (rows, columns), depth = acc.shape, a.shape[1]
     assert a.shape == (rows, depth) and b.shape == (depth, columns)
-    assert fits_tensor_cores(a.dtype, b.dtype, acc.dtype) and fits_instruction(rows, columns, depth, a.dtype, warpgroup)
+    assert fits_tensor_cores(a.dtype, b.dtype, acc.dtype)
+    assert (WGMMA if warpgroup else MMA).divides(rows, columns, depth * a.dtype.bytes)
 
 
 def _accumulators_for(
@@ -196,10 +192,10 @@ def _accumulators_for(
     given = a or b
     if given is None:
         return []
-    warps = [(a.warp[i][0] if a else 0, b.warp[i][1] if b else 0) for i in range(len(given.threads) - LANE_BITS)]
+    warps = [(a.warp[i][0] if a else 0, b.warp[i][1] if b else 0) for i in range(len(given.warp))]
     if not (a and b):
         axis = 1 if a else 0
-        spare = powers_below(linear_part(acc.shape[axis]), MMA_COLUMNS if a else MMA_ROWS)
+        spare = powers_below(linear_part(acc.shape[axis]), MMA.columns if a else MMA.rows)
         warps = [w if any(w) or not spare else (0, spare.pop()) if a else (spare.pop(), 0) for w in warps]
-    layout = RegisterLayout.from_threads(acc.shape, [*fragments.ACCUMULATOR_LANES, *warps])
+    layout = RegisterLayout.from_threads(acc.shape, [*fragments.ACCUMULATOR_LANES, *warps], given.lanes)
     return [layout] if fragments.is_accumulator(layout, warpgroup) else []

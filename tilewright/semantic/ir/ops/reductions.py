@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.layouts.global_access import coalesced
 from tilewright.layouts.reduction import Gathering, plan_pairing, plan_reduction, plan_scan
-from tilewright.layouts.registers import LANE_BITS, RegisterLayout
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Shape, coordinate_bits, is_power_of_two, linear_part, with_item, without
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Op, Region, Value, op, types_of
@@ -44,10 +44,12 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
             spare = coordinate_bits(shape, [self.axis])[::-1]
             threads = [(*basis[: self.axis], 0, *basis[self.axis :]) for basis in result.tidied().threads]
             layouts.append(
-                RegisterLayout.from_threads(shape, [b if any(b) or not spare else spare.pop() for b in threads])
+                RegisterLayout.from_threads(
+                    shape, [b if any(b) or not spare else spare.pop() for b in threads], result.lanes
+                )
             )
         options = []
-        for layout in layouts or [coalesced(shape, setting.warps)]:
+        for layout in layouts or [coalesced(shape, setting.warps, setting.target.lanes)]:
             result = layout.reduced(self.axis).canonical()
             cost = _crossing_cost(layout, self.axis, result.size)
             options.append(Option((layout,) * count + (result,) * (len(known) - count), cost))
@@ -69,7 +71,9 @@ class _AlongAxis(Ruled):
     axis: int
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
-        layouts = [layout.tidied() for layout in known if layout] or [coalesced(self.results[0].shape, setting.warps)]
+        layouts = [layout.tidied() for layout in known if layout] or [
+            coalesced(self.results[0].shape, setting.warps, setting.target.lanes)
+        ]
         return [Option((layout,) * len(known), _crossing_cost(layout, self.axis, layout.size)) for layout in layouts]
 
     def leads(self, port: int) -> bool:
@@ -159,4 +163,8 @@ def _verify_combiner(inputs: Sequence[Value], axis: int, combiner: Region) -> No
 
 def _crossing_cost(layout: RegisterLayout, axis: int, values: int) -> int:
     crossing = [i for i, basis in enumerate(layout.threads) if basis[axis]]
-    return layout.size + values * _SHUFFLE_COST * len(crossing) + _WARPS_COST * any(i >= LANE_BITS for i in crossing)
+    return (
+        layout.size
+        + values * _SHUFFLE_COST * len(crossing)
+        + _WARPS_COST * any(i >= len(layout.lane) for i in crossing)
+    )

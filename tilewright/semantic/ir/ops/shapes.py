@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from math import prod
 
 from tilewright.layouts.global_access import coalesced
@@ -40,8 +40,8 @@ class Broadcast(Ruled, traits.Rearranges):
         results = [known[-1]] if known[-1] else []
         if self.x.is_tile and known[0]:
             free = [bit for bit in coordinate_bits(self.shape) if any(x and n == 1 for x, n in zip(bit, self.x.shape))]
-            results.append(_with_threads(self.shape, known[0].threads, free))
-        results = results or [coalesced(self.shape, setting.warps)]
+            results.append(_with_threads(self.shape, known[0], free))
+        results = results or [coalesced(self.shape, setting.warps, setting.target.lanes)]
         if self.x.is_scalar:
             return [Option((layout,)) for layout in results]
         return [Option((layout.clipped(self.x.shape).canonical(), layout)) for layout in results]
@@ -66,7 +66,9 @@ class Reshape(Ruled, traits.Rearranges):
     def options(self, known: Known, setting: Setting) -> list[Option]:
         sources = [known[0], known[1].reshaped(self.x.shape) if self.shape and known[1] else None]
         options = []
-        for source in [layout for layout in sources if layout] or [coalesced(self.x.shape, setting.warps)]:
+        for source in [layout for layout in sources if layout] or [
+            coalesced(self.x.shape, setting.warps, setting.target.lanes)
+        ]:
             result = source.reshaped(self.shape)
             assert result is not None
             options.append(Option((source.canonical(), result.canonical())[: len(known)]))
@@ -94,7 +96,9 @@ class Permute(Ruled, traits.Rearranges):
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
         sources = [known[0], known[1] and known[1].permuted(inverse_order(self.order)).canonical()]
-        sources = [layout for layout in sources if layout] or [coalesced(self.x.shape, setting.warps)]
+        sources = [layout for layout in sources if layout] or [
+            coalesced(self.x.shape, setting.warps, setting.target.lanes)
+        ]
         return [Option((source, source.permuted(self.order).canonical())) for source in sources if source]
 
     def leads(self, port: int) -> bool:
@@ -184,23 +188,26 @@ class ConvertLayout(Ruled, traits.Rearranges):
         return [self.x.type]
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
-        layouts = [layout for layout in known if layout] or [coalesced(self.x.shape, setting.warps)]
+        layouts = [layout for layout in known if layout] or [
+            coalesced(self.x.shape, setting.warps, setting.target.lanes)
+        ]
         return [Option((layout, layout)) for layout in layouts]
 
 
-def _with_threads(shape: Shape, threads: Iterable[Coordinate], free: Sequence[Coordinate]) -> RegisterLayout:
-    """Keeps these thread bases, and hands the free bits to those that are zero."""
+def _with_threads(shape: Shape, layout: RegisterLayout, free: Sequence[Coordinate]) -> RegisterLayout:
+    """Keeps the layout's thread bases, and hands the free bits to those that are zero."""
     spare = list(reversed(free))
-    return RegisterLayout.from_threads(shape, [b if any(b) or not spare else spare.pop() for b in threads])
+    threads = [b if any(b) or not spare else spare.pop() for b in layout.threads]
+    return RegisterLayout.from_threads(shape, threads, layout.lanes)
 
 
 def _aligned_options(ports: Sequence[Value], common: Shape, known: Known, setting: Setting) -> list[Option]:
     """All ports have the same thread bases, which stay inside a box that tiles each of them."""
     options = []
-    for layout in [layout for layout in known if layout] or [coalesced(common, setting.warps)]:
+    for layout in [layout for layout in known if layout] or [coalesced(common, setting.warps, setting.target.lanes)]:
         threads = layout.tidied().threads
         kept = [b if all(x < n for x, n in zip(b, common)) else (0,) * len(b) for b in threads]
         spare = [bit for bit in coordinate_bits(common) if bit not in kept]
         kept = [spare.pop() if spare and new != old else new for new, old in zip(kept, threads)]
-        options.append(Option(tuple(RegisterLayout.from_threads(port.shape, kept) for port in ports)))
+        options.append(Option(tuple(RegisterLayout.from_threads(port.shape, kept, layout.lanes) for port in ports)))
     return options

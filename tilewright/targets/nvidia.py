@@ -1,0 +1,54 @@
+"""NVIDIA's chips, each written as its differences from an earlier one.
+
+Numbers are from the CUDA C++ Programming Guide, "Technical Specifications per Compute Capability", unless a comment
+names a section of that guide or of the PTX manual. Features are from each PTX instruction's "Target ISA Notes".
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.layouts.banks import Banks
+from tilewright.layouts.global_access import CacheLines
+from tilewright.targets.target import Feature, MmaShape, Target
+
+LEAST_CUDA, LEAST_DRIVER, LEAST_DRIVER_PTX = (12, 0), 525, (8, 0)
+"""The oldest driver that is supported: its version of CUDA, its own number, and the newest PTX that it reads."""
+TENSOR_MAP_BYTES = 128
+"""The size of the driver's `CUtensorMap`."""
+MMA = MmaShape(16, 8, 32)  # PTX, "Warp Level Matrix Multiply-Accumulate Instructions: Matrix Shape"
+WGMMA = MmaShape(64, 8, 32)  # PTX, "Asynchronous Warpgroup Level Matrix Multiply-Accumulate Instructions: Matrix Shape"
+
+SM_80 = Target(
+    name="sm_80",
+    capability=(8, 0),
+    least_ptx=(7, 0),  # PTX, ".target"
+    features=frozenset(),
+    lanes=32,
+    warpgroup_warps=4,  # PTX, "Warpgroup"
+    threads_per_block=1024,
+    blocks_per_cluster=8,  # Guide, "Thread Block Clusters"
+    grid_limits=(2**31 - 1, 65535, 65535),
+    registers_per_block=65536,
+    registers_per_thread=255,
+    role_registers=range(24, 257, 8),  # PTX, "setmaxnreg"
+    shared_bytes=163 << 10,
+    banks=Banks(count=32, width_bytes=4),  # Guide, "Compute Capability 5.x: Shared Memory"
+    cache=CacheLines(line_bytes=128, sector_bytes=32),  # Guide, "Compute Capability 5.x: Global Memory"
+    tensor_map_rank=5,  # PTX, "Tensor Dimension, size and format"
+    tmem_columns=512,  # PTX, "Tensor Memory"
+    tmem_least_columns=32,  # PTX, "Tensor Memory Allocation"
+    named_barriers=16,  # PTX, "bar, barrier"
+    mbarrier_bytes=8,  # PTX, "Size and alignment of mbarrier object"
+    mbarrier_count_limit=2**20 - 1,  # PTX, "Contents of the mbarrier object"
+    warp_mma=MMA,
+    warpgroup_mma=WGMMA,
+)
+SM_86 = replace(SM_80, name="sm_86", capability=(8, 6), least_ptx=(7, 1), shared_bytes=99 << 10)
+SM_89 = replace(SM_86, name="sm_89", capability=(8, 9), least_ptx=(7, 8), features=frozenset({Feature.FP8_CASTS}))
+_HOPPER = SM_89.features | {Feature.TMA, Feature.WGMMA, Feature.CLUSTERS, Feature.STMATRIX, Feature.SETMAXNREG}
+_BLACKWELL = _HOPPER - {Feature.WGMMA} | {Feature.TCGEN05}
+SM_90A = replace(SM_80, name="sm_90a", capability=(9, 0), least_ptx=(8, 0), features=_HOPPER, shared_bytes=227 << 10)
+SM_100A = replace(SM_90A, name="sm_100a", capability=(10, 0), least_ptx=(8, 6), features=_BLACKWELL)
+SM_120 = replace(SM_86, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_BLACKWELL - {Feature.SETMAXNREG})
+CHIPS = (SM_80, SM_86, SM_89, SM_90A, SM_100A, SM_120)

@@ -1,0 +1,102 @@
+"""The record that describes a chip. Whatever differs between chips is a field of `Target`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tilewright.layouts.banks import Banks
+from tilewright.layouts.global_access import CacheLines
+
+Version = tuple[int, int]
+
+
+class Feature(Enum):
+    """Something that only some chips have. The value names it in messages."""
+
+    TMA = "TMA"
+    WGMMA = "`wgmma`"
+    TCGEN05 = "tensor memory"
+    CLUSTERS = "clusters"
+    STMATRIX = "`stmatrix`"
+    SETMAXNREG = "a register count for each role"
+    FP8_CASTS = "fp8 conversions"
+
+
+@dataclass(frozen=True)
+class MmaShape:
+    """The smallest M, N and K of an MMA instruction. K is in bytes, so that one shape serves every dtype."""
+
+    rows: int
+    columns: int
+    depth_bytes: int
+
+    def divides(self, rows: int, columns: int, depth_bytes: int) -> bool:
+        return rows % self.rows == columns % self.columns == depth_bytes % self.depth_bytes == 0
+
+
+@dataclass(frozen=True, repr=False)
+class Target:
+    """A field that describes a `Feature` applies only if the chip has that feature."""
+
+    name: str
+    capability: Version
+    least_ptx: Version
+    """The version of PTX that introduced the chip."""
+    features: frozenset[Feature]
+
+    lanes: int
+    """Threads per warp."""
+    warpgroup_warps: int
+    threads_per_block: int
+    blocks_per_cluster: int
+    grid_limits: tuple[int, int, int]
+
+    registers_per_block: int
+    registers_per_thread: int
+    role_registers: range
+    """The counts per thread that a role may ask for. The step is the unit in which registers are allocated."""
+
+    shared_bytes: int
+    """The most shared memory that one block may ask for."""
+    banks: Banks
+    cache: CacheLines
+    tensor_map_rank: int
+    """The most dimensions that a tensor copied by TMA may have."""
+    tmem_columns: int
+    tmem_least_columns: int
+    """A block allocates a power of two of columns of tensor memory, and at least this many."""
+
+    named_barriers: int
+    mbarrier_bytes: int
+    mbarrier_count_limit: int
+    """The most arrivals, and the most bytes, that one phase of an mbarrier can expect."""
+
+    warp_mma: MmaShape
+    warpgroup_mma: MmaShape
+
+    def has(self, feature: Feature) -> bool:
+        return feature in self.features
+
+    @property
+    def warps_per_block(self) -> int:
+        return self.threads_per_block // self.lanes
+
+    @property
+    def warpgroup_threads(self) -> int:
+        return self.lanes * self.warpgroup_warps
+
+    @property
+    def is_hopper_or_later(self) -> bool:
+        return self.capability >= (9, 0)
+
+    def __hash__(self) -> int:
+        """A target is part of the key of every build, so hashing it must be cheap."""
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"<target {self.name}>"
+
+
+def dotted(version: Version) -> str:
+    return f"{version[0]}.{version[1]}"
