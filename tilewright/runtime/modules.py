@@ -21,7 +21,7 @@ class Module:
     It has no public attributes of its own, so that a kernel may have any name.
     """
 
-    def __init__(self, name: str, checked: modules.Module, settings: Settings) -> None:
+    def __init__(self, name: str, checked: modules.CheckedModule, settings: Settings) -> None:
         sources = digest_of([(source.name, source.text) for source in checked.sources])
         texts = digest_of([source.text for source in checked.sources])
         self.__checked, self.__settings = checked, settings

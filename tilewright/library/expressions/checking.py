@@ -63,8 +63,8 @@ def check(
     """
     resolver = Resolver(namespace)
     resolver.resolve([node], set(known))
-    if resolver.faults:
-        raise CompileError(resolver.faults)
+    if resolver.errors:
+        raise CompileError(resolver.errors)
     cx = _Checker(namespace, node, DEFAULT_TARGET)
     given = {name: Value(Tile(dtype, tuple(n or EMPTY for n in shape)), name) for name, (dtype, shape) in types.items()}
     cx.frame.update(given)

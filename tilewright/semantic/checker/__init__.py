@@ -1,6 +1,6 @@
 """The typed checker: from a kernel's syntax tree to its tile IR.
 
-It interprets the program. What is known at compile time is computed, functions are inlined, and the rest becomes ops.
+The checker interprets the program. It evaluates compile-time values, inlines functions, and emits ops for the rest.
 Start at `values.py` for what it computes with, and `interpreter.py` for how.
 """
 

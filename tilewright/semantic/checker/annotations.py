@@ -1,6 +1,6 @@
-"""Holds a value to an annotation: that of a function's parameter or result, a struct's field, or a variable.
+"""Checks a value against the annotation of a function's parameter or result, a struct's field, or a variable.
 
-As in a kernel's signature, a name that means nothing yet is bound by the match. In `x: T[M, N]`, the value gives `T`,
+As in a kernel's signature, the match binds any name that is not yet defined. In `x: T[M, N]`, the value gives `T`,
 `M` and `N`, and a later `y: T[N]` must agree with them.
 """
 
@@ -27,12 +27,12 @@ from tilewright.semantic.checker.values import (
     DTypeSet,
     Function,
     Method,
-    Place,
     StaticKind,
     Struct,
     StructValue,
     TileType,
     Typed,
+    ViewRef,
     describe,
     dtype_of,
     identical,
@@ -49,45 +49,45 @@ from tilewright.semantic.ir.types import Tensor
 
 @dataclass(frozen=True)
 class Subject:
-    """What is being matched, for the message."""
+    """The thing whose value is being checked, as an error message names and locates it."""
 
     name: str
     span: Span
     is_static: bool = False
 
 
-class _Refused(Exception):
-    """It may hold a reason."""
+class _NoMatch(Exception):
+    """The value does not match the annotation. Any arguments become notes of the error."""
 
 
 def conform(cx: Context, value: object, annotation: syntax.Expr | None, subject: Subject) -> object:
-    """The value as the annotation has it: a literal takes its dtype, and a tile its layout."""
+    """Checks the value and converts it: a literal takes the annotation's dtype, and a tile takes its layout."""
     try:
         if subject.is_static:
             check_static(cx, value, subject)
         return value if annotation is None else _match(cx, value, annotation, subject.is_static)
-    except _Refused as refusal:
+    except _NoMatch as mismatch:
         assert annotation
-        raise _refusal(cx, value, annotation, subject, refusal) from None
+        raise _type_error(cx, value, annotation, subject, mismatch) from None
 
 
 def check_static(cx: Context, value: object, subject: Subject) -> None:
     for part in trees.nodes(cx, value):
-        if isinstance(part, (Value, Place)):
+        if isinstance(part, (Value, ViewRef)):
             message = f"{subject.name} must be known at compile time, and is {describe(part)}"
             raise error(Code.NOT_STATIC, message, subject.span)
 
 
-def _refusal(cx: Context, value: object, annotation: syntax.Expr, subject: Subject, why: _Refused) -> CompileError:
+def _type_error(cx: Context, value: object, annotation: syntax.Expr, subject: Subject, why: _NoMatch) -> CompileError:
     message = f"{subject.name} must be `{annotation.span.text}`, and is {describe(value)}"
     related = [] if annotation.span.source.builtin else [Label(annotation.span, "declared here")]
     return error(Code.TYPE, message, subject.span, related=related, notes=why.args)
 
 
-def _is_free(cx: Context, node: syntax.Expr) -> bool:
+def _is_unbound(cx: Context, node: syntax.Expr) -> bool:
     if not isinstance(node, syntax.Name) or cx.frame[node.name] is not NOTHING:
         return False
-    return node.name in cx.frame.awaited or not (cx.frame.namespace.defines(node.name) or node.name in GLOBALS)
+    return node.name in cx.frame.static_names or not (cx.frame.namespace.defines(node.name) or node.name in GLOBALS)
 
 
 def _match(cx: Context, value: object, node: syntax.Expr, static: bool) -> object:
@@ -97,8 +97,8 @@ def _match(cx: Context, value: object, node: syntax.Expr, static: bool) -> objec
         case syntax.Reference():
             return None if value is None and node.optional else _match_view(cx, value, node.target, node.mutable)
         case syntax.Call(callee=syntax.Name(name="shared" | "tmem" as space), arguments=(inner,)):
-            if not (isinstance(value, Place) and (value.is_tmem if space == "tmem" else value.is_buffer)):
-                raise _Refused
+            if not (isinstance(value, ViewRef) and (value.is_tmem if space == "tmem" else value.is_buffer)):
+                raise _NoMatch
             return _match_view(cx, value, inner, mutable=True)
         case syntax.Binary(operator="@"):
             matched = _match(cx, value, node.left, static)
@@ -106,24 +106,24 @@ def _match(cx: Context, value: object, node: syntax.Expr, static: bool) -> objec
                 return fix_layout(cx, matched, cx.evaluate(node.right)) if isinstance(matched, Value) else matched
         case syntax.Tuple():
             if not isinstance(value, tuple) or len(value) != len(node.items):
-                raise _Refused
+                raise _NoMatch
             return tuple(_match(cx, item, inner, static) for item, inner in zip(value, node.items))
-        case syntax.Subscript() if _is_free(cx, node.base) or isinstance(cx.evaluate(node.base), DType):
+        case syntax.Subscript() if _is_unbound(cx, node.base) or isinstance(cx.evaluate(node.base), DType):
             if is_tile(value):
                 _match_shape(cx, value.dtype, value.shape, node)
                 return value
-            if not is_numeric(value) or any(_is_free(cx, part) for part in (node.base, *node.indices)):
-                raise _Refused
-        case syntax.Name() if _is_free(cx, node) and is_numeric(value):
+            if not is_numeric(value) or any(_is_unbound(cx, part) for part in (node.base, *node.indices)):
+                raise _NoMatch
+        case syntax.Name() if _is_unbound(cx, node) and is_numeric(value):
             cx.frame[node.name] = dtype_of(value)
     return _match_kind(cx, value, cx.evaluate(node), node, static)
 
 
 def _match_view(cx: Context, value: object, node: syntax.Expr, mutable: bool) -> object:
-    if not isinstance(value, Place) or value.is_barriers:
-        raise _Refused
+    if not isinstance(value, ViewRef) or value.is_barriers:
+        raise _NoMatch
     if mutable and isinstance(value.memory.type, Tensor) and not value.memory.type.mutable:
-        raise _Refused(f"`{value.name}` is read-only")
+        raise _NoMatch(f"`{value.name}` is read-only")
     if isinstance(node, syntax.Subscript):
         _match_shape(cx, value.dtype, value.shape, node)
     else:
@@ -132,24 +132,24 @@ def _match_view(cx: Context, value: object, node: syntax.Expr, mutable: bool) ->
 
 
 def _match_dtype(cx: Context, dtype: DType, node: syntax.Expr) -> None:
-    if isinstance(node, syntax.Name) and _is_free(cx, node):
+    if isinstance(node, syntax.Name) and _is_unbound(cx, node):
         cx.frame[node.name] = dtype
     elif (wanted := dtype_argument(cx, cx.evaluate(node), "the element type", node)) is not dtype:
-        raise _Refused(*([f"`{node.span.text}` is `{wanted}`"] if node.span.text != wanted.name else []))
+        raise _NoMatch(*([f"`{node.span.text}` is `{wanted}`"] if node.span.text != wanted.name else []))
 
 
 def _match_shape(cx: Context, dtype: DType, shape: tuple[object, ...], node: syntax.Subscript) -> None:
     _match_dtype(cx, dtype, node.base)
     if len(shape) != len(node.indices):
-        raise _Refused
+        raise _NoMatch
     for extent, index in zip(shape, node.indices):
-        if isinstance(index, syntax.Name) and _is_free(cx, index):
+        if isinstance(index, syntax.Name) and _is_unbound(cx, index):
             cx.frame[index.name] = extent
             continue
         wanted = cx.evaluate(index)
         known = not isinstance(wanted, Value) and not isinstance(extent, Value)
         if known and static_int(cx, wanted, "an extent", at=index) != extent:
-            raise _Refused(*([] if isinstance(index, syntax.Literal) else [f"`{index.span.text}` is {spell(wanted)}"]))
+            raise _NoMatch(*([] if isinstance(index, syntax.Literal) else [f"`{index.span.text}` is {spell(wanted)}"]))
 
 
 def _match_kind(cx: Context, value: object, kind: object, node: syntax.Expr, static: bool) -> object:
@@ -160,7 +160,7 @@ def _match_kind(cx: Context, value: object, kind: object, node: syntax.Expr, sta
             return _match_number(cx, value, kind, ())
         case TileType():
             if is_tile(value) and (value.dtype, value.shape) != (kind.dtype, kind.shape):
-                raise _Refused
+                raise _NoMatch
             number = _match_number(cx, value, kind.dtype, shape_of(value))
             assert is_numeric(number)
             return fix_layout(cx, broadcast(cx, number, kind.shape), kind.layout)
@@ -184,15 +184,15 @@ def _match_kind(cx: Context, value: object, kind: object, node: syntax.Expr, sta
         case _:
             raise cx.error(Code.TYPE, f"expected a type, found {describe(kind)}", node)
     if not accepted:
-        raise _Refused
+        raise _NoMatch
     return value
 
 
 def _match_number(cx: Context, value: object, dtype: DType, shape: tuple[int, ...]) -> object:
     if not is_numeric(value) or shape_of(value) != shape:
-        raise _Refused
+        raise _NoMatch
     if is_literal(value) and not fits(value, dtype):
-        raise _Refused(f"`{dtype}` cannot hold {spell(value)}")
+        raise _NoMatch(f"`{dtype}` cannot hold {spell(value)}")
     if not is_untyped(cx, value) and not is_lossless(dtype_of(value), dtype):
-        raise _Refused(f"converting could change the value; if that is meant, use `.to({dtype})`")
+        raise _NoMatch(f"converting could change the value; if that is meant, use `.to({dtype})`")
     return adopt(cx, value, dtype)

@@ -1,4 +1,4 @@
-"""Checks that an argument is the sort of thing that its parameter takes. `parameter` names it, and locates it."""
+"""Type checks for the arguments of builtins. `parameter` is the name by which an error names and locates one."""
 
 from __future__ import annotations
 
@@ -12,8 +12,8 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, numeric, typed
 from tilewright.semantic.checker.values import (
     Integer,
-    Place,
     Typed,
+    ViewRef,
     describe,
     dtype_of,
     is_int,
@@ -50,7 +50,7 @@ def static_int(
 
 
 def static_ints(cx: Context, value: object, parameter: str) -> tuple[int, ...]:
-    """A tuple of them, or a single one."""
+    """Accepts a tuple of compile-time integers, or a single one."""
     return tuple(static_int(cx, item, parameter) for item in (value if isinstance(value, tuple) else (value,)))
 
 
@@ -67,7 +67,7 @@ def dtype_argument(cx: Context, value: object, parameter: str = "dtype", at: At 
 
 
 def tile_argument(cx: Context, value: object, parameter: str = "x") -> Value:
-    if isinstance(value, Place):
+    if isinstance(value, ViewRef):
         numeric(cx, value, parameter)
     if not is_tile(value):
         raise expected(cx, "a tile", value, parameter)
@@ -75,13 +75,13 @@ def tile_argument(cx: Context, value: object, parameter: str = "x") -> Value:
 
 
 def tiles_argument(cx: Context, value: object, parameter: str) -> list[Value]:
-    """A tuple of tiles, or a single one."""
+    """Accepts a tuple of tiles, or a single one."""
     items = value if isinstance(value, tuple) and value else (value,)
     return [tile_argument(cx, item, parameter) for item in items]
 
 
 def integer(cx: Context, value: object, parameter: str, at: At = None) -> Integer:
-    """Any integer scalar, as an `i64`."""
+    """Accepts any integer scalar, and converts it to `i64`."""
     if not is_numeric(value) or is_tile(value) or not dtype_of(value).is_integer:
         raise expected(cx, "an integer scalar", value, parameter, at)
     wide = typed(cx, value, I64, parameter) if is_int(value) else cast(cx, value, I64)

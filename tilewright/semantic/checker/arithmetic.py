@@ -1,4 +1,4 @@
-"""Applies a formula to numbers and tiles: it settles dtypes and shapes, then folds or emits."""
+"""Applies a formula to numbers and tiles: promotes dtypes, broadcasts shapes, then constant-folds or emits an op."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from tilewright.lang.errors import CompileError
 from tilewright.semantic.checker import folding
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, common_dtype, from_array, is_untyped, number_of, numeric
-from tilewright.semantic.checker.tiles import broadcast, broadcast_shape, spread
+from tilewright.semantic.checker.tiles import broadcast, broadcast_shape, tile_or_scalar
 from tilewright.semantic.checker.values import (
     Integer,
     Numeric,
-    Place,
     Typed,
+    ViewRef,
     describe,
     dtype_of,
     is_int,
@@ -45,7 +45,7 @@ def apply(cx: Context, formula: Formula, *operands: Numeric, nodes: Nodes = ()) 
     if formula.takes is Takes.FLOAT and dtype.is_integer:
         dtype = F32
     if not formula.takes.allows(dtype):
-        raise _refused(cx, formula, dtype)
+        raise _unsupported_dtype(cx, formula, dtype)
     literals = [x for x in operands if is_literal(x)]
     if len(literals) == len(operands) and formula not in folding.NEED_A_WIDTH:
         return folding.fold(cx, formula, literals)
@@ -60,15 +60,15 @@ def apply(cx: Context, formula: Formula, *operands: Numeric, nodes: Nodes = ()) 
         return from_array(numerics.evaluate(formula, arrays, result_dtype), result_dtype)
     if dtype is BOOL and not shape and (simple := _simplified(formula, inputs)) is not None:
         return simple
-    values = tuple(spread(cx, x, shape) for x in inputs)
+    values = tuple(tile_or_scalar(cx, x, shape) for x in inputs)
     result = cx.emit(Elementwise(formula, values, result_dtype, span=cx.span)).result
-    if cx.probe.depth and result_dtype is not BOOL and all(is_untyped(cx, x) for x in operands):
-        cx.probe.weak.add(result)
+    if cx.carry.depth and result_dtype is not BOOL and all(is_untyped(cx, x) for x in operands):
+        cx.carry.weak.add(result)
     return result
 
 
 def _simplified(formula: Formula, inputs: Sequence[Numeric]) -> Numeric | None:
-    """Logic on `bool` scalars, of which the flags behind `break` and `return` would otherwise leave a trail."""
+    """Folds `~~x`, `x & True` and the like, which the hidden flags for `break` and `return` produce in numbers."""
     if formula is Formula.INVERT and isinstance(x := inputs[0], Value):
         inner = x.producer
         return inner.inputs[0] if isinstance(inner, Elementwise) and inner.formula is formula else None
@@ -79,7 +79,7 @@ def _simplified(formula: Formula, inputs: Sequence[Numeric]) -> Numeric | None:
     return None
 
 
-def _refused(cx: Context, formula: Formula, dtype: DType) -> CompileError:
+def _unsupported_dtype(cx: Context, formula: Formula, dtype: DType) -> CompileError:
     if dtype is BOOL:
         help = "convert with `.to(i32)`, or use `&`, `|`, `^` and `~`"
     elif dtype.is_fp8:
@@ -121,7 +121,7 @@ def _by_squaring(cx: Context, base: Numeric, exponent: int) -> Numeric:
 
 
 def select(cx: Context, condition: Numeric, a: Numeric, b: Numeric, nodes: Nodes = ()) -> Numeric:
-    """`where`. The condition is a `bool`."""
+    """Implements `where`. The condition must already be a `bool`."""
     shape, dtype = broadcast_shape(cx, (condition, a, b), nodes), common_dtype(cx, (a, b))
     if isinstance(condition, bool) and is_literal(a) and is_literal(b):
         chosen = a if condition else b
@@ -130,15 +130,15 @@ def select(cx: Context, condition: Numeric, a: Numeric, b: Numeric, nodes: Nodes
     if isinstance(condition, bool):
         taken = x if condition else y
         return broadcast(cx, taken, shape) if shape else taken
-    values = tuple(spread(cx, operand, shape) for operand in (condition, x, y))
+    values = tuple(tile_or_scalar(cx, operand, shape) for operand in (condition, x, y))
     result = cx.emit(Elementwise(Formula.WHERE, values, dtype, span=cx.span)).result
-    if cx.probe.depth and not shape and is_untyped(cx, a) and is_untyped(cx, b):
-        cx.probe.weak.add(result)
+    if cx.carry.depth and not shape and is_untyped(cx, a) and is_untyped(cx, b):
+        cx.carry.weak.add(result)
     return result
 
 
 def boolean(cx: Context, value: object, parameter: str) -> Numeric:
-    """A `bool` scalar or tile."""
+    """Accepts a `bool` scalar or tile."""
     x = numeric(cx, value, parameter)
     if dtype_of(x) is not BOOL:
         message = f"`{parameter}` must be `bool`, and is {describe(x)}"
@@ -148,11 +148,10 @@ def boolean(cx: Context, value: object, parameter: str) -> Numeric:
 
 def truth(cx: Context, value: object, at: syntax.Node | str | None = None) -> bool | Value:
     """Whether a condition holds, by Python's rules."""
-    if is_tile(value):
+    if is_tile(value) or isinstance(value, ViewRef):
         help = "use `where` to choose by element, `&`, `|` and `~` to combine masks, or `any` or `all` to reduce one"
-        raise cx.error(Code.TYPE, f"a condition must be a scalar, and this is {describe(value)}", at, help=help)
-    if isinstance(value, Place):
-        help = "write `load(view)` for what it holds, or `is not None` to test for an optional tensor"
+        if isinstance(value, ViewRef):
+            help = "write `load(view)` for what it holds, or `is not None` to test for an optional tensor"
         raise cx.error(Code.TYPE, f"a condition must be a scalar, and this is {describe(value)}", at, help=help)
     if not isinstance(value, Value):
         return bool(number_of(value) if is_numeric(value) else value)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""`value.name`."""
+"""Attribute access, `value.name`, on every kind of value."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from tilewright.layouts.specs import Spec
 from tilewright.semantic.checker.arithmetic import on_indices
 from tilewright.semantic.checker.builtins import BUILTINS, METHODS
 from tilewright.semantic.checker.context import Context
-from tilewright.semantic.checker.places import permute_place
 from tilewright.semantic.checker.tiles import permute
 from tilewright.semantic.checker.values import (
     Function,
@@ -21,16 +20,17 @@ from tilewright.semantic.checker.values import (
     Method,
     Namespace,
     Numeric,
-    Place,
     Struct,
     StructValue,
     TileType,
+    ViewRef,
     describe,
     dtype_of,
     is_numeric,
     is_tile,
     shape_of,
 )
+from tilewright.semantic.checker.views import permute_view
 from tilewright.semantic.ir.dtypes import DType, Kind
 from tilewright.semantic.ir.formulas import Formula
 
@@ -44,12 +44,16 @@ def attribute(cx: Context, base: object, name: str) -> object:
     known = _attributes(cx, base)
     if name in known:
         return known[name]()
-    methods = METHODS if is_numeric(base) or isinstance(base, Place) else ()
+    methods = methods_of(base)
     if name in methods:
         return Method(BUILTINS[name], base)
     names = base.declarations if isinstance(base, Namespace) else [*known, *methods]
     help = (methods and _ELSEWHERE.get(name)) or did_you_mean(name, names)
     raise cx.error(Code.UNKNOWN_NAME, f"{describe(base)} has no `{name}`", help=help)
+
+
+def methods_of(value: object) -> set[str]:
+    return METHODS if is_numeric(value) or isinstance(value, ViewRef) else set()
 
 
 def _attributes(cx: Context, base: object) -> _Attributes:
@@ -63,8 +67,8 @@ def _attributes(cx: Context, base: object) -> _Attributes:
             return _of_dtype(base)
         case TileType():
             return _given({**_of_shape(base.dtype, base.shape), "layout": base.layout})
-        case Place():
-            return _of_place(cx, base)
+        case ViewRef():
+            return _of_view(cx, base)
         case Spec():
             return _given({field.name: getattr(base, field.name) for field in fields(base)})
     return _of_number(cx, base) if is_numeric(base) else {}
@@ -100,12 +104,12 @@ def _of_number(cx: Context, x: Numeric) -> _Attributes:
     return _given({**_of_shape(dtype, shape), "type": kind}) | {"T": transposed}
 
 
-def _of_place(cx: Context, place: Place) -> _Attributes:
+def _of_view(cx: Context, ref: ViewRef) -> _Attributes:
     def times(factor: Integer) -> Integer:
-        return reduce(lambda a, b: on_indices(cx, Formula.MUL, a, b), place.shape, factor)
+        return reduce(lambda a, b: on_indices(cx, Formula.MUL, a, b), ref.shape, factor)
 
-    return _given({"dtype": place.dtype, "shape": place.shape, "rank": len(place.shape)}) | {
+    return _given({"dtype": ref.dtype, "shape": ref.shape, "rank": len(ref.shape)}) | {
         "size": lambda: times(1),
-        "bytes": lambda: times(place.dtype.bytes),
-        "T": lambda: permute_place(place, range(len(place.shape))[::-1]),
+        "bytes": lambda: times(ref.dtype.bytes),
+        "T": lambda: permute_view(ref, range(len(ref.shape))[::-1]),
     }

@@ -25,8 +25,8 @@ from tilewright.semantic.checker.values import (
     NOTHING,
     POISON,
     Absent,
+    DeferredError,
     Numeric,
-    Unusable,
     identical,
     is_literal,
     is_numeric,
@@ -51,8 +51,8 @@ class _Side:
 
 
 @dataclass(eq=False)
-class _Slot:
-    """One result of the branch. A side that has nothing to give is never looked at."""
+class _Phi:
+    """One result of the `If`, like a phi node. A leaf is None where that side's value is never read."""
 
     kind: Tile
     leaves: tuple[Numeric | None, Numeric | None]
@@ -67,8 +67,8 @@ def branch(cx: Context, condition: Value, then: Callable[[], object], otherwise:
     try:
         value = join.merge(first.value, second.value)
     except Mismatch as mismatch:
-        fault = mismatch.unusable("this", _SIDES)
-        raise cx.error(fault.code, fault.message, help=fault.help) from None
+        error = mismatch.deferred("this", _SIDES)
+        raise cx.error(error.code, error.message, help=error.help) from None
     join.emit()
     for name, tree in merged.items():
         cx.frame[name] = found = join.resolve(tree)
@@ -85,7 +85,7 @@ def guard(cx: Context, body: Callable[[], None]) -> None:
     if not isinstance(stopped, Value):
         return
 
-    def going() -> None:
+    def continuing() -> None:
         frame.update({**dict.fromkeys(FLAGS, False), RESULT: NOTHING})
         body()
 
@@ -94,20 +94,20 @@ def guard(cx: Context, body: Callable[[], None]) -> None:
 
     condition = negated(cx, stopped)
     assert isinstance(condition, Value)
-    branch(cx, condition, going, skipping)
+    branch(cx, condition, continuing, skipping)
 
 
 def _check_side(cx: Context, side: Callable[[], object]) -> _Side:
     with cx.inside(Region()) as region, cx.frame.trial() as changes:
         value = side()
-    places = {name: cx.frame.assigned_at[name] for name in changes if name in cx.frame.assigned_at}
-    return _Side(region, changes, value, places, trees.defined_in(region))
+    locations = {name: cx.frame.assigned_at[name] for name in changes if name in cx.frame.assigned_at}
+    return _Side(region, changes, value, locations, trees.defined_in(region))
 
 
 class _Join:
     def __init__(self, cx: Context, condition: Value, sides: tuple[_Side, _Side]) -> None:
         self.cx, self.condition, self.sides = cx, condition, sides
-        self.slots: dict[Hashable, _Slot] = {}
+        self.phis: dict[Hashable, _Phi] = {}
 
     def _on_each_side(self, name: str) -> list[object]:
         return [side.changes.get(name, self.cx.frame[name]) for side in self.sides]
@@ -116,58 +116,58 @@ class _Join:
         frame, values = self.cx.frame, self._on_each_side(name)
         if name == RESULT and any(value is NOTHING for value in values):
             return self._result(self._from_one_side(name, values, int(values[0] is NOTHING)))
-        going = [i for i, flag in enumerate(self._on_each_side(STOPPED)) if flag is not True]
-        one_goes_on = len(going) == 1 and name.isidentifier() and name not in frame.lasting
-        if one_goes_on and self._on_each_side(RETURNED)[1 - going[0]] is True:
-            return self._from_one_side(name, values, going[0])
+        continuing = [i for i, flag in enumerate(self._on_each_side(STOPPED)) if flag is not True]
+        one_goes_on = len(continuing) == 1 and name.isidentifier() and name not in frame.mutable
+        if one_goes_on and self._on_each_side(RETURNED)[1 - continuing[0]] is True:
+            return self._from_one_side(name, values, continuing[0])
         merged = self._from_both_sides(name, values)
-        if one_goes_on and isinstance(merged, Unusable):
+        if one_goes_on and isinstance(merged, DeferredError):
             frame.partial[name] = merged
-            return self._from_one_side(name, values, going[0])
+            return self._from_one_side(name, values, continuing[0])
         return self._result(merged) if name == RESULT else merged
 
     def _result(self, merged: object) -> object:
-        """What a function returns is always read, so a fault in it is reported at once."""
-        if not isinstance(merged, Unusable):
+        """A function's result is always read, so a deferred error in it is reported at once."""
+        if not isinstance(merged, DeferredError):
             return merged
-        fault = self.cx.error(merged.code, merged.message, related=merged.related, help=merged.help).diagnostics[0]
+        error = self.cx.error(merged.code, merged.message, related=merged.related, help=merged.help).diagnostics[0]
         if span := self.cx.frame.assigned_at.get(RESULT):
-            fault = replace(fault, primary=Label(span), related=tuple(x for x in fault.related if x.span != span))
-        self.cx.diagnostics.append(fault)
+            error = replace(error, primary=Label(span), related=tuple(x for x in error.related if x.span != span))
+        self.cx.diagnostics.append(error)
         return POISON
 
     def _from_both_sides(self, name: str, values: list[object]) -> object:
         for value in values:
-            if value is POISON or isinstance(value, Unusable):
+            if value is POISON or isinstance(value, DeferredError):
                 return POISON if any(x is POISON for x in values) else value
-        places = dict.fromkeys(side.assigned_at[name] for side in self.sides if name in side.assigned_at)
-        related = tuple(Label(span, "returned here" if name == RESULT else "assigned here") for span in places)
+        locations = dict.fromkeys(side.assigned_at[name] for side in self.sides if name in side.assigned_at)
+        related = tuple(Label(span, "returned here" if name == RESULT else "assigned here") for span in locations)
         if any(value is NOTHING for value in values):
             if values[0] is values[1]:
                 return NOTHING
             help = "give it a value before the `if`, or on every path"
-            return Unusable(Code.MAYBE_UNSET, f"`{name}` is assigned on only some paths", related, help)
+            return DeferredError(Code.MAYBE_UNSET, f"`{name}` is assigned on only some paths", related, help)
         try:
             return self.merge(*values)
         except Mismatch as mismatch:
-            return mismatch.unusable(_called(name), _SIDES, related)
+            return mismatch.deferred(_display_name(name), _SIDES, related)
 
     def _from_one_side(self, name: str, values: list[object], index: int) -> object:
         value, side = values[index], self.sides[index]
-        if name not in side.changes or isinstance(value, (Absent, Unusable)):
+        if name not in side.changes or isinstance(value, (Absent, DeferredError)):
             return value
-        if place := trees.local_memory(self.cx, value, side.local):
-            message = f"{_called(name)} is a view of `{place.name}`, which was made in a branch and ends with it"
-            return Unusable(Code.MERGE, message, help="make the buffer before the branch")
+        if ref := trees.local_memory(self.cx, value, side.local):
+            message = f"{_display_name(name)} is a view of `{ref.name}`, which was made in a branch and ends with it"
+            return DeferredError(Code.MERGE, message, help="make the buffer before the branch")
         found = []
         for leaf in trees.leaves(self.cx, value):
             if isinstance(leaf, Value) and leaf in side.local:
-                leaf = self._slot(Tile(leaf.dtype, leaf.shape), (None, leaf) if index else (leaf, None))
+                leaf = self._phi(Tile(leaf.dtype, leaf.shape), (None, leaf) if index else (leaf, None))
             found.append(leaf)
         return trees.with_leaves(value, iter(found))
 
     def merge(self, a: object, b: object) -> object:
-        """The two as one tree, with a slot for each leaf that differs."""
+        """Merges two values into one tree, with a `_Phi` for each leaf that differs."""
         if a is b:
             return a
         if a is POISON or b is POISON:
@@ -177,71 +177,71 @@ class _Join:
             if identical(x, y):
                 found.append(x)
             elif isinstance(x, bool) and isinstance(y, bool):
-                found.append(self._slot(Tile(BOOL), (x, y)))
+                found.append(self._phi(Tile(BOOL), (x, y)))
             else:
                 kind = trees.merged_type(self.cx, x, y)
                 assert is_numeric(x) and is_numeric(y)
-                found.append(self._slot(kind, (x, y)))
+                found.append(self._phi(kind, (x, y)))
         return trees.with_leaves(a, iter(found))
 
-    def _slot(self, kind: Tile, leaves: tuple[Numeric | None, Numeric | None]) -> _Slot:
+    def _phi(self, kind: Tile, leaves: tuple[Numeric | None, Numeric | None]) -> _Phi:
         key = tuple(leaf if isinstance(leaf, Value) else repr(leaf) for leaf in leaves)
-        return self.slots.setdefault(key, _Slot(kind, leaves))
+        return self.phis.setdefault(key, _Phi(kind, leaves))
 
     def resolve(self, tree: object) -> object:
-        if not self.slots:
+        if not self.phis:
             return tree
         found = trees.leaves(self.cx, tree)
-        return trees.with_leaves(tree, (leaf.value if isinstance(leaf, _Slot) else leaf for leaf in found))
+        return trees.with_leaves(tree, (leaf.value if isinstance(leaf, _Phi) else leaf for leaf in found))
 
     def emit(self) -> None:
-        """Scalar arithmetic is harmless where it is not needed, so a short branch of only that becomes a `where`."""
+        """Emits the `If`. A short branch of pure scalar ops is speculated instead, and its results become selects."""
         cx, ops = self.cx, [op for side in self.sides for op in side.region.ops]
-        flat = cx.in_combiner or len(ops) <= _MOST_SPECULATED_OPS
-        flat = flat and all(op.pure and all(x.is_scalar for x in (*op.operands, *op.results)) for op in ops)
-        flat = flat and not any(slot.kind.shape for slot in self.slots.values())
-        if flat:
+        speculate = cx.in_combiner or len(ops) <= _MOST_SPECULATED_OPS
+        speculate = speculate and all(op.is_pure_scalar for op in ops)
+        speculate = speculate and not any(phi.kind.shape for phi in self.phis.values())
+        if speculate:
             cx.region.ops += ops
-        selected = [slot for slot in self.slots.values() if flat or all(isinstance(x, bool) for x in slot.leaves)]
-        passed = [slot for slot in self.slots.values() if not (flat or all(isinstance(x, bool) for x in slot.leaves))]
-        if not flat:
+        selected = [phi for phi in self.phis.values() if speculate or all(isinstance(x, bool) for x in phi.leaves)]
+        passed = [phi for phi in self.phis.values() if phi not in selected]
+        if not speculate:
             for i, side in enumerate(self.sides):
                 with cx.inside(side.region):
-                    for slot in passed:
-                        leaf = slot.leaves[i]
+                    for phi in passed:
+                        leaf = phi.leaves[i]
                         side.region.results.append(
-                            zero(cx, slot.kind) if leaf is None else trees.become(cx, leaf, slot.kind)
+                            zero(cx, phi.kind) if leaf is None else trees.coerce(cx, leaf, phi.kind)
                         )
             op = cx.emit(If(self.condition, self.sides[0].region, self.sides[1].region, span=cx.span))
-            for slot, result in zip(passed, op.results):
-                slot.value = result
-        for slot in selected:
-            slot.value = self._select(slot)
-        for slot in self.slots.values():
-            self._note_openness(slot)
+            for phi, result in zip(passed, op.results):
+                phi.value = result
+        for phi in selected:
+            phi.value = self._select(phi)
+        for phi in self.phis.values():
+            self._track_untyped(phi)
 
-    def _select(self, slot: _Slot) -> Numeric:
-        cx, (a, b) = self.cx, slot.leaves
+    def _select(self, phi: _Phi) -> Numeric:
+        cx, (a, b) = self.cx, phi.leaves
         if a is None or b is None:
             return a if b is None else b  # type: ignore[return-value]
-        if slot.kind.dtype is BOOL and (isinstance(a, bool) or isinstance(b, bool)):
+        if phi.kind.dtype is BOOL and (isinstance(a, bool) or isinstance(b, bool)):
             a, b = adopt(cx, a, BOOL), adopt(cx, b, BOOL)
             known, other, when = (a, b, True) if isinstance(a, bool) else (b, a, False)
             condition = self.condition if known == when else negated(cx, self.condition)
             return apply(cx, Formula.OR if known else Formula.AND, condition, other)
-        return select(cx, self.condition, trees.become(cx, a, slot.kind), trees.become(cx, b, slot.kind))
+        return select(cx, self.condition, trees.coerce(cx, a, phi.kind), trees.coerce(cx, b, phi.kind))
 
-    def _note_openness(self, slot: _Slot) -> None:
-        cx, given = self.cx, [leaf for leaf in slot.leaves if leaf is not None]
-        if not isinstance(slot.value, Value) or not all(trees.is_open(cx, leaf) for leaf in given):
+    def _track_untyped(self, phi: _Phi) -> None:
+        cx, given = self.cx, [leaf for leaf in phi.leaves if leaf is not None]
+        if not isinstance(phi.value, Value) or not all(trees.is_open(cx, leaf) for leaf in given):
             return
         if any(isinstance(leaf, Value) and is_untyped(cx, leaf) for leaf in given):
-            cx.probe.weak.add(slot.value)
+            cx.carry.weak.add(phi.value)
         else:
-            cx.probe.weak.discard(slot.value)
-            groups = [(x,) if is_literal(x) else cx.choices[x] for x in given]  # type: ignore[index]
-            cx.choices[slot.value] = tuple(dict.fromkeys(number for group in groups for number in group))
+            cx.carry.weak.discard(phi.value)
+            groups = [(x,) if is_literal(x) else cx.literal_choices[x] for x in given]  # type: ignore[index]
+            cx.literal_choices[phi.value] = tuple(dict.fromkeys(number for group in groups for number in group))
 
 
-def _called(name: str) -> str:
+def _display_name(name: str) -> str:
     return "the result" if name == RESULT else f"`{name}`"

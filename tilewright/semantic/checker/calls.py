@@ -23,13 +23,13 @@ from tilewright.semantic.checker.values import (
     NOTHING,
     POISON,
     Builtin,
+    DeferredError,
     Function,
     Method,
     Namespace,
     StaticKind,
     Struct,
     StructValue,
-    Unusable,
     describe,
     is_literal,
 )
@@ -37,19 +37,17 @@ from tilewright.semantic.ir.dtypes import F32, I64, DType
 
 
 @dataclass(frozen=True)
-class Given:
-    """An argument."""
-
+class CallArg:
     value: object
     node: syntax.Expr | None = None
     keyword: syntax.Keyword | None = None
 
 
-def call(cx: Context, callee: object, arguments: Sequence[Given], receiver: syntax.Expr | None = None) -> object:
-    """`receiver` is what stands before the dot, if the callee is a method."""
+def call(cx: Context, callee: object, arguments: Sequence[CallArg], receiver: syntax.Expr | None = None) -> object:
+    """`receiver` is the expression before the dot, if the callee is a method."""
     match callee:
         case Method():
-            return call(cx, callee.function, [Given(callee.receiver, receiver), *arguments])
+            return call(cx, callee.function, [CallArg(callee.receiver, receiver), *arguments])
         case Builtin():
             return _call_builtin(cx, callee, arguments)
         case Function():
@@ -57,7 +55,7 @@ def call(cx: Context, callee: object, arguments: Sequence[Given], receiver: synt
         case Struct():
             return _construct(cx, callee, arguments)
         case DType():
-            return _call_builtin(cx, BUILTINS["to"], [*arguments[:1], Given(callee), *arguments[1:]])
+            return _call_builtin(cx, BUILTINS["to"], [*arguments[:1], CallArg(callee), *arguments[1:]])
         case syntax.Kernel():
             raise cx.error(Code.TYPE, f"`{callee.name}` is a kernel, and cannot be called", help="declare it with `fn`")
     if (callee is StaticKind.INT or callee == ANY_FLOAT) and len(arguments) == 1:
@@ -77,10 +75,10 @@ def _as_number(cx: Context, value: object, whole: bool) -> object:
     return cast(cx, numeric(cx, value), I64 if whole else F32)
 
 
-def _match_up(
-    cx: Context, callee: str, positional: Sequence[str], named: Sequence[str], arguments: Sequence[Given]
-) -> dict[str, Given]:
-    """Pairs arguments with parameters. `named` are those that go by name only."""
+def _bind_arguments(
+    cx: Context, callee: str, positional: Sequence[str], named: Sequence[str], arguments: Sequence[CallArg]
+) -> dict[str, CallArg]:
+    """Pairs arguments with parameters. `named` are the keyword-only parameters."""
     unnamed = [given for given in arguments if given.keyword is None]
     if len(unnamed) > len(positional):
         message = f"`{callee}` takes at most {plural(len(positional), 'argument')}, and is given {len(unnamed)}"
@@ -102,15 +100,15 @@ def _match_up(
     return bound
 
 
-def _call_builtin(cx: Context, builtin: Builtin, arguments: Sequence[Given]) -> object:
+def _call_builtin(cx: Context, builtin: Builtin, arguments: Sequence[CallArg]) -> object:
     parameters = builtin.signature.parameters
     positional = [name for name, x in parameters.items() if x.kind is Parameter.POSITIONAL_OR_KEYWORD]
     named = [name for name, x in parameters.items() if x.kind is Parameter.KEYWORD_ONLY]
-    rest: list[Given] = []
+    rest: list[CallArg] = []
     if len(positional) + len(named) < len(parameters):
         rest = [given for given in arguments[len(positional) :] if given.keyword is None]
         arguments = [*arguments[: len(positional)], *arguments[len(positional) + len(rest) :]]
-    bound = _match_up(cx, builtin.name, positional, named, arguments)
+    bound = _bind_arguments(cx, builtin.name, positional, named, arguments)
     missing = [f"`{name}`" for name in positional if name not in bound and parameters[name].default is Parameter.empty]
     if missing:
         message = f"`{builtin.name}` needs {either(missing, 'and')}"
@@ -124,55 +122,55 @@ def _call_builtin(cx: Context, builtin: Builtin, arguments: Sequence[Given]) -> 
 
 
 def specialized(cx: Context, generic: Function | Struct, values: Sequence[object]) -> Function | Struct:
-    """`f[64, f16]`: gives compile-time parameters in order."""
-    open_ = [parameter.name for parameter in generic.node.statics if parameter.name not in dict(generic.statics)]
-    if len(values) > len(open_):
+    """Implements `f[64, f16]`, which binds compile-time parameters in order."""
+    unbound = [parameter.name for parameter in generic.node.statics if parameter.name not in dict(generic.statics)]
+    if len(values) > len(unbound):
         message = (
-            f"`{generic.node.name}` takes {plural(len(open_), 'compile-time parameter')}, and is given {len(values)}"
+            f"`{generic.node.name}` takes {plural(len(unbound), 'compile-time parameter')}, and is given {len(values)}"
         )
         raise cx.error(Code.ARGUMENTS, message)
-    for name, value in zip(open_, values):
+    for name, value in zip(unbound, values):
         check_static(cx, value, Subject(f"`{name}`", cx.span))
-    return replace(generic, statics=(*generic.statics, *zip(open_, values)))
+    return replace(generic, statics=(*generic.statics, *zip(unbound, values)))
 
 
 @contextmanager
-def _entered(cx: Context, namespace: Namespace, lasting: Sequence[str] = ()) -> Iterator[Frame]:
+def _entered(cx: Context, namespace: Namespace, mutable: Sequence[str] = ()) -> Iterator[Frame]:
     if cx.call_depth >= limits.CALL_DEPTH:
         message = f"calls are nested more than {limits.CALL_DEPTH} deep here"
-        raise cx.exhausted(message, "functions are inlined, so a recursion must end at compile time")
-    outer = cx.frame, cx.probe.path, cx.argument_nodes
-    cx.frame, cx.probe.path, cx.argument_nodes = Frame(namespace, cx.span, lasting), (cx.probe.path, cx.node), {}
+        raise cx.limit_reached(message, "functions are inlined, so a recursion must end at compile time")
+    outer = cx.frame, cx.carry.path, cx.argument_nodes
+    cx.frame, cx.carry.path, cx.argument_nodes = Frame(namespace, cx.span, mutable), (cx.carry.path, cx.node), {}
     cx.call_depth += 1
     try:
         yield cx.frame
     finally:
-        cx.frame, cx.probe.path, cx.argument_nodes = outer
+        cx.frame, cx.carry.path, cx.argument_nodes = outer
         cx.call_depth -= 1
 
 
 class _Arguments:
-    """Those of one call of a function or a struct."""
+    """The arguments of one call of a function or a struct, paired with its parameters."""
 
     def __init__(
-        self, cx: Context, callee: Function | Struct, parameters: Sequence[syntax.Parameter], given: Sequence[Given]
+        self, cx: Context, callee: Function | Struct, parameters: Sequence[syntax.Parameter], given: Sequence[CallArg]
     ) -> None:
         self.callee, self.parameters, self.call = callee, parameters, cx.span
-        open_ = [x.name for x in callee.node.statics if x.name not in dict(callee.statics)]
-        self.bound = _match_up(cx, callee.node.name, [x.name for x in parameters], open_, given)
+        unbound = [x.name for x in callee.node.statics if x.name not in dict(callee.statics)]
+        self.bound = _bind_arguments(cx, callee.node.name, [x.name for x in parameters], unbound, given)
         self.spans = {name: cx.span_of(given.node) for name, given in self.bound.items() if given.node}
         if missing := [f"`{x.name}`" for x in parameters if x.name not in self.bound and x.default is None]:
-            raise self._fault(f"`{callee.node.name}` needs {either(missing, 'and')}")
+            raise self._error(f"`{callee.node.name}` needs {either(missing, 'and')}")
 
-    def _fault(self, message: str, help: str | None = None) -> Exception:
+    def _error(self, message: str, help: str | None = None) -> Exception:
         span = self.callee.node.span
         related = [] if span.source.builtin else [Label(span, "declared here")]
         return error(Code.ARGUMENTS, message, self.call, related=related, help=help)
 
     def enter(self, cx: Context) -> None:
-        """Sets the callee's variables: what is given, then what that implies, then the defaults."""
+        """Sets the callee's variables: first the arguments, then the names that they bind, then the defaults."""
         frame, statics = cx.frame, self.callee.node.statics
-        frame.awaited = frozenset(x.name for x in statics)
+        frame.static_names = frozenset(x.name for x in statics)
         frame.update(dict(self.callee.statics))
         frame.update({name: given.value for name, given in self.bound.items()})
         inferred = {n.name for x in self.parameters if x.name in self.bound for n in _binders(x.annotation)}
@@ -185,7 +183,7 @@ class _Arguments:
             if frame[parameter.name] is NOTHING:
                 name = self.callee.node.name
                 help = f"write `{name}[...](...)`, or pass `{parameter.name}=`"
-                raise self._fault(f"`{name}` needs its compile-time parameter `{parameter.name}`", help)
+                raise self._error(f"`{name}` needs its compile-time parameter `{parameter.name}`", help)
             self._conform(cx, parameter, static=True)
         for parameter in self.parameters:
             if parameter.name not in self.bound and parameter.default:
@@ -215,12 +213,12 @@ def _binders(annotation: syntax.Expr | None) -> Iterator[syntax.Name]:
 
 
 def _is_closed(default: syntax.Expr | None, frame: Frame) -> bool:
-    """Whether it can be worked out before the arguments are matched."""
+    """Whether a parameter's default can be evaluated before the arguments are matched."""
     names = [node.name for node in default.walk() if isinstance(node, syntax.Name)] if default else []
     return all(frame[x] is not NOTHING or x in frame.namespace.declarations or x in BUILTINS for x in names)
 
 
-def _call_function(cx: Context, function: Function, given: Sequence[Given]) -> object:
+def _call_function(cx: Context, function: Function, given: Sequence[CallArg]) -> object:
     node = function.node
     arguments = _Arguments(cx, function, node.parameters, given)
     written = {
@@ -233,7 +231,7 @@ def _call_function(cx: Context, function: Function, given: Sequence[Given]) -> o
         cx.run(node.body)
         result = _result(cx, node)
     for name, target in written.items():
-        if isinstance(value := frame[name], Unusable):
+        if isinstance(value := frame[name], DeferredError):
             raise error(value.code, value.message, cx.span_of(target), related=value.related, help=value.help)
         cx.assign(target, value)
     if result is POISON:
@@ -241,8 +239,8 @@ def _call_function(cx: Context, function: Function, given: Sequence[Given]) -> o
     return result
 
 
-def _variable(cx: Context, parameter: syntax.Parameter, given: Given) -> syntax.Expr:
-    """Where a `mut` parameter is written back."""
+def _variable(cx: Context, parameter: syntax.Parameter, given: CallArg) -> syntax.Expr:
+    """The caller's variable, to which a `mut` parameter is written back."""
     root = given.node
     while isinstance(root, syntax.Attribute):
         root = root.base
@@ -263,7 +261,7 @@ def _result(cx: Context, node: syntax.Function) -> object:
     return conform(cx, result, node.returns, Subject(f"the result of `{node.name}`", span))
 
 
-def _construct(cx: Context, struct: Struct, given: Sequence[Given]) -> StructValue:
+def _construct(cx: Context, struct: Struct, given: Sequence[CallArg]) -> StructValue:
     arguments = _Arguments(cx, struct, struct.node.members, given)
     with _entered(cx, struct.namespace) as frame:
         arguments.enter(cx)

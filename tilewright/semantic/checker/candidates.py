@@ -3,7 +3,7 @@
     tune BM=(64, 128), BN=(128, 256)
     tune BM=256, BN=128, WARPS=8
 
-Each line stands for all its combinations and the lines add up, so this is five candidates.
+Each line stands for all its combinations and the lines are concatenated, so this gives five candidates.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ def _choices(
     values = listed if isinstance(listed, tuple) else (listed,)
     if not values:
         raise cx.error(Code.PARAMETER, f"`{name}` has no value to try", node)
-    # A function is known by the path that the source gives, which its own name may not be.
+    # A function is recorded by its source text, such as `std.relu`, since its bare name may not be in scope.
     nodes = node.items if isinstance(node, syntax.Tuple) else () if isinstance(listed, tuple) else (node,)
     choices = []
     for at, value in enumerate(value.value if isinstance(value, Typed) else value for value in values):

@@ -1,4 +1,4 @@
-"""Run-time loops: finds what each carries from trip to trip, and in which dtypes.
+"""Run-time loops: infers the loop-carried values of each, and their dtypes.
 
     total, count = 0, 0
     for i in range(n):
@@ -9,7 +9,7 @@ untyped number. So it is checked again, with `total` carried as `f16`, and `coun
 that still takes the other operand's dtype, as the literal would. Nothing more changes, so `count` is an `i64`. Had a
 weak value taken another dtype on the way, the body would be checked once more with none.
 
-A loop remembers what it found, so that checking an outer body again does not start the inner search afresh.
+Each loop's result is cached, so that checking an outer body again does not restart the search in the inner loops.
 """
 
 from __future__ import annotations
@@ -28,8 +28,8 @@ from tilewright.semantic.checker.values import (
     NOTHING,
     POISON,
     Absent,
+    DeferredError,
     Integer,
-    Unusable,
     identical,
     is_literal,
     is_numeric,
@@ -40,7 +40,7 @@ from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.ops import Loop
 from tilewright.semantic.ir.types import Tile
 
-_MOST_RETYPINGS = 4
+_MAX_RETYPINGS = 4
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ _Plan = dict[str, dict[int, _Carry]]
 
 
 @dataclass
-class _Trip:
-    """One check of the body."""
+class _Iteration:
+    """The outcome of checking the loop's body once."""
 
     region: Region
     entered: dict[str, object]
@@ -65,12 +65,12 @@ class _Trip:
 def check_loop(
     cx: Context, bounds: tuple[Integer, Integer | None, Integer], body: Callable[[Value], bool], span: Label
 ) -> None:
-    """`body` checks one trip with the given counter. It says whether the loop is sure to make a first one."""
+    """`body` checks one iteration with the given counter, and returns whether the loop always runs at least once."""
     _Search(cx, body, span).run(bounds)
 
 
-def close_trip(cx: Context) -> None:
-    """At the end of a loop body, the paths that left it early come together with the others."""
+def end_iteration(cx: Context) -> None:
+    """Ends a loop body, where the paths that took `break` or `continue` rejoin the others."""
     partial, cx.frame.partial = cx.frame.partial, {}
     cx.frame.update(partial)
 
@@ -78,18 +78,18 @@ def close_trip(cx: Context) -> None:
 class _Search:
     def __init__(self, cx: Context, body: Callable[[Value], bool], label: Label) -> None:
         self.cx, self.body, self.label = cx, body, label
-        self.key = (cx.node, cx.probe.path)
+        self.key = (cx.node, cx.carry.path)
         self.plan: _Plan = {}
-        self.conflicts: dict[str, Unusable] = {}
+        self.conflicts: dict[str, DeferredError] = {}
         self.retypings: Counter[tuple[str, int]] = Counter()
-        self.hardened = self.certain = False
-        for name, carries in cx.probe.hints.get(self.key, {}).items():
+        self.forbid_weak = self.always_runs = False
+        for name, carries in cx.carry.hints.get(self.key, {}).items():
             self._recall(name, carries)
 
     def _recall(self, name: str, carries: dict[int, _Carry]) -> None:
         for i, leaf in enumerate(trees.leaves(self.cx, self.cx.frame[name])):
             if i in carries and is_numeric(leaf):
-                takes = trees.is_open(self.cx, leaf) and trees.can_become(self.cx, leaf, carries[i].kind)
+                takes = trees.is_open(self.cx, leaf) and trees.can_coerce(self.cx, leaf, carries[i].kind)
                 self.plan.setdefault(name, {})[i] = carries[i] if takes else _Carry(type_of(leaf))
 
     @property
@@ -98,71 +98,71 @@ class _Search:
 
     def run(self, bounds: tuple[Integer, Integer | None, Integer]) -> None:
         cx = self.cx
-        faults, adaptations = len(cx.diagnostics), cx.probe.adaptations
+        reported, adaptations = len(cx.diagnostics), cx.carry.adaptations
         while True:
-            del cx.diagnostics[faults:]
-            cx.probe.adaptations = adaptations
-            trip = self._check_trip()
-            changed, conflicts = self._learn(trip)
+            del cx.diagnostics[reported:]
+            cx.carry.adaptations = adaptations
+            iteration = self._check_iteration()
+            changed, conflicts = self._learn(iteration)
             if changed:
-                if not self.hardened:
-                    cx.probe.hints[self.key] = {name: dict(carries) for name, carries in self.plan.items()}
-            elif self._has_weak and cx.probe.adaptations > adaptations and not cx.probe.depth:
-                self.hardened = True
+                if not self.forbid_weak:
+                    cx.carry.hints[self.key] = {name: dict(carries) for name, carries in self.plan.items()}
+            elif self._has_weak and cx.carry.adaptations > adaptations and not cx.carry.depth:
+                self.forbid_weak = True
                 self.plan = {name: {i: _Carry(x.kind) for i, x in each.items()} for name, each in self.plan.items()}
             elif conflicts:
                 self.conflicts.update(conflicts)
                 self.plan = {name: carries for name, carries in self.plan.items() if name not in conflicts}
             else:
-                return self._emit(trip, bounds)
+                return self._emit(iteration, bounds)
 
-    def _check_trip(self) -> _Trip:
+    def _check_iteration(self) -> _Iteration:
         cx, frame, weak = self.cx, self.cx.frame, self._has_weak
         region = Region([Value(Tile(I64))])
         entered: dict[str, object] = dict(self.conflicts)
         for name, carries in self.plan.items():
             names = trees.leaf_names(cx, frame[name], name)
             values = [Value(carry.kind, names[i]) for i, carry in carries.items()]
-            cx.probe.weak.update(value for value, carry in zip(values, carries.values()) if carry.weak)
+            cx.carry.weak.update(value for value, carry in zip(values, carries.values()) if carry.weak)
             region.arguments += values
             entered[name] = self._replaced(frame[name], dict(zip(carries, values)))
         partial, frame.partial = frame.partial, {}
         cx.loop_depth += 1
-        cx.probe.depth += weak
+        cx.carry.depth += weak
         try:
             with cx.inside(region), frame.trial() as changes:
                 frame.update(entered)
-                self.certain = self.body(region.arguments[0])
-                close_trip(cx)
+                self.always_runs = self.body(region.arguments[0])
+                end_iteration(cx)
         finally:
             frame.partial = partial
             cx.loop_depth -= 1
-            cx.probe.depth -= weak
-        return _Trip(region, entered, changes)
+            cx.carry.depth -= weak
+        return _Iteration(region, entered, changes)
 
     def _replaced(self, value: object, new: dict[int, Value]) -> object:
         return trees.with_leaves(value, (new.get(i, leaf) for i, leaf in enumerate(trees.leaves(self.cx, value))))
 
-    def _learn(self, trip: _Trip) -> tuple[bool, dict[str, Unusable]]:
-        """Adds to the plan what the trip changed. Also returns the variables that cannot be carried."""
+    def _learn(self, iteration: _Iteration) -> tuple[bool, dict[str, DeferredError]]:
+        """Adds the variables that the body changed to the plan. Also returns the variables that cannot be carried."""
         changed, conflicts = False, {}
-        for name, after in trip.changes.items():
+        for name, after in iteration.changes.items():
             before = self.cx.frame[name]
-            if not name.isidentifier() or name in self.conflicts or isinstance(before, (Absent, Unusable)):
+            if not name.isidentifier() or name in self.conflicts or isinstance(before, (Absent, DeferredError)):
                 continue
-            if isinstance(after, Unusable):
+            if isinstance(after, DeferredError):
                 conflicts[name] = after
             elif after is POISON:
-                if is_literal(before) and name not in self.plan:  # the fault may come from its looking constant
-                    changed |= self._carry(name, 0, _Carry(type_of(before), not self.hardened), before)
-            elif after is not trip.entered.get(name, before):
+                if is_literal(before) and name not in self.plan:  # treating it as constant may be the error's cause
+                    changed |= self._carry(name, 0, _Carry(type_of(before), not self.forbid_weak), before)
+            elif after is not iteration.entered.get(name, before):
                 try:
                     for i, (first, last) in enumerate(trees.paired_leaves(self.cx, before, after)):
                         changed |= self._learn_leaf(name, i, first, last)
                 except Mismatch as mismatch:
-                    fault = mismatch.unusable(f"`{name}`", ("before the loop", "after a trip"), [self.label])
+                    error = mismatch.deferred(f"`{name}`", ("before the loop", "after an iteration"), [self.label])
                     span = self.cx.frame.assigned_at.get(name)
-                    conflicts[name] = replace(fault, primary=Label(span) if span else None)
+                    conflicts[name] = replace(error, primary=Label(span) if span else None)
         return changed, conflicts
 
     def _learn_leaf(self, name: str, index: int, first: object, last: object) -> bool:
@@ -170,38 +170,38 @@ class _Search:
         if old is None and identical(first, last):
             return False
         both_open = trees.is_open(cx, first) and trees.is_open(cx, last)
-        if old and not old.weak and trees.can_become(cx, last, old.kind):
+        if old and not old.weak and trees.can_coerce(cx, last, old.kind):
             return False
         kind = trees.merged_type(cx, first, last)
         if old and both_open and old.kind.dtype.is_float:
             return False
-        return self._carry(name, index, _Carry(kind, both_open and not self.hardened), first, last)
+        return self._carry(name, index, _Carry(kind, both_open and not self.forbid_weak), first, last)
 
     def _carry(self, name: str, index: int, carry: _Carry, first: object, last: object = None) -> bool:
-        if self.plan.get(name, {}).get(index) == carry or not trees.can_become(self.cx, first, carry.kind):
+        if self.plan.get(name, {}).get(index) == carry or not trees.can_coerce(self.cx, first, carry.kind):
             return False
         self.retypings[name, index] += 1
-        if self.retypings[name, index] > _MOST_RETYPINGS:
+        if self.retypings[name, index] > _MAX_RETYPINGS:
             raise Mismatch(Value(self.plan[name][index].kind), last)
         self.plan.setdefault(name, {})[index] = carry
         return True
 
-    def _emit(self, trip: _Trip, bounds: tuple[Integer, Integer | None, Integer]) -> None:
-        cx, frame, region = self.cx, self.cx.frame, trip.region
-        leave = trip.changes.get(BROKE, False)
+    def _emit(self, iteration: _Iteration, bounds: tuple[Integer, Integer | None, Integer]) -> None:
+        cx, frame, region = self.cx, self.cx.frame, iteration.region
+        leave = iteration.changes.get(BROKE, False)
         assert is_numeric(leave)
         initial: list[Value] = []
         slots: dict[str, tuple[object, dict[int, int]]] = {}
         with cx.inside(region):
             region.results.append(materialize(cx, leave))
         for name, carries in self.plan.items():
-            before, after = trees.leaves(cx, frame[name]), trip.changes[name]
-            ends = trees.leaves(cx, trip.entered[name] if after is POISON else after)
+            before, after = trees.leaves(cx, frame[name]), iteration.changes[name]
+            ends = trees.leaves(cx, iteration.entered[name] if after is POISON else after)
             slots[name] = frame[name], {i: len(initial) + n for n, i in enumerate(carries)}
-            initial += [trees.become(cx, before[i], carry.kind) for i, carry in carries.items()]  # type: ignore[arg-type]
+            initial += [trees.coerce(cx, before[i], carry.kind) for i, carry in carries.items()]  # type: ignore[arg-type]
             with cx.inside(region):
-                region.results += [trees.become(cx, ends[i], x.kind) for i, x in carries.items()]  # type: ignore[arg-type]
-        outcome = self._outcome(trip, endless=bounds[1] is None)
+                region.results += [trees.coerce(cx, ends[i], x.kind) for i, x in carries.items()]  # type: ignore[arg-type]
+        outcome = self._outcome(iteration, endless=bounds[1] is None)
         local = trees.defined_in(region)
         for name, value in outcome.items():
             if name not in slots:
@@ -211,36 +211,37 @@ class _Search:
         results = cx.emit(Loop(start, stop, step, tuple(initial), region, span=cx.span)).results
         for result, argument in zip(results, region.arguments[1:]):
             result.name = argument.name
-            if argument in cx.choices:
-                cx.choices[result] = cx.choices[argument]
-            if cx.probe.depth and argument in cx.probe.weak:
-                cx.probe.weak.add(result)
+            if argument in cx.literal_choices:
+                cx.literal_choices[result] = cx.literal_choices[argument]
+            if cx.carry.depth and argument in cx.carry.weak:
+                cx.carry.weak.add(result)
         for name, (value, positions) in slots.items():
             value = self._replaced(value, {i: results[at] for i, at in positions.items()}) if positions else value
-            frame[name] = POISON if trip.changes.get(name) is POISON else value
+            frame[name] = POISON if iteration.changes.get(name) is POISON else value
         frame.update(dict.fromkeys(FLAGS, frame[RETURNED]))
 
-    def _outcome(self, trip: _Trip, endless: bool) -> dict[str, object]:
-        """What the last trip leaves in the variables that are not carried."""
+    def _outcome(self, iteration: _Iteration, endless: bool) -> dict[str, object]:
+        """The values that the last iteration leaves in the variables that are not carried."""
         outcome: dict[str, object] = {}
-        for name, after in trip.changes.items():
+        for name, after in iteration.changes.items():
             before = self.cx.frame[name]
             if name == RETURNED and after is not False:
-                only_way_out = endless and identical(after, trip.changes.get(BROKE))
-                if only_way_out or (after is True and self.certain):
+                only_way_out = endless and identical(after, iteration.changes.get(BROKE))
+                if only_way_out or (after is True and self.always_runs):
                     outcome[name] = True
                 else:
-                    with self.cx.inside(trip.region):
+                    with self.cx.inside(iteration.region):
                         outcome[name] = materialize(self.cx, after)  # type: ignore[arg-type]
-            elif name == RESULT or after is POISON or isinstance(after, Unusable):
+            elif name == RESULT or after is POISON or isinstance(after, DeferredError):
                 outcome[name] = after
-            elif name in FLAGS or not (isinstance(before, (Absent, Unusable)) or name in self.conflicts):
+            elif name in FLAGS or not (isinstance(before, (Absent, DeferredError)) or name in self.conflicts):
                 continue
-            elif self.certain or after is NOTHING:
+            elif self.always_runs or after is NOTHING:
                 outcome[name] = after
             elif before is NOTHING:
-                message = f"`{name}` is assigned only in a loop, which may make no trips"
-                outcome[name] = Unusable(Code.MAYBE_UNSET, message, (self.label,), "give it a value before the loop")
+                message = f"`{name}` is assigned only in a loop, which may not run at all"
+                help = "give it a value before the loop"
+                outcome[name] = DeferredError(Code.MAYBE_UNSET, message, (self.label,), help)
             else:
                 outcome[name] = self.conflicts.get(name, before)
         return outcome
@@ -248,20 +249,20 @@ class _Search:
     def _export(
         self, name: str, value: object, region: Region, local: set[Value], initial: list[Value]
     ) -> tuple[object, dict[int, int]]:
-        """Carries a value that only the last trip gives. Before the first trip it is zero, which nothing reads."""
+        """Makes a loop result of a value that is defined only in the body. Its initial value is a zero, never read."""
         cx, positions = self.cx, {}
-        if place := trees.local_memory(cx, value, local):
-            message = f"this is a view of `{place.name}`, which was made in a loop and ends with it"
-            fault = Unusable(Code.MERGE, message, (self.label,), "make the buffer before the loop")
+        if ref := trees.local_memory(cx, value, local):
+            message = f"this is a view of `{ref.name}`, which was made in a loop and ends with it"
+            error = DeferredError(Code.MERGE, message, (self.label,), "make the buffer before the loop")
             if name == RESULT:
-                raise cx.error(fault.code, message, help=fault.help)
-            return fault, {}
+                raise cx.error(error.code, message, help=error.help)
+            return error, {}
         for i, leaf in enumerate(trees.leaves(cx, value)):
             if isinstance(leaf, Value) and (leaf in local or name == RETURNED):
                 positions[i] = len(initial)
                 initial.append(zero(cx, type_of(leaf)))
                 region.arguments.append(Value(leaf.type, name if name.isidentifier() else None))
                 region.results.append(leaf)
-                if leaf in cx.choices:
-                    cx.choices[region.arguments[-1]] = cx.choices[leaf]
+                if leaf in cx.literal_choices:
+                    cx.literal_choices[region.arguments[-1]] = cx.literal_choices[leaf]
         return value, positions

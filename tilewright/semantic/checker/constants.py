@@ -1,4 +1,4 @@
-"""Expressions that are worked out on their own, outside any kernel."""
+"""Evaluates constant expressions outside any kernel."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from tilewright.semantic.checker.values import Namespace, Typed
 
 
 def evaluate_constant(text: str, namespace: Namespace | None = None) -> object:
-    """The value of a closed expression, which may use the names of a module. A fault is a `CompileError`."""
+    """The value of a closed expression, which may use the names of a module. Raises `CompileError` if invalid."""
     source = Source.of(text.strip(), "<expression>")
     node, namespace = parse_expression(source), namespace or Namespace(source)
     resolver = Resolver(namespace)
     resolver.resolve([node], set())
-    if resolver.faults:
-        raise CompileError(resolver.faults)
+    if resolver.errors:
+        raise CompileError(resolver.errors)
     return evaluate_with(node, namespace, {})
 
 

@@ -1,4 +1,4 @@
-"""The state of one run of the checker: variables, the region being filled, and the faults found so far."""
+"""The state of one run of the checker: variables, the region being filled, and the errors found so far."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError, error
 from tilewright.lang.source import Span
-from tilewright.layouts.shapes import LARGEST_REPEAT, Shape, is_extent, show
-from tilewright.semantic.checker.values import NOTHING, Namespace, Unusable, spell
+from tilewright.layouts.shapes import LARGEST_REPEAT, LayoutError, Shape, is_extent, show
+from tilewright.semantic.checker.values import NOTHING, DeferredError, Namespace, spell
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.program import Requirement
 from tilewright.semantic.ir.size_expressions import Expression
@@ -27,37 +27,37 @@ _Op = TypeVar("_Op", bound=Op)
 STOPPED = "$stopped"
 """The rest of the loop body, or outside a loop the rest of the function, is skipped."""
 BROKE = "$broke"
-"""The innermost loop makes no further trip."""
+"""The innermost loop runs no further iteration."""
 RETURNED = "$returned"
 RESULT = "$result"
 FLAGS = (STOPPED, BROKE, RETURNED)
 
 
 class Poisoned(Exception):
-    """Abandons a statement that depends on a fault which has been reported."""
+    """Abandons a statement that depends on an error which has already been reported."""
 
 
 class NotConstant(Exception):
     """Abandons the attempt to run a `while` at compile time."""
 
 
-class Exhausted(Exception):
+class LimitReached(Exception):
     """Abandons the whole check, as a limit has been reached. It holds the diagnostic."""
 
 
 class Frame:
     """The variables of one kernel, or of one call."""
 
-    def __init__(self, namespace: Namespace, caller: Span | None = None, lasting: Iterable[str] = ()) -> None:
+    def __init__(self, namespace: Namespace, caller: Span | None = None, mutable: Iterable[str] = ()) -> None:
         self.namespace, self.caller = namespace, caller
-        self.lasting = frozenset(lasting)
+        self.mutable = frozenset(mutable)
         """The `mut` parameters, which still matter after a `return`."""
-        self.awaited: frozenset[str] = frozenset()
-        """The compile-time parameters, which an argument may settle."""
+        self.static_names: frozenset[str] = frozenset()
+        """The compile-time parameters, which matching an argument to its annotation may bind."""
         self.variables: dict[str, object] = dict.fromkeys(FLAGS, False)
         self.assigned_at: dict[str, Span] = {}
-        self.partial: dict[str, Unusable] = {}
-        """Variables that are good for the rest of this trip, but not on the paths that have left it."""
+        self.partial: dict[str, DeferredError] = {}
+        """Variables that are valid for the rest of this iteration, but not on the paths that left it early."""
         self._journals: list[dict[str, object]] = []
 
     def __getitem__(self, name: str) -> object:
@@ -74,7 +74,7 @@ class Frame:
 
     @contextmanager
     def trial(self) -> Iterator[dict[str, object]]:
-        """Undoes the assignments made inside, and fills the dictionary with them. The cost is theirs alone."""
+        """Rolls back the assignments made inside, and records them in the dictionary. No other variable is copied."""
         changes: dict[str, object] = {}
         self._journals.append({})
         try:
@@ -91,7 +91,7 @@ class LaunchSettings:
     cluster: tuple[int, int, int] = (1, 1, 1)
     resident: bool = False
     span: Span | None = None
-    """Of the `launch` statement, once met."""
+    """The location of the `launch` statement, once it has been checked."""
 
 
 @dataclass(frozen=True)
@@ -101,40 +101,40 @@ class InRole:
 
 
 @dataclass
-class Probe:
-    """What finding the carries of loops needs. `loops.py` explains it."""
+class CarryState:
+    """The state of the search for loop-carried values and their dtypes, which `carries.py` explains."""
 
     weak: set[Value] = field(default_factory=set)
     """Run-time scalars that stand in for untyped numbers."""
     adaptations: int = 0
-    """How often one of them took another dtype."""
+    """How often a weak value was converted to another dtype."""
     depth: int = 0
-    """The loops around this point that have such stand-ins."""
+    """How many of the enclosing loops carry weak values."""
     hints: dict[Hashable, Any] = field(default_factory=dict)
     path: Hashable = None
-    """The calls and unrolled trips that led here."""
+    """The calls and unrolled iterations that led here. It is part of each key of `hints`."""
 
 
 class Context(ABC):
     def __init__(self, namespace: Namespace, node: syntax.Node, target: Target | None) -> None:
         self.target = target
-        """None while a constant is worked out, outside any kernel."""
+        """None while a constant is evaluated, outside any kernel."""
         self.chip = target or DEFAULT_TARGET
         """The target whose limits apply. A constant outside any kernel is held to those of the default."""
         self.frame, self.node = Frame(namespace), node
         self.body = self.region = Region()
         self.diagnostics: list[Diagnostic] = []
         self.argument_nodes: Mapping[str, syntax.Node] = {}
-        """Of the builtin being called."""
+        """The syntax of each argument of the builtin being called, by parameter name."""
         self.launch = LaunchSettings()
         self.role: InRole | None = None
         self.host_names: dict[Value, str] = {}
         self.declared_at: dict[Value, Span] = {}
-        """Of each tensor."""
+        """Where each tensor is declared."""
         self.requirements: list[Requirement] = []
-        self.probe = Probe()
-        self.choices: dict[Value, tuple[int | float, ...]] = {}
-        """Scalars that branches chose among untyped numbers, which a further merge may still give another dtype."""
+        self.carry = CarryState()
+        self.literal_choices: dict[Value, tuple[int | float, ...]] = {}
+        """Scalars that a branch selected from these literals. A later merge may still change their dtype."""
         self.in_combiner = self.constants_only = False
         self.steps = self.region_depth = self.loop_depth = self.call_depth = 0
         self.unrolled = 1
@@ -158,7 +158,7 @@ class Context(ABC):
 
     @abstractmethod
     def constant(self, value: object) -> object:
-        """The value itself, which must be known at compile time throughout."""
+        """Returns the value, after checking that every part of it is known at compile time."""
 
     @property
     def span(self) -> Span:
@@ -182,7 +182,7 @@ class Context(ABC):
         related: Iterable[Label] = (),
         help: str | None = None,
     ) -> CompileError:
-        """`at` is a node, or a parameter of the builtin being called. By default the fault is in the current node."""
+        """`at` is a node, or a parameter of the builtin being called. It defaults to the current node."""
         node = self.argument_nodes.get(at) if isinstance(at, str) else at
         return error(code, message, self.span_of(node or self.node), label, related=related, help=help)
 
@@ -190,17 +190,17 @@ class Context(ABC):
         """What the user wrote for an argument of the builtin being called, if it is short enough to quote."""
         return quotable(self.argument_nodes.get(parameter), otherwise)
 
-    def exhausted(self, message: str, help: str | None = None) -> Exhausted:
-        return Exhausted(*self.error(Code.LIMIT, message, help=help).diagnostics)
+    def limit_reached(self, message: str, help: str | None = None) -> LimitReached:
+        return LimitReached(*self.error(Code.LIMIT, message, help=help).diagnostics)
 
     def step(self, count: int = 1, help: str | None = None) -> None:
         self.steps += count
         if self.steps > limits.CHECKED_STEPS:
             raise self.too_long(help)
 
-    def too_long(self, help: str | None = None) -> Exhausted:
+    def too_long(self, help: str | None = None) -> LimitReached:
         message = f"after inlining and unrolling, this comes to more than {limits.CHECKED_STEPS:,} steps"
-        return self.exhausted(message, help or "use `range` in place of `static_range` or recursion")
+        return self.limit_reached(message, help or "use `range` in place of `static_range` or recursion")
 
     def need(self, feature: Feature, what: str) -> None:
         if self.target and not self.target.has(feature):
@@ -237,7 +237,7 @@ class Context(ABC):
         if self.constants_only:
             raise NotConstant
         if self.region_depth > limits.NESTING:
-            raise self.exhausted(f"after inlining, blocks are nested more than {limits.NESTING} deep here")
+            raise self.limit_reached(f"after inlining, blocks are nested more than {limits.NESTING} deep here")
         outer, self.region = self.region, region
         self.region_depth += 1
         try:
@@ -255,12 +255,20 @@ class Context(ABC):
             self.node = outer
 
     @contextmanager
-    def recovering(self) -> Iterator[None]:
-        """Records a fault, and carries on after the block."""
+    def layout_errors(self, at: str | None = None, prefix: str = "") -> Iterator[None]:
+        """Reports a `LayoutError` as an error in the user's program."""
         try:
             yield
-        except CompileError as fault:
-            self.diagnostics += fault.diagnostics
+        except LayoutError as reason:
+            raise self.error(Code.LAYOUT, f"{prefix}{reason}", at) from None
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Records an error, and continues after the block."""
+        try:
+            yield
+        except CompileError as error:
+            self.diagnostics += error.diagnostics
         except Poisoned:
             pass
 
@@ -273,7 +281,7 @@ def quotable(node: syntax.Node | None, otherwise: str) -> str:
 
 
 def as_operand(node: syntax.Node | None, otherwise: str) -> str:
-    """As `quotable`, ready for an index or a method after it."""
+    """Like `quotable`, but in parentheses where an index or a method call after it would need them."""
     text = quotable(node, otherwise)
     tight = text == otherwise or isinstance(node, (syntax.Name, syntax.Call, syntax.Subscript, syntax.Attribute))
     return text if tight else f"({text})"

@@ -1,4 +1,4 @@
-"""How numbers get their dtypes: what literals take, what mixes, and what converts without being asked."""
+"""Dtype promotion: the dtypes that literals take, which dtypes may be mixed, and which conversions are implicit."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ from tilewright.lang.codes import Code
 from tilewright.semantic.checker.context import Context, as_operand
 from tilewright.semantic.checker.values import (
     Numeric,
-    Place,
     Typed,
+    ViewRef,
     describe,
     dtype_of,
     is_literal,
@@ -29,13 +29,13 @@ def numeric(cx: Context, value: object, parameter: str | None = None) -> Numeric
     if is_numeric(value):
         return value
     help = None
-    if isinstance(value, Place) and not value.is_barriers:
+    if isinstance(value, ViewRef) and not value.is_barriers:
         help = f"a view moves no data: write `load({cx.text_of(parameter or '', 'view')})`"
     raise cx.error(Code.TYPE, f"expected a number or a tile, found {describe(value)}", parameter, help=help)
 
 
 def is_untyped(cx: Context, value: object) -> bool:
-    return is_literal(value) or (isinstance(value, Value) and value in cx.probe.weak)
+    return is_literal(value) or (isinstance(value, Value) and value in cx.carry.weak)
 
 
 def number_of(value: Number | Typed) -> Number:
@@ -55,7 +55,7 @@ def fits(number: int | float, dtype: DType) -> bool:
 
 
 def typed(cx: Context, number: int | float, dtype: DType, at: str | None = None) -> bool | Typed:
-    """A literal that takes a dtype."""
+    """Gives a literal a dtype, which must be able to hold it."""
     if not fits(number, dtype):
         if isinstance(number, float):
             raise cx.error(Code.LOSSY, f"`{dtype}` cannot hold {number}", at)
@@ -71,7 +71,7 @@ def typed(cx: Context, number: int | float, dtype: DType, at: str | None = None)
 
 
 def cast(cx: Context, x: Numeric, dtype: DType) -> Numeric:
-    """What `.to` does."""
+    """Implements `.to`, the explicit conversion."""
     if isinstance(x, Value):
         if x.dtype is not dtype:
             return cx.emit(Elementwise(Formula.CAST, (x,), dtype, span=cx.span)).result
@@ -86,12 +86,12 @@ def cast(cx: Context, x: Numeric, dtype: DType) -> Numeric:
 
 
 def adopt(cx: Context, x: Numeric, dtype: DType, at: str | None = None) -> Numeric:
-    """An operand in the dtype that its operation has settled on."""
+    """Converts an operand to the dtype that promotion chose for its operation."""
     if is_literal(x):
         return typed(cx, x, dtype, at)
     if dtype_of(x) is dtype:
         return x
-    cx.probe.adaptations += is_untyped(cx, x)
+    cx.carry.adaptations += is_untyped(cx, x)
     return cast(cx, x, dtype)
 
 
@@ -106,7 +106,7 @@ def is_lossless(source: DType, target: DType) -> bool:
 
 
 def convert(cx: Context, value: object, dtype: DType, parameter: str) -> Numeric:
-    """A value for a place of that dtype, such as memory, provided that it cannot change on the way."""
+    """Converts implicitly, as for a store. It is an error if the conversion could change the value."""
     x = numeric(cx, value, parameter)
     if not is_untyped(cx, x) and not is_lossless(dtype_of(x), dtype):
         help = f"if that is meant, write `{as_operand(cx.argument_nodes.get(parameter), '(...)')}.to({dtype})`"
@@ -116,7 +116,7 @@ def convert(cx: Context, value: object, dtype: DType, parameter: str) -> Numeric
 
 
 def materialize(cx: Context, x: Numeric) -> Value:
-    """As an operand of the IR."""
+    """Returns an IR value, emitting a `Constant` for a compile-time number."""
     if isinstance(x, Value):
         return x
     known = typed(cx, x, dtype_of(x)) if is_literal(x) else x
@@ -128,7 +128,7 @@ def zero(cx: Context, kind: Tile) -> Value:
 
 
 def common_dtype(cx: Context, operands: Sequence[Numeric]) -> DType:
-    """The dtype in which the operands meet."""
+    """The dtype to which the operands are promoted."""
     dtypes = list(dict.fromkeys(dtype_of(x) for x in operands if not is_untyped(cx, x)))
     has_float = any(dtype_of(x).is_float for x in operands)
     if not dtypes:

@@ -18,7 +18,7 @@ class Static:
     name: str
     kind: StaticKind
     dtypes: tuple[DType, ...]
-    """Those that a parameter of kind `DTYPE` allows."""
+    """The dtypes that a parameter of kind `DTYPE` allows."""
     default: str | None
     """As source text."""
     annotation: str
@@ -39,7 +39,7 @@ class Argument:
     optional: bool
     is_result: bool
     default: str | None
-    """As source text. A result's is what fills it."""
+    """The default as source text. For a result, it is the value that the launcher fills it with."""
     annotation: str
     dtype: syntax.Expr = field(repr=False)
     extents: tuple[syntax.Expr, ...] = field(repr=False)
@@ -92,7 +92,7 @@ class Binding:
     absent: frozenset[str] = frozenset()
     """The optional tensors that are left out."""
     dimensions: dict[str, int] = field(default_factory=dict)
-    """Those that are known. The program does not depend on them."""
+    """The dimensions whose sizes are known. The program does not depend on them."""
     sampled: tuple[str, ...] = ()
     """The dimensions and compile-time parameters whose values were made up."""
 

@@ -15,24 +15,24 @@ from tilewright.semantic.checker.arithmetic import truth
 from tilewright.semantic.checker.attributes import attribute
 from tilewright.semantic.checker.branches import branch
 from tilewright.semantic.checker.builtins import GLOBALS
-from tilewright.semantic.checker.calls import Given
+from tilewright.semantic.checker.calls import CallArg
 from tilewright.semantic.checker.context import Context, Poisoned
-from tilewright.semantic.checker.places import index_place
-from tilewright.semantic.checker.tiles import Subscript, index_tile
+from tilewright.semantic.checker.tiles import IndexValue, index_tile
 from tilewright.semantic.checker.values import (
     NOTHING,
     POISON,
+    DeferredError,
     Function,
-    Place,
     Struct,
     TileType,
-    Unusable,
+    ViewRef,
     describe,
     dtype_of,
     is_numeric,
     is_tile,
     spell,
 )
+from tilewright.semantic.checker.views import index_view
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BOOL, DType
 
@@ -47,12 +47,12 @@ def _name(cx: Context, node: syntax.Name) -> object:
             return cx.declared(frame.namespace, name)
         if name in GLOBALS:
             return GLOBALS[name]
-        if frame.namespace.faults:
-            raise CompileError(frame.namespace.faults)
+        if frame.namespace.errors:
+            raise CompileError(frame.namespace.errors)
         raise cx.error(Code.MAYBE_UNSET, f"`{name}` has not been assigned when this is reached")
     if value is POISON:
         raise Poisoned
-    if isinstance(value, Unusable):
+    if isinstance(value, DeferredError):
         here = Label(cx.span, "used here")
         related = (
             (*value.related, here) if value.primary and value.primary.span.line != here.span.line else value.related
@@ -62,7 +62,7 @@ def _name(cx: Context, node: syntax.Name) -> object:
 
 
 def evaluate_all(cx: Context, nodes: Sequence[syntax.Expr]) -> list[object]:
-    """A fault in one does not hide those in the others."""
+    """Evaluates every node, so that an error in one does not hide errors in the others."""
     values = []
     for node in nodes:
         with cx.recovering():
@@ -120,24 +120,24 @@ def _call(cx: Context, node: syntax.Call) -> object:
     callee = cx.evaluate(node.callee)
     nodes = [*node.arguments, *(keyword.value for keyword in node.keywords)]
     keywords = [None] * len(node.arguments) + list(node.keywords)
-    arguments = [Given(*each) for each in zip(evaluate_all(cx, nodes), nodes, keywords)]
+    arguments = [CallArg(*each) for each in zip(evaluate_all(cx, nodes), nodes, keywords)]
     return calls.call(cx, callee, arguments, node.callee.base if isinstance(node.callee, syntax.Attribute) else None)
 
 
-def _index(cx: Context, node: syntax.Expr) -> Subscript:
+def _index(cx: Context, node: syntax.Expr) -> IndexValue:
     match node:
         case syntax.Slice():
-            return Subscript(node, *(bound and cx.evaluate(bound) for bound in (node.start, node.stop)))
+            return IndexValue(node, *(bound and cx.evaluate(bound) for bound in (node.start, node.stop)))
         case syntax.Window():
-            return Subscript(node, cx.evaluate(node.start), cx.evaluate(node.size))
-    return Subscript(node, cx.evaluate(node))
+            return IndexValue(node, cx.evaluate(node.start), cx.evaluate(node.size))
+    return IndexValue(node, cx.evaluate(node))
 
 
 def _subscript(cx: Context, node: syntax.Subscript) -> object:
     base = cx.evaluate(node.base)
     indices = [_index(cx, index) for index in node.indices]
-    if isinstance(base, Place):
-        return index_place(cx, base, indices)
+    if isinstance(base, ViewRef):
+        return index_view(cx, base, indices)
     if is_numeric(base):
         return index_tile(cx, base, indices)
     if isinstance(base, tuple) and len(indices) == 1:
@@ -157,7 +157,7 @@ def _items(value: object) -> tuple[object, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _index_tuple(cx: Context, items: tuple[object, ...], index: Subscript) -> object:
+def _index_tuple(cx: Context, items: tuple[object, ...], index: IndexValue) -> object:
     first, second = (
         None if x is None and index.is_slice else static_int(cx, x, "a tuple's index", at=index.node)
         for x in (index.first, index.second if index.is_slice or index.is_window else 0)

@@ -13,7 +13,7 @@ from tilewright.lang.diagnostics import Diagnostic
 from tilewright.lang.errors import CompileError
 from tilewright.semantic.checker import calls, statements
 from tilewright.semantic.checker.annotations import Subject, check_static, conform
-from tilewright.semantic.checker.context import Context, Exhausted, Frame, Poisoned
+from tilewright.semantic.checker.context import Context, Frame, LimitReached, Poisoned
 from tilewright.semantic.checker.expressions import EVALUATORS
 from tilewright.semantic.checker.values import POISON, Function, Namespace, Struct
 
@@ -37,7 +37,7 @@ class Interpreter(Context):
         statements.assign(self, target, value)
 
     def call(self, callee: object, arguments: Sequence[object]) -> object:
-        return calls.call(self, callee, [calls.Given(value) for value in arguments])
+        return calls.call(self, callee, [calls.CallArg(value) for value in arguments])
 
     def declared(self, namespace: Namespace, name: str) -> object:
         node = namespace.declarations[name]
@@ -52,11 +52,11 @@ class Interpreter(Context):
         if value is _IN_PROGRESS:
             raise self.error(Code.NOT_STATIC, f"`{name}` is defined in terms of itself")
         if value is POISON:
-            raise CompileError(namespace.faults) if namespace.faults else Poisoned
+            raise CompileError(namespace.errors) if namespace.errors else Poisoned
         return value
 
     def _define(self, namespace: Namespace, node: syntax.Const) -> None:
-        """Every `const` is worked out when its file is loaded, and so never inside a kernel."""
+        """Every `const` is evaluated when its file is loaded, and so never inside a kernel."""
         namespace.values[node.name], value = _IN_PROGRESS, POISON
         outer, self.frame = self.frame, Frame(namespace)
         try:
@@ -72,28 +72,27 @@ class Interpreter(Context):
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Around all work. At the end, it raises every error found."""
+        """Wraps a whole run of the checker, and at the end raises every error that was found."""
         with _DEEP_RECURSION:
             try:
                 with self.recovering():
                     yield
-            except Exhausted as limit:
+            except LimitReached as limit:
                 self.diagnostics += limit.args
             except RecursionError:
-                self.diagnostics += self.exhausted("this is nested too deeply to check").args
+                self.diagnostics += self.limit_reached("this is nested too deeply to check").args
         self.diagnostics = distinct(self.diagnostics)
-        if errors := [fault for fault in self.diagnostics if fault.severity == "error"]:
+        if errors := [diagnostic for diagnostic in self.diagnostics if diagnostic.severity == "error"]:
             raise CompileError(errors[: limits.REPORTED_ERRORS])
 
 
 def distinct(diagnostics: Iterable[Diagnostic]) -> list[Diagnostic]:
     """An error in an unrolled loop, or in a function that is called twice, is reported once."""
     found: dict[object, Diagnostic] = {}
-    for fault in diagnostics:
-        span = fault.span
-        found.setdefault(
-            (fault.code, span.source, span.start, span.end, fault.severity == "note" and fault.message), fault
-        )
+    for diagnostic in diagnostics:
+        span = diagnostic.span
+        note = diagnostic.severity == "note" and diagnostic.message
+        found.setdefault((diagnostic.code, span.source, span.start, span.end, note), diagnostic)
     return list(found.values())
 
 
@@ -110,7 +109,7 @@ class _DeepRecursion:
                 sys.setrecursionlimit(max(self._usual, _PYTHON_FRAMES))
             self._users += 1
 
-    def __exit__(self, *fault: object) -> None:
+    def __exit__(self, *exception: object) -> None:
         with self._lock:
             self._users -= 1
             if not self._users:

@@ -1,4 +1,4 @@
-"""One instance of a kernel: its signature as IR values, and then its body."""
+"""Checks one instance of a kernel: turns its signature into IR values, and then checks its body."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tilewright.semantic.checker.definitions import Argument, Binding, KernelDef
 from tilewright.semantic.checker.interpreter import Interpreter
 from tilewright.semantic.checker.launches import for_host
 from tilewright.semantic.checker.pruning import prune
-from tilewright.semantic.checker.values import POISON, Place, StaticKind, Typed, Unusable, is_numeric, is_tile
+from tilewright.semantic.checker.values import POISON, DeferredError, StaticKind, Typed, ViewRef, is_numeric, is_tile
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F32, I64
 from tilewright.semantic.ir.effects import Access, effects_of
@@ -27,7 +27,7 @@ from tilewright.targets import Target
 
 
 def instantiate(kernel: KernelDefinition, binding: Binding, target: Target) -> Program:
-    """Checks the kernel with these compile-time parameters. A `CompileError` holds every fault found."""
+    """Checks the kernel with these compile-time parameters. A `CompileError` holds every error found."""
     cx = _Instance(kernel, binding, target, LaunchSettings())
     with cx.checking():
         program = cx.check()
@@ -46,7 +46,7 @@ def instantiate(kernel: KernelDefinition, binding: Binding, target: Target) -> P
 
 class _Instance(Interpreter):
     def __init__(self, kernel: KernelDefinition, binding: Binding, target: Target, assumed: LaunchSettings) -> None:
-        """`assumed` holds until the `launch` statement is reached."""
+        """`assumed` gives the launch settings to use until the `launch` statement is reached."""
         super().__init__(kernel.namespace, kernel.node, target)
         self.kernel, self.binding, self.launch = kernel, binding, assumed
 
@@ -100,7 +100,7 @@ class _Instance(Interpreter):
         for name in self.kernel.signature.dimensions:
             message = f"`{name}` is a size of an optional tensor that is absent"
             help = "use it only where the tensor `is not None`"
-            self.frame[name] = dimensions.get(name) or Unusable(Code.MAYBE_UNSET, message, help=help)
+            self.frame[name] = dimensions.get(name) or DeferredError(Code.MAYBE_UNSET, message, help=help)
         self.host_names |= {value: name for name, value in dimensions.items()}
         return dimensions
 
@@ -130,11 +130,11 @@ class _Instance(Interpreter):
                 fill = for_host(self, convert(self, given, dtype, "the fill"), "the fill", default, Code.SIGNATURE)
         shape = tuple(extent if isinstance(extent, int) else DYNAMIC for extent in extents)
         value = Value(Tensor(dtype, shape, argument.mutable), argument.name)
-        self.frame[argument.name], self.declared_at[value] = Place.whole(value, extents), self.span
+        self.frame[argument.name], self.declared_at[value] = ViewRef.whole(value, extents), self.span
         return Parameter(argument.name, value, self.span, on_host, argument.is_result, fill)
 
     def _check_stored(self, parameters: list[Parameter]) -> None:
-        """`y = tile` gives the name a new meaning, and would leave the tensor as it was."""
+        """Catches `y = tile` on a result, which rebinds the name and would leave the tensor unwritten."""
         written = {e.view.memory for op in self.body.walk() for e in effects_of(op) if e.access is not Access.READ}
         for parameter in () if has_errors(self.diagnostics) else parameters:
             name, kind = parameter.name, parameter.value.type
@@ -144,7 +144,7 @@ class _Instance(Interpreter):
                 raise error(Code.MAYBE_UNSET, message, span, help=f"write it with `store({name}[...], value)`")
 
     def _check_launched(self) -> None:
-        """Without `launch` there is one block, which cannot be what a kernel that asks for its number means."""
+        """Without `launch` there is one block, so using `program_id` is almost surely a mistake."""
         if self.launch.span or has_errors(self.diagnostics):
             return
         if any(isinstance(op, Position) and op.quantity is Quantity.PROGRAM_ID for op in self.body.walk()):

@@ -1,4 +1,4 @@
-"""`launch` and `require`: the statements that speak to the launcher."""
+"""`launch` and `require`: the statements that the host evaluates before a kernel starts."""
 
 from __future__ import annotations
 
@@ -94,7 +94,7 @@ def check_require(cx: Context, node: syntax.Require) -> None:
 
 
 def known_values(cx: Context, condition: syntax.Node) -> str:
-    """ "with STAGES = 1": the compile-time numbers that a condition mentions."""
+    """Lists the compile-time numbers that a condition mentions, as in "with STAGES = 1", for an error message."""
     names = dict.fromkeys(node.name for node in condition.walk() if isinstance(node, syntax.Name))
     values = {name: cx.frame.variables.get(name, cx.frame.namespace.values.get(name)) for name in names}
     known = [f"{name} = {spell(value)}" for name, value in values.items() if isinstance(value, (int, float))]

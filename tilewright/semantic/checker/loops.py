@@ -10,9 +10,9 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label, has_errors
 from tilewright.semantic.checker.arithmetic import negated, truth
 from tilewright.semantic.checker.branches import guard
-from tilewright.semantic.checker.carries import check_loop, close_trip
+from tilewright.semantic.checker.carries import check_loop, end_iteration
 from tilewright.semantic.checker.context import BROKE, FLAGS, RETURNED, STOPPED, Context, NotConstant, Poisoned
-from tilewright.semantic.checker.values import Place, Range, describe, is_tile, spell
+from tilewright.semantic.checker.values import RangeValue, ViewRef, describe, is_tile, spell
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops import Loop
 
@@ -21,23 +21,23 @@ _MOST_TRIAL_STEPS = 50_000
 
 def check_for(cx: Context, node: syntax.For) -> None:
     items = cx.evaluate(node.iterable)
-    if isinstance(items, Range) and cx.target is None:
+    if isinstance(items, RangeValue) and cx.target is None:
         items = unrolled_range(cx, items)
     if isinstance(items, tuple):
         return _unroll(cx, node, items)
-    if not isinstance(items, Range):
+    if not isinstance(items, RangeValue):
         help = "loop over `range(n)` or `static_range(n)`, and index it" if is_tile(items) else None
-        help = "loop over `range(n)`, and index it" if isinstance(items, Place) else help
+        help = "loop over `range(n)`, and index it" if isinstance(items, ViewRef) else help
         raise cx.error(Code.TYPE, f"cannot loop over {describe(items)}", node.iterable, help=help)
     bounds = start, stop, step = items.start, items.stop, items.step
-    certain = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and (stop - start) * step > 0
+    nonempty = isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and (stop - start) * step > 0
 
-    def trip(counter: Value) -> bool:
+    def iteration(counter: Value) -> bool:
         cx.assign(node.target, counter)
         cx.run(node.body)
-        return certain
+        return nonempty
 
-    check_loop(cx, bounds, trip, Label(cx.span, "in this loop"))
+    check_loop(cx, bounds, iteration, Label(cx.span, "in this loop"))
     loop = next(op for op in reversed(cx.region.ops) if isinstance(op, Loop))
     loop.stages, loop.unroll = items.stages, items.unroll
     cx.step((items.unroll - 1) * _unrolled_size(loop.body), help="lower `unroll=` here or in the loops inside")
@@ -45,24 +45,24 @@ def check_for(cx: Context, node: syntax.For) -> None:
 
 
 def _unrolled_size(body: Region) -> int:
-    """The ops that it comes to. A loop with `unroll=` becomes that many copies, and one more for what is left over."""
+    """The number of ops after unrolling. `unroll=n` makes `n` copies of a body, and one more for the remainder."""
     copies = (op.unroll + 1 if isinstance(op, Loop) and op.unroll > 1 else 1 for op in body.ops)
     return sum(1 + n * sum(map(_unrolled_size, op.regions)) for n, op in zip(copies, body.ops))
 
 
-def unrolled_range(cx: Context, bounds: Range) -> tuple[int, ...]:
+def unrolled_range(cx: Context, bounds: RangeValue) -> tuple[int, ...]:
     start, stop, step = bounds.start, bounds.stop, bounds.step
     if not (isinstance(start, int) and isinstance(stop, int) and isinstance(step, int)):
         raise cx.error(Code.NOT_STATIC, "the bounds must be known at compile time", help="use `range`")
     if (count := -((start - stop) // step)) > limits.UNROLLED_ITERATIONS:
-        message = f"this would unroll {spell(count)} trips, and the limit is {limits.UNROLLED_ITERATIONS}"
+        message = f"this would unroll {spell(count)} iterations, and the limit is {limits.UNROLLED_ITERATIONS}"
         raise cx.error(Code.LIMIT, message, help="use `range`")
     cx.step(max(count, 0) // 16)
     return tuple(range(start, stop, step))
 
 
 def _unroll(cx: Context, node: syntax.For, items: Sequence[object]) -> None:
-    def trip(item: object) -> None:
+    def iteration(item: object) -> None:
         cx.assign(node.target, item)
         cx.run(node.body)
 
@@ -74,47 +74,46 @@ def _unroll(cx: Context, node: syntax.For, items: Sequence[object]) -> None:
         for i, item in enumerate(items):
             if cx.frame[STOPPED] is True:
                 break
-            _unrolled_trip(cx, (node, i), partial(trip, item))
+            _unrolled_iteration(cx, (node, i), partial(iteration, item))
     finally:
         cx.unrolled = outer
         cx.frame.update(dict.fromkeys(FLAGS, cx.frame[RETURNED]))
 
 
-def _unrolled_trip(cx: Context, name: tuple[syntax.Node, int], trip: Callable[[], None]) -> None:
-    frame, path, unfinished = cx.frame, cx.probe.path, cx.frame.partial
-    cx.probe.path, frame.partial = (path, *name), {}
+def _unrolled_iteration(cx: Context, name: tuple[syntax.Node, int], iteration: Callable[[], None]) -> None:
+    frame, path, unfinished = cx.frame, cx.carry.path, cx.frame.partial
+    cx.carry.path, frame.partial = (path, *name), {}
     cx.step()
     try:
-        guard(cx, trip)
-        close_trip(cx)
+        guard(cx, iteration)
+        end_iteration(cx)
         frame[STOPPED] = frame[BROKE]
     finally:
-        cx.probe.path, frame.partial = path, unfinished
+        cx.carry.path, frame.partial = path, unfinished
 
 
 def check_while(cx: Context, node: syntax.While) -> None:
-    """A loop that only computes constants runs now. So does one that needs its constants to stay so."""
-    key = (node, cx.probe.path, "run time")
-    if key not in cx.probe.hints and _try_unrolling(cx, node, constants_only=True):
+    """Unrolls a loop that only computes constants, or whose body needs them static. Any other becomes a `Loop`."""
+    key = (node, cx.carry.path, "run time")
+    if key not in cx.carry.hints and _try_unrolling(cx, node, constants_only=True):
         return
-    cx.probe.hints[key] = True
+    cx.carry.hints[key] = True
     if cx.target is None:
-        raise cx.error(
-            Code.LIMIT, f"at compile time, this loop does not end within {limits.UNROLLED_ITERATIONS:,} trips"
-        )
+        message = f"at compile time, this loop does not end within {limits.UNROLLED_ITERATIONS:,} iterations"
+        raise cx.error(Code.LIMIT, message)
 
-    def trip(counter: Value) -> bool:
-        going = truth(cx, cx.evaluate(node.condition), node.condition)
-        cx.frame.update(dict.fromkeys((STOPPED, BROKE), negated(cx, going)))
+    def iteration(counter: Value) -> bool:
+        continues = truth(cx, cx.evaluate(node.condition), node.condition)
+        cx.frame.update(dict.fromkeys((STOPPED, BROKE), negated(cx, continues)))
         cx.run(node.body)
         return True
 
-    faults, ops = len(cx.diagnostics), len(cx.region.ops)
+    reported, ops = len(cx.diagnostics), len(cx.region.ops)
     with cx.frame.trial() as changes:
-        check_loop(cx, (0, None, 1), trip, Label(cx.span, "in this loop"))
-    found, emitted = cx.diagnostics[faults:], cx.region.ops[ops:]
-    if any(fault.code in (Code.NOT_STATIC, Code.MERGE) for fault in found):
-        del cx.diagnostics[faults:], cx.region.ops[ops:]
+        check_loop(cx, (0, None, 1), iteration, Label(cx.span, "in this loop"))
+    found, emitted = cx.diagnostics[reported:], cx.region.ops[ops:]
+    if any(error.code in (Code.NOT_STATIC, Code.MERGE) for error in found):
+        del cx.diagnostics[reported:], cx.region.ops[ops:]
         if _try_unrolling(cx, node, constants_only=False):
             return
         cx.diagnostics += found
@@ -123,16 +122,16 @@ def check_while(cx: Context, node: syntax.While) -> None:
 
 
 def _try_unrolling(cx: Context, node: syntax.While, constants_only: bool) -> bool:
-    """Runs the loop at compile time if that ends soon and without a fault. Otherwise it leaves no trace."""
-    faults, ops, outer = len(cx.diagnostics), len(cx.region.ops), cx.constants_only
+    """Runs the loop at compile time if that ends soon and without an error. Otherwise it leaves no trace."""
+    reported, ops, outer = len(cx.diagnostics), len(cx.region.ops), cx.constants_only
     cx.constants_only = constants_only and cx.target is not None
     try:
         with cx.frame.trial() as changes:
             _unroll_while(cx, node)
     except NotConstant:
-        if cx.target is None and has_errors(cx.diagnostics[faults:]):
+        if cx.target is None and has_errors(cx.diagnostics[reported:]):
             raise Poisoned from None
-        del cx.diagnostics[faults:], cx.region.ops[ops:]
+        del cx.diagnostics[reported:], cx.region.ops[ops:]
         return False
     finally:
         cx.constants_only = outer
@@ -141,15 +140,15 @@ def _try_unrolling(cx: Context, node: syntax.While, constants_only: bool) -> boo
 
 
 def _unroll_while(cx: Context, node: syntax.While) -> None:
-    faults, steps = len(cx.diagnostics), cx.steps
+    reported, steps = len(cx.diagnostics), cx.steps
     for i in range(limits.UNROLLED_ITERATIONS + 1):
         stopped = cx.frame[STOPPED]
-        going = stopped is False and truth(cx, cx.evaluate(node.condition), node.condition)
+        continues = stopped is False and truth(cx, cx.evaluate(node.condition), node.condition)
         slow = cx.constants_only and cx.steps - steps > _MOST_TRIAL_STEPS
-        if slow or isinstance(going, Value) or isinstance(stopped, Value) or has_errors(cx.diagnostics[faults:]):
+        if slow or isinstance(continues, Value) or isinstance(stopped, Value) or has_errors(cx.diagnostics[reported:]):
             break
-        if not going:
+        if not continues:
             return cx.frame.update(dict.fromkeys(FLAGS, cx.frame[RETURNED]))
-        faults = len(cx.diagnostics)
-        _unrolled_trip(cx, (node, i), partial(cx.run, node.body))
+        reported = len(cx.diagnostics)
+        _unrolled_iteration(cx, (node, i), partial(cx.run, node.body))
     raise NotConstant

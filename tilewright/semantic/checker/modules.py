@@ -22,32 +22,32 @@ from tilewright.semantic.checker.values import POISON, Namespace, Typed
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.targets import DEFAULT_TARGET
 
-__all__ = ["KernelDefinition", "Loader", "Module", "load_module"]
+__all__ = ["CheckedModule", "KernelDefinition", "Loader", "load_module"]
 
 Loader = Callable[[str, Source], Source | None]
-"""Finds the source of a dotted import path, given the source that imports it. Each file must keep to one name."""
+"""Finds the source of a dotted import path, given the source that imports it. A file's name must not vary."""
 _OF_ONE_INSTANCE = (Code.STATIC_ASSERT, Code.REQUIRE, Code.TARGET)
 _MOST_SAMPLED = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Module:
+class CheckedModule:
     source: Source
     kernels: dict[str, KernelDefinition]
     sources: list[Source]
     """This file, and every one that it depends on."""
     constants: dict[str, object]
-    """Those that are numbers, strings, dtypes, layouts, or tuples of them."""
+    """The file's constants that are numbers, strings, dtypes, layouts, or tuples of them."""
     imports: dict[tuple[Source, str], Source]
     """What the loader answered, for each importer and dotted path."""
 
 
-def load_module(source: Source, loader: Loader) -> Module:
-    """Raises a `CompileError` with every fault found."""
+def load_module(source: Source, loader: Loader) -> CheckedModule:
+    """Raises a `CompileError` with every error found."""
     files = _Files(loader)
     namespace = files.load(source)
-    if files.faults or namespace is None:
-        raise CompileError(distinct(files.faults)[: limits.REPORTED_ERRORS])
+    if files.errors or namespace is None:
+        raise CompileError(distinct(files.errors)[: limits.REPORTED_ERRORS])
     kernels = {
         name: files.kernels[value] for name, value in namespace.values.items() if isinstance(value, syntax.Kernel)
     }
@@ -55,7 +55,7 @@ def load_module(source: Source, loader: Loader) -> Module:
     for name, node in namespace.declarations.items():
         if not isinstance(node, syntax.Kernel) and (value := _in_python(namespace.values.get(name))) is not None:
             constants[name] = value
-    return Module(source, kernels, files.sources, constants, files.imports)
+    return CheckedModule(source, kernels, files.sources, constants, files.imports)
 
 
 def _in_python(value: object, depth: int = 0) -> object:
@@ -75,18 +75,18 @@ class _Files:
         self.sources: list[Source] = []
         self.imports: dict[tuple[Source, str], Source] = {}
         self.kernels: dict[syntax.Kernel, KernelDefinition] = {}
-        self.faults: list[Diagnostic] = []
+        self.errors: list[Diagnostic] = []
 
     def load(self, source: Source) -> Namespace | None:
-        """None if the file has faults."""
+        """Returns None if the file has errors."""
         key = source.name, source.builtin
         if key not in self._loaded:
             self.sources.append(source)
             self._loading.append(key)
             try:
                 self._loaded[key] = self._read(source)
-            except CompileError as fault:
-                self.faults += fault.diagnostics
+            except CompileError as error:
+                self.errors += error.diagnostics
                 self._loaded[key] = None
             self._loading.pop()
         return self._loaded[key]
@@ -102,18 +102,18 @@ class _Files:
         for node in declarations:
             resolver.declaration(node, dimensions_of(node, namespace) if isinstance(node, syntax.Kernel) else ())
         imported = all(value is not POISON for value in namespace.values.values())
-        if not imported or any(fault.code is not Code.UNKNOWN_NAME for fault in resolver.faults):
-            raise CompileError(resolver.faults)
-        if resolver.faults:
-            namespace.faults = resolver.faults
-            found = [*resolver.faults, *self._further_faults(namespace, declarations)]
-            raise CompileError(sorted(found, key=lambda fault: (fault.span.source is not source, fault.span.start)))
+        if not imported or any(error.code is not Code.UNKNOWN_NAME for error in resolver.errors):
+            raise CompileError(resolver.errors)
+        if resolver.errors:
+            namespace.errors = resolver.errors
+            found = [*resolver.errors, *self._further_errors(namespace, declarations)]
+            raise CompileError(sorted(found, key=lambda error: (error.span.source is not source, error.span.start)))
         if declarations:
             self._evaluate(namespace, declarations)
         return namespace
 
-    def _further_faults(self, namespace: Namespace, declarations: tuple[syntax.Declaration, ...]) -> list[Diagnostic]:
-        """A misspelt name should not hide the other faults, so a sample instance of some kernels is checked too."""
+    def _further_errors(self, namespace: Namespace, declarations: tuple[syntax.Declaration, ...]) -> list[Diagnostic]:
+        """A misspelt name should not hide the other errors, so a sample instance of some kernels is checked too."""
         found: list[Diagnostic] = []
         try:
             self._evaluate(namespace, declarations)
@@ -123,10 +123,10 @@ class _Files:
             try:
                 instantiate(kernel, bind(kernel, {}, {}, sample=True), DEFAULT_TARGET)
             except CompileError as failure:
-                found += [fault for fault in failure.diagnostics if fault.code not in _OF_ONE_INSTANCE]
+                found += [error for error in failure.diagnostics if error.code not in _OF_ONE_INSTANCE]
             except LaunchError:
                 continue
-            if any(fault.code is Code.LIMIT for fault in found):
+            if any(error.code is Code.LIMIT for error in found):
                 break
         return found
 

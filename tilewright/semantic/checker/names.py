@@ -1,4 +1,4 @@
-"""What can be checked without knowing any value: names and the placing of statements, in all branches."""
+"""Name resolution, and the checks on where statements may appear. They need no values, and so cover all branches."""
 
 from __future__ import annotations
 
@@ -22,12 +22,12 @@ def names_in(nodes: Iterable[syntax.Node | None]) -> list[syntax.Name]:
 class Resolver:
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
-        self.faults: list[Diagnostic] = []
+        self.errors: list[Diagnostic] = []
 
     def report(
         self, code: Code, message: str, node: syntax.Node, help: str | None = None, related: Sequence[Label] = ()
     ) -> None:
-        self.faults.append(Diagnostic(code, message, Label(node.span), tuple(related), help))
+        self.errors.append(Diagnostic(code, message, Label(node.span), tuple(related), help))
 
     def unique(self, nodes: Iterable[syntax.Parameter | syntax.Declaration | syntax.Role]) -> None:
         seen: dict[str, syntax.Node] = {}
@@ -58,7 +58,7 @@ class Resolver:
     def _parameters(
         self, statics: Sequence[syntax.Parameter], parameters: Sequence[syntax.Parameter], outer: set[str]
     ) -> set[str]:
-        """Returns the names that they bring, with those that the annotations bind."""
+        """Returns the names in scope: the outer ones, the parameters, and those that their annotations bind."""
         known = outer | {parameter.name for parameter in (*statics, *parameters)}
         for annotation in (x.annotation for x in parameters if x.annotation):
             for inner in annotation.walk():
@@ -76,7 +76,7 @@ class Resolver:
     def _body(self, body: syntax.Block, known: set[str], is_kernel: bool) -> None:
         nodes = [inner for statement in body for inner in statement.walk()]
         self._resolve_each(nodes, known | {name.name for node in nodes for name in assigned_by(node)})
-        self._placing(body, is_kernel, None, None)
+        self._check_placement(body, is_kernel, None, None)
         for node in nodes:
             if isinstance(node, syntax.Tune) and not (is_kernel and node in body):
                 self.report(Code.MISPLACED, "`tune` belongs at the top of a kernel", node, "put it beside `launch`")
@@ -87,7 +87,7 @@ class Resolver:
     def _resolve_each(self, nodes: Iterable[syntax.Node], known: set[str]) -> None:
         declared, reported = self.namespace.declarations, set()
         for node in nodes:
-            if len(self.faults) >= limits.REPORTED_ERRORS:
+            if len(self.errors) >= limits.REPORTED_ERRORS:
                 return
             if isinstance(node, syntax.Name) and not (
                 node.name in known or node.name in declared or node.name in GLOBALS
@@ -106,7 +106,7 @@ class Resolver:
                     help = did_you_mean(node.name, module.declarations)
                     self.report(Code.UNKNOWN_NAME, f"module `{node.base.name}` has no `{node.name}`", node, help)
 
-    def _placing(
+    def _check_placement(
         self, block: syntax.Block, is_kernel: bool, loop: syntax.Node | None, role: syntax.Role | None
     ) -> None:
         """`loop` is the innermost loop or role around the block."""
@@ -125,16 +125,16 @@ class Resolver:
                 case syntax.Launch():
                     self._launch(node, is_kernel and loop is None)
                 case syntax.If():
-                    self._placing((*node.then, *node.otherwise), is_kernel, loop, role)
+                    self._check_placement((*node.then, *node.otherwise), is_kernel, loop, role)
                 case syntax.For() | syntax.While():
-                    self._placing(node.body, is_kernel, node, role)
+                    self._check_placement(node.body, is_kernel, node, role)
                 case syntax.Specialize():
                     if role:
                         self.report(Code.ROLE, f"`specialize` cannot stand inside role `{role.name}`", node)
                     self.unique(node.roles)
                     for inner in node.roles:
                         self._settings(inner.settings, ROLE_SETTINGS, "a role", Code.ROLE)
-                        self._placing(inner.body, is_kernel, inner, inner)
+                        self._check_placement(inner.body, is_kernel, inner, inner)
 
     def _launch(self, node: syntax.Launch, at_top: bool) -> None:
         if not at_top:
@@ -145,7 +145,7 @@ class Resolver:
             self.report(Code.LAUNCH, "`launch` needs `grid=`", node, "for one block, write `grid=1`")
 
     def _settings(self, settings: Sequence[syntax.Keyword], known: Sequence[str], owner: str, code: Code) -> bool:
-        """Whether all are known."""
+        """Reports any unknown settings, and returns whether there were none."""
         unknown = [setting for setting in settings if setting.name not in known]
         for setting in unknown:
             help = did_you_mean(setting.name, known) or f"it takes {either([f'`{name}`' for name in known], 'and')}"

@@ -1,4 +1,4 @@
-"""What each name of a kernel came to while it was checked, for editors. Faults do not stop it."""
+"""Records the values of a kernel's names while it is checked, for the language server. Errors do not stop it."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ from contextlib import suppress
 from tilewright.lang import syntax
 from tilewright.lang.errors import CompileError
 from tilewright.lang.source import Span
-from tilewright.semantic.checker.attributes import _attributes
-from tilewright.semantic.checker.builtins import METHODS
+from tilewright.semantic.checker.attributes import _attributes, methods_of
 from tilewright.semantic.checker.context import LaunchSettings
 from tilewright.semantic.checker.definitions import Binding, KernelDefinition
 from tilewright.semantic.checker.kernels import _Instance
-from tilewright.semantic.checker.values import Absent, Place, Unusable, is_numeric
+from tilewright.semantic.checker.values import Absent, DeferredError
 from tilewright.targets import Target
 
 _MOST_VALUES = 16
@@ -24,7 +23,7 @@ class Observation(_Instance):
     def __init__(self, kernel: KernelDefinition, binding: Binding, target: Target) -> None:
         super().__init__(kernel, binding, target, LaunchSettings())
         self.seen: dict[Span, list[object]] = {}
-        """By the span of a name or an attribute in the kernel's own file."""
+        """The values of each name or attribute, by its span in the kernel's own file."""
         with suppress(CompileError), self.checking():
             self.check()
 
@@ -48,13 +47,13 @@ class Observation(_Instance):
         super().run(block)
 
     def members(self, value: object) -> list[str]:
-        """What may follow the value and a dot."""
-        return [*_attributes(self, value), *(sorted(METHODS) if is_numeric(value) or isinstance(value, Place) else ())]
+        """The names of the value's attributes and methods."""
+        return [*_attributes(self, value), *sorted(methods_of(value))]
 
     def _note(self, node: syntax.Node, value: object) -> None:
         if isinstance(node, syntax.Tuple):
             for item, part in zip(node.items, value if isinstance(value, tuple) else ()):
                 self._note(item, part)
-        elif node.span.source is self.kernel.span.source and not isinstance(value, (Absent, Unusable)):
+        elif node.span.source is self.kernel.span.source and not isinstance(value, (Absent, DeferredError)):
             values = self.seen.setdefault(node.span, [])
             values[:] = [*values[1 - _MOST_VALUES :], value]

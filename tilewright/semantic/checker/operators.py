@@ -16,9 +16,9 @@ from tilewright.semantic.checker.tiles import fix_layout
 from tilewright.semantic.checker.values import (
     ANY_FLOAT,
     DTypeSet,
-    Place,
     StaticKind,
     TileType,
+    ViewRef,
     describe,
     identical,
     is_int,
@@ -74,7 +74,7 @@ def _check_length(cx: Context, length: int) -> None:
 def _unsupported(cx: Context, operator: str, operands: tuple[object, object], nodes: Nodes) -> CompileError:
     help = None
     for x, node in zip(operands, nodes):
-        if isinstance(x, Place) and node and not x.is_barriers:
+        if isinstance(x, ViewRef) and node and not x.is_barriers:
             help = help or f"a view moves no data: write `load({quotable(node, 'view')})`"
     message = f"`{operator}` does not work on {describe(operands[0])} and {describe(operands[1])}"
     return cx.error(Code.TYPE, message, help=help)
@@ -101,7 +101,7 @@ def compare(cx: Context, operator: str, a: object, b: object, nodes: Nodes) -> o
         return found if operator == "in" else _inverted(cx, found)
     if is_numeric(a) and is_numeric(b):
         return apply(cx, _FORMULAS[operator], a, b, nodes=nodes)
-    if operator not in ("==", "!=") or (any(isinstance(x, Place) for x in (a, b)) and None not in (a, b)):
+    if operator not in ("==", "!=") or (any(isinstance(x, ViewRef) for x in (a, b)) and None not in (a, b)):
         raise _unsupported(cx, operator, (a, b), nodes)
     return _equal(cx, a, b) if operator == "==" else _inverted(cx, _equal(cx, a, b))
 
@@ -131,17 +131,17 @@ def _equal(cx: Context, a: object, b: object) -> object:
             same = apply(cx, Formula.AND, numeric(cx, same), numeric(cx, _equal(cx, x, y)))
         return same
     if isinstance(a, Spec) and isinstance(b, Spec):
-        return a == b or _map_alike(a, b)
+        return a == b or _same_mapping(a, b)
     if isinstance(a, DType) and b == ANY_FLOAT:
         raise cx.error(Code.TYPE, "`float` is not one dtype", help="write `T in float`, or `T.is_float`")
     return identical(a, b)
 
 
-def _map_alike(a: Spec, b: Spec) -> bool:
+def _same_mapping(a: Spec, b: Spec) -> bool:
     """Without a shape to bind them to, two layouts are compared on one that is large enough for both."""
     try:
         if isinstance(a, RegisterSpec) and isinstance(b, RegisterSpec):
-            shape = _reach(a) or _reach(b) or (1 << 24,) * a.rank
+            shape = _spanned_shape(a) or _spanned_shape(b) or (1 << 24,) * a.rank
             return a.bind(shape) == b.bind(shape)
         if isinstance(a, SharedSpec) and isinstance(b, SharedSpec):
             return a.bind((256, 256)) == b.bind((256, 256))
@@ -150,7 +150,7 @@ def _map_alike(a: Spec, b: Spec) -> bool:
     return False
 
 
-def _reach(spec: RegisterSpec) -> Shape:
-    """The shape that a `linear` layout was written for."""
+def _spanned_shape(spec: RegisterSpec) -> Shape:
+    """The shape that the bases of a `linear` layout span. It is empty for other layouts."""
     bases = spec.all_bases if isinstance(spec, Linear) else ()
     return tuple(1 << max(positions).bit_length() for positions in zip(*bases))

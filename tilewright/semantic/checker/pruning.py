@@ -1,4 +1,4 @@
-"""Removes what checking leaves behind: results of control flow that nothing reads, and unused scalar arithmetic.
+"""Dead code elimination after checking: removes unused results of control flow, and unused scalar arithmetic.
 
 Every variable that a branch assigns is merged, whether or not it is read later. Such a merge must not stay, as it would
 tie the layouts of tiles that the user never brought together. The user's own ops on tiles all stay, to be checked.
@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.ops import Constant, If, Loop, Specialize
+from tilewright.semantic.ir.ops import Constant, If, Loop
+from tilewright.semantic.ir.traits import ControlFlow
 
 _T = TypeVar("_T")
 
@@ -20,21 +21,18 @@ def prune(body: Region) -> None:
 
 
 def _is_disposable(op: Op) -> bool:
-    return isinstance(op, Constant) or (
-        op.pure and not op.regions and all(x.is_scalar for x in (*op.results, *op.operands))
-    )
+    return isinstance(op, Constant) or (op.is_pure_scalar and not op.regions)
 
 
 def _live_values(body: Region) -> set[Value]:
     needs: dict[Value, Sequence[Value]] = {}
     roots: list[Value] = []
     for op in body.walk():
-        if isinstance(op, (If, Loop, Specialize)):
+        if isinstance(op, ControlFlow):
             for tied in op.ties():
                 needs[tied[-1]] = tied[:-1]
-            roots += [op.condition] if isinstance(op, If) else []
+            roots += op.controls
             if isinstance(op, Loop):
-                roots += [op.start, op.step, op.leave, *([op.stop] if op.stop else [])]
                 needs |= {argument: [result] for argument, result in zip(op.body.arguments[1:], op.results)}
         elif _is_disposable(op):
             needs |= dict.fromkeys(op.results, op.operands)
@@ -53,7 +51,7 @@ def _sweep(region: Region, live: set[Value]) -> None:
     for op in region.ops:
         for inner in op.regions:
             _sweep(inner, live)
-        if isinstance(op, (If, Loop, Specialize)):
+        if isinstance(op, ControlFlow):
             _drop_results(op, [result in live for result in op.results])
     region.ops = [op for op in region.ops if not (isinstance(op, If) and _is_empty(op))]
 
@@ -62,7 +60,7 @@ def _is_empty(op: If) -> bool:
     return not (op.results or op.then.ops or op.otherwise.ops)
 
 
-def _drop_results(op: If | Loop | Specialize, kept: list[bool]) -> None:
+def _drop_results(op: ControlFlow, kept: list[bool]) -> None:
     def remaining(items: Iterable[_T]) -> list[_T]:
         return [item for item, keep in zip(items, kept) if keep]
 

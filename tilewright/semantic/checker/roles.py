@@ -1,4 +1,4 @@
-"""`specialize` and its roles: what each sees, and what it leaves behind."""
+"""`specialize` and its roles: which variables each role can read, and which of its assignments outlive it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilewright.layouts.shapes import is_power_of_two
 from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.arguments import static_int
 from tilewright.semantic.checker.context import Context, InRole
-from tilewright.semantic.checker.values import POISON, Unusable, is_tile, spell
+from tilewright.semantic.checker.values import POISON, DeferredError, is_tile, spell
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops import Role, Specialize
 
@@ -29,19 +29,19 @@ def check_specialize(cx: Context, node: syntax.Specialize) -> None:
         related, help = [Label(own[0].span, "this one has the kernel's own warps")], "give one of them `warps=`"
         raise cx.error(Code.ROLE, message, node.roles[roles.index(own[1])], related=related, help=help)
     lost: dict[str, object] = {}
-    lasting: dict[str, object] = {}
+    kept: dict[str, object] = {}
     for role, source in zip(roles, node.roles):
         changes = _check_role(cx, role, source.body)
         if role.warps is None:
-            lasting = changes
+            kept = changes
         else:
             lost |= {name: POISON if x is POISON else _made_in(cx, name, role) for name, x in changes.items()}
-    exported = _export(cx, own[0].body, lasting) if own else []
+    exported = _export(cx, own[0].body, kept) if own else []
     results = dict(zip(exported, cx.emit(Specialize(tuple(roles), span=cx.span)).results))
     for inner, result in results.items():
         result.name = inner.name
     cx.frame.update(lost)
-    for name, value in lasting.items():
+    for name, value in kept.items():
         found = (results.get(x, x) if isinstance(x, Value) else x for x in trees.leaves(cx, value))
         cx.frame[name] = trees.with_leaves(value, found)
 
@@ -73,7 +73,7 @@ def _declare(cx: Context, node: syntax.Role) -> Role:
 
 
 def _check_role(cx: Context, role: Role, body: syntax.Block) -> dict[str, object]:
-    """Returns what it assigns."""
+    """Checks the role's body, and returns the variables that it assigns."""
     frame = cx.frame
     with frame.trial():
         if role.warps is not None:
@@ -91,26 +91,27 @@ def _holding_tiles(cx: Context) -> Collection[str]:
     return [name for name, value in cx.frame.variables.items() if any(map(is_tile, trees.nodes(cx, value)))]
 
 
-def _outer_tile(cx: Context, name: str, role: Role) -> Unusable:
+def _outer_tile(cx: Context, name: str, role: Role) -> DeferredError:
     message = f"`{name}` is a tile in the registers of other warps, so role `{role.name}` cannot see it"
     related = [Label(cx.frame.assigned_at[name], "made here")] if name in cx.frame.assigned_at else []
-    return Unusable(Code.ROLE, message, tuple(related), "make it inside the role, or pass it through a `shared` buffer")
+    help = "make it inside the role, or pass it through a `shared` buffer"
+    return DeferredError(Code.ROLE, message, tuple(related), help)
 
 
-def _made_in(cx: Context, name: str, role: Role) -> Unusable:
+def _made_in(cx: Context, name: str, role: Role) -> DeferredError:
     message = f"`{name}` was assigned in role `{role.name}`, whose warps have ended"
     related = (Label(cx.frame.assigned_at.get(name, role.span), "assigned here"),)
     help = "pass it through a `shared` buffer; only the assignments of a role without `warps` last"
-    return Unusable(Code.ROLE, message, related, help)
+    return DeferredError(Code.ROLE, message, related, help)
 
 
-def _export(cx: Context, body: Region, lasting: dict[str, object]) -> list[Value]:
+def _export(cx: Context, body: Region, kept: dict[str, object]) -> list[Value]:
     """Makes the run-time values that the role assigned into its results."""
     local, exported = trees.defined_in(body), dict[Value, None]()
-    for name, value in lasting.items():
-        if place := trees.local_memory(cx, value, local):
-            message = f"`{name}` is a view of `{place.name}`, which was made in a role and ends with it"
-            lasting[name] = Unusable(Code.ROLE, message, help="make the buffer before `specialize`")
+    for name, value in kept.items():
+        if ref := trees.local_memory(cx, value, local):
+            message = f"`{name}` is a view of `{ref.name}`, which was made in a role and ends with it"
+            kept[name] = DeferredError(Code.ROLE, message, help="make the buffer before `specialize`")
         else:
             exported |= {x: None for x in trees.leaves(cx, value) if isinstance(x, Value) and x in local}
     body.results = list(exported)

@@ -57,7 +57,7 @@ def _tensor_type(parameter: syntax.Parameter) -> syntax.Expr | None:
 
 
 def dimensions_of(kernel: syntax.Kernel, namespace: Namespace) -> tuple[str, ...]:
-    """The names in the extents that mean nothing else."""
+    """A kernel's dimensions: the names in its extents that are not otherwise defined."""
     taken = {parameter.name for parameter in (*kernel.statics, *kernel.parameters, *kernel.results)}
     types = [_tensor_type(parameter) for parameter in (*kernel.parameters, *kernel.results)]
     extents = [extent for kind in types if isinstance(kind, syntax.Subscript) for extent in kind.indices]
@@ -100,30 +100,30 @@ def _read_static(cx: Context, node: syntax.Parameter) -> Static:
 
 
 def _read_argument(cx: Context, node: syntax.Parameter, is_result: bool) -> Argument:
-    def fault(message: str, help: str | None = None) -> CompileError:
+    def error(message: str, help: str | None = None) -> CompileError:
         return cx.error(Code.SIGNATURE, message, node, help=help)
 
     name, annotation, kind = node.name, node.annotation, _tensor_type(node)
     if annotation is None or kind is None:
-        raise fault(f"`{name}` needs a type", f"write `{name}: {'' if is_result else '&'}f32[N]`, say")
+        raise error(f"`{name}` needs a type", f"write `{name}: {'' if is_result else '&'}f32[N]`, say")
     if node.mutable:
-        raise fault("a kernel's parameter cannot be `mut`", f"for a writable tensor, write `{name}: &mut ...`")
+        raise error("a kernel's parameter cannot be `mut`", f"for a writable tensor, write `{name}: &mut ...`")
     reference = annotation if isinstance(annotation, syntax.Reference) else None
     dtype, extents = (kind.base, kind.indices) if isinstance(kind, syntax.Subscript) else (kind, ())
     if is_result and reference:
-        raise fault("a result has no `&`: the launcher allocates it", f"write `{name}: {kind.span.text}`")
+        raise error("a result has no `&`: the launcher allocates it", f"write `{name}: {kind.span.text}`")
     if extents and not is_result and not reference:
-        raise fault("a tensor is passed by reference", f"write `{name}: &{kind.span.text}`")
+        raise error("a tensor is passed by reference", f"write `{name}: &{kind.span.text}`")
     if not isinstance(dtype, (syntax.Name, syntax.Attribute, syntax.Conditional, syntax.Call)):
-        raise fault(f"`{annotation.span.text}` is not a tensor or a scalar", "only a tensor can be optional")
+        raise error(f"`{annotation.span.text}` is not a tensor or a scalar", "only a tensor can be optional")
     if isinstance(dtype, syntax.Name) and dtype.name in ("int", "float"):
-        raise fault(f"`{name}` needs a dtype", f"write `{'i64' if dtype.name == 'int' else 'f32'}`")
+        raise error(f"`{name}` needs a dtype", f"write `{'i64' if dtype.name == 'int' else 'f32'}`")
     if len(extents) > limits.TILE_RANK:
         raise cx.error(Code.LIMIT, f"a tensor has at most {limits.TILE_RANK} axes", node)
     is_none = isinstance(node.default, syntax.Literal) and node.default.value is None
     optional = bool(reference and reference.optional)
     if reference and node.default and not (is_none and optional):
-        raise fault("only an optional tensor has a default, `None`", f"write `{name}: &{kind.span.text} | None = None`")
+        raise error("only an optional tensor has a default, `None`", f"write `{name}: &{kind.span.text} | None = None`")
     mutable = is_result or bool(reference and reference.mutable)
     default = node.default.span.text if node.default else None
     is_tensor = is_result or reference is not None
@@ -137,7 +137,7 @@ def bind(
     dimensions: Mapping[str, int] | None = None,
     sample: bool = False,
 ) -> Binding:
-    """Settles the compile-time parameters, and as many dimensions as the tensors give. A misfit is a `LaunchError`.
+    """Binds the compile-time parameters, and every dimension that the tensors give. A mismatch is a `LaunchError`.
 
     `statics` are values or source text. A tensor that is missing from `tensors` is not known, or if optional, absent.
     `dimensions` may also hold the integer scalar arguments, for the extents that mention one. With `sample`, what is
@@ -183,8 +183,8 @@ class _Solver(DimensionSolver[syntax.Expr]):
             if isinstance(value, str):
                 try:
                     value = evaluate_constant(value, self.kernel.namespace)
-                except CompileError as fault:
-                    first = fault.diagnostics[0]
+                except CompileError as error:
+                    first = error.diagnostics[0]
                     hint = f"; {first.help}" if first.help else ""
                     raise LaunchError(f"`{name}` cannot be `{value}`: {first.message}{hint}") from None
             self._settle(name, value, "as given")

@@ -1,4 +1,4 @@
-"""What each kind of statement does, and how a block goes on after one of them fails or may have left it."""
+"""Checks each kind of statement, and resumes a block after an error or a possible `break`, `continue` or `return`."""
 
 from __future__ import annotations
 
@@ -25,17 +25,17 @@ _MOST_NESTED_GUARDS = 24
 
 
 def run(cx: Context, block: syntax.Block) -> None:
-    _drain(cx, deque(block), 0)
+    _run_pending(cx, deque(block), 0)
 
 
-def _drain(cx: Context, pending: deque[syntax.Stmt], guards: int) -> None:
-    """What follows a possible exit goes under a guard. Past some depth, further guards follow in a row."""
+def _run_pending(cx: Context, pending: deque[syntax.Stmt], guards: int) -> None:
+    """Puts the statements after a possible exit under a guard. Past some depth, guards are siblings and not nested."""
     while pending and (stopped := cx.frame[STOPPED]) is not True:
         if not isinstance(stopped, Value):
             _execute(cx, pending.popleft())
         elif guards < _MOST_NESTED_GUARDS:
             with cx.at(pending[0]):
-                guard(cx, lambda: _drain(cx, pending, guards + 1))
+                guard(cx, lambda: _run_pending(cx, pending, guards + 1))
         else:
             return
 
@@ -45,8 +45,8 @@ def _execute(cx: Context, node: syntax.Stmt) -> None:
     try:
         cx.step()
         _EXECUTORS[type(node)](cx, node)
-    except (CompileError, Poisoned) as fault:
-        cx.diagnostics += fault.diagnostics if isinstance(fault, CompileError) else ()
+    except (CompileError, Poisoned) as error:
+        cx.diagnostics += error.diagnostics if isinstance(error, CompileError) else ()
         _poison(cx, node)
     finally:
         cx.node = outer
@@ -119,7 +119,7 @@ def _return(cx: Context, node: syntax.Return) -> None:
 
 
 def _assert(cx: Context, node: syntax.Assert) -> None:
-    """It is checked when it is reached, even if the condition is known now: `static_assert` is for that."""
+    """An `assert` fails at run time, even if its condition is known now. `static_assert` fails at compile time."""
     value = cx.evaluate(node.condition)
     holds = cast(cx, value, BOOL) if is_tile(value) else truth(cx, value, node.condition)
     message = cx.evaluate(node.message) if node.message else " ".join(node.condition.span.text.split())

@@ -12,7 +12,7 @@ from tilewright.lang.diagnostics import Label, plural
 from tilewright.lang.errors import CompileError
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.layouts.shapes import LayoutError, Shape, show
+from tilewright.layouts.shapes import Shape, show
 from tilewright.layouts.specs import RegisterSpec, SharedSpec, TmemSpec
 from tilewright.semantic.checker.arguments import expected, static_int
 from tilewright.semantic.checker.context import Context, as_operand
@@ -24,7 +24,7 @@ from tilewright.semantic.ir.types import Tile
 
 
 @dataclass(frozen=True)
-class Subscript:
+class IndexValue:
     """One evaluated index: `first` alone, `first +: second`, or `first:second` with None for a missing bound."""
 
     node: syntax.Node
@@ -45,15 +45,15 @@ class Subscript:
 
 
 def broadcast_shape(cx: Context, operands: Sequence[object], nodes: Sequence[syntax.Node | None] = ()) -> Shape:
-    """The shape in which the operands meet. `nodes` are where they stand, for the message."""
+    """The shape to which the operands broadcast. `nodes` are their syntax, for the error message."""
     shape: Shape = ()
     for i, x in enumerate(operands):
         if not (other := shape_of(x)) or other == shape:
             continue
         for j, earlier in enumerate(map(shape_of, operands[:i])):
             if earlier and (len(earlier) != len(other) or any(1 != a != b != 1 for a, b in zip(earlier, other))):
-                places = [nodes[k] if k < len(nodes) else None for k in (j, i)]
-                raise _no_broadcast(cx, (earlier, other), places)
+                locations = [nodes[k] if k < len(nodes) else None for k in (j, i)]
+                raise _no_broadcast(cx, (earlier, other), locations)
         shape = tuple(map(max, shape, other)) if shape else other
     return shape
 
@@ -77,7 +77,7 @@ def _add_axes(text: str, short: Shape, long: Shape) -> str:
 
 
 def broadcast(cx: Context, x: Numeric, shape: Shape, parameter: str | None = None) -> Value:
-    """As an operand of exactly that shape."""
+    """Returns an IR value of exactly that shape."""
     old = shape_of(x)
     if old == shape:
         return materialize(cx, x)
@@ -95,8 +95,8 @@ def broadcast(cx: Context, x: Numeric, shape: Shape, parameter: str | None = Non
     return cx.emit(Constant(number_of(known), Tile(dtype_of(known), shape), span=cx.span)).result
 
 
-def spread(cx: Context, x: Numeric, shape: Shape, parameter: str | None = None) -> Value:
-    """As an operand that may be a scalar, but otherwise has that shape."""
+def tile_or_scalar(cx: Context, x: Numeric, shape: Shape, parameter: str | None = None) -> Value:
+    """Returns an IR value: a scalar stays a scalar, and a tile is broadcast to the shape."""
     return broadcast(cx, x, shape, parameter) if is_tile(x) else materialize(cx, x)
 
 
@@ -125,7 +125,7 @@ def cut(cx: Context, x: Value, starts: Sequence[int], shape: Sequence[int]) -> V
     return x if tuple(shape) == x.shape else cx.emit(Slice(x, tuple(starts), tuple(shape), span=cx.span)).result
 
 
-def static_box(cx: Context, index: Subscript, extent: int) -> tuple[int, int]:
+def static_box(cx: Context, index: IndexValue, extent: int) -> tuple[int, int]:
     """The start and size that an index takes from an axis of a tile."""
     if isinstance(index.first, Value) or isinstance(index.second, Value):
         instead = "pick at run time with `gather` or `where`, or go through a `shared` buffer"
@@ -143,7 +143,7 @@ def static_box(cx: Context, index: Subscript, extent: int) -> tuple[int, int]:
     return start, size
 
 
-def index_tile(cx: Context, x: Numeric, indices: Sequence[Subscript]) -> Value:
+def index_tile(cx: Context, x: Numeric, indices: Sequence[IndexValue]) -> Value:
     old = shape_of(x)
     if (count := sum(not index.is_new_axis for index in indices)) > len(old):
         raise cx.error(Code.INDEX, f"{describe(x)} has {plural(len(old), 'axis')}, and is indexed along {count}")
@@ -162,20 +162,16 @@ def index_tile(cx: Context, x: Numeric, indices: Sequence[Subscript]) -> Value:
 def register_layout(cx: Context, spec: object, shape: Shape, parameter: str = "layout") -> RegisterLayout:
     if not isinstance(spec, RegisterSpec):
         raise _wrong_layout(cx, spec, parameter, "a tile", "blocked")
-    try:
+    with cx.layout_errors(parameter, f"`{spec}` does not fit a tile of {show(shape)}: "):
         spec.check_lanes(cx.chip.lanes)  # A module's constant was made before the target was known.
         return spec.bind(shape)
-    except LayoutError as fault:
-        raise cx.error(Code.LAYOUT, f"`{spec}` does not fit a tile of {show(shape)}: {fault}", parameter) from None
 
 
 def shared_layout(cx: Context, spec: object, shape: Shape, parameter: str = "layout") -> SharedLayout:
     if not isinstance(spec, SharedSpec):
         raise _wrong_layout(cx, spec, parameter, "a buffer", "swizzled")
-    try:
+    with cx.layout_errors(parameter, f"`{spec}` does not fit a buffer of {show(shape)}: "):
         return spec.bind(shape)
-    except LayoutError as fault:
-        raise cx.error(Code.LAYOUT, f"`{spec}` does not fit a buffer of {show(shape)}: {fault}", parameter) from None
 
 
 def _wrong_layout(cx: Context, spec: object, parameter: str, holder: str, example: str) -> CompileError:
@@ -186,7 +182,7 @@ def _wrong_layout(cx: Context, spec: object, parameter: str, holder: str, exampl
 
 
 def fix_layout(cx: Context, x: Value, spec: object) -> Value:
-    """With no layout, the tile as it is."""
+    """Pins the tile to a layout. If `spec` is None, the tile is returned unchanged."""
     if spec is None:
         return x
     if not x.shape:

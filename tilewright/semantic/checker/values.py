@@ -1,4 +1,4 @@
-"""What an expression can come to while a kernel is checked.
+"""The values that an expression can have while a kernel is checked.
 
 Python's `int` and `float` are the untyped numbers. Its `bool`, `str`, `None` and `tuple` stand for themselves, as do
 dtypes and layout specs. An IR `Value` is a scalar or a tile known only at run time. The rest are defined here.
@@ -39,7 +39,7 @@ Numeric = bool | int | float | Typed | Value
 
 
 class StaticKind(Enum):
-    """What a compile-time parameter stands for."""
+    """The kind of value that a compile-time parameter takes."""
 
     INT = "int"
     BOOL = "bool"
@@ -76,7 +76,7 @@ class TileType:
 
 
 @dataclass(frozen=True)
-class Range:
+class RangeValue:
     start: Integer
     stop: Integer
     step: Integer
@@ -91,8 +91,8 @@ class Namespace:
     source: Source
     declarations: dict[str, syntax.Declaration] = field(default_factory=dict)
     values: dict[str, object] = field(default_factory=dict)
-    faults: list[Diagnostic] = field(default_factory=list)
-    """Its unknown names. A file that has any is checked further only to find more faults."""
+    errors: list[Diagnostic] = field(default_factory=list)
+    """The errors for its unknown names. A file that has any is checked further only to find more errors."""
 
     def defines(self, name: str) -> bool:
         """A kernel is not a value, so its name hides nothing: `kernel sum` can call `sum`."""
@@ -104,7 +104,7 @@ class Function:
     node: syntax.Function
     namespace: Namespace
     statics: tuple[tuple[str, object], ...] = ()
-    """Those given in brackets so far, after those of the struct that it belongs to."""
+    """The compile-time arguments bound so far: those of its struct, if it is a method, then those given in brackets."""
 
 
 @dataclass(frozen=True)
@@ -136,17 +136,17 @@ class StructValue:
 
 
 @dataclass(frozen=True)
-class Along:
-    """Where a place stands along one dimension of its memory."""
+class DimSlice:
+    """The part of one dimension of its memory that a view covers. It becomes an `Index` in the IR."""
 
     origin: Integer
-    """For a gather, an `i64` tile."""
+    """The first position. For a gather, it is an `i64` tile of positions."""
     axes: tuple[int, ...] = ()
-    """The axis of the place that a window runs along, or the one that each axis of a gather's tile stands at."""
+    """The axis of the view that a window runs along. For a gather, the view's axis for each axis of `origin`."""
     low: Integer | None = None
     high: Integer | None = None
     enforced: bool = False
-    """`low`, `high` and the memory's own bounds already keep an index inside the window."""
+    """Whether `low`, `high` and the memory's own bounds already keep an index inside the window."""
 
     @property
     def is_gather(self) -> bool:
@@ -154,19 +154,20 @@ class Along:
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
+class ViewRef:
     """A view as the user holds it. Unlike the IR's `View`, it may have extents that are known only at run time."""
 
     memory: Value
-    along: tuple[Along, ...]
+    dims: tuple[DimSlice, ...]
     shape: tuple[Integer, ...]
     extents: tuple[Integer, ...]
-    """Of the memory."""
+    """The shape of the whole memory."""
     peer: Integer | None = None
 
     @staticmethod
-    def whole(memory: Value, extents: tuple[Integer, ...]) -> Place:
-        return Place(memory, tuple(Along(0, (axis,), enforced=True) for axis in range(len(extents))), extents, extents)
+    def whole(memory: Value, extents: tuple[Integer, ...]) -> ViewRef:
+        dims = tuple(DimSlice(0, (axis,), enforced=True) for axis in range(len(extents)))
+        return ViewRef(memory, dims, extents, extents)
 
     @property
     def dtype(self) -> DType:
@@ -194,22 +195,22 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Unusable:
-    """What a variable holds where reading it would be a fault. Until it is read, nothing is wrong."""
+class DeferredError:
+    """The value of a variable that must not be read. The error is reported only if it is read."""
 
     code: Code
     message: str
     related: tuple[Label, ...] = ()
     help: str | None = None
     primary: Label | None = None
-    """Where the fault lies, if not in the read."""
+    """Where to report the error. By default it is reported at the read."""
 
 
 class Absent(Enum):
     NOTHING = "nothing"
     """Never assigned."""
     POISON = "poison"
-    """The outcome of a fault that has been reported."""
+    """The result of an expression whose error has already been reported."""
 
 
 NOTHING, POISON = Absent.NOTHING, Absent.POISON
@@ -275,13 +276,13 @@ def spell(value: Any, depth: int = 0) -> str:
             return value.value
         case Value():
             return value.name or f"<{value.type}>"
-        case Place() | StructValue() | Method() | Namespace() | Range() | syntax.Kernel():
+        case ViewRef() | StructValue() | Method() | Namespace() | RangeValue() | syntax.Kernel():
             return f"<{describe(value)}>"
     return str(value)
 
 
 def describe(value: object) -> str:
-    """What sort of thing it is, for a message: "a tile `f32[8, 8]`"."""
+    """Describes a value for an error message, as in "a tile `f32[8, 8]`"."""
     match value:
         case None:
             return "`None`"
@@ -295,9 +296,9 @@ def describe(value: object) -> str:
             return f"a tuple of {len(value)}"
         case Value():
             return f"a tile `{value.type}`" if value.shape else f"a run-time `{value.type}`"
-        case Place() if value.is_barriers:
+        case ViewRef() if value.is_barriers:
             return "a row of barriers" if value.shape else "a barrier"
-        case Place():
+        case ViewRef():
             extents = show(extent if isinstance(extent, int) else extent.name or "?" for extent in value.shape)
             memory = (
                 f"{'tensor' if value.is_tensor else '`tmem` buffer' if value.is_tmem else 'buffer'} `{name}`"
@@ -309,7 +310,7 @@ def describe(value: object) -> str:
             return f"a `{value.struct.node.name}`"
         case Namespace():
             return "a module"
-        case Range():
+        case RangeValue():
             return "a range"
         case Method():
             return "a method"

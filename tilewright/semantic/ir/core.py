@@ -145,6 +145,10 @@ class Op:
         return _collect(self, Value, [])
 
     @property
+    def is_pure_scalar(self) -> bool:
+        return self.pure and all(x.is_scalar for x in (*self.operands, *self.results))
+
+    @property
     def controls(self) -> list[Value]:
         """The values that decide what it does. A loop's carried values only pass through it."""
         return self.operands

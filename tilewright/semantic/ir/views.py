@@ -62,6 +62,13 @@ class View(Part):
         return any(index.origin.is_tile for index in self.indices)
 
     @property
+    def is_slab(self) -> bool:
+        """Whether it has scalar indices on leading dimensions, and the full extents of the others, in order."""
+        rank, leading = len(self.shape), len(self.indices) - len(self.shape)
+        in_order = self.axes == (None,) * leading + tuple(range(rank))
+        return in_order and not self.is_gather and self.shape == self.memory.shape[leading:]
+
+    @property
     def is_narrowed(self) -> bool:
         return any(index.low or index.high for index in self.indices)
 

@@ -15,7 +15,7 @@ from tilewright.runtime.modules import Module
 from tilewright.runtime.settings import Settings
 from tilewright.semantic.checker import modules
 from tilewright.semantic.checker.observation import Observation
-from tilewright.semantic.checker.values import Place
+from tilewright.semantic.checker.values import ViewRef
 from tilewright.semantic.ir.core import Value
 from tilewright.tools.lsp.files import Files
 from tilewright.tools.lsp.inferred import InferredLayouts
@@ -78,7 +78,7 @@ def _check(kernel: Kernel, definition: modules.KernelDefinition, is_intact: bool
         title = f"`{kernel.name}{statics and f'[{statics}]'}` for {target.name}"
         instance = CheckedKernel(title, Observation(definition, binding, target))
         for span, values in instance.observation.seen.items():
-            at_run_time: list[object] = [value for value in values if isinstance(value, (Value, Place))]
+            at_run_time: list[object] = [value for value in values if isinstance(value, (Value, ViewRef))]
             analysis.occurrences.setdefault(span.end, Occurrence(span, at_run_time or values, instance))
         if is_intact:
             checked = kernel.instance(binding, target, show_notes=False)

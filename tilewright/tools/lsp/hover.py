@@ -8,7 +8,7 @@ from tilewright.lang import syntax
 from tilewright.lang.diagnostics import plural
 from tilewright.lang.source import Span
 from tilewright.semantic.checker.statements import assigned_by
-from tilewright.semantic.checker.values import Builtin, Function, Method, Namespace, Place, Struct, describe, is_tile
+from tilewright.semantic.checker.values import Builtin, Function, Method, Namespace, Struct, ViewRef, describe, is_tile
 from tilewright.semantic.ir.core import Value
 from tilewright.tools.lsp.analysis import Analysis, Occurrence
 from tilewright.tools.lsp.inferred import spelled
@@ -45,13 +45,13 @@ def hints(tree: syntax.File, analysis: Analysis) -> Iterator[tuple[int, str, str
 
 
 def _has_own_layout(value: object) -> bool:
-    return is_tile(value) or (isinstance(value, Place) and value.is_buffer and value.shape == value.memory.shape)
+    return is_tile(value) or (isinstance(value, ViewRef) and value.is_buffer and value.shape == value.memory.shape)
 
 
 def _typed(seen: Occurrence) -> list[str]:
     """Each distinct type, with its layout if lowering got that far."""
     found = [f"{_type(value)} @ {spelled(value)}" for value in seen.lowered()]
-    plain = (value.memory if isinstance(value, Place) else value for value in seen.values)
+    plain = (value.memory if isinstance(value, ViewRef) else value for value in seen.values)
     return list(dict.fromkeys(found or (_type(value) for value in plain if isinstance(value, Value))))
 
 

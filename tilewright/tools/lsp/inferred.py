@@ -10,7 +10,7 @@ from collections import defaultdict
 
 from tilewright.lang.source import Span
 from tilewright.layouts.spelling import spell_registers, spell_shared
-from tilewright.semantic.checker.values import Place
+from tilewright.semantic.checker.values import ViewRef
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.program import Program
 
@@ -27,7 +27,7 @@ class InferredLayouts:
 
     def of(self, value: object) -> list[Value]:
         """The lowered counterparts of a value: several if it is rematerialized for each use, or if a loop was split."""
-        value = value.memory if isinstance(value, Place) else value
+        value = value.memory if isinstance(value, ViewRef) else value
         if not isinstance(value, Value):
             return []
         if value.producer is None:

@@ -61,4 +61,4 @@ RENAMED = {
     **{f"{prefix}int{bits}": f"write `{prefix or 'i'}{bits}`" for prefix in ("", "u") for bits in (8, 16, 32, 64)},
     "bfloat16": "write `bf16`",
 }
-"""What to say of a name that another tile language has."""
+"""The help text for an unknown name that Triton, Gluon or NumPy has."""

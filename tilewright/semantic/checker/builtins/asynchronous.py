@@ -13,8 +13,8 @@ from tilewright.semantic.checker.arithmetic import boolean
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, materialize
-from tilewright.semantic.checker.places import place_argument, view_of
-from tilewright.semantic.checker.values import Place, describe, dtype_of, is_numeric
+from tilewright.semantic.checker.values import ViewRef, describe, dtype_of, is_numeric
+from tilewright.semantic.checker.views import view_argument, view_of
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32, U64
@@ -35,7 +35,7 @@ _TMA_REDUCTIONS = {
 
 
 @builtin()
-def mbarriers(cx: Context, n: object, count: object = 1) -> Place:
+def mbarriers(cx: Context, n: object, count: object = 1) -> ViewRef:
     """A row of `n` barriers. Each completes a phase after `count` arrivals and its expected bytes."""
     if cx.role or cx.loop_depth:
         where = f"role `{cx.role.name}`" if cx.role else "a loop"
@@ -43,14 +43,14 @@ def mbarriers(cx: Context, n: object, count: object = 1) -> Place:
         raise cx.error(Code.ROLE if cx.role else Code.MISPLACED, f"barriers cannot be made inside {where}", help=help)
     size = static_int(cx, n, "n", 1, _MOST_BARRIERS)
     arrivals = static_int(cx, count, "count", 1, cx.chip.mbarrier_count_limit)
-    return Place.whole(cx.emit(ops.MBarriers(size, arrivals, span=cx.span)).result, (size,))
+    return ViewRef.whole(cx.emit(ops.MBarriers(size, arrivals, span=cx.span)).result, (size,))
 
 
 def barrier_view(cx: Context, bar: object, own: bool = False) -> View:
-    if not isinstance(bar, Place) or not bar.is_barriers:
+    if not isinstance(bar, ViewRef) or not bar.is_barriers:
         raise expected(cx, "a barrier", bar, "bar")
-    if bar.shape == (1,) and not bar.along[0].is_gather:
-        bar = replace(bar, along=(replace(bar.along[0], axes=()),), shape=())
+    if bar.shape == (1,) and not bar.dims[0].is_gather:
+        bar = replace(bar, dims=(replace(bar.dims[0], axes=()),), shape=())
     if bar.shape:
         help = f"pick one, as in `{cx.text_of('bar', 'bars')}[0]`"
         raise cx.error(Code.TYPE, "`bar` must be one barrier, and is a row of them", "bar", help=help)
@@ -83,33 +83,33 @@ def wait(cx: Context, bar: object, parity: object) -> None:
     cx.emit(ops.Wait(barrier, materialize(cx, integer(cx, phase, "parity")), span=cx.span))
 
 
-def _ends(cx: Context, buffer: object, view: object, writes: bool, code: Code) -> tuple[View, View]:
-    """The two ends of a copy."""
-    near, far = place_argument(cx, buffer, "buffer"), place_argument(cx, view, "view", writes)
-    if not near.is_buffer:
-        raise expected(cx, "a view of a `shared` buffer", near, "buffer")
-    if not far.is_tensor:
-        raise expected(cx, "a view of a tensor", far, "view")
-    ends = view_of(cx, near, "buffer"), view_of(cx, far, "view")
-    if ends[0].tile != ends[1].tile:
-        message = f"a copy cannot change dtype or shape, and this is between {describe(near)} and {describe(far)}"
+def _copy_views(cx: Context, buffer: object, view: object, writes: bool, code: Code) -> tuple[View, View]:
+    """Checks the operands of an asynchronous copy, and returns the views of shared and of global memory."""
+    smem, gmem = view_argument(cx, buffer, "buffer"), view_argument(cx, view, "view", writes)
+    if not smem.is_buffer:
+        raise expected(cx, "a view of a `shared` buffer", smem, "buffer")
+    if not gmem.is_tensor:
+        raise expected(cx, "a view of a tensor", gmem, "view")
+    views = view_of(cx, smem, "buffer"), view_of(cx, gmem, "view")
+    if views[0].tile != views[1].tile:
+        message = f"a copy cannot change dtype or shape, and this is between {describe(smem)} and {describe(gmem)}"
         raise cx.error(code, message)
-    return ends
+    return views
 
 
-def _bulk_ends(cx: Context, buffer: object, view: object, writes: bool) -> tuple[View, View]:
+def _tma_views(cx: Context, buffer: object, view: object, writes: bool) -> tuple[View, View]:
     cx.need(Feature.TMA, "TMA")
-    near, far = _ends(cx, buffer, view, writes, Code.TMA)
+    smem, gmem = _copy_views(cx, buffer, view, writes, Code.TMA)
     instead = f"use {'`store`' if writes else '`copy_async` or `load`'}"
-    if near.is_gather or far.is_gather or not far.shape:
+    if smem.is_gather or gmem.is_gather or not gmem.shape:
         raise cx.error(Code.TMA, "TMA copies windows, not gathers or single elements", help=instead)
-    if far.is_narrowed:
-        message = f"TMA keeps to the bounds of all of `{far.memory.name}`, and this view has narrower ones"
+    if gmem.is_narrowed:
+        message = f"TMA checks only the bounds of the whole of `{gmem.memory.name}`, and this view has narrower ones"
         raise cx.error(Code.TMA, message, "view", help=f"take the window from the tensor itself, or {instead}")
-    if len(far.indices) > (most := cx.chip.tensor_map_rank):
-        message = f"TMA takes tensors of up to {most} axes, and `{far.memory.name}` has {len(far.indices)}"
+    if len(gmem.indices) > (most := cx.chip.tensor_map_rank):
+        message = f"TMA takes tensors of up to {most} axes, and `{gmem.memory.name}` has {len(gmem.indices)}"
         raise cx.error(Code.TMA, message, "view", help=instead)
-    return near, far
+    return smem, gmem
 
 
 @builtin()
@@ -119,11 +119,11 @@ def tma_load(cx: Context, buffer: object, view: object, bar: object, multicast: 
     `multicast` is a mask of cluster ranks, a tuple of them, or `True` for all. Each gets the data at the same place,
     and must expect the bytes itself.
     """
-    (near, far), barrier = _bulk_ends(cx, buffer, view, writes=False), barrier_view(cx, bar)
+    (smem, gmem), barrier = _tma_views(cx, buffer, view, writes=False), barrier_view(cx, bar)
     mask = multicast_mask(cx, multicast)
-    if (near.peer is None) != (barrier.peer is None) or (near.peer and mask):
+    if (smem.peer is None) != (barrier.peer is None) or (smem.peer and mask):
         raise cx.error(Code.TMA, "the buffer and the barrier must be one block's, and for a multicast, this block's")
-    cx.emit(ops.TmaLoad(near, far, barrier, mask, span=cx.span))
+    cx.emit(ops.TmaLoad(smem, gmem, barrier, mask, span=cx.span))
 
 
 def multicast_mask(cx: Context, ranks: object) -> Value | None:
@@ -145,15 +145,15 @@ def tma_store(cx: Context, view: object, buffer: object, reduce: object = None) 
 
     With `reduce`, one of `"add"`, `"min"`, `"max"`, `"and"`, `"or"` and `"xor"`, it combines atomically instead.
     """
-    near, far = _bulk_ends(cx, buffer, view, writes=True)
-    if near.peer:
+    smem, gmem = _tma_views(cx, buffer, view, writes=True)
+    if smem.peer:
         raise cx.error(Code.TMA, "`tma_store` reads only this block's buffers", "buffer")
     kinds = {kind.spelling: kind for kind in _TMA_REDUCTIONS}
     kind = None if reduce is None else kinds[choice(cx, reduce, "reduce", kinds)]
-    if kind and far.dtype not in _TMA_REDUCTIONS[kind]:
+    if kind and gmem.dtype not in _TMA_REDUCTIONS[kind]:
         help = f"it takes {', '.join(map(str, _TMA_REDUCTIONS[kind]))}"
-        raise cx.error(Code.TMA, f"TMA has no `{kind.spelling}` of `{far.dtype}`", "reduce", help=help)
-    cx.emit(ops.TmaStore(far, near, kind, span=cx.span))
+        raise cx.error(Code.TMA, f"TMA has no `{kind.spelling}` of `{gmem.dtype}`", "reduce", help=help)
+    cx.emit(ops.TmaStore(gmem, smem, kind, span=cx.span))
 
 
 @builtin()
@@ -169,12 +169,12 @@ def copy_async(cx: Context, buffer: object, view: object, mask: object = None, *
 
     `layout` says which thread copies what.
     """
-    near, far = _ends(cx, buffer, view, False, Code.SHAPE)
-    if near.peer:
+    smem, gmem = _copy_views(cx, buffer, view, False, Code.SHAPE)
+    if smem.peer:
         raise cx.error(Code.INSTRUCTION, "`copy_async` writes only this block's buffers", "buffer")
     kept = boolean(cx, True if mask is None else mask, "mask")
-    whole = tiles.broadcast(cx, kept, cx.check_shape(far.shape, "view"), "mask")
-    cx.emit(ops.CopyAsync(near, far, tiles.fix_layout(cx, whole, layout), span=cx.span))
+    whole = tiles.broadcast(cx, kept, cx.check_shape(gmem.shape, "view"), "mask")
+    cx.emit(ops.CopyAsync(smem, gmem, tiles.fix_layout(cx, whole, layout), span=cx.span))
 
 
 @builtin()
@@ -196,10 +196,10 @@ def copy_arrive(cx: Context, bar: object) -> None:
 
 
 @builtin()
-def peer(cx: Context, x: object, rank: object) -> Place:
+def peer(cx: Context, x: object, rank: object) -> ViewRef:
     """The same barrier or buffer in the block of the cluster that has this rank."""
     cx.need(Feature.CLUSTERS, "`peer`")
-    if not isinstance(x, Place) or x.is_tensor or x.is_tmem:
+    if not isinstance(x, ViewRef) or x.is_tensor or x.is_tmem:
         raise expected(cx, "a barrier or a view of a buffer", x, "x")
     block, blocks = integer(cx, rank, "rank"), prod(cx.launch.cluster)
     if isinstance(block, int) and not 0 <= block < blocks:
@@ -210,7 +210,7 @@ def peer(cx: Context, x: object, rank: object) -> Place:
 
 @builtin()
 def cluster_sync(cx: Context) -> None:
-    """Waits for every block of the cluster, and makes their writes visible. It cannot stand inside a role."""
+    """Waits for every block of the cluster, and makes their writes visible. It is not allowed inside a role."""
     cx.need(Feature.CLUSTERS, "`cluster_sync`")
     if cx.role:
         message = f"`cluster_sync` needs every warp of the block, and stands in role `{cx.role.name}`"

@@ -1,4 +1,4 @@
-"""Ranges, tuples, and the builtins that report or promise something."""
+"""Ranges, tuples, and the builtins for printing, assertions and assumptions."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import materialize, numeric
 from tilewright.semantic.checker.launches import known_values
 from tilewright.semantic.checker.loops import unrolled_range
-from tilewright.semantic.checker.values import Place, Range, Typed, describe, is_tile, spell
+from tilewright.semantic.checker.values import RangeValue, Typed, ViewRef, describe, is_tile, spell
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.ops import Assume, Print
 
@@ -23,11 +23,11 @@ builtin = Section("Loops, tuples and debugging")
 @builtin()
 def range_(
     cx: Context, start: object, stop: object = None, step: object = 1, *, stages: object = None, unroll: object = 1
-) -> Range:
-    """Python's `range`, for a loop at run time. The counter is an `i64`. A run-time step of 0 gives no trips.
+) -> RangeValue:
+    """Python's `range`, for a loop at run time. The counter is an `i64`. With a run-time step of 0, it is empty.
 
-    `stages` sets how many trips' operands of `dot` may be loading at once, and 1 turns that pipelining off. `unroll`
-    repeats the body that many times in each round.
+    `stages` sets how many iterations' operands of `dot` may be loading at once, and 1 turns that pipelining off.
+    `unroll` is the unroll factor.
     """
     first, end = (
         (0, integer(cx, start, "start")) if stop is None else (integer(cx, start, "start"), integer(cx, stop, "stop"))
@@ -35,7 +35,7 @@ def range_(
     if (stride := integer(cx, step, "step")) == 0:
         raise cx.error(Code.ARGUMENTS, "a range's step cannot be 0", "step")
     depth = None if stages is None else static_int(cx, stages, "stages", 1, _MOST_COPIES)
-    return Range(first, end, stride, depth, static_int(cx, unroll, "unroll", 1, _MOST_COPIES))
+    return RangeValue(first, end, stride, depth, static_int(cx, unroll, "unroll", 1, _MOST_COPIES))
 
 
 @builtin()
@@ -58,24 +58,24 @@ def _tuple(cx: Context, items: object) -> tuple[object, ...]:
 @builtin()
 def len_(cx: Context, items: object) -> object:
     """How many items a tuple has, or the first extent of a tile or a view."""
-    return items.shape[0] if (is_tile(items) or isinstance(items, Place)) and items.shape else len(_tuple(cx, items))
+    return items.shape[0] if (is_tile(items) or isinstance(items, ViewRef)) and items.shape else len(_tuple(cx, items))
 
 
 @builtin()
 def enumerate_(cx: Context, items: object, start: object = 0) -> tuple[object, ...]:
-    """Python's, of a tuple."""
+    """Python's `enumerate`, for a tuple."""
     return tuple(enumerate(_tuple(cx, items), static_int(cx, start, "start")))
 
 
 @builtin()
 def zip_(cx: Context, *items: object) -> tuple[object, ...]:
-    """Python's, of tuples."""
+    """Python's `zip`, for tuples."""
     return tuple(zip(*(_tuple(cx, each) for each in items)))
 
 
 @builtin()
 def reversed_(cx: Context, items: object) -> tuple[object, ...]:
-    """Python's, of a tuple."""
+    """Python's `reversed`, for a tuple."""
     return _tuple(cx, items)[::-1]
 
 
@@ -86,7 +86,7 @@ def print_(cx: Context, *items: object) -> None:
     for item in items:
         parts = list(trees.nodes(cx, item))
         for part in parts:
-            if isinstance(part, Place):
+            if isinstance(part, ViewRef):
                 numeric(cx, part)
         for leaf in trees.leaves(cx, item) if any(isinstance(part, Value) for part in parts) else [item]:
             is_number = isinstance(leaf, (Value, Typed))
@@ -100,13 +100,13 @@ def _text(item: object) -> str:
 
 @builtin()
 def static_print(cx: Context, *items: object) -> None:
-    """Shows values while the kernel is checked, as a note. Of a run-time value it shows the type."""
+    """Shows values while the kernel is checked, as a note. For a run-time value it shows the type."""
     cx.diagnostics.append(Diagnostic(Code.STATIC_PRINT, " ".join(map(_text, items)), Label(cx.span)))
 
 
 @builtin()
 def static_assert(cx: Context, condition: object, message: object = None) -> None:
-    """An error, unless the condition holds at compile time."""
+    """Reports an error unless the condition holds at compile time."""
     holds, node = truth(cx, condition, "condition"), cx.argument_nodes.get("condition")
     if isinstance(holds, Value):
         help = "`require` checks a condition at the launch, and `assert` on the device"

@@ -1,4 +1,4 @@
-"""Builtins that make tiles, or say where a block stands."""
+"""Builtins that make tiles, or give a block's position in the grid."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import Arange, Position, Quantity
 
-builtin = Section("Making tiles, and finding the block")
+builtin = Section("Making tiles, and the block's position")
 
 
 def type_argument(cx: Context, value: object, layout: object, parameter: str = "type") -> TileType:

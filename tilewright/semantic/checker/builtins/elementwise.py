@@ -14,7 +14,7 @@ from tilewright.semantic.checker.builtins.scalar_functions import scalar_region
 from tilewright.semantic.checker.builtins.shapes import interleave
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, from_array, number_of, numeric, typed
-from tilewright.semantic.checker.tiles import broadcast_shape, spread
+from tilewright.semantic.checker.tiles import broadcast_shape, tile_or_scalar
 from tilewright.semantic.checker.values import Numeric, dtype_of, is_literal
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.core import Value
@@ -106,7 +106,7 @@ def bitcast(cx: Context, x: object, dtype: object) -> Numeric:
 
 
 def _integer_for(pattern: int, target: DType) -> DType:
-    """A literal bit pattern is as wide as what it is read as."""
+    """The dtype of a literal given to `bitcast`: an integer as wide as the target."""
     return DTYPES[f"{'i' if pattern < 0 else 'u'}{8 * target.bytes}"]
 
 
@@ -135,7 +135,7 @@ def clamp(cx: Context, x: object, low: object, high: object) -> Numeric:
 
 @builtin(method=True)
 def sigmoid(cx: Context, x: object) -> Numeric:
-    """`1 / (1 + exp(-x))`, approximately. A narrower float is worked out in `f32`."""
+    """`1 / (1 + exp(-x))`, approximately. A narrower float is computed in `f32`."""
     given = numeric(cx, x, "x")
     dtype = dtype_of(given)
     narrow = (dtype.is_float and dtype.bytes == 2) or (dtype.is_integer and not is_literal(given))
@@ -165,7 +165,7 @@ def isfinite(cx: Context, x: object) -> Numeric:
 def _packed(cx: Context, x: object) -> Numeric:
     packed = tile_argument(cx, x)
     if packed.dtype is not U8:
-        raise cx.error(Code.DTYPE, f"packed values travel in `u8`, and this is `{packed.dtype}`", "x")
+        raise cx.error(Code.DTYPE, f"packed values must be `u8`, and this is `{packed.dtype}`", "x")
     return packed
 
 
@@ -215,7 +215,7 @@ def inline_ptx(
     for number in re.findall(r"\$\{?(\d{1,9})", text):
         if int(number) >= registers:
             raise cx.error(Code.ARGUMENTS, f"there is no `${number}`: the operands are $0 to ${registers - 1}", "text")
-    values = tuple(spread(cx, x, shape) for x in given)
+    values = tuple(tile_or_scalar(cx, x, shape) for x in given)
     region = None if model is None else scalar_region(cx, model, "model", [[x.dtype for x in values]], dtypes)
     results = cx.emit(InlinePtx(text, values, dtypes, count, region, span=cx.span)).results
     return tuple(results) if isinstance(dtype, tuple) else results[0]

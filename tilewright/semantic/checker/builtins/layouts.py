@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.lang.codes import Code
 from tilewright.layouts import shared_access, specs
-from tilewright.layouts.shapes import LayoutError, Shape
+from tilewright.layouts.shapes import Shape
 from tilewright.semantic.checker import tiles
 from tilewright.semantic.checker.arguments import expected, static_bool, static_int, tile_argument
 from tilewright.semantic.checker.builtins.registry import Section
@@ -37,13 +37,11 @@ def _lists(cx: Context, value: object, parameter: str) -> Any:
 
 
 def _make(cx: Context, kind: type[specs.Spec], *fields: object) -> specs.Spec:
-    try:
+    with cx.layout_errors():
         spec = kind(*fields)
         if isinstance(spec, specs.RegisterSpec):
             spec.check_lanes(cx.chip.lanes)
         return spec
-    except LayoutError as fault:
-        raise cx.error(Code.LAYOUT, str(fault)) from None
 
 
 @builtin()
@@ -55,7 +53,7 @@ def blocked(cx: Context, size_per_thread: object, threads_per_warp: object, warp
 
 @builtin()
 def sliced(cx: Context, parent: object, dim: object) -> specs.Spec:
-    """What `parent` leaves when axis `dim` is reduced."""
+    """The layout that remains of `parent` when axis `dim` is reduced."""
     if not isinstance(parent, specs.RegisterSpec):
         raise expected(cx, "a tile's layout", parent, "parent")
     return _make(cx, specs.Sliced, parent, _int(cx, dim, "dim"))
@@ -70,7 +68,7 @@ def mma_layout(cx: Context, version: object, warps: object, instr_shape: object)
 
 @builtin()
 def dot_operand(cx: Context, parent: object, index: object, k_width: object) -> specs.Spec:
-    """Operand 0 or 1 of a product into `parent`, with `k_width` consecutive elements in each thread."""
+    """CallArg 0 or 1 of an MMA with the accumulator `parent`, with `k_width` consecutive elements in each thread."""
     if not isinstance(parent, specs.MmaLayout):
         raise expected(cx, "an `mma_layout`", parent, "parent")
     return _make(cx, specs.DotOperand, parent, _int(cx, index, "index"), _int(cx, k_width, "k_width"))
@@ -78,7 +76,7 @@ def dot_operand(cx: Context, parent: object, index: object, k_width: object) -> 
 
 @builtin()
 def linear(cx: Context, register: object, lane: object, warp: object) -> specs.Spec:
-    """The bases themselves: the coordinate of each register, lane and warp bit."""
+    """A linear layout, given by its bases: the coordinate of each register, lane and warp bit."""
     bases = _lists(cx, register, "register"), _lists(cx, lane, "lane"), _lists(cx, warp, "warp")
     return _make(cx, specs.Linear, *bases)
 
@@ -127,10 +125,8 @@ def to_linear_layout(cx: Context, layout: object, shape: object) -> specs.Spec:
     if not isinstance(layout, specs.SharedSpec):
         bound = tiles.register_layout(cx, layout, _shape(cx, shape))
         return specs.Linear(bound.register, bound.lane, bound.warp)
-    try:
+    with cx.layout_errors("layout"):
         return specs.SharedLinear(tuple(tiles.shared_layout(cx, layout, _shape(cx, shape)).bases()))
-    except LayoutError as fault:
-        raise cx.error(Code.LAYOUT, str(fault), "layout") from None
 
 
 @builtin()

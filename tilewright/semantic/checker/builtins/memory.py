@@ -15,9 +15,10 @@ from tilewright.semantic.checker.builtins.constructors import type_argument
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import convert
-from tilewright.semantic.checker.places import place_argument, static_shape, view_of
-from tilewright.semantic.checker.tmem_places import is_tmem, moved_view
-from tilewright.semantic.checker.values import Place, spell
+from tilewright.semantic.checker.tiles import tile_or_scalar
+from tilewright.semantic.checker.tmem_views import is_tmem, tmem_transfer_view
+from tilewright.semantic.checker.values import ViewRef, spell
+from tilewright.semantic.checker.views import static_shape, view_argument, view_of
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.formulas import Takes
 from tilewright.semantic.ir.ops import Atomic, AtomicKind, Load, Shared, Store, TmemLoad, TmemStore
@@ -32,7 +33,7 @@ _LARGEST_BUFFER_BYTES = 1 << 26
 
 
 @builtin()
-def shared(cx: Context, type: object, layout: object = None) -> Place:
+def shared(cx: Context, type: object, layout: object = None) -> ViewRef:
     """A buffer in the block's shared memory, with no contents yet. Inside a role, each copy has its own."""
     kind = type_argument(cx, type, layout)
     if not 1 <= len(kind.shape) <= limits.TILE_RANK or min(kind.shape) < 1:
@@ -42,22 +43,21 @@ def shared(cx: Context, type: object, layout: object = None) -> Place:
         most = f", and {cx.target.name} has {cx.target.shared_bytes:,}" if cx.target else ""
         raise cx.error(Code.SHARED_MEMORY, f"this buffer takes {size:,} bytes of shared memory{most}", "type")
     bound = None if kind.layout is None else tiles.shared_layout(cx, kind.layout, kind.shape)
-    return Place.whole(cx.emit(Shared(Buffer(kind.dtype, kind.shape), bound, span=cx.span)).result, kind.shape)
+    return ViewRef.whole(cx.emit(Shared(Buffer(kind.dtype, kind.shape), bound, span=cx.span)).result, kind.shape)
 
 
 def transfer_view(cx: Context, value: object, parameter: str = "view", writes: bool = False) -> View:
     """A view whose elements pass through the threads, and so has a tile's shape."""
-    place = place_argument(cx, value, parameter, writes)
-    if place.is_tmem:
-        raise cx.error(
-            Code.INSTRUCTION, "tensor memory takes only `load`, `store` and `tcgen05` instructions", parameter
-        )
-    cx.check_shape(static_shape(cx, place, parameter), parameter)
-    return view_of(cx, place, parameter)
+    ref = view_argument(cx, value, parameter, writes)
+    if ref.is_tmem:
+        message = "tensor memory takes only `load`, `store` and `tcgen05` instructions"
+        raise cx.error(Code.INSTRUCTION, message, parameter)
+    cx.check_shape(static_shape(cx, ref, parameter), parameter)
+    return view_of(cx, ref, parameter)
 
 
 def _mask(cx: Context, mask: object, shape: Shape) -> Value | None:
-    return None if mask is None or mask is True else tiles.spread(cx, boolean(cx, mask, "mask"), shape, "mask")
+    return None if mask is None or mask is True else tile_or_scalar(cx, boolean(cx, mask, "mask"), shape, "mask")
 
 
 def _option(cx: Context, value: object, parameter: str, options: Collection[str]) -> str:
@@ -84,16 +84,16 @@ def load(
     cache: object = None,
     evict: object = None,
 ) -> Value:
-    """What a view holds. Where the mask is false, or outside a tensor's view, it gives `other`.
+    """Reads a view into a tile. Where the mask is false, or outside a tensor's view, it gives `other`.
 
     `cache` is `"ca"`, `"cg"`, `"cs"` or `"cv"`, as in PTX.
     `evict` is `"first"`, `"last"`, `"normal"` or `"no_allocate"`.
     """
     if is_tmem(view):
-        window = moved_view(cx, view, mask=mask, cache=cache, evict=evict)
+        window = tmem_transfer_view(cx, view, mask=mask, cache=cache, evict=evict)
         return tiles.fix_layout(cx, cx.emit(TmemLoad(window, span=cx.span)).result, layout)
     source = transfer_view(cx, view)
-    rest = tiles.spread(cx, convert(cx, 0 if other is None else other, source.dtype, "other"), source.shape, "other")
+    rest = tile_or_scalar(cx, convert(cx, 0 if other is None else other, source.dtype, "other"), source.shape, "other")
     op = Load(source, rest, _mask(cx, mask, source.shape), *_hints(cx, cache, evict, LOAD_CACHES), span=cx.span)
     return tiles.fix_layout(cx, cx.emit(op).result, layout)
 
@@ -111,7 +111,7 @@ def store(
     The value must convert to the view's dtype without change. `cache` is `"wb"`, `"cg"`, `"cs"` or `"wt"`.
     """
     if is_tmem(view):
-        window = moved_view(cx, view, mask=mask, cache=cache, evict=evict)
+        window = tmem_transfer_view(cx, view, mask=mask, cache=cache, evict=evict)
         cx.emit(TmemStore(window, _operand(cx, value, window, "value"), span=cx.span))
         return
     target = transfer_view(cx, view, writes=True)

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication: `dot`, and the explicit MMA instructions."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from tilewright.semantic.checker.arguments import choice, either, expected, stat
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, common_dtype, is_untyped, materialize, numeric
-from tilewright.semantic.checker.places import view_of
-from tilewright.semantic.checker.values import Place, dtype_of, is_tile
+from tilewright.semantic.checker.values import ViewRef, dtype_of, is_tile
+from tilewright.semantic.checker.views import view_of
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BOOL, F32, F64, I32, DType
 from tilewright.semantic.ir.ops import Dot, Mma, Wgmma, WgmmaWait
@@ -22,17 +22,17 @@ from tilewright.semantic.ir.ops.mma import (
 from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature
 
-builtin = Section("Matrix products")
+builtin = Section("Matrix multiplication")
 WARPGROUP = 4
 
 
-def product_shape(cx: Context, a: Shape, b: Shape, batches: bool) -> Shape:
+def mma_shape(cx: Context, a: Shape, b: Shape, batches: bool) -> Shape:
     labels = [Label(cx.span_of(cx.argument_nodes[x]), show(s)) for x, s in zip("ab", (a, b)) if x in cx.argument_nodes]
     if len(a) != len(b) or len(a) < 2 or (len(a) > 2 and not batches):
-        message = f"a product takes two matrices, and these are {show(a)} and {show(b)}"
+        message = f"matrix multiplication takes two matrices, and these are {show(a)} and {show(b)}"
         raise cx.error(Code.SHAPE, message, related=labels, help="give a vector a second axis, as in `v[:, None]`")
     if a[-1] != b[-2]:
-        message = f"cannot multiply {show(a)} by {show(b)}: {a[-1]} columns meet {b[-2]} rows"
+        message = f"cannot multiply {show(a)} by {show(b)}: {a[-1]} columns do not match {b[-2]} rows"
         help = f"did you mean `{cx.text_of('b', 'b')}.T`?" if a[-1] == b[-1] and len(b) == 2 else None
         raise cx.error(Code.SHAPE, message, related=labels, help=help)
     if any(1 != x != y != 1 for x, y in zip(a[:-2], b[:-2])):
@@ -47,10 +47,10 @@ def _accumulator(cx: Context, acc: object, inputs: DType, shape: Shape) -> Value
         given = adopt(cx, given, usual, "acc")
     dtype = dtype_of(given)
     if dtype.is_float != inputs.is_float or dtype is BOOL or dtype.is_fp8 or (inputs is F64 and dtype is not F64):
-        message = f"products of `{inputs}` cannot add up in `{dtype}`"
+        message = f"`{inputs}` inputs cannot accumulate in `{dtype}`"
         raise cx.error(Code.DTYPE, message, "acc", help=f"make the accumulator `{usual}`")
     if is_tile(given) and given.shape != shape:
-        raise cx.error(Code.SHAPE, f"the product is {show(shape)}, and `acc` is {show(given.shape)}", "acc")
+        raise cx.error(Code.SHAPE, f"the result is {show(shape)}, and `acc` is {show(given.shape)}", "acc")
     return tiles.broadcast(cx, given, cx.check_shape(shape))
 
 
@@ -64,7 +64,7 @@ def dot(
     `precision="tf32"`.
     """
     x, y = tile_argument(cx, a, "a"), tile_argument(cx, b, "b")
-    shape = product_shape(cx, x.shape, y.shape, batches=True)
+    shape = mma_shape(cx, x.shape, y.shape, batches=True)
     if not (x.dtype.is_fp8 and y.dtype.is_fp8):
         if (dtype := common_dtype(cx, (x, y))) is BOOL:
             raise cx.error(Code.DTYPE, "`dot` does not work on `bool`", help="convert with `.to(i8)`")
@@ -77,13 +77,13 @@ def dot(
 
 def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: object) -> Value:
     """Checks that the tensor cores take these operands, and returns the accumulator."""
-    rows, columns = shape = product_shape(cx, a.shape, b.shape, batches=False)
+    rows, columns = shape = mma_shape(cx, a.shape, b.shape, batches=False)
     if not fits_tensor_cores(a.dtype, b.dtype, ACCUMULATORS.get(a.dtype, (F32,))[0]):
         message = f"`{name}` cannot multiply `{a.dtype}` by `{b.dtype}`"
         raise cx.error(Code.INSTRUCTION, message, help=f"it takes two of {either(list(ACCUMULATORS))}; `dot` takes any")
-    total = _accumulator(cx, acc, a.dtype, shape)
-    if not fits_tensor_cores(a.dtype, b.dtype, total.dtype):
-        message = f"`{name}` adds products of `{a.dtype}` up in {either(ACCUMULATORS[a.dtype])}, not `{total.dtype}`"
+    c = _accumulator(cx, acc, a.dtype, shape)
+    if not fits_tensor_cores(a.dtype, b.dtype, c.dtype):
+        message = f"`{name}` accumulates `{a.dtype}` inputs in {either(ACCUMULATORS[a.dtype])}, not `{c.dtype}`"
         raise cx.error(Code.INSTRUCTION, message, "acc")
     least = cx.chip.warpgroup_mma if name == "wgmma" else cx.chip.warp_mma
     if not least.divides(rows, columns, a.shape[1] * a.dtype.bytes):
@@ -94,7 +94,7 @@ def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: 
         raise cx.error(Code.INSTRUCTION, message, help="`dot` takes any extents")
     if a.dtype.is_fp8:
         cx.need(Feature.FP8_CASTS, f"`{name}` of fp8")
-    return total
+    return c
 
 
 @builtin()
@@ -105,18 +105,18 @@ def mma(cx: Context, a: object, b: object, acc: object = None, *, layout: object
     return tiles.fix_layout(cx, cx.emit(op).result, layout)
 
 
-def _in_shared(cx: Context, value: object, parameter: str) -> View:
-    if not isinstance(value, Place) or not value.is_buffer:
-        raise expected(cx, "a view of a `shared` buffer" + ", or a tile" * (parameter == "a"), value, parameter)
+def shared_operand(cx: Context, value: object, parameter: str, alternative: str = "") -> View:
+    if not isinstance(value, ViewRef) or not value.is_buffer:
+        raise expected(cx, f"a view of a `shared` buffer{alternative}", value, parameter)
     view = view_of(cx, value, parameter)
     if view.is_gather or view.peer:
-        raise cx.error(Code.INSTRUCTION, "`wgmma` reads plain windows of this block's buffers", parameter)
+        raise cx.error(Code.INSTRUCTION, "the tensor cores read plain windows of this block's buffers", parameter)
     return view
 
 
 @builtin()
 def wgmma(cx: Context, a: object, b: object, acc: object = None, *, layout: object = None) -> Value:
-    """Starts `acc` plus a product on each warpgroup's tensor cores, as one group.
+    """Starts `acc + a @ b` on each warpgroup's tensor cores, as one group.
 
     `b` is a view of a buffer, and `a` a view or a tile. Until a `wgmma_wait` covers it, the result can only be the
     `acc` of another `wgmma`.
@@ -125,9 +125,9 @@ def wgmma(cx: Context, a: object, b: object, acc: object = None, *, layout: obje
     if cx.warps % WARPGROUP:
         message = f"`wgmma` runs on groups of {WARPGROUP} warps, and this code has {plural(cx.warps, 'warp')}"
         raise cx.error(Code.INSTRUCTION, message, help=f"give it `warps={WARPGROUP}`, or use `mma`")
-    x, y = a if is_tile(a) else _in_shared(cx, a, "a"), _in_shared(cx, b, "b")
-    total = tiles.fix_layout(cx, _instruction(cx, "wgmma", x, y, acc), layout)
-    return cx.emit(Wgmma(x, y, total, span=cx.span)).result
+    x, y = a if is_tile(a) else shared_operand(cx, a, "a", ", or a tile"), shared_operand(cx, b, "b")
+    c = tiles.fix_layout(cx, _instruction(cx, "wgmma", x, y, acc), layout)
+    return cx.emit(Wgmma(x, y, c, span=cx.span)).result
 
 
 @builtin()

@@ -26,7 +26,7 @@ _Combiner = Callable[[], Region]
 
 
 def _axes(cx: Context, axis: object, rank: int) -> list[int]:
-    """From the last to the first, so that reducing one does not renumber the rest."""
+    """The axes to reduce, from the last to the first, so that reducing one does not renumber the rest."""
     axes = range(rank) if axis is None else [axis_argument(cx, each, rank) for each in static_ints(cx, axis, "axis")]
     if len(set(axes)) < len(axes):
         raise cx.error(Code.SHAPE, "an axis is named twice", "axis")
@@ -50,12 +50,12 @@ def _scan(cx: Context, inputs: Sequence[Value], combiner: _Combiner, axis: objec
     return cx.emit(Scan(tuple(inputs), at, backwards, combiner(), span=cx.span)).results
 
 
-def _by(cx: Context, formula: Formula, x: Value) -> _Combiner:
+def _combiner_of(cx: Context, formula: Formula, x: Value) -> _Combiner:
     return lambda: build_region(cx, [x.dtype] * 2, lambda a, b: [materialize(cx, apply(cx, formula, a, b))])
 
 
 def _widened(cx: Context, x: object) -> Value:
-    """In the dtype that it adds up in."""
+    """Converts a tile to the dtype in which it is accumulated, of at least 32 bits."""
     tile = tile_argument(cx, x)
     return tile if tile.dtype.bits >= 32 else materialize(cx, cast(cx, tile, F32 if tile.dtype.is_float else I32))
 
@@ -68,14 +68,14 @@ def _folded(cx: Context, formula: Formula, items: Sequence[object]) -> Numeric:
 
 @builtin(method=True)
 def sum_(cx: Context, x: object, axis: object = None, *, keepdims: object = False) -> Numeric:
-    """The sum along an axis, a tuple of axes, or by default all. Of a tuple, the sum of its items.
+    """The sum along an axis, a tuple of axes, or by default all. For a tuple, the sum of its items.
 
-    Floats narrower than `f32` add up in and return `f32`; `bool` and integers narrower than 32 bits, `i32`.
+    Floats narrower than `f32` accumulate in and return `f32`; `bool` and integers narrower than 32 bits, `i32`.
     """
     if isinstance(x, tuple):
         return _folded(cx, Formula.ADD, x or (0,))
     wide = _widened(cx, x)
-    return _reduce(cx, [wide], _by(cx, Formula.ADD, wide), axis, keepdims)[0]
+    return _reduce(cx, [wide], _combiner_of(cx, Formula.ADD, wide), axis, keepdims)[0]
 
 
 @builtin("prod", method=True)
@@ -84,7 +84,7 @@ def product(cx: Context, x: object, axis: object = None, *, keepdims: object = F
     if isinstance(x, tuple):
         return _folded(cx, Formula.MUL, x or (1,))
     wide = _widened(cx, x)
-    return _reduce(cx, [wide], _by(cx, Formula.MUL, wide), axis, keepdims)[0]
+    return _reduce(cx, [wide], _combiner_of(cx, Formula.MUL, wide), axis, keepdims)[0]
 
 
 def _extreme(
@@ -100,12 +100,12 @@ def _extreme(
     if rest:
         return _folded(cx, formula, (x, *rest))
     tile = tile_argument(cx, x)
-    return _reduce(cx, [tile], _by(cx, formula, tile), axis, keepdims)[0]
+    return _reduce(cx, [tile], _combiner_of(cx, formula, tile), axis, keepdims)[0]
 
 
 @builtin(method=True)
 def max_(cx: Context, x: object, *rest: object, axis: object = None, keepdims: object = False) -> Numeric:
-    """The greatest along an axis, or by default all. NaN propagates. Of scalars, or a tuple, it is Python's `max`."""
+    """The greatest along an axis, or by default all. NaN propagates. On scalars or a tuple, it is Python's `max`."""
     return _extreme(cx, Formula.MAXIMUM, x, rest, axis, keepdims)
 
 
@@ -121,7 +121,7 @@ def positions(cx: Context, shape: tuple[int, ...], axis: int) -> Value:
     return tiles.reshape(cx, counted, tuple(n if i == axis else 1 for i, n in enumerate(shape)))
 
 
-def _argument_of(cx: Context, beats: Formula, x: object, axis: object, keepdims: object) -> Value:
+def _arg_reduce(cx: Context, beats: Formula, x: object, axis: object, keepdims: object) -> Value:
     tile = tile_argument(cx, x)
     index: Numeric | None = None
     for at in reversed(_axes(cx, axis, len(tile.shape))):
@@ -144,20 +144,20 @@ def _argument_of(cx: Context, beats: Formula, x: object, axis: object, keepdims:
 @builtin(method=True)
 def argmax(cx: Context, x: object, axis: object = None, *, keepdims: object = False) -> Value:
     """The `i32` position of the first NaN, or else of the first greatest. Over all axes, it is row-major."""
-    return _argument_of(cx, Formula.GT, x, axis, keepdims)
+    return _arg_reduce(cx, Formula.GT, x, axis, keepdims)
 
 
 @builtin(method=True)
 def argmin(cx: Context, x: object, axis: object = None, *, keepdims: object = False) -> Value:
     """The position of the first NaN, or else of the first least."""
-    return _argument_of(cx, Formula.LT, x, axis, keepdims)
+    return _arg_reduce(cx, Formula.LT, x, axis, keepdims)
 
 
 def _logical(cx: Context, formula: Formula, x: object, axis: object, keepdims: object) -> Numeric:
     if isinstance(x, tuple):
         return _folded(cx, formula, [formula is Formula.AND, *(cast(cx, numeric(cx, item), BOOL) for item in x)])
     mask = materialize(cx, cast(cx, tile_argument(cx, x), BOOL))
-    return _reduce(cx, [mask], _by(cx, formula, mask), axis, keepdims)[0]
+    return _reduce(cx, [mask], _combiner_of(cx, formula, mask), axis, keepdims)[0]
 
 
 @builtin(method=True)
@@ -176,14 +176,14 @@ def all_(cx: Context, x: object, axis: object = None, *, keepdims: object = Fals
 def cumsum(cx: Context, x: object, axis: object = None, *, reverse: object = False) -> Value:
     """The running sum, each element included, with the dtypes of `sum`. With no axis, it flattens the tile."""
     wide = _widened(cx, x)
-    return _scan(cx, [wide], _by(cx, Formula.ADD, wide), axis, reverse)[0]
+    return _scan(cx, [wide], _combiner_of(cx, Formula.ADD, wide), axis, reverse)[0]
 
 
 @builtin(method=True)
 def cumprod(cx: Context, x: object, axis: object = None, *, reverse: object = False) -> Value:
     """The running product, as `cumsum` gives the running sum."""
     wide = _widened(cx, x)
-    return _scan(cx, [wide], _by(cx, Formula.MUL, wide), axis, reverse)[0]
+    return _scan(cx, [wide], _combiner_of(cx, Formula.MUL, wide), axis, reverse)[0]
 
 
 def _with_function(cx: Context, x: object, f: object) -> tuple[list[Value], _Combiner]:
@@ -208,6 +208,6 @@ def reduce(cx: Context, x: object, f: object, axis: object = None, *, keepdims: 
 
 @builtin(method=True)
 def scan(cx: Context, x: object, f: object, axis: object = None, *, reverse: object = False) -> object:
-    """The running form of `reduce`. `f` need only be associative: what the scan met earlier is its first argument."""
+    """The running form of `reduce`. `f` need only be associative: its first argument comes earlier in the scan."""
     results = _scan(cx, *_with_function(cx, x, f), axis, reverse)
     return tuple(results) if isinstance(x, tuple) else results[0]

@@ -1,4 +1,4 @@
-"""Each builtin is declared once. Its Python signature is its own, and its docstring is its entry in the reference."""
+"""Each builtin is declared once. Its Python function gives its signature, and its docstring for the reference."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from tilewright.semantic.checker.values import Builtin
 
 BUILTINS: dict[str, Builtin] = {}
 METHODS: set[str] = set()
-"""Those that can also be written `x.name(...)`."""
+"""The builtins that can also be written `x.name(...)`."""
 
 ALIASES: dict[str, tuple[str, ...]] = {
     "dim": ("axis",),

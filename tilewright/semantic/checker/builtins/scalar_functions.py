@@ -43,14 +43,14 @@ def scalar_region(
             message = f"`{parameter}` must return {plural(len(results), 'scalar')}, and returns {describe(found)}"
             raise cx.error(Code.TYPE, message, parameter)
         for item, dtype in zip(items, results):
-            if not trees.can_become(cx, item, Tile(dtype)):
+            if not trees.can_coerce(cx, item, Tile(dtype)):
                 message = f"`{parameter}` must return `{dtype}`, and returns {describe(item)}"
                 raise cx.error(Code.DTYPE, message, parameter, help="convert the tile first, or the function's result")
-        return [trees.become(cx, item, Tile(dtype)) for item, dtype in zip(items, results) if is_numeric(item)]
+        return [trees.coerce(cx, item, Tile(dtype)) for item, dtype in zip(items, results) if is_numeric(item)]
 
     region = build_region(cx, [dtype for group in groups for dtype in group], body)
     for op in region.ops:
-        if not op.pure or not all(x.is_scalar for x in (*op.operands, *op.results)):
+        if not op.is_pure_scalar:
             message = f"a function passed as `{parameter}` may only compute with scalars"
             help = "it cannot touch memory or tiles, and its loops must be `static_range`"
             raise error(Code.MISPLACED, message, op.span, related=[Label(cx.span, "passed here")], help=help)

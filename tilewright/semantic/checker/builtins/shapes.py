@@ -1,4 +1,4 @@
-"""Builtins that renumber, join and split tiles. Some also give new views of memory."""
+"""Builtins that reshape, permute, join and split tiles. Some also give new views of memory."""
 
 from __future__ import annotations
 
@@ -20,9 +20,9 @@ from tilewright.semantic.checker.builtins.constructors import type_argument
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, common_dtype, materialize, numeric
-from tilewright.semantic.checker.places import permute_place, place_argument, static_shape, view_of
-from tilewright.semantic.checker.tmem_places import reinterpreted
-from tilewright.semantic.checker.values import Place, TileType, shape_of
+from tilewright.semantic.checker.tmem_views import reinterpreted
+from tilewright.semantic.checker.values import TileType, ViewRef, shape_of
+from tilewright.semantic.checker.views import is_whole_slab, permute_view, static_shape, view_argument, view_of
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.ops import Alias, Concat
@@ -39,8 +39,8 @@ def _listed(first: object, rest: tuple[object, ...]) -> object:
 @builtin(method=True)
 def permute(cx: Context, x: object, order: object, *more: object) -> object:
     """A tile or a view whose axis `i` is axis `order[i]` of `x`. No data moves. `x.T` reverses the axes."""
-    if isinstance(x, Place):
-        return permute_place(x, order_argument(cx, _listed(order, more), len(x.shape)))
+    if isinstance(x, ViewRef):
+        return permute_view(x, order_argument(cx, _listed(order, more), len(x.shape)))
     tile = tile_argument(cx, x)
     return tiles.permute(cx, tile, order_argument(cx, _listed(order, more), len(tile.shape)))
 
@@ -49,58 +49,55 @@ def permute(cx: Context, x: object, order: object, *more: object) -> object:
 def reshape(cx: Context, x: object, shape: object, *more: object) -> object:
     """The same elements in row-major order, of a tile or a buffer. One extent may be -1."""
     wanted = static_ints(cx, _listed(shape, more), "shape")
-    if isinstance(x, Place):
+    if isinstance(x, ViewRef):
         return _alias(cx, x, TileType(x.dtype, tiles.resolve_shape(cx, wanted, _slab_shape(cx, x))))
     source = numeric(cx, x, "x")
     return tiles.reshape(cx, source, cx.check_shape(tiles.resolve_shape(cx, wanted, shape_of(source)), "shape"))
 
 
 @builtin(method=True)
-def reinterpret(cx: Context, x: object, type: object, shape: object = None, layout: object = None) -> Place:
+def reinterpret(cx: Context, x: object, type: object, shape: object = None, layout: object = None) -> ViewRef:
     """A buffer's bytes as a type such as `f32[64, 32]`, of no more bytes. With only a dtype, the last axis scales.
 
     The two share their bytes in row-major order, as with NumPy's `view`; or with a layout, as each lays them out.
     In tensor memory they always share their columns as each lays them out, by default a row to a lane.
     """
-    place, kind = place_argument(cx, x, "x"), type_argument(cx, type, layout)
-    old = static_shape(cx, place, "x") if place.is_tmem else _slab_shape(cx, place)
+    ref, kind = view_argument(cx, x, "x"), type_argument(cx, type, layout)
+    old = static_shape(cx, ref, "x") if ref.is_tmem else _slab_shape(cx, ref)
     if shape is not None:
         kind = replace(kind, shape=static_ints(cx, shape, "shape"))
     elif isinstance(type, DType) and old:
-        if (row := old[-1] * place.dtype.bytes) % type.bytes:
+        if (row := old[-1] * ref.dtype.bytes) % type.bytes:
             raise cx.error(Code.SHAPE, f"rows of {row} bytes do not divide into `{type}`", "type")
         kind = replace(kind, shape=(*old[:-1], row // type.bytes))
-    if place.is_tmem:
-        return reinterpreted(cx, place, kind)
-    if (size := prod(kind.shape) * kind.dtype.bytes) > (whole := prod(old) * place.dtype.bytes):
+    if ref.is_tmem:
+        return reinterpreted(cx, ref, kind)
+    if (size := prod(kind.shape) * kind.dtype.bytes) > (whole := prod(old) * ref.dtype.bytes):
         raise cx.error(Code.SHAPE, f"`{kind}` takes {size:,} bytes, and the buffer has {whole:,}", "type")
-    return _alias(cx, place, kind)
+    return _alias(cx, ref, kind)
 
 
-def _slab_shape(cx: Context, place: Place) -> Shape:
-    if place.is_tmem:
+def _slab_shape(cx: Context, ref: ViewRef) -> Shape:
+    if ref.is_tmem:
         raise cx.error(
             Code.TYPE, "tensor memory cannot be reshaped", "x", help="`reinterpret` it, or reshape what is loaded"
         )
-    if not place.is_buffer:
+    if not ref.is_buffer:
         help = "a tensor may have any strides: reshape it before the call, or reshape what is loaded"
-        raise cx.error(Code.TYPE, "only a buffer's view can be renumbered", "x", help=help)
-    return static_shape(cx, place, "x")
+        raise cx.error(Code.TYPE, "only a buffer's view can be reshaped or reinterpreted", "x", help=help)
+    return static_shape(cx, ref, "x")
 
 
-def _alias(cx: Context, place: Place, kind: TileType) -> Place:
+def _alias(cx: Context, ref: ViewRef, kind: TileType) -> ViewRef:
     if not kind.shape or min(kind.shape) < 1:
         raise cx.error(Code.SHAPE, f"a buffer cannot have the shape {show(kind.shape)}")
-    source = view_of(cx, replace(place, peer=None), "x")
-    rank, whole = len(source.shape), source.memory.shape
-    in_order = source.axes == (None,) * (len(whole) - rank) + tuple(range(rank)) and not source.is_gather
-    at_start = all(along.origin == 0 for along in place.along[len(whole) - rank :])
-    if not (in_order and at_start and source.shape == whole[len(whole) - rank :]):
+    source = view_of(cx, replace(ref, peer=None), "x")
+    if not is_whole_slab(ref, source):
         help = "index only its leading axes, with scalars; take windows and transposes afterwards"
-        raise cx.error(Code.SHAPE, "this view is not one run of its buffer, so it cannot be renumbered", "x", help=help)
+        raise cx.error(Code.SHAPE, "only a contiguous view can be reshaped or reinterpreted", "x", help=help)
     layout = kind.layout and tiles.shared_layout(cx, kind.layout, kind.shape)
     memory = cx.emit(Alias(source, Buffer(kind.dtype, kind.shape), layout or None, span=cx.span)).result
-    return replace(Place.whole(memory, kind.shape), peer=place.peer)
+    return replace(ViewRef.whole(memory, kind.shape), peer=ref.peer)
 
 
 @builtin(method=True)
@@ -112,7 +109,7 @@ def broadcast_to(cx: Context, x: object, shape: object, *more: object) -> Value:
 
 @builtin(method=True)
 def expand_dims(cx: Context, x: object, axis: object) -> Value:
-    """With a new axis of extent 1, or several. `x[:, None]` is the same."""
+    """Adds a new axis of extent 1, or several. `x[:, None]` is the same."""
     source, wanted = numeric(cx, x, "x"), static_ints(cx, axis, "axis")
     rank = len(shape_of(source)) + len(wanted)
     axes = {axis_argument(cx, each, rank) for each in wanted}
@@ -124,7 +121,7 @@ def expand_dims(cx: Context, x: object, axis: object) -> Value:
 
 @builtin(method=True)
 def squeeze(cx: Context, x: object, axis: object) -> Value:
-    """Without an axis of extent 1."""
+    """Removes an axis of extent 1."""
     tile = tile_argument(cx, x)
     at = axis_argument(cx, axis, len(tile.shape))
     if tile.shape[at] != 1:
@@ -134,7 +131,7 @@ def squeeze(cx: Context, x: object, axis: object) -> Value:
 
 @builtin()
 def concat(cx: Context, parts: object, *more: object, axis: object = 0) -> Value:
-    """Tiles end to end along an axis: `concat((a, b), axis=1)`, or `concat(a, b, axis=1)`."""
+    """Concatenates tiles along an axis: `concat((a, b), axis=1)`, or `concat(a, b, axis=1)`."""
     if more and not isinstance(more[-1], Value):
         *rest, axis = more
         more = tuple(rest)
@@ -149,7 +146,7 @@ def concat(cx: Context, parts: object, *more: object, axis: object = 0) -> Value
 
 
 def _pair(cx: Context, a: object, b: object, after: int | None) -> Value:
-    """Along a new axis of 2, which by default is the last."""
+    """Stacks two operands along a new axis of extent 2, which by default is the last."""
     operands = numeric(cx, a, "a"), numeric(cx, b, "b")
     shape = tiles.broadcast_shape(cx, operands, [cx.argument_nodes.get(name) for name in "ab"])
     at, dtype = len(shape) if after is None else after + 1, common_dtype(cx, operands)
@@ -159,7 +156,7 @@ def _pair(cx: Context, a: object, b: object, after: int | None) -> Value:
 
 @builtin()
 def join(cx: Context, a: object, b: object) -> Value:
-    """The two side by side along a new last axis of extent 2."""
+    """Stacks the two along a new last axis of extent 2."""
     return _pair(cx, a, b, None)
 
 

@@ -67,7 +67,7 @@ def sort(cx: Context, x: object, axis: object = -1, *, descending: object = Fals
     """The values in order along an axis. NaN counts as the greatest."""
     tile = tile_argument(cx, x)
     at = axis_argument(cx, axis, len(tile.shape))
-    return _first(cx, tile, at, static_bool(cx, descending, "descending"), tile.shape[at])
+    return _bitonic_sort(cx, tile, at, static_bool(cx, descending, "descending"), tile.shape[at])
 
 
 @builtin(method=True)
@@ -76,11 +76,11 @@ def topk(cx: Context, x: object, k: object, axis: object = -1, *, descending: ob
     tile = tile_argument(cx, x)
     at = axis_argument(cx, axis, len(tile.shape))
     (count,) = cx.check_shape((static_int(cx, k, "k", 1, tile.shape[at]),), "k")
-    return _first(cx, tile, at, static_bool(cx, descending, "descending"), count)
+    return _bitonic_sort(cx, tile, at, static_bool(cx, descending, "descending"), count)
 
 
-def _first(cx: Context, x: Value, axis: int, descending: bool, count: int) -> Value:
-    """The first elements in order, by a bitonic network. An odd extent is padded with what sorts last."""
+def _bitonic_sort(cx: Context, x: Value, axis: int, descending: bool, count: int) -> Value:
+    """Sorts by a bitonic network, and keeps `count` elements. The axis is padded to a power of two, at the far end."""
     shape = x.shape
     if spare := next_power_of_two(shape[axis]) - shape[axis]:
         least, greatest = (-math.inf, math.nan) if x.dtype.is_float else x.dtype.limits
@@ -88,11 +88,11 @@ def _first(cx: Context, x: Value, axis: int, descending: bool, count: int) -> Va
             cx, typed(cx, least if descending else greatest, x.dtype), with_item(shape, axis, spare)
         )
         x = cx.emit(Concat((x, padding), axis, span=cx.span)).result
-    place = positions(cx, x.shape, axis)
+    position = positions(cx, x.shape, axis)
     for run in powers_below(2 * x.shape[axis], 2):
         for step in reversed(powers_below(run)):
             other = cx.emit(Swap(x, axis, step, span=cx.span)).result
-            low, rising = (apply(cx, Formula.EQ, apply(cx, Formula.AND, place, bit), 0) for bit in (step, run))
+            low, rising = (apply(cx, Formula.EQ, apply(cx, Formula.AND, position, bit), 0) for bit in (step, run))
             keeps_least = apply(cx, Formula.NE if descending else Formula.EQ, low, rising)
             takes = select(cx, keeps_least, _greater(cx, x, other), _greater(cx, other, x))
             x = materialize(cx, select(cx, takes, other, x))

@@ -21,13 +21,12 @@ from tilewright.semantic.checker.arguments import choice, either, expected, stat
 from tilewright.semantic.checker.arithmetic import boolean
 from tilewright.semantic.checker.builtins.asynchronous import barrier_view, multicast_mask
 from tilewright.semantic.checker.builtins.constructors import type_argument
-from tilewright.semantic.checker.builtins.mma import product_shape
+from tilewright.semantic.checker.builtins.mma import mma_shape, shared_operand
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import materialize
-from tilewright.semantic.checker.places import view_of
-from tilewright.semantic.checker.tmem_places import bound_layout, check_columns, declared_layout, is_tmem, matrix_view
-from tilewright.semantic.checker.values import Place, describe, is_tile
+from tilewright.semantic.checker.tmem_views import bound_layout, check_columns, declared_layout, is_tmem, matrix_view
+from tilewright.semantic.checker.values import ViewRef, describe, is_tile
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.ops.mma import ACCUMULATORS, fits_tensor_cores
@@ -40,7 +39,7 @@ builtin = Section("Tensor memory")
 
 
 @builtin()
-def tmem(cx: Context, type: object, layout: object = None) -> Place:
+def tmem(cx: Context, type: object, layout: object = None) -> ViewRef:
     """A buffer in the block's tensor memory, with no contents yet: a matrix, or several after leading axes.
 
     `load` and `store` move windows of it, with 4 warps or a multiple. Its columns are reused by liveness.
@@ -49,7 +48,7 @@ def tmem(cx: Context, type: object, layout: object = None) -> Place:
     kind = type_argument(cx, type, layout)
     check_columns(cx, bound := bound_layout(cx, kind))
     op = ops.Tmem(TmemBuffer(kind.dtype, kind.shape), bound if kind.layout else None, span=cx.span)
-    return Place.whole(cx.emit(op).result, kind.shape)
+    return ViewRef.whole(cx.emit(op).result, kind.shape)
 
 
 @builtin()
@@ -58,10 +57,8 @@ def tmem_layout(cx: Context, block: object, col_stride: object = 1) -> specs.Spe
 
     `col_stride` is the distance between the elements of a row: an `f16` accumulator has 2, so each has its own column.
     """
-    try:
+    with cx.layout_errors():
         return specs.TmemSpec(static_ints(cx, block, "block"), static_int(cx, col_stride, "col_stride", 1, 4))
-    except LayoutError as fault:
-        raise cx.error(Code.LAYOUT, str(fault)) from None
 
 
 @builtin()
@@ -73,7 +70,7 @@ def tmem_register_layout(
     `type` is a type such as `f32[128, 64]` or a view, in its written layout or else the default one. `instruction` is
     `"32x32b"`, `"16x64b"`, `"16x128b"`, `"16x256b"`, or `"32x32b_splitn"`, which gives each thread both halves of N.
     """
-    if isinstance(type, Place) and layout is None:
+    if isinstance(type, ViewRef) and layout is None:
         view, bound = matrix_view(cx, type, "type"), declared_layout(cx, type)
         window = TmemWindow(bound, view.shape, view.axes, (range(1),) * len(view.axes))
     else:
@@ -84,9 +81,9 @@ def tmem_register_layout(
     variant = choice(cx, instruction, "instruction", (*VARIANTS, "16x32bx2"))
     try:
         plan_tmem_access((found := register_layout(window, count, variant)).canonical(), window)
-    except LayoutError as fault:
+    except LayoutError as error:
         others = ", ".join(f'`"{name}"`' for name in workable_layouts(window, count))
-        message = f"{plural(count, 'warp')} cannot move {show(window.shape)} in `{bound}` by `{variant}`: {fault}"
+        message = f"{plural(count, 'warp')} cannot move {show(window.shape)} in `{bound}` by `{variant}`: {error}"
         raise cx.error(Code.LAYOUT, message, help=f"these would work: {others}" if others else None) from None
     return specs.Linear(found.register, found.lane, found.warp)
 
@@ -95,15 +92,6 @@ def _warp_count(cx: Context, warps: object) -> int:
     if (count := static_int(cx, warps, "warps")) not in (4, 8, 16, 32):
         raise cx.error(Code.ARGUMENTS, f"`warps` must be 4, 8, 16 or 32, and is {count}", "warps")
     return count
-
-
-def _in_shared(cx: Context, value: object, parameter: str) -> View:
-    if not isinstance(value, Place) or not value.is_buffer:
-        raise expected(cx, "a view of a `shared`" + " or `tmem`" * (parameter == "a") + " buffer", value, parameter)
-    view = view_of(cx, value, parameter)
-    if view.is_gather or view.peer:
-        raise cx.error(Code.INSTRUCTION, "the tensor cores read plain windows of this block's buffers", parameter)
-    return view
 
 
 @builtin()
@@ -125,27 +113,28 @@ def tcgen05_mma(
     the next block too: each has its own rows of `a` and `acc`, and half of the columns of `b`.
     """
     cx.need(Feature.TCGEN05, "`tcgen05_mma`")
-    x, y = matrix_view(cx, a, "a") if is_tmem(a) else _in_shared(cx, a, "a"), _in_shared(cx, b, "b")
-    total, paired = matrix_view(cx, acc, "acc"), static_bool(cx, pair, "pair")
-    rows, columns = product_shape(cx, x.shape, y.shape, batches=False)
-    if total.shape != (shape := (rows, columns << paired)):
-        raise cx.error(Code.SHAPE, f"the product is {show(shape)}, and `acc` is {show(total.shape)}", "acc")
-    scales = () if a_scale is None and b_scale is None else _scales(cx, x, y, total, a_scale, b_scale)
-    if not scales and not fits_tensor_cores(x.dtype, y.dtype, total.dtype):
-        message = f"`tcgen05_mma` cannot add products of `{x.dtype}` and `{y.dtype}` up in `{total.dtype}`"
-        sums = ACCUMULATORS.get(x.dtype)
-        help = f"`{x.dtype}` adds up in {either(sums)}" if sums else f"it takes two of {either(list(ACCUMULATORS))}"
+    x = matrix_view(cx, a, "a") if is_tmem(a) else shared_operand(cx, a, "a", " or a `tmem` buffer")
+    y = shared_operand(cx, b, "b")
+    c, paired = matrix_view(cx, acc, "acc"), static_bool(cx, pair, "pair")
+    rows, columns = mma_shape(cx, x.shape, y.shape, batches=False)
+    if c.shape != (shape := (rows, columns << paired)):
+        raise cx.error(Code.SHAPE, f"the result is {show(shape)}, and `acc` is {show(c.shape)}", "acc")
+    scales = () if a_scale is None and b_scale is None else _scales(cx, x, y, c, a_scale, b_scale)
+    if not scales and not fits_tensor_cores(x.dtype, y.dtype, c.dtype):
+        message = f"`tcgen05_mma` cannot accumulate `{x.dtype}` by `{y.dtype}` in `{c.dtype}`"
+        valid = ACCUMULATORS.get(x.dtype)
+        help = f"accumulate `{x.dtype}` in {either(valid)}" if valid else f"it takes two of {either([*ACCUMULATORS])}"
         raise cx.error(Code.INSTRUCTION, message, help=help)
-    tall = FULL_ROWS if scales or paired or x.in_tmem else HALF_ROWS
-    steps = tall, column_step(rows, x.dtype, bool(scales), paired), K_BYTES // x.dtype.bytes
+    row_step = FULL_ROWS if scales or paired or x.in_tmem else HALF_ROWS
+    steps = row_step, column_step(rows, x.dtype, bool(scales), paired), K_BYTES // x.dtype.bytes
     if any(extent % step for extent, step in zip((*shape, x.shape[1]), steps)):
         message = "this `tcgen05_mma` needs M, N and K to be multiples of {}, {} and {}, and they are {}, {} and {}"
         raise cx.error(Code.INSTRUCTION, message.format(*steps, *shape, x.shape[1]), help="`dot` takes any extents")
     if paired:
-        _check_pair(cx, total, bool(scales))
+        _check_pair(cx, c, bool(scales))
     if is_tile(adds := boolean(cx, use_acc, "use_acc")):
         raise expected(cx, "a scalar", adds, "use_acc")
-    cx.emit(ops.Tcgen05Mma(x, y, total, materialize(cx, adds), scales, paired, span=cx.span))
+    cx.emit(ops.Tcgen05Mma(x, y, c, materialize(cx, adds), scales, paired, span=cx.span))
 
 
 def _scales(cx: Context, a: View, b: View, acc: View, a_scale: object, b_scale: object) -> tuple[View, ...]:
@@ -174,7 +163,7 @@ def _check_pair(cx: Context, acc: View, scaled: bool) -> None:
     if scaled:
         raise cx.error(Code.INSTRUCTION, "a pair of blocks cannot use block scales", "pair")
     if acc.shape[1] > WIDEST_PRODUCT:
-        message = f"a pair's product has at most {WIDEST_PRODUCT} columns, and this has {acc.shape[1]}"
+        message = f"a pair's MMA has at most {WIDEST_PRODUCT} columns, and this has {acc.shape[1]}"
         raise cx.error(Code.INSTRUCTION, message, "acc")
 
 
@@ -182,11 +171,11 @@ def _check_pair(cx: Context, acc: View, scaled: bool) -> None:
 def tcgen05_copy(cx: Context, target: object, source: object) -> None:
     """Starts a copy to tensor memory from shared memory. This role's later `tcgen05_mma`s need not wait for it."""
     cx.need(Feature.TCGEN05, "`tcgen05_copy`")
-    near, far = matrix_view(cx, target, "target"), _in_shared(cx, source, "source")
-    if near.tile != far.tile:
+    tmem_view, smem_view = matrix_view(cx, target, "target"), shared_operand(cx, source, "source")
+    if tmem_view.tile != smem_view.tile:
         message = f"a copy cannot change dtype or shape, and this is between {describe(target)} and {describe(source)}"
         raise cx.error(Code.SHAPE, message)
-    cx.emit(ops.Tcgen05Copy(near, far, span=cx.span))
+    cx.emit(ops.Tcgen05Copy(tmem_view, smem_view, span=cx.span))
 
 
 @builtin()

@@ -56,10 +56,8 @@ class Alias(traits.AliasesBuffer):
         return [self.type]
 
     def verify(self) -> None:
-        rank, whole = len(self.source.shape), self.source.memory.shape
         self.source.verify()
-        assert self.source.axes == (None,) * (len(whole) - rank) + tuple(range(rank)) and not self.source.is_gather
-        assert self.source.shape == whole[len(whole) - rank :] and self.source.peer is None
+        assert self.source.is_slab and self.source.peer is None
         assert isinstance(self.source.memory.type, Buffer) and self.type.bytes <= self.source.tile.bytes
 
 

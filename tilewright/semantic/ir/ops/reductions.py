@@ -158,7 +158,7 @@ def _verify_combiner(inputs: Sequence[Value], axis: int, combiner: Region) -> No
     scalars = [Tile(x.dtype) for x in inputs]
     assert len(shapes) == 1 and 0 <= axis < len(shapes.pop())
     assert types_of(combiner.arguments) == 2 * scalars and types_of(combiner.results) == scalars
-    assert all(inner.pure and all(x.is_scalar for x in (*inner.operands, *inner.results)) for inner in combiner.ops)
+    assert all(inner.is_pure_scalar for inner in combiner.ops)
 
 
 def _crossing_cost(layout: RegisterLayout, axis: int, values: int) -> int:
