@@ -135,3 +135,8 @@ def test_a_hit_repeats_the_warnings(monkeypatch):
     with pytest.warns(tw.CompileWarning, match="registers spilled") as caught:
         assert kernel_of("add").build().cubin == BINARY.cubin
     assert caught[0].filename == __file__
+
+
+def test_only_a_hit_imports_cattrs():
+    command = [sys.executable, "-c", BUILD.replace("mlir", "cattrs")]
+    assert [subprocess.check_output(command, text=True) for _ in range(2)] == ["False\n", "True\n"]

@@ -18,6 +18,7 @@ from kernel_texts import TEXT, view
 
 import tilewright as tw
 from tilewright.lowering.abi import SlotKind
+from tilewright.runtime.aot.bundles import archive
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.tools.cli import tile
@@ -231,3 +232,27 @@ def test_damage_and_later_versions_are_refused():
                 archive.writestr(name, content)
         with pytest.raises(tw.Error, match=words):
             tw.load(path)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *[("threads", x) for x in ("128", 128.0, True, None)],
+        *[("slots", x) for x in ("", [["pointer", "x"]], [["pointer", 1, 0]], [["address", "x", 0]], [[0, "x", 0]])],
+        ("symbol", 7),
+        ("sites", {}),
+        ("tensor_maps", [{"tensor": "x", "dtype": "f32", "dimensions": [0], "box": ["8"], "swizzle": 0}]),
+        ("tensor_maps", [{"tensor": "x", "dtype": "f32", "dimensions": [0], "box": [8]}]),
+        ("blocks_per_sm", ...),
+        ("grid", [["POWER_TOWER", "i64", 1, 2], 1, 1]),
+    ],
+)
+def test_a_manifest_field_is_never_coerced_or_made_up(field, value):
+    kernels, code = archive.unpack(STORED.read_bytes(), STORED.name)
+    entry = kernels["total"]["entries"][0]
+    entry[field] = value
+    if value is ...:
+        del entry[field]
+    Path("copy.twb").write_bytes(archive.pack(kernels, code))
+    with pytest.raises(tw.Error, match="is damaged .its manifest has an unknown or missing"):
+        tw.load("copy.twb")

@@ -12,16 +12,15 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from enum import Enum
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import platformdirs
 
-from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
+from tilewright.lowering.abi import Interface
+from tilewright.runtime.builds.interfaces import interface_from_json, interface_to_json
 
 MAGIC = b"tilewright build 1\n"
 MOST_BYTES = 1 << 30
@@ -31,7 +30,6 @@ _ENTRY = re.compile(r"[0-9a-f]{64}\.build")
 _DRAFT = re.compile(_ENTRY.pattern + r"\.\w+\.draft")
 _DRAFT_LIFE_NS = 3600 * 10**9
 _COMPILER = ("lang", "layouts", "targets", "semantic", "lowering")
-Record = TypeVar("Record")
 
 
 @dataclass(frozen=True)
@@ -72,16 +70,14 @@ def read(key: str) -> Binary | None:
     line, _, cubin = body.partition(b"\n")
     try:
         fields = json.loads(line)
-        return Binary(
-            _interface(fields["interface"]), fields["ptx"], cubin, fields["registers"], tuple(fields["warnings"])
-        )
-    except (ValueError, KeyError, TypeError):
+        return Binary(interface_from_json(fields), fields["ptx"], cubin, fields["registers"], tuple(fields["warnings"]))
+    except (ValueError, KeyError, TypeError, ImportError):
         return None
 
 
 def write(key: str, binary: Binary) -> None:
-    fields = {name: value for name, value in asdict(binary).items() if name != "cubin"}
-    body = json.dumps(fields, default=_enum_value).encode() + b"\n" + binary.cubin
+    fields = {"ptx": binary.ptx, "registers": binary.registers, "warnings": binary.warnings}
+    body = json.dumps(interface_to_json(binary.interface) | fields).encode() + b"\n" + binary.cubin
     with contextlib.suppress(OSError):
         replace_file(folder() / (key + _SUFFIX), MAGIC + _digest(key, body) + body)
         sweep()
@@ -144,22 +140,3 @@ def _compiler_digest() -> bytes:
 
 def _digest(key: str, body: bytes) -> bytes:
     return hashlib.sha256(key.encode() + body).digest()
-
-
-def _enum_value(member: Enum) -> object:
-    return member.value
-
-
-def _interface(fields: dict[str, Any]) -> Interface:
-    def site(found: dict[str, Any]) -> Site:
-        items = [x if isinstance(x, str) else _rebuilt(Printed, x) for x in found["items"]]
-        return _rebuilt(Site, found, kind=SiteKind(found["kind"]), items=items)
-
-    slots = [_rebuilt(Slot, found, kind=SlotKind(found["kind"])) for found in fields["slots"]]
-    maps = [_rebuilt(TensorMap, found) for found in fields["tensor_maps"]]
-    return _rebuilt(Interface, fields, slots=slots, tensor_maps=maps, sites=list(map(site, fields["sites"])))
-
-
-def _rebuilt(record: Callable[..., Record], fields: dict[str, Any], /, **decoded: object) -> Record:
-    """JSON turns tuples into lists, and this turns them back."""
-    return record(**{name: tuple(x) if isinstance(x, list) else x for name, x in (fields | decoded).items()})

@@ -10,8 +10,8 @@ from typing import Any
 
 from tilewright.lang import syntax
 from tilewright.lang.errors import CompileError, LaunchError
-from tilewright.lowering.abi import Interface
 from tilewright.runtime.aot.bundles.configs import Config
+from tilewright.runtime.builds.interfaces import interface_to_json
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.checker.constants import evaluate_with
@@ -57,7 +57,7 @@ def describe_entry(config: Config) -> dict[str, Any]:
         "resident": program.resident,
         "small": specialization.small,
         "folded": specialization.folded,
-        **_interface(build.binary.interface),
+        **interface_to_json(build.binary.interface),
     }
 
 
@@ -84,32 +84,6 @@ def _parameter(parameter: Parameter, specialization: Specialization) -> dict[str
         "extent_bytes": known.extent_bytes,
         "any_strides": not known.ascending,
         "same_as": known.same_as,
-    }
-
-
-def _interface(interface: Interface) -> dict[str, Any]:
-    sites = [
-        {
-            "kind": site.kind.name.lower(),
-            "file": site.file,
-            "line": site.line,
-            "source": site.source_line,
-            "role": site.role,
-            "items": [x if isinstance(x, str) else {"dtype": x.dtype, "shape": x.shape} for x in site.items],
-        }
-        for site in interface.sites
-    ]
-    return {
-        "symbol": interface.symbol,
-        "threads": interface.threads,
-        "shared_bytes": interface.shared_bytes,
-        "blocks_per_sm": interface.blocks_per_sm,
-        "slots": [[slot.kind.name.lower(), slot.name, slot.index] for slot in interface.slots],
-        "tensor_maps": [
-            {"tensor": x.tensor, "dtype": x.dtype, "dimensions": x.dimensions, "box": x.box, "swizzle": x.swizzle_bytes}
-            for x in interface.tensor_maps
-        ],
-        "sites": sites,
     }
 
 

@@ -14,11 +14,11 @@ import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.lang.source import Source, Span
-from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.aot.bundles.sizes import dimensions_of
 from tilewright.runtime.builds.build import Build, KernelInstance
 from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.builds.interfaces import interface_from_json
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.calls.plans import Plan, make_plan
 from tilewright.runtime.frameworks.arrays import ArrayInfo
@@ -51,7 +51,7 @@ class BundleEntry(KernelInstance):
             if "extents" in x
         )
         self._optional = [name for name, kind in kinds.items() if kind["kind"] == "tensor" and not kind["required"]]
-        binary = Binary(_interface(fields), code[fields["ptx"]].decode(), code[fields["cubin"]], 0, ())
+        binary = Binary(interface_from_json(fields), code[fields["ptx"]].decode(), code[fields["cubin"]], 0, ())
         self.stored = Build(self, Specialization(tensors, fields["small"], fields["folded"]), binary)
 
     def build(self, specialization: Specialization | None = None) -> Build:
@@ -195,23 +195,4 @@ def _program(name: str, fields: Mapping[str, Any], kinds: Mapping[str, Any]) -> 
         requirements=[
             Requirement(_expression(x["condition"]), span(x["text"]), x["message"]) for x in fields["requirements"]
         ],
-    )
-
-
-def _interface(fields: Mapping[str, Any]) -> Interface:
-    def site(x: Mapping[str, Any]) -> Site:
-        items = tuple(y if isinstance(y, str) else Printed(y["dtype"], tuple(y["shape"])) for y in x["items"])
-        return Site(SiteKind[x["kind"].upper()], x["file"], x["line"], x["source"], x["role"], items)
-
-    return Interface(
-        symbol=fields["symbol"],
-        threads=fields["threads"],
-        shared_bytes=fields["shared_bytes"],
-        slots=tuple(Slot(SlotKind[kind.upper()], name, index) for kind, name, index in fields["slots"]),
-        tensor_maps=tuple(
-            TensorMap(x["tensor"], x["dtype"], tuple(x["dimensions"]), tuple(x["box"]), x["swizzle"])
-            for x in fields["tensor_maps"]
-        ),
-        sites=tuple(map(site, fields["sites"])),
-        blocks_per_sm=fields["blocks_per_sm"],
     )
