@@ -50,5 +50,6 @@ _HOPPER = SM_89.features | {Feature.TMA, Feature.WGMMA, Feature.CLUSTERS, Featur
 _BLACKWELL = _HOPPER - {Feature.WGMMA} | {Feature.TCGEN05}
 SM_90A = replace(SM_80, name="sm_90a", capability=(9, 0), least_ptx=(8, 0), features=_HOPPER, shared_bytes=227 << 10)
 SM_100A = replace(SM_90A, name="sm_100a", capability=(10, 0), least_ptx=(8, 6), features=_BLACKWELL)
-SM_120 = replace(SM_86, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_BLACKWELL - {Feature.SETMAXNREG})
+_CONSUMER_BLACKWELL = _HOPPER - {Feature.WGMMA, Feature.SETMAXNREG}
+SM_120 = replace(SM_86, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_CONSUMER_BLACKWELL)
 CHIPS = (SM_80, SM_86, SM_89, SM_90A, SM_100A, SM_120)
