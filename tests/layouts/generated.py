@@ -36,7 +36,7 @@ def shapes(draw, rank=None, most_bits=10):
 
 
 @st.composite
-def register_layouts(draw, shape=None, warps=None, tidy=None, lanes=32):
+def register_layouts(draw, shape=None, warps=None, permutation=None, lanes=32):
     """Any order of bits, or row-major ones with a few moved, so that vectors and matrices are common."""
     shape, warps = shape or draw(shapes()), warps or draw(WARPS)
     bits = coordinate_bits(shape, draw(st.permutations(range(len(shape)))))
@@ -48,7 +48,7 @@ def register_layouts(draw, shape=None, warps=None, tidy=None, lanes=32):
         rest.insert(draw(st.integers(0, count)), (0,) * len(shape))
     rest += [(0,) * len(shape)] * (count - len(rest))
     bases = rest + register
-    if not (draw(st.booleans()) if tidy is None else tidy):
+    if not (draw(st.booleans()) if permutation is None else permutation):
         indices = st.integers(0, len(bases) - 1)
         for i, j in draw(st.lists(st.tuples(indices, indices), min_size=1, max_size=3)):
             bases[i] = bases[i] if i == j else xor(bases[i], bases[j])

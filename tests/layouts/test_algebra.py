@@ -70,9 +70,9 @@ def test_the_canonical_form_forgets_only_the_register_order(layout, random):
 
 @given(register_layouts())
 def test_tidying_gives_a_tidy_layout_and_keeps_one(layout):
-    tidy = layout.tidied()
-    assert tidy.is_tidy and set(held(tidy).ravel()) == set(range(prod(layout.shape)))
-    assert (tidy == layout) == layout.is_tidy
+    permutation = layout.as_permutation()
+    assert permutation.is_permutation and set(held(permutation).ravel()) == set(range(prod(layout.shape)))
+    assert (permutation == layout) == layout.is_permutation
 
 
 @given(register_layouts())

@@ -29,7 +29,7 @@ from tilewright.layouts.conversion import is_trivial, plan_conversion, through_s
 from tilewright.layouts.global_access import Contiguity, coalesced, vector_bases
 from tilewright.layouts.instructions.nvidia import fragments
 from tilewright.layouts.memory import hardware_layout
-from tilewright.layouts.reduction import halved, plan_pairing, plan_reduction, plan_scan
+from tilewright.layouts.reduction import halved, plan_butterfly, plan_reduction, plan_scan
 from tilewright.layouts.shapes import linear_part, powers_below
 from tilewright.layouts.shared_access import Instruction, Window, plan_shared_access, register_groups
 from tilewright.layouts.specs import Blocked
@@ -144,7 +144,7 @@ def test_a_conversion_through_shared_memory_delivers_every_element(pair, size, b
 @given(shapes(), WARPS, ELEMENT_BYTES, st.data())
 def test_the_derived_swizzle_has_no_conflicts(shape, warps, size, data):
     banks = NVIDIA_BANKS
-    source, destination = (data.draw(register_layouts(shape, warps, tidy=True)) for _ in range(2))
+    source, destination = (data.draw(register_layouts(shape, warps, permutation=True)) for _ in range(2))
     plan = through_shared(source, destination, size, banks, False, 32 << 10)
     offsets = plan.window.layout.offsets() * size
     assert (
@@ -192,7 +192,7 @@ def test_global_vectors_are_aligned_runs_in_every_thread(layout, vector, data):
 def test_a_coalesced_layout_idles_no_thread_and_keeps_its_vector(shape, warps, lanes, vector, data):
     axis = data.draw(st.integers(0, len(shape) - 1))
     layout, linear = coalesced(shape, warps, lanes, axis, vector), linear_part(prod(shape))
-    assert layout.is_tidy and len(np.unique(held(layout), axis=0)) == min(lanes * warps, linear)
+    assert layout.is_permutation and len(np.unique(held(layout), axis=0)) == min(lanes * warps, linear)
     widest = min(vector, linear_part(shape[axis]), max(1, linear // (lanes * warps)))
     assert 1 << len(vector_bases(layout, Contiguity(1, axis, vector))) >= widest
 
@@ -207,7 +207,7 @@ def converted(values, gathering):
 
 @st.composite
 def tiles_with_an_axis(draw):
-    layout = draw(layouts_of_any_width(tidy=True))
+    layout = draw(layouts_of_any_width(permutation=True))
     tile = np.random.default_rng(0).integers(1 << 40, size=layout.shape)
     return layout, tile, draw(st.integers(0, len(layout.shape) - 1))
 
@@ -227,15 +227,15 @@ def test_a_reduction_counts_each_element_once_for_every_holder(case):
     assert np.array_equal(values, held(layout.reduced(axis).canonical(), np.asarray(tile.sum(axis))))
 
 
-def partners(values, layout, axis, pairing):
-    """For each register, the value whose position differs by the pairing's step."""
-    if pairing.thread_bit is not None and not pairing.gathering:
-        return values[np.arange(len(values)) ^ 1 << pairing.thread_bit]
-    both = pairing.gathering.destination if pairing.gathering else layout
-    values = converted(values, pairing.gathering) if pairing.gathering else values
-    flip = pairing.step * (np.arange(len(layout.shape)) == axis)
+def partners(values, layout, axis, butterfly):
+    """For each register, the value whose position differs by the butterfly's step."""
+    if butterfly.thread_bit is not None and not butterfly.gathering:
+        return values[np.arange(len(values)) ^ 1 << butterfly.thread_bit]
+    both = butterfly.gathering.destination if butterfly.gathering else layout
+    values = converted(values, butterfly.gathering) if butterfly.gathering else values
+    flip = butterfly.step * (np.arange(len(layout.shape)) == axis)
     same, other = ([both.register_at[tuple(at ^ x)] for at in np.array(layout.held)] for x in (0, flip))
-    upper = np.arange(len(values))[:, None] >> pairing.thread_bit & 1 if pairing.gathering else 0
+    upper = np.arange(len(values))[:, None] >> butterfly.thread_bit & 1 if butterfly.gathering else 0
     return np.where(upper, values[:, same], values[:, other])
 
 
@@ -244,7 +244,7 @@ def partners(values, layout, axis, pairing):
 def test_a_pairing_meets_the_element_one_bit_away(case):
     layout, tile, axis = case
     for step in powers_below(linear_part(layout.shape[axis])):
-        found = partners(held(layout, tile), layout, axis, plan_pairing(layout, axis, step))
+        found = partners(held(layout, tile), layout, axis, plan_butterfly(layout, axis, step))
         assert np.array_equal(found, held(layout, tile.take(np.arange(layout.shape[axis]) ^ step, axis)))
 
 
@@ -253,9 +253,9 @@ def test_a_pairing_meets_the_element_one_bit_away(case):
 def test_each_level_of_a_scan_holds_the_totals_of_its_runs(case):
     layout, tile, axis = case
     values, top = held(layout, tile), layout
-    for level, pairing in plan_scan(layout, axis):
+    for level, butterfly in plan_scan(layout, axis):
         assert level == top
-        totals, top = values + partners(values, level, axis, pairing), halved(level, axis)
+        totals, top = values + partners(values, level, axis, butterfly), halved(level, axis)
         parents = {(*at[:axis], at[axis] // 2, *at[axis + 1 :]): i for i, at in enumerate(level.held)}
         values = totals[:, [parents[at] for at in top.held]]
         tile = np.add.reduceat(tile, range(0, tile.shape[axis], 2), axis)

@@ -23,17 +23,17 @@ _SHUFFLE_COST = 2
 
 @dataclass(frozen=True)
 class WithinWarp:
-    """No data leaves its warp.
+    """A conversion in which no data leaves its warp: registers are renamed, or shuffled between lanes.
 
-    Each index bit of the destination adds, by XOR, a register number and a lane number to where its element comes
-    from, starting at register 0 of the same thread. Where thread bits change the register, each register that might be
-    meant is fetched, and the thread selects.
+    `register` and `threads` have a pair (source register, source lane) for each register bit and thread bit of the
+    destination. To find where an element comes from, start at register 0 of the same thread, and XOR in the pairs of
+    its set bits. If the source register depends on the thread, every candidate is fetched and the thread selects one.
     """
 
     register: tuple[tuple[int, int], ...]
     threads: tuple[tuple[int, int], ...]
     word: Bases
-    """Register bases of both layouts that one 32-bit shuffle carries together."""
+    """The register bases, common to both layouts, whose elements are packed into one 32-bit shuffle."""
     cost: int
 
     @property
@@ -47,10 +47,10 @@ class WithinWarp:
 
 @dataclass(frozen=True)
 class ThroughShared:
-    """Each round writes a part of the tile to scratch memory, waits for the role, and reads it back."""
+    """A conversion in rounds. Each writes a part of the tile to scratch memory, runs a barrier, and reads it back."""
 
     source: RegisterLayout
-    """The layouts of one round, over a flat index of its elements."""
+    """This and `destination` are the layouts of one round, over a flat index of its elements."""
     destination: RegisterLayout
     window: Window
     write: SharedAccess
@@ -81,7 +81,7 @@ def plan_conversion(
     stmatrix: bool = True,
     scratch_bytes: int = SCRATCH_BYTES,
 ) -> Conversion:
-    """Both layouts are canonical, with one shape and one warp count."""
+    """Chooses the cheapest route. Both layouts must be canonical, with the same shape and the same threads."""
     near = within_warp(source, destination, element_bytes)
     if near and (not near.crosses_threads or near.cost <= 2 * _BARRIER_COST):
         return near
@@ -90,7 +90,7 @@ def plan_conversion(
 
 
 def is_trivial(source: RegisterLayout, destination: RegisterLayout) -> bool:
-    """Whether each thread already holds all that it needs."""
+    """Whether each thread already holds all its elements of the destination, so that no data crosses threads."""
     plan = within_warp(source, destination, REGISTER_BYTES)
     return plan is not None and not plan.crosses_threads
 
@@ -136,7 +136,7 @@ def through_shared(
 
 
 def _bits_per_round(source: RegisterLayout, destination: RegisterLayout, elements: int) -> list[int]:
-    """The coordinate bits that vary within a round. The others are plain register bits of both layouts."""
+    """The coordinate bits that vary within a round. The rest number the rounds, and are register bits on both sides."""
     kept = [source.pack(bit) for bit in coordinate_bits(source.shape)]
     for bit in reversed(kept[:]):
         users = [
@@ -168,7 +168,11 @@ def _one_round(
 
 
 def swizzles(first: RegisterLayout, second: RegisterLayout, element_bytes: int, banks: Banks) -> Iterator[SharedLayout]:
-    """Candidate layouts for memory that two register layouts both use, each derived to avoid bank conflicts."""
+    """Candidate shared layouts for a buffer that both register layouts access, derived to avoid bank conflicts.
+
+    Each starts from a *run*: the bases whose elements are to be contiguous, so that one vector or matrix row covers
+    them.
+    """
     room, word = log2(CHUNK_BYTES // element_bytes), max(0, log2(REGISTER_BYTES) - log2(element_bytes))
     common = [basis for basis in first.register if basis in second.register]
     runs = [common[:room]]
@@ -186,7 +190,7 @@ def swizzles(first: RegisterLayout, second: RegisterLayout, element_bytes: int, 
 
 
 def _wavefronts(layout: RegisterLayout, run: list[int], element_bytes: int, banks: Banks) -> list[list[int]]:
-    """The bases that may vary within one wavefront, for each instruction that could serve."""
+    """The bases that vary within one wavefront, for each instruction that could access the run."""
     lanes, registers = [layout.pack(basis) for basis in layout.lane], [layout.pack(b) for b in layout.register]
     vector = next((i for i, bit in enumerate(run) if bit not in registers), len(run))
     options = [lanes[: min(log2(banks.count), log2(banks.line_bytes // element_bytes) - vector)]]
@@ -198,7 +202,7 @@ def _wavefronts(layout: RegisterLayout, run: list[int], element_bytes: int, bank
 
 
 def _spread_over_banks(run: list[int], one: list[int], other: list[int], size: int, line_size: int) -> list[int]:
-    """Offset bases: the run, then the bits that pick a bank, then those that pick a line of the banks.
+    """Returns offset bases: the run, then the bits that pick a bank, then those that pick a line of the banks.
 
     Two lanes conflict when they differ by line bits alone. So the line bits are chosen outside the span of either
     side's lanes: bits that neither uses, and sums of one bit from each.

@@ -32,7 +32,7 @@ class Subspace:
         return bool(rest)
 
     def solve(self, vector: int) -> int | None:
-        """A mask of the added vectors that sum to this one."""
+        """A mask of the added vectors whose sum is this vector, or None if it is outside the span."""
         rest, used = self._eliminate(vector)
         return None if rest else used
 
@@ -44,7 +44,7 @@ class Subspace:
         return len(self._rows)
 
     def reduced_basis(self) -> list[int]:
-        """The one basis in reduced echelon form, ascending. Equal spans give equal lists."""
+        """The unique basis in reduced echelon form, ascending. Equal spans give equal lists."""
         basis: list[int] = []
         for _, (row, _) in sorted(self._rows.items()):
             for lower in reversed(basis):

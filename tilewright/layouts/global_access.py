@@ -20,17 +20,17 @@ class CacheLines:
 
 @dataclass(frozen=True)
 class Contiguity:
-    """What is known of a window of a tensor."""
+    """What is known about how a view of a tensor lies in memory, as in Triton's `AxisInfo`."""
 
     element_bytes: int
     axis: int | None
-    """The axis whose neighbours are adjacent in memory."""
+    """The axis with a stride of one element, if there is one."""
     vector: int
-    """How many elements along it are sure to be aligned, and to be all in bounds or all out."""
+    """The widest vector along that axis that is sure to be aligned, and wholly in bounds or wholly out."""
 
 
 def vector_bases(layout: RegisterLayout, memory: Contiguity) -> Bases:
-    """The register bases that one instruction can move."""
+    """The register bases that one vector load or store covers."""
     if memory.axis is None:
         return ()
     bases = layout.register + layout.threads
@@ -44,13 +44,13 @@ def vector_bases(layout: RegisterLayout, memory: Contiguity) -> Bases:
 
 
 def access_cost(layout: RegisterLayout, memory: Contiguity, cache: CacheLines) -> int:
-    """Per warp: instructions, and the sectors and cache lines that each touches."""
+    """The cost of a load or store for one warp: its instructions, and the sectors and cache lines each touches."""
     instructions = layout.size >> len(vector_bases(layout, memory))
     return instructions * (4 + sum(touched(layout, memory, cache.sector_bytes, cache.line_bytes)))
 
 
 def touched(layout: RegisterLayout, memory: Contiguity, *sizes_bytes: int) -> list[int]:
-    """How many aligned pieces of memory, of each size, one instruction of a warp touches."""
+    """For each size, how many aligned segments of that size one instruction of a warp touches."""
     starts = [layout.unpack(vector) for vector in combinations(map(layout.pack, layout.lane))]
     return [
         len({tuple(x // span if axis == memory.axis else x for axis, x in enumerate(at)) for at in starts})
@@ -59,7 +59,10 @@ def touched(layout: RegisterLayout, memory: Contiguity, *sizes_bytes: int) -> li
 
 
 def coalesced(shape: Shape, warps: int, lanes: int, axis: int | None = None, vector: int = 1) -> RegisterLayout:
-    """Vectors along the axis, and neighbouring lanes on neighbouring vectors. No thread idles for a wider vector."""
+    """A layout in which each lane holds a vector along the axis, and neighbouring lanes hold neighbouring vectors.
+
+    The vector is narrowed if its full width would leave some threads with no elements of their own.
+    """
     if not shape:
         return RegisterLayout.spread(shape, [], warps, lanes)
     axis = len(shape) - 1 if axis is None else axis

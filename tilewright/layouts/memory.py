@@ -31,20 +31,21 @@ from tilewright.layouts.shapes import (
 
 Padding = tuple[tuple[int, int], ...]
 CHUNK_BYTES = 16
+"""A *chunk* is the widest vector that a thread can load or store, and the unit that a swizzle moves."""
 SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES = 8, 128
 
 
 @dataclass(frozen=True)
 class SharedLayout:
-    """Offsets count elements. Build one with `of`, which makes equal maps compare equal."""
+    """A map from coordinates to offsets, in elements. Build one with `of`, so that equal maps compare equal."""
 
     shape: Shape
     atom: tuple[Coordinate, ...]
     """The coordinate of each low bit of the offset."""
     strides: tuple[int, ...]
-    """From one atom to the next along each axis."""
+    """The offset from one atom to the next, along each axis."""
     padding: Padding = ()
-    """Pairs of (interval, pad), applied last: after every `interval` elements come `pad` unused ones."""
+    """Pairs of (interval, pad), applied last: `pad` unused elements follow every `interval` elements."""
 
     @staticmethod
     def of(shape: Shape, atom: Iterable[Coordinate], order: Iterable[int], padding: Padding = ()) -> SharedLayout:
@@ -64,7 +65,7 @@ class SharedLayout:
         return SharedLayout.of(shape, (), reversed(range(len(shape))))
 
     def _shrunk(self) -> SharedLayout:
-        """Moves plain bits from the top of the atom into the strides."""
+        """Makes the atom minimal, by moving its highest bits into the strides for as long as they are not swizzled."""
         atom, extents = list(self.atom), list(self.atom_shape)
         strides = [stride * (n > a) for stride, n, a in zip(self.strides, self.shape, extents)]
         while atom:
@@ -92,7 +93,7 @@ class SharedLayout:
         )
 
     def split_offset(self, coordinate: Coordinate) -> tuple[int, int]:
-        """The start of an element's atom and its place in it, before padding."""
+        """The offset of an element's atom, and the element's offset within the atom, both before padding."""
         start = inside = 0
         for position, extent, stride, bits in zip(coordinate, self.atom_shape, self.strides, self.atom_offsets):
             start += position // extent * stride
@@ -120,13 +121,13 @@ class SharedLayout:
         return count + sum((count - 1) // interval * pad for interval, pad in self.padding)
 
     def granule(self, axis: int, multiple: int) -> int:
-        """A number that divides every change in offset from moving along the axis by a multiple of a power of two."""
+        """A divisor of every change in offset from moving along the axis in steps of `multiple`, a power of two."""
         inside = self.atom_offsets[axis][multiple.bit_length() - 1 :]
         beyond = self.strides[axis] * max(1, multiple // self.atom_shape[axis])
         return gcd(*map(linear_part, inside), beyond) if multiple < self.shape[axis] else 0
 
     def bases(self) -> list[Coordinate]:
-        """The coordinate of each offset bit, for a layout that is linear throughout."""
+        """The coordinate of each offset bit. The layout must have no padding and no odd repeat."""
         if self.padding or not all(map(is_power_of_two, self.shape)):
             raise LayoutError("a padded layout, or one with an odd repeat, is not linear in the offset")
         rank = len(self.shape)
@@ -138,7 +139,7 @@ class SharedLayout:
         return [*self.atom, *(basis for _, basis in sorted(outer))]
 
     def trailing(self, count: int) -> SharedLayout | None:
-        """The layout of one slab of the last axes, if each slab is one dense run of memory."""
+        """The layout of one slab, if each is contiguous. A *slab* is the last `count` axes, with the others fixed."""
         cut = len(self.shape) - count
         slab = prod(self.shape[cut:])
         if prod(self.atom_shape[:cut]) > 1 or any(stride % slab for stride in self.strides[:cut]):
@@ -149,7 +150,7 @@ class SharedLayout:
         return SharedLayout(self.shape[cut:], atom, self.strides[cut:], self.padding)
 
     def stacked(self, leading: Shape) -> SharedLayout:
-        """Slabs of this layout, one after another."""
+        """The layout with more leading axes, in which copies of this one lie one after another."""
         cut = len(leading)
         order = [cut + axis for axis in self._order()] + list(reversed(range(cut)))
         return SharedLayout.of(leading + self.shape, ((0,) * cut + basis for basis in self.atom), order, self.padding)
@@ -161,7 +162,7 @@ class SharedLayout:
         return SharedLayout(move(self.shape), tuple(map(move, self.atom)), move(self.strides), self.padding)
 
     def reshaped(self, shape: Shape) -> SharedLayout | None:
-        """The same memory under another row-major numbering, where a layout can express that."""
+        """The layout of the same memory after a row-major reshape, or None if no layout can express that."""
         if all(map(is_power_of_two, shape)):
             bases = SharedLayout(self.shape, self.atom, self.strides).bases()
             atom = [unflatten(flatten(basis, self.shape), shape) for basis in bases]
@@ -199,7 +200,7 @@ def hardware_atom(shape: Shape, inner: int, outer: int, width_bytes: int, elemen
 
 
 def hardware_layout(shape: Shape, inner: int, outer: int, width_bytes: int, element_bytes: int) -> SharedLayout:
-    """Column blocks of one swizzle width, each holding all its rows together, so that one TMA box fills it."""
+    """The layout that TMA writes: column blocks one swizzle wide, each contiguous so that one TMA box fills it."""
     others = [axis for axis in reversed(range(len(shape))) if axis not in (inner, outer)]
     atom = hardware_atom(shape, inner, outer, width_bytes, element_bytes)
     return SharedLayout.of(shape, atom, [outer, inner, *others])

@@ -1,4 +1,7 @@
-"""Plans for combining elements along one axis of a tile in a tidy layout: reductions, scans and swaps."""
+"""Plans for combining elements along one axis of a tile: reductions, scans and swaps.
+
+The tile's layout must be a permutation of bits (`RegisterLayout.is_permutation`).
+"""
 
 from __future__ import annotations
 
@@ -10,7 +13,7 @@ from tilewright.layouts.shapes import linear_part, powers_below, unit, with_item
 
 @dataclass(frozen=True)
 class Gathering:
-    """A conversion that brings values from other warps into each thread's registers."""
+    """An all-gather between warps: a layout conversion that brings other warps' values into each thread's registers."""
 
     source: RegisterLayout
     destination: RegisterLayout
@@ -18,13 +21,13 @@ class Gathering:
 
 @dataclass(frozen=True)
 class Reduction:
-    """Combine each group of registers, then across each lane mask, and then across warps."""
+    """A reduction in three steps: within each thread, across lanes by butterfly shuffles, and across warps."""
 
     groups: tuple[tuple[int, ...], ...]
-    """One for each register of the result."""
+    """For each register of the result, the source registers that are combined into it."""
     lane_masks: tuple[int, ...]
     gathering: Gathering | None
-    """Of the warps' partial results, which lie along the axis. `Reduction` of its destination finishes the job."""
+    """Gathers the warps' partial results along the axis. Reducing its destination then finishes within each thread."""
 
 
 def plan_reduction(layout: RegisterLayout, axis: int) -> Reduction:
@@ -47,35 +50,35 @@ def plan_reduction(layout: RegisterLayout, axis: int) -> Reduction:
 
 
 @dataclass(frozen=True)
-class Pairing:
-    """How each element meets the one whose position along the axis differs by one bit."""
+class Butterfly:
+    """An exchange between each element and its partner, whose position along the axis differs by the bit `step`."""
 
     step: int
     thread_bit: int | None
-    """The bit of the thread number that holds it, or None if it is a register bit."""
+    """The bit of the thread number in which partners differ, or None if one thread holds both."""
     gathering: Gathering | None
-    """For a warp bit: gives each thread both elements of its pairs."""
+    """If partners are in different warps, this gives each thread both elements of its pairs."""
 
 
-def plan_pairing(layout: RegisterLayout, axis: int, step: int) -> Pairing:
+def plan_butterfly(layout: RegisterLayout, axis: int, step: int) -> Butterfly:
     bit = unit(len(layout.shape), axis, step)
     if bit not in layout.threads:
-        return Pairing(step, None, None)
+        return Butterfly(step, None, None)
     index = layout.threads.index(bit)
     if index < len(layout.lane):
-        return Pairing(step, index, None)
+        return Butterfly(step, index, None)
     threads = [with_item(basis, axis, 0) if basis == bit else basis for basis in layout.threads]
-    return Pairing(step, index, Gathering(layout, RegisterLayout.from_threads(layout.shape, threads, layout.lanes)))
+    return Butterfly(step, index, Gathering(layout, RegisterLayout.from_threads(layout.shape, threads, layout.lanes)))
 
 
-def plan_scan(layout: RegisterLayout, axis: int) -> list[tuple[RegisterLayout, Pairing]]:
-    """For each bit of the axis, lowest first: the layout of the totals of the runs so far, and how they pair up.
+def plan_scan(layout: RegisterLayout, axis: int) -> list[tuple[RegisterLayout, Butterfly]]:
+    """One level for each bit of the axis, lowest first: the layout of the totals so far, and their exchange.
 
-    An element in the upper run of a pair takes in the total of the lower run, and the two totals merge.
+    At each level, neighbouring segments pair up. The upper one adds the total of the lower, and the two become one.
     """
     levels = []
     for _ in powers_below(linear_part(layout.shape[axis])):
-        levels.append((layout, plan_pairing(layout, axis, 1)))
+        levels.append((layout, plan_butterfly(layout, axis, 1)))
         layout = halved(layout, axis)
     return levels
 

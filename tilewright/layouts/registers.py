@@ -46,7 +46,7 @@ class RegisterLayout:
 
     @staticmethod
     def of(shape: Shape, register: Iterable[Coordinate], threads: Sequence[Coordinate], lanes: int) -> RegisterLayout:
-        """Drops the register bases that hold nothing new. `threads` are the lane bases, then the warp bases."""
+        """Builds a layout, dropping redundant register bases. `threads` are the lane bases, then the warp bases."""
         linear, seen = linear_shape(shape), Subspace()
         kept = tuple(basis for basis in register if seen.add(flatten(basis, linear)))
         for basis in threads:
@@ -58,7 +58,7 @@ class RegisterLayout:
 
     @staticmethod
     def from_threads(shape: Shape, threads: Sequence[Coordinate], lanes: int) -> RegisterLayout:
-        """The canonical layout with these thread bases, and all that they leave out in registers."""
+        """The canonical layout with these thread bases. Registers cover the coordinate bits that they leave out."""
         linear = linear_shape(shape)
         seen = Subspace(flatten(basis, linear) for basis in threads)
         register = tuple(bit for bit in coordinate_bits(shape) if seen.add(flatten(bit, linear)))
@@ -66,7 +66,7 @@ class RegisterLayout:
 
     @staticmethod
     def spread(shape: Shape, bits: Sequence[Coordinate], warps: int, lanes: int) -> RegisterLayout:
-        """Gives the bits to lanes and then warps, in order. Threads left over hold replicas."""
+        """Assigns the coordinate bits to lanes and then warps, in order. Threads left over hold replicas."""
         count = log2(lanes * warps)
         return RegisterLayout.from_threads(shape, [*bits, *[(0,) * len(shape)] * count][:count], lanes)
 
@@ -88,7 +88,7 @@ class RegisterLayout:
         return prod(extent // linear_part(extent) for extent in self.shape) << len(self.register)
 
     def pack(self, coordinate: Coordinate) -> int:
-        """A coordinate in the linear part, as a GF(2) vector."""
+        """Encodes a coordinate within the linear part as a GF(2) vector."""
         return flatten(coordinate, linear_shape(self.shape))
 
     def unpack(self, vector: int) -> Coordinate:
@@ -96,12 +96,12 @@ class RegisterLayout:
 
     @cached_property
     def repeats(self) -> Bases:
-        """The first coordinate of each repeat."""
+        """The first coordinate of each odd repeat."""
         return tuple(product(*(range(0, extent, linear_part(extent)) for extent in self.shape)))
 
     @cached_property
     def held(self) -> Bases:
-        """The coordinate in each register of thread 0. Any other thread's are these, XOR its `origin`."""
+        """The coordinate in each register of thread 0. XOR them with `origin(thread)` to get another thread's."""
         first = [self.unpack(vector) for vector in combinations(map(self.pack, self.register))]
         return tuple(xor(repeat, coordinate) for repeat in self.repeats for coordinate in first)
 
@@ -114,23 +114,26 @@ class RegisterLayout:
 
     @cached_property
     def replica_bits(self) -> int:
-        """A mask of thread bits. The threads that have them all clear hold each element exactly once."""
+        """A mask of the thread bits that only replicate data. Threads with them all clear hold each element once."""
         seen = Subspace(map(self.pack, self.register))
         return sum(1 << i for i, basis in enumerate(self.threads) if not seen.add(self.pack(basis)))
 
     @cached_property
-    def is_tidy(self) -> bool:
-        """Whether each coordinate bit comes from one index bit. Only `linear(...)` can spell a layout that is not."""
+    def is_permutation(self) -> bool:
+        """Whether the layout only permutes bits: each coordinate bit comes from one register, lane or warp bit.
+
+        Replicas are allowed. Of the constructors, only `linear(...)` can give a layout that mixes bits by XOR.
+        """
         vectors = [self.pack(basis) for basis in self.canonical().register + self.threads if any(basis)]
         return all(map(is_power_of_two, vectors)) and len(set(vectors)) == len(vectors)
 
     def canonical(self) -> RegisterLayout:
-        """The same layout with its registers in a standard order. The compiler works with these alone."""
+        """The same layout with its registers in a standard order. The compiler uses only canonical layouts."""
         basis = Subspace(map(self.pack, self.register)).reduced_basis()
         return RegisterLayout(self.shape, tuple(map(self.unpack, basis)), self.lane, self.warp)
 
-    def tidied(self) -> RegisterLayout:
-        """A tidy layout that keeps every thread basis it can."""
+    def as_permutation(self) -> RegisterLayout:
+        """A layout that `is_permutation`, and keeps as many of this one's thread bases as it can."""
         kept: list[Coordinate] = []
         for basis in self.threads:
             keep = is_power_of_two(self.pack(basis)) and basis not in kept
@@ -156,7 +159,7 @@ class RegisterLayout:
         return self.mapped(shape, lambda basis: unflatten(flatten(basis, self.shape), shape))
 
     def reduced(self, axis: int) -> RegisterLayout:
-        """Without one axis. Threads that differed only along it hold replicas."""
+        """The layout after reducing an axis. Threads that differed only along that axis hold replicas."""
         return self.mapped(without(self.shape, axis), lambda basis: without(basis, axis))
 
     def clipped(self, shape: Shape) -> RegisterLayout:
@@ -168,7 +171,7 @@ class RegisterLayout:
 
 
 def keeps_repeats(old: Shape, new: Shape) -> bool:
-    """Whether a reshape leaves each odd factor at the same place in the row-major index."""
+    """Whether a reshape leaves each odd repeat at the same place in the row-major index."""
 
     def places(shape: Shape) -> list[tuple[int, int]]:
         return [

@@ -1,4 +1,8 @@
-"""Shapes and coordinates. An extent is m * 2**k with m odd: 2**k is its linear part, and m its repeat."""
+"""Shapes and coordinates.
+
+An extent is m * 2**k with m odd. 2**k is its *linear part*, which bases can describe. m is its *odd repeat*: the linear
+part is laid out m times, one after another. So an extent of 96 is 3 repeats of 32.
+"""
 
 from __future__ import annotations
 
@@ -39,11 +43,12 @@ def next_power_of_two(number: int) -> int:
 
 
 def powers_below(limit: int, start: int = 1) -> list[int]:
-    """`start`, twice that, and so on, while below the limit."""
+    """Returns `start`, twice that, and so on, while below the limit."""
     return [start << i for i in range(limit.bit_length()) if start << i < limit]
 
 
 def unit(rank: int, axis: int, step: int) -> Coordinate:
+    """The coordinate that is `step` along one axis and zero along the others."""
     return tuple(step if i == axis else 0 for i in range(rank))
 
 
@@ -85,11 +90,11 @@ def unflatten(index: int, shape: Shape) -> Coordinate:
 
 
 def coordinate_bits(shape: Shape, order: Iterable[int] | None = None) -> list[Coordinate]:
-    """Every bit of the linear part, fastest axis first. The default order is row-major."""
+    """One basis for each bit of the shape's linear part, fastest axis first. The default order is row-major."""
     axes = reversed(range(len(shape))) if order is None else order
     return [unit(len(shape), axis, step) for axis in axes for step in powers_below(linear_part(shape[axis]))]
 
 
 def show(items: Iterable[object]) -> str:
-    """As a list in source: `[[0, 1], [8, 0]]`."""
+    """Formats nested tuples as the language writes lists: `[[0, 1], [8, 0]]`."""
     return "[" + ", ".join(show(item) if isinstance(item, tuple) else str(item) for item in items) + "]"

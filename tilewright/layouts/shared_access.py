@@ -17,18 +17,18 @@ from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, linear_part, log2, next_power_of_two, powers_below, unit, xor
 
 _MATRIX_BYTES = 8 * CHUNK_BYTES
-"""`ldmatrix` moves eight rows of 16 bytes in each wavefront."""
+"""`ldmatrix` moves eight rows of 16 bytes in each wavefront (PTX manual, "ldmatrix")."""
 
 
 @dataclass(frozen=True)
 class Window:
-    """A box of a buffer, whose origin is known only up to a multiple."""
+    """A box-shaped part of a buffer. Its origin is a run-time value, of which only the alignment is known."""
 
     layout: SharedLayout
     element_bytes: int
     shape: Shape
     axes: tuple[int | None, ...]
-    """For each axis of the buffer, the axis of the box that runs along it, or None where it takes one position."""
+    """For each axis of the buffer, the axis of the box that runs along it, or None if a scalar indexes it."""
     multiples: tuple[int, ...]
     """For each axis of the buffer, a power of two that divides the origin."""
 
@@ -45,7 +45,7 @@ class Window:
         return self.layout.offset(self.in_buffer(coordinate)) * self.element_bytes
 
     def is_aligned(self, dimension: int) -> bool:
-        """Whether adding the origin along a buffer axis never carries into or out of a bit of the atom."""
+        """Whether adding the origin along a buffer axis never carries into or out of the swizzle atom's bits."""
         axis = self.axes[dimension]
         return axis is None or self.multiples[dimension] >= min(self.shape[axis], self.layout.atom_shape[dimension])
 
@@ -63,13 +63,13 @@ class SharedAccess:
     group: Bases
     """The register bases that one instruction moves, in the order of its operands."""
     lanes: Bases
-    """The coordinate whose address each lane gives."""
+    """The lane bases of the addresses that the lanes supply. For `ldmatrix`, they differ from those of the data."""
     count: int
     """Instructions per thread."""
     conflicts: int
-    """Extra passes through the banks that each wavefront takes: 0 is free of conflicts, and 7 is eight-way."""
+    """How many times bank conflicts make each wavefront replay: 0 is conflict-free, and 7 is an eight-way conflict."""
     wavefronts: int
-    """Passes through the banks that one instruction takes, conflicts included."""
+    """The wavefronts of one instruction, replays included."""
 
     @property
     def cost(self) -> int:
@@ -95,20 +95,20 @@ def plan_shared_access(layout: RegisterLayout, window: Window, banks: Banks, mat
     """The cheapest plan. `matrices` allows `ldmatrix` or `stmatrix`, which need every lane to take part."""
     plans = [_vectors(layout, window, banks)]
     fits_chip = layout.lanes == WARP_LANES and banks.line_bytes == _MATRIX_BYTES
-    if matrices and fits_chip and layout.is_tidy and window.element_bytes <= REGISTER_BYTES:
+    if matrices and fits_chip and layout.is_permutation and window.element_bytes <= REGISTER_BYTES:
         plans += filter(None, (_matrices(layout, window, banks, transposed) for transposed in (False, True)))
     return min(plans, key=lambda plan: plan.cost)
 
 
 def bank_conflicts(layout: RegisterLayout, shared: SharedLayout, element_bytes: int, banks: Banks) -> int:
-    """The conflicts of plain `ld.shared` and `st.shared` with the widest vector."""
+    """The bank conflicts of plain `ld.shared` and `st.shared`, with the widest possible vector."""
     return _vectors(layout, Window.whole(shared, element_bytes), banks).conflicts
 
 
 def first_wavefront(
     layout: RegisterLayout, shared: SharedLayout, element_bytes: int, banks: Banks
 ) -> tuple[int, list[Coordinate]]:
-    """How many lanes the banks serve together in such an access, and the elements that the first ones ask for."""
+    """For a plain vector access: how many lanes one wavefront serves, and the elements that the first one reads."""
     plan = _vectors(layout, Window.whole(shared, element_bytes), banks)
     lanes = layout.lanes * (1 + plan.conflicts) // plan.wavefronts
     vectors = combinations(map(layout.pack, (*plan.group, *layout.lane[: log2(lanes)])))
@@ -116,13 +116,13 @@ def first_wavefront(
 
 
 def _is_run(layout: RegisterLayout, window: Window, run: Sequence[Coordinate]) -> bool:
-    """Whether these bases count through consecutive, aligned elements, wherever the rest put them."""
+    """Whether these bases address consecutive, aligned elements, for every value of the other bases and the origin."""
     count, shared = 1 << len(run), window.layout
     if [window.offset_bytes(basis) for basis in run] != [window.element_bytes << i for i in range(len(run))]:
         return False
     others = [basis for basis in layout.register + layout.threads if basis not in run]
     if len(others) + len(run) < len(layout.register + layout.threads):
-        return False  # a basis of the run stands twice
+        return False  # A basis of the run occurs twice in the layout.
     granule = gcd(*(number for pair in shared.padding for number in pair))
     for dimension, axis in enumerate(window.axes):
         used = 0 if axis is None else reduce(or_, (basis[axis] for basis in run), 0)
@@ -153,7 +153,7 @@ def _vectors(layout: RegisterLayout, window: Window, banks: Banks) -> SharedAcce
 
 
 def _matrices(layout: RegisterLayout, window: Window, banks: Banks, transposed: bool) -> SharedAccess | None:
-    """Each matrix is eight rows of 16 bytes, and leaves one 32-bit word in each lane (PTX manual, "ldmatrix")."""
+    """Plans `ldmatrix` or `stmatrix`. A matrix is eight rows of 16 bytes, and one 32-bit word in each lane."""
     if transposed:
         if window.element_bytes != 2 or not layout.register or not _is_run(layout, window, layout.lane[2:]):
             return None
@@ -170,7 +170,7 @@ def _matrices(layout: RegisterLayout, window: Window, banks: Banks, transposed: 
         row, rows = [*word, *layout.lane[:2]], list(layout.lane[2:])
     if () in word or not _is_run(layout, window, row):
         return None
-    # The lowest bit of each axis in turn is the order in which `mma` takes its registers, so none has to be moved.
+    # The lowest bit of each axis in turn is the order of the operands of `mma`, so no register has to be moved.
     spare = [basis for basis in layout.register if basis not in word]
     lowest = [next((basis for basis in spare if basis[axis]), None) for axis in range(len(layout.shape))]
     matrices = list(dict.fromkeys(filter(None, (*lowest, *spare))))[:2]
@@ -183,7 +183,7 @@ def _matrices(layout: RegisterLayout, window: Window, banks: Banks, transposed: 
 def _conflicts(
     layout: RegisterLayout, window: Window, banks: Banks, lanes: Sequence[Coordinate], width_bytes: int
 ) -> int:
-    """Simulates the banks for one wavefront."""
+    """The bank conflicts of one wavefront, in which each of the lanes accesses `width_bytes`."""
     starts = {window.offset_bytes(layout.unpack(vector)) for vector in combinations(map(layout.pack, lanes))}
     return banks.ways(start + i for start in starts for i in range(0, width_bytes, banks.width_bytes)) - 1
 

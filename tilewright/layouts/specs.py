@@ -31,7 +31,7 @@ _BOX_SIDE = 256
 
 @dataclass(frozen=True)
 class Spec:
-    """A layout as written, before it has a shape."""
+    """A layout as the user writes it, before it is bound to a shape."""
 
     def __str__(self) -> str:
         name = next(name for name, kind in CONSTRUCTORS.items() if type(self) is kind)
@@ -59,7 +59,7 @@ class RegisterSpec(Spec):
 
     @property
     def pattern(self) -> Shape:
-        """The shape past which it only repeats."""
+        """The smallest shape that shows the whole layout. On a larger one, the layout repeats."""
         register, threads = self._bases((1,) * self.rank)
         return tuple(1 << max(axis).bit_length() for axis in zip(*register, *threads))
 
@@ -93,7 +93,7 @@ class SharedSpec(Spec):
 
 
 class _Cursor:
-    """Hands out the bits of each axis in turn."""
+    """Hands out the coordinate bits of each axis, lowest first."""
 
     def __init__(self, rank: int) -> None:
         self._covered = [1] * rank
@@ -135,7 +135,7 @@ def _check_padding(padding: Padding) -> None:
 
 @dataclass(frozen=True)
 class Blocked(RegisterSpec):
-    """Each thread holds a block, lanes and warps tile those, and the pattern repeats. `order` is fastest first."""
+    """Each thread holds a block, and lanes and then warps tile the blocks. `order` is fastest axis first."""
 
     size_per_thread: Ints
     threads_per_warp: Ints
@@ -170,7 +170,7 @@ class Blocked(RegisterSpec):
 
 @dataclass(frozen=True)
 class Sliced(RegisterSpec):
-    """What `parent` leaves when axis `dim` is reduced."""
+    """The layout of `parent` after reducing axis `dim`, like Gluon's `SliceLayout`."""
 
     parent: RegisterSpec
     dim: int
@@ -238,7 +238,7 @@ class MmaLayout(RegisterSpec):
 
 @dataclass(frozen=True)
 class DotOperand(RegisterSpec):
-    """Operand `index` (0 or 1) of a product into `parent`, with `k_width` consecutive elements in each thread."""
+    """Operand `index` (0 is A, 1 is B) of an MMA into `parent`. Each thread holds `k_width` neighbours along K."""
 
     parent: MmaLayout
     index: int
@@ -255,19 +255,19 @@ class DotOperand(RegisterSpec):
         return self.parent.rank
 
     def _bases(self, shape: Shape) -> tuple[list[Coordinate], list[Coordinate]]:
-        kept, summed = self.rank - 2 + self.index, self.rank - 1 - self.index
+        mn_axis, k_axis = self.rank - 2 + self.index, self.rank - 1 - self.index
         cursor, warps = _Cursor(self.rank), self.parent.warps
-        register = cursor.take(summed, self.k_width)
-        threads = cursor.take(summed, 4) + cursor.take(kept, 8)
-        register += cursor.take(kept, 2 - self.index) + cursor.take(summed, 2)
+        register = cursor.take(k_axis, self.k_width)
+        threads = cursor.take(k_axis, 4) + cursor.take(mn_axis, 8)
+        register += cursor.take(mn_axis, 2 - self.index) + cursor.take(k_axis, 2)
         for axis in self.parent.warp_order:
-            threads += [(0,) * self.rank] * log2(warps[axis]) if axis == summed else cursor.take(axis, warps[axis])
-        return register + cursor.rest(shape, (summed, kept, *range(self.rank - 2))), threads
+            threads += [(0,) * self.rank] * log2(warps[axis]) if axis == k_axis else cursor.take(axis, warps[axis])
+        return register + cursor.rest(shape, (k_axis, mn_axis, *range(self.rank - 2))), threads
 
 
 @dataclass(frozen=True)
 class Linear(RegisterSpec):
-    """The bases themselves: the coordinate of each register, lane and warp bit."""
+    """A layout given by its bases: the coordinate of each register, lane and warp bit."""
 
     register: Bases
     lane: Bases
@@ -347,7 +347,7 @@ class Nvmma(SharedSpec):
         inner, outer = (0, 1) if self.transposed else (1, 0)
         element_bytes, width_bytes = self.element_bits // 8, self.swizzle_bytes or CHUNK_BYTES
         if self.swizzle_bytes and shape[inner] * element_bytes % width_bytes:
-            raise LayoutError(f"rows of {shape[inner] * element_bytes} bytes are no multiple of {width_bytes} bytes")
+            raise LayoutError(f"rows of {shape[inner] * element_bytes} bytes are not a multiple of {width_bytes}")
         if not all(map(is_power_of_two, shape)):
             if self.swizzle_bytes:
                 return hardware_layout(shape, inner, outer, width_bytes, element_bytes)
@@ -362,7 +362,7 @@ class Nvmma(SharedSpec):
 
 @dataclass(frozen=True)
 class Padded(SharedSpec):
-    """No swizzle, but for each [interval, pad] of `padding`, `pad` unused elements after every `interval`."""
+    """An unswizzled layout. For each [interval, pad] of `padding`, `pad` unused elements follow every `interval`."""
 
     padding: Padding
     order: Ints
@@ -380,7 +380,7 @@ class Padded(SharedSpec):
 
 @dataclass(frozen=True)
 class SharedLinear(SharedSpec):
-    """The coordinate of each offset bit. What they leave out repeats along `order`, by default row-major."""
+    """A layout given by the coordinate of each offset bit. That atom repeats along `order`, by default row-major."""
 
     offset: Bases
     order: Ints = ()
@@ -402,7 +402,7 @@ class SharedLinear(SharedSpec):
 
 @dataclass(frozen=True)
 class TmemSpec(Spec):
-    """Blocks of a matrix in tensor memory, with `col_stride` from one element of a row to the next."""
+    """A matrix in tensor memory, cut into blocks. `col_stride` is the distance between elements of a row."""
 
     block: Ints
     col_stride: int = 1

@@ -1,4 +1,4 @@
-"""The plainest constructor that gives a layout, for people to read. Each guess is checked by binding it."""
+"""Finds the simplest constructor call that gives a layout, for display. Each guess is checked by binding it."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ from tilewright.layouts.specs import (
 )
 
 _HIGHEST_RANK = 4
-"""The guesses grow with the factorial of the rank."""
+"""The number of guesses grows with the factorial of the rank."""
 
 
 @lru_cache(maxsize=1024)
 def spell_registers(layout: RegisterLayout, version: int = 2) -> str:
-    """The same but for the order of the registers, which costs nothing to change.
+    """A constructor call for the layout, up to the order of its registers, which costs nothing to change.
 
-    Many accumulators can be spelled as of `mma` or of `wgmma`, and `version` is the one to prefer.
+    Many accumulators fit both `mma_layout` version 2 and version 3, and `version` says which to prefer.
     """
     wanted = layout.canonical()
     for guess in _register_guesses(wanted, version) if 0 < len(layout.shape) <= _HIGHEST_RANK else ():
@@ -55,7 +55,7 @@ def _register_guesses(layout: RegisterLayout, version: int) -> Iterator[Register
     if rank == 2 and layout.lane[2:] in (tuple(ACCUMULATOR_LANES[2:]), ((0, 1), (0, 2), (0, 4)), ((0, 0),) * 3):
         width = linear_part(max(1, *layout.lane[0]))
         operands = [DotOperand(parent, index, width) for parent in parents for index in (0, 1)]
-        # An accumulator has copies only where it is too small for its threads, and an operand has them by nature.
+        # Replicas suggest an operand: an accumulator has them only if it is too small for its threads.
         yield from (*operands, *parents) if layout.replica_bits and 1 not in layout.shape else (*parents, *operands)
     yield from _blocked(layout.threads, len(layout.lane))
     if not all(map(any, layout.threads)):
@@ -73,7 +73,7 @@ def _accumulators(warps: int, version: int) -> list[MmaLayout]:
 
 
 def _blocked(threads: Bases, lane_bits: int) -> Iterator[Blocked]:
-    """A thread bit that moves nothing has run past the end of some axis, and each is tried."""
+    """Guesses `blocked` layouts. A zero basis has run past the end of some axis, so each axis is tried for it."""
     rank = len(threads[0])
     axes = range(rank)
     sizes = tuple(min((basis[axis] for basis in threads if basis[axis]), default=1) for axis in axes)
@@ -88,7 +88,7 @@ def _blocked(threads: Bases, lane_bits: int) -> Iterator[Blocked]:
 
 
 def _unsliced(threads: Bases, dim: int) -> Bases:
-    """Sends the thread bits that move nothing along a new axis."""
+    """Undoes `sliced`: inserts an axis at `dim`, and points the zero thread bases along it."""
     steps = iter(powers_below(1 << len(threads)))
     return tuple((*basis[:dim], 0 if any(basis) else next(steps), *basis[dim:]) for basis in threads)
 

@@ -6,9 +6,9 @@ its rows meet the lanes (PTX manual, "Data Path Layout Organization" and "Scale 
 
     128   row r is lane r
     64    each 16 rows take half of a quarter of the lanes, and odd blocks take the other half
-    32    every quarter holds a copy, which is how a product reads its block scales
+    32    every quarter holds a copy, which is how an MMA reads its block scales
 
-An address here is `lane << 16 | byte`, so that those of a window's origin, a thread and a register simply add up.
+An address here is `lane << 16 | byte`, so the offsets of a window's origin, a thread and a register can be added.
 """
 
 from __future__ import annotations
@@ -33,22 +33,22 @@ SCALE_BLOCK = (32, 4)
 
 @dataclass(frozen=True)
 class TmemLayout:
-    """Of the last two axes. Any before them number slabs, which lie one after another. Build one with `of`."""
+    """The layout of a buffer's last two axes. Leading axes index matrices, or slabs, that lie one after another."""
 
     shape: Shape
     element_bytes: int
     block: tuple[int, int]
     col_stride: int
-    """From one element of a row to the next, in elements. What lies between them is unused."""
+    """The distance from one element of a row to the next, in elements. The gaps are unused."""
 
     @staticmethod
     def of(shape: Shape, element_bytes: int, block: tuple[int, int], col_stride: int) -> TmemLayout:
-        """Equal maps compare equal."""
+        """Validates and normalizes the block, so that equal maps compare equal."""
         (rows, columns), (height, width) = shape[-2:], block
         if rows % height or not is_power_of_two(rows // height):
             raise LayoutError(f"{rows} rows are not a power of two times the block's {height}")
         if columns % (width := min(width, columns)):
-            raise LayoutError(f"{columns} columns are no multiple of the block's {width}")
+            raise LayoutError(f"{columns} columns are not a multiple of the block's {width}")
         if (pitch := element_bytes * col_stride) > COLUMN_BYTES:
             raise LayoutError(f"`col_stride` {col_stride} spreads elements of {element_bytes} bytes past one column")
         if width * pitch % COLUMN_BYTES:
@@ -67,7 +67,7 @@ class TmemLayout:
 
     @property
     def slab_bytes(self) -> int:
-        """In each lane."""
+        """The bytes that one slab takes in each lane."""
         blocks = prod(self.shape[-2:]) // prod(self.block)
         return (-(-blocks // 2) if self.block[0] == HALF_ROWS else blocks) * self.block[1] * self.pitch_bytes
 
@@ -90,7 +90,7 @@ class TmemLayout:
         return inside + blocks * width * self.pitch_bytes
 
     def addresses(self) -> np.ndarray:
-        """Of every element, as an array of the buffer's shape. A replicated one has those of the first quarter."""
+        """The address of every element, in the buffer's shape. For a replicated buffer, that of its first copy."""
         return np.asarray(sum(np.ix_(*map(self.along, range(len(self.shape))))))
 
     def __str__(self) -> str:
@@ -98,7 +98,7 @@ class TmemLayout:
 
 
 def candidate_layouts(shape: Shape, element_bytes: int) -> Iterator[TmemLayout]:
-    """Those that inference tries, the plainest first. The first is a buffer's default."""
+    """The layouts that inference tries, simplest first. The first is a buffer's default."""
     for block in [(FULL_ROWS, shape[-1]), (HALF_ROWS, shape[-1])] + [SCALE_BLOCK] * (element_bytes == 1):
         for col_stride in dict.fromkeys((1, COLUMN_BYTES // element_bytes)):
             try:
@@ -109,7 +109,7 @@ def candidate_layouts(shape: Shape, element_bytes: int) -> Iterator[TmemLayout]:
 
 @dataclass(frozen=True)
 class TmemWindow:
-    """A matrix within one slab, whose origin is known only in part."""
+    """A matrix within one slab of a buffer. Its origin is a run-time value from a known set."""
 
     layout: TmemLayout
     shape: Shape
@@ -125,7 +125,7 @@ class TmemWindow:
 
     @cached_property
     def addresses(self) -> np.ndarray:
-        """Of each element, from the window's origin. Raises `LayoutError` unless they are the same at every origin."""
+        """Each element's address relative to the origin. Raises `LayoutError` if that depends on the origin."""
         lines = []
         for axis, extent in enumerate(self.shape):
             line = self.layout.along(dimension := self.axes.index(axis))
@@ -147,4 +147,4 @@ class TmemWindow:
         if self.origin_bits & ~odd_block >= LANE:
             raise LayoutError("the window must take whole blocks of rows, as each warp reaches only its own 32 lanes")
         if self.origin_bits % multiple_bytes:
-            raise LayoutError(f"the window may start off a multiple of {multiple_bytes} bytes along its lanes")
+            raise LayoutError(f"the window may not start at a multiple of {multiple_bytes} bytes along its lanes")

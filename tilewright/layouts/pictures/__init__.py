@@ -23,17 +23,17 @@ Bound = RegisterLayout | SharedLayout | TmemLayout
 
 @dataclass(frozen=True, repr=False)
 class Picture:
-    """A notebook shows it as SVG, and `print` as text."""
+    """A drawing of a layout. A notebook shows it as SVG, and `print` as text."""
 
     title: str
     grid: Grid
 
     def text(self, colour: bool = False, width: int | None = None) -> str:
-        """With `width`, the columns that would not fit in so many characters are left out."""
+        """The picture as text. With `width`, columns that would not fit in that many characters are left out."""
         return as_text(self.title, self.grid, colour, width)
 
     def svg(self, columns: int = 32, rows: int = 64) -> str:
-        """A larger tile is drawn whole without labels, and then its corner with them."""
+        """In SVG, a tile past `columns` or `rows` is drawn whole without labels, then its corner with them."""
         return as_svg(self.title, self.grid, columns, rows)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -70,7 +70,7 @@ def picture(
 
 
 def usual_shape(spec: Spec, banks: Banks) -> Shape:
-    """Large enough to show the whole pattern once."""
+    """The default shape to draw: large enough to show the whole pattern once."""
     match spec:
         case RegisterSpec():
             return spec.pattern

@@ -1,4 +1,4 @@
-"""What a picture shows, whatever it is drawn with: a label and a colour for each element."""
+"""The content of a picture, shared by the text and SVG renderers: a label and a colour for each element."""
 
 from __future__ import annotations
 
@@ -17,19 +17,19 @@ from tilewright.layouts.tensor_memory import COLUMN_BYTES, LANE, QUARTER_LANES, 
 
 _DEGREES = (212, 32, 135, 345, 265, 55, 178, 305)
 HUES = len(_DEGREES)
-_LINE = 32
+_ROW_CELLS = 32
 """A tile with one axis is wrapped into rows of this many, or fewer if those would not be even."""
 
 
 def colour(hue: int, shade: int) -> tuple[int, int, int]:
-    """Light enough for black text."""
+    """An RGB colour that is light enough to carry black text."""
     red, green, blue = colorsys.hls_to_rgb(_DEGREES[hue] / 360, (0.88, 0.77)[shade], 0.72)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 @dataclass(frozen=True)
 class Grid:
-    """The arrays have two axes: the last one of the shape runs across, and all the others down."""
+    """Each array is a matrix of cells. The last axis of the shape runs across, and all the others run down."""
 
     shape: Shape
     numbers: tuple[np.ndarray, ...]
@@ -37,7 +37,7 @@ class Grid:
     hues: np.ndarray
     shades: np.ndarray
     owners: np.ndarray
-    """Neighbours that are equal here belong together, and get no line between them."""
+    """The thread, chunk or word that each cell belongs to. No border is drawn between cells with one owner."""
     legend: tuple[str, ...]
     key: tuple[str, ...]
     """What each hue stands for."""
@@ -70,7 +70,7 @@ def of_registers(layout: RegisterLayout, thread: int | None = None) -> Grid:
     if copies := [1 << i for i in range(len(layout.threads)) if layout.replica_bits >> i & 1]:
         bits = f"any sum of {', '.join(map(str, copies))}" if copies[1:] else copies[0]
         legend.append(f"{1 << len(copies)} threads hold each element: the one shown, and that plus {bits}.")
-        if not layout.is_tidy:
+        if not layout.is_permutation:
             legend[-1] = f"{1 << len(copies)} threads hold each element, and the first is shown."
     marked = None
     if thread is not None:
@@ -127,11 +127,11 @@ def _matrix(array: np.ndarray, shape: Shape) -> np.ndarray:
     if len(shape) > 1:
         return array.reshape(-1, shape[-1])
     size = prod(shape)
-    return array.reshape(-1, size if size <= _LINE else min(_LINE, max(linear_part(size), 1)))
+    return array.reshape(-1, size if size <= _ROW_CELLS else min(_ROW_CELLS, max(linear_part(size), 1)))
 
 
 def _checkered(owners: np.ndarray, shape: Shape) -> np.ndarray:
-    """Alternates wherever the owner changes along the first row or column, so that neighbours differ."""
+    """A shade for each cell. It flips where the owner changes along the first row or column, so neighbours differ."""
     cells = _matrix(owners, shape)
     down, across = (np.cumsum(np.diff(line, prepend=line[0]) != 0) for line in (cells[:, 0], cells[0]))
     return (down[:, None] + across) % 2

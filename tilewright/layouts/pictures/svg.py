@@ -19,11 +19,11 @@ _CHARACTER, _ROW = 6, 16
 _PAD, _LEAST_WIDTH = 12, 480
 _CORNER = 16
 _MOST_OVERVIEW = 256
-"""Cells along a side. A larger tile has its overview cut."""
+"""The most cells along a side of the overview. A larger tile is cropped."""
 
 
 def document(width: int, height: int, title: str, parts: list[str]) -> str:
-    """It has a background of its own, so that it reads the same on a dark page."""
+    """Wraps the parts in an `<svg>` with a white background, so that it looks the same on a dark page."""
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '
         f'role="img" aria-label="{escape(title)}" font-family="{FONT}" font-size="10" fill="{INK}">'
@@ -42,7 +42,7 @@ def paint(hue: int, shade: int) -> str:
 def as_svg(title: str, grid: Grid, most_columns: int, most_rows: int) -> str:
     height, breadth = grid.hues.shape
     is_whole = height <= most_rows and breadth <= most_columns
-    corner = min(height, _CORNER), min(breadth, _CORNER * (2 if len(grid.numbers) == 1 else 1))  # Banks are short.
+    corner = min(height, _CORNER), min(breadth, _CORNER * (2 if len(grid.numbers) == 1 else 1))  # Short labels.
     rows, columns = (height, breadth) if is_whole else corner
     cells, cells_width, cells_height = _labelled(grid, rows, columns)
     width = max(_LEAST_WIDTH, cells_width)
@@ -70,7 +70,7 @@ def as_svg(title: str, grid: Grid, most_columns: int, most_rows: int) -> str:
 
 
 def _labelled(grid: Grid, rows: int, columns: int) -> tuple[str, int, int]:
-    """With its width and height."""
+    """The labelled cells as SVG, and their width and height."""
     labels = [[grid.label(row, column) for column in range(columns)] for row in range(rows)]
     names = [grid.row_name(row) for row in range(rows)]
     size = max(2, *(len(label) for line in labels for label in line))
@@ -112,7 +112,7 @@ def _overview(grid: Grid, width: int, rows: int, columns: int) -> tuple[str, int
 
 
 def _filled(fills: np.ndarray, across: int, down: int) -> str:
-    """Each fill is twice a hue plus a shade, or -1. Equal neighbours, and equal rows, are drawn as one box."""
+    """Draws the cells' colours, merging equal neighbours. A fill is twice a hue plus a shade, or -1 for unmarked."""
     paths: dict[int, list[str]] = defaultdict(list)
     for top, bottom in _runs(np.concatenate([[0], np.cumsum((fills[1:] != fills[:-1]).any(axis=1))])):
         for start, end in _runs(fills[top]):
@@ -125,7 +125,7 @@ def _filled(fills: np.ndarray, across: int, down: int) -> str:
 
 
 def _borders(owners: np.ndarray, cell: int, shift: int = 0) -> Iterator[str]:
-    """The lines between cells that differ."""
+    """Yields path segments for the borders between cells with different owners."""
     for row, differs in enumerate(owners[1:] != owners[:-1], 1 + shift):
         for start, end in _runs(differs):
             if differs[start]:

@@ -1,4 +1,4 @@
-"""A grid for a terminal. Colour only repeats what the labels say."""
+"""Renders a grid for a terminal. Colour is optional, as it only repeats what the labels say."""
 
 from __future__ import annotations
 

@@ -64,10 +64,8 @@ def _checked_targets(logits: Operand, targets: Operand | None, reduction: str) -
 def _prepare_loss(logits: Operand, targets: Operand | None, reduction: str) -> Run:
     classes, arrange_targets = rows_of(_checked_targets(logits, targets, reduction), kept=0)
     rows, arrange = rows_of(logits)
-    statics, column = (
-        Blocking.of(logits.machine.target, rows.shape[1], rows.dtype.bytes).statics,
-        dense(F32, rows.shape[0]),
-    )
+    statics = Blocking.of(logits.machine.target, rows.shape[1], rows.dtype.bytes).statics
+    column = dense(F32, rows.shape[0])
     launch = PreparedLaunch(
         "softmaxes.softmax.cross_entropy", statics, x=rows, targets=classes, losses=column, ignored=SCALAR
     )

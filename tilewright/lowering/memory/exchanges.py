@@ -28,7 +28,7 @@ class Exchanges:
 
     def sharing(self, layout: RegisterLayout, dtype: DType) -> ThroughShared | None:
         """How an atomic's results get from the one holder that ran it to the others, unless shuffles can do that."""
-        if layout.replica_bits < layout.lanes and (layout.is_tidy or not layout.replica_bits):
+        if layout.replica_bits < layout.lanes and (layout.is_permutation or not layout.replica_bits):
             return None
         return through_shared(layout, layout, dtype.bytes, self.target.banks, False, self.largest_scratch_bytes)
 

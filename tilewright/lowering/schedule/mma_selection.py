@@ -91,15 +91,8 @@ def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remark
     def expand(op: Op, builder: Builder) -> Sequence[Value] | None:
         if not isinstance(op, ops.Dot):
             return None
-        product = _Product(
-            builder,
-            target,
-            places[op].warps,
-            warpgroups,
-            staging_bytes,
-            _suits_tensor_cores(op, target),
-            op.a in computed,
-        )
+        tensor_cores = _suits_tensor_cores(op, target)
+        product = _Product(builder, target, places[op].warps, warpgroups, staging_bytes, tensor_cores, op.a in computed)
         a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _sum_dtype(op.acc.dtype))
         if places[op].loops and product.tensor_cores and tensor.takes(a, b, acc):
             return [builder.cast(tensor.multiply(a, b, acc, builder), op.acc.dtype)]

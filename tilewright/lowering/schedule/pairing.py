@@ -20,13 +20,8 @@ def pair_tiles(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> int
     """Marks the streams that neighbours along one axis of the grid have in common, and returns that axis."""
     if any(effect.view.peer for op in survey.around for effect in effects_of(op)):
         return None
-    streams = [
-        stream
-        for group in survey.groups
-        if group.loop
-        for stream in group.streams
-        if _can_be_halved(stream, survey.target)
-    ]
+    looping = [stream for group in survey.groups if group.loop for stream in group.streams]
+    streams = [stream for stream in looping if _can_be_halved(stream, survey.target)]
     common = {
         axis: [x for x in streams if axis not in survey.grid_axes(x)] for axis in analyses.specialization.pairable
     }

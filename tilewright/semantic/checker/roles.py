@@ -48,7 +48,8 @@ def check_specialize(cx: Context, node: syntax.Specialize) -> None:
 
 def warp_count(cx: Context, value: object, code: Code, at: syntax.Node) -> int:
     warps = static_int(cx, value, "warps", at=at)
-    if warps > (most := cx.chip.warps_per_block) or not is_power_of_two(warps):
+    most = cx.chip.warps_per_block
+    if warps > most or not is_power_of_two(warps):
         raise cx.error(code, f"`warps` must be a power of two up to {most}, and is {spell(warps)}", at)
     return warps
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.layouts.global_access import Contiguity
+from tilewright.layouts.global_access import Contiguity, coalesced
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Shape
@@ -39,6 +39,10 @@ class Setting(Protocol):
 
     def tmem_window(self, view: View) -> TmemWindow:
         """Of a view of tensor memory, whose layouts are settled before all others."""
+
+
+def coalesced_layout(shape: Shape, setting: Setting, axis: int | None = None, vector: int = 1) -> RegisterLayout:
+    return coalesced(shape, setting.warps, setting.target.lanes, axis, vector)
 
 
 @dataclass(frozen=True)

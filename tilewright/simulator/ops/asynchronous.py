@@ -61,7 +61,8 @@ def _arrive(op: ops.Arrive) -> Step:
     def step(agent: Agent) -> None:
         barrier, site = barrier_of(agent, op.barrier, op), agent.site(op)
         expected = agent.values[op.expected] if op.expected else 0
-        if not 0 <= expected <= (most := agent.launch.program.target.mbarrier_count_limit):
+        most = agent.launch.program.target.mbarrier_count_limit
+        if not 0 <= expected <= most:
             message = f"`{barrier}` cannot expect {expected:,} bytes: the range is 0 to {most:,}"
             raise sim_error("barrier", message, [label(site, "expects them")])
         tracing.executed(site, barrier)

@@ -19,20 +19,23 @@ from tilewright.layouts.shared_access import Window
 BOX_SIDE = 256
 BOX_ALIGNMENT_BYTES = 128
 K_BYTES = 32
-"""The depth of one matrix instruction."""
+"""The extent along K of one MMA instruction."""
 _WIDTHS = (128, 64, 32, CHUNK_BYTES)
 
 
 @dataclass(frozen=True)
 class Unswizzled:
+    """A window's addresses before the hardware applies its swizzle."""
+
     window: Window
     width_bytes: int
-    """The swizzle's width. 16 means none."""
+    """The swizzle's width, where 16 means no swizzle."""
     bit_bytes: tuple[tuple[int, ...], ...]
-    """For each axis of the buffer, the distance that each of its bits inside the atom adds."""
+    """For each axis of the buffer, the byte offset that each of its bits inside the atom adds."""
     stride_bytes: tuple[int, ...]
 
     def distance(self, dimension: int, position: int) -> int:
+        """The byte offset of a position along one axis of the buffer."""
         bits = self.bit_bytes[dimension]
         return combine(bits, position) + (position >> len(bits)) * self.stride_bytes[dimension]
 
@@ -43,12 +46,12 @@ class Unswizzled:
     def offset_bytes(self, coordinate: Coordinate) -> int:
         return sum(self.along(axis, position) for axis, position in enumerate(coordinate))
 
-    def is_even(self, axis: int, count: int, step: int, pitch: int) -> bool:
-        """Whether the first `count` positions, taken `step` at a time, lie `pitch` bytes apart."""
+    def is_evenly_spaced(self, axis: int, count: int, step: int, pitch: int) -> bool:
+        """Whether every `step`-th of the first `count` positions lies `pitch` bytes after the one before."""
         return all(self.along(axis, i * step) == i * pitch for i in range(count // step))
 
     def origin_granule(self, dimension: int) -> int:
-        """A number that divides the distance of the window's origin along one buffer axis."""
+        """A divisor of the byte offset that the window's origin has along one axis of the buffer."""
         multiple, bits = self.window.multiples[dimension], self.bit_bytes[dimension]
         if multiple >= self.window.layout.shape[dimension]:
             return 0
@@ -81,7 +84,7 @@ def unswizzle(window: Window) -> Unswizzled:
 
 @dataclass(frozen=True)
 class BulkCopy:
-    """A window, as one or more TMA boxes."""
+    """A TMA copy of a window, as one or more boxes."""
 
     memory: Unswizzled
     order: tuple[int, ...]
@@ -95,7 +98,7 @@ class BulkCopy:
 
 @lru_cache(maxsize=256)
 def plan_bulk_copy(window: Window, inner: int) -> BulkCopy:
-    """`inner` is the axis that is contiguous in the tensor."""
+    """Cuts a window into the largest TMA boxes. `inner` is the window's axis that is contiguous in the tensor."""
     plain, size = unswizzle(window), window.element_bytes
     box, order = [1] * len(window.shape), [inner]
 
@@ -130,34 +133,34 @@ class MatrixOperand:
 
     memory: Unswizzled
     transposed: bool
-    """M or N is the contiguous axis, rather than K."""
+    """Whether the operand is MN-major, rather than K-major."""
     leading_bytes: int
     stride_bytes: int
 
     @property
     def descriptor(self) -> int:
-        """All but the address."""
+        """The descriptor without its start address, which is known only at run time."""
         mode = {128: 1, 64: 2, 32: 3, CHUNK_BYTES: 0}[self.memory.width_bytes]
         return mode << 62 | self.stride_bytes >> 4 << 32 | self.leading_bytes >> 4 << 16
 
 
-def plan_matrix_operand(window: Window, summed: int, extent: int) -> MatrixOperand:
-    """`summed` is the window's K axis, and one instruction covers `extent` of the other."""
-    plain, size, kept = unswizzle(window), window.element_bytes, 1 - summed
+def plan_matrix_operand(window: Window, k_axis: int, extent: int) -> MatrixOperand:
+    """Describes a window as an MMA operand. One instruction covers `extent` of its M or N axis."""
+    plain, size, mn_axis = unswizzle(window), window.element_bytes, 1 - k_axis
     width, depth = plain.width_bytes, K_BYTES // size
-    transposed = plain.along(summed, 1) != size
+    transposed = plain.along(k_axis, 1) != size
     if transposed and size != 2:
         raise LayoutError(f"with {8 * size}-bit elements, K must be the contiguous axis")
-    inner, outer = (kept, summed) if transposed else (summed, kept)
+    inner, outer = (mn_axis, k_axis) if transposed else (k_axis, mn_axis)
     run = min(width // size, extent if transposed else depth)
-    if not plain.is_even(inner, run, 1, size) or not plain.is_even(outer, SWIZZLE_ROWS, 1, width):
+    if not plain.is_evenly_spaced(inner, run, 1, size) or not plain.is_evenly_spaced(outer, SWIZZLE_ROWS, 1, width):
         raise LayoutError(f"the buffer is not made of eight-row blocks of {width} bytes")
     across = plain.along(inner, run) if run < (extent if transposed else depth) else CHUNK_BYTES
     down = plain.along(outer, SWIZZLE_ROWS) if transposed or extent > SWIZZLE_ROWS else CHUNK_BYTES
     step, pitch = (run, across) if transposed else (SWIZZLE_ROWS, down)
-    if extent % step or not plain.is_even(kept, extent, step, pitch):
+    if extent % step or not plain.is_evenly_spaced(mn_axis, extent, step, pitch):
         raise LayoutError(f"the {extent} rows of one instruction are not evenly spaced")
-    for side, span, apart in ((kept, extent, SWIZZLE_ROWS), (summed, depth, depth // 2)):
+    for side, span, apart in ((mn_axis, extent, SWIZZLE_ROWS), (k_axis, depth, depth // 2)):
         for at in range(span, window.shape[side], apart):
             if plain.along(side, at) != plain.along(side, at - at % span) + plain.along(side, at % span):
                 raise LayoutError("one instruction's part of the window would straddle a swizzle pattern")

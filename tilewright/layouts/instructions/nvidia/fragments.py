@@ -1,4 +1,4 @@
-"""The register layouts that matrix instructions take (PTX manual, "Matrix Fragments for mma.m16n8k16" and its kin)."""
+"""The register layouts of MMA operands and accumulators (PTX manual, "Matrix Fragments for mma.m16n8k16")."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ WIDEST_WGMMA = 256
 
 
 def is_accumulator(layout: RegisterLayout, warpgroup: bool) -> bool:
-    if not layout.is_tidy or layout.lane != ACCUMULATOR_LANES or not {(0, 1), (8, 0)} <= set(layout.register):
+    if not layout.is_permutation or layout.lane != ACCUMULATOR_LANES or not {(0, 1), (8, 0)} <= set(layout.register):
         return False
     return not warpgroup or layout.warp[:2] == WARPGROUP
 
 
 def warpgroup_accumulator(shape: Shape, warps: int) -> RegisterLayout:
-    """Warpgroups share out the rows, then the highest column bits, so that each instruction is as wide as can be."""
+    """Warpgroups split the rows, then the highest column bits, which keeps each `wgmma` as wide as possible."""
     rows = [(step, 0) for step in powers_below(linear_part(shape[0]), 16)]
     columns = [(0, step) for step in powers_below(linear_part(shape[1]), 8)]
     return RegisterLayout.spread(shape, [*ACCUMULATOR_LANES, *rows, *reversed(columns)], warps, WARP_LANES)
 
 
 def warp_accumulators(shape: Shape, warps: int) -> list[RegisterLayout]:
-    """Every split of the warps between rows and columns, the squarest part per warp first."""
+    """An accumulator layout for each split of the warps over rows and columns, the squarest warp tile first."""
     rows = [(step, 0) for step in powers_below(linear_part(shape[0]), 16)]
     columns = [(0, step) for step in powers_below(linear_part(shape[1]), 8)]
     bits = min(log2(warps), len(rows) + len(columns))
@@ -41,7 +41,7 @@ def warp_accumulators(shape: Shape, warps: int) -> list[RegisterLayout]:
 
 
 def operand_layout(accumulator: RegisterLayout, index: int, depth: int, k_width: int) -> RegisterLayout:
-    """The layout of A (index 0) or B (index 1) for a product into the accumulator."""
+    """The layout of A (index 0) or B (index 1) for an MMA into the accumulator. `depth` is the extent of K."""
     lanes = [(0, k_width), (0, 2 * k_width), (1, 0), (2, 0), (4, 0)]
     threads = lanes + [(basis[index], 0) for basis in accumulator.warp]
     layout = RegisterLayout.from_threads((accumulator.shape[index], depth), threads, WARP_LANES)
@@ -49,6 +49,7 @@ def operand_layout(accumulator: RegisterLayout, index: int, depth: int, k_width:
 
 
 def natural_k_width(element_bytes: int) -> int:
+    """The `k_width` that the instruction defines: the number of elements in one register."""
     return max(1, REGISTER_BYTES // element_bytes)
 
 
@@ -56,10 +57,10 @@ def operand_words(layout: RegisterLayout, index: int, start: int, element_bytes:
     """For each step along K: the 32-bit words of the fragment at row (or column) `start`, each a list of registers.
 
     The positions that a thread holds along K are taken in order. With a `k_width` above the natural one that permutes
-    K, alike in both operands, which leaves the product as it is.
+    K, in the same way for both operands, so the result does not change.
     """
-    summed, per_word = 1 - index, natural_k_width(element_bytes)
-    depths = sorted({coordinate[summed] for coordinate in layout.held})
+    k_axis, per_word = 1 - index, natural_k_width(element_bytes)
+    depths = sorted({coordinate[k_axis] for coordinate in layout.held})
     words = [depths[i : i + per_word] for i in range(0, len(depths), per_word)]
 
     def registers(position: int, word: list[int]) -> list[int]:
@@ -71,15 +72,15 @@ def operand_words(layout: RegisterLayout, index: int, start: int, element_bytes:
 
 @dataclass(frozen=True)
 class WarpTiling:
-    """An accumulator, as the parts that single instructions update."""
+    """An accumulator, split into the fragments that single MMA instructions update."""
 
     width: int
     parts: tuple[tuple[Coordinate, tuple[int, ...]], ...]
-    """Each part's corner in the first warp, and its registers in the order of the instruction's operands."""
+    """Each fragment's corner in the first warp, and its registers in the order of the instruction's operands."""
 
 
 def plan_tiling(accumulator: RegisterLayout, warpgroup: bool, integers: bool = False) -> WarpTiling:
-    """Past 24 columns, a `wgmma` of integers comes only in multiples of 16."""
+    """Uses the widest instruction that fits. Past 24 columns, an integer `wgmma` comes only in multiples of 16."""
     columns = accumulator.shape[1]
     run = min((basis[1] for basis in accumulator.warp if basis[1]), default=columns)
     widths = [n for n in range(8, WIDEST_WGMMA + 1, 8) if not integers or n <= 24 or n % 16 == 0]

@@ -1,4 +1,4 @@
-"""How warps move a tile to and from tensor memory (PTX manual, "Matrix fragments for shape .32x32b" and its kin).
+"""How warps move a tile to and from tensor memory (PTX manual, "Matrix fragments for shape .32x32b").
 
 An instruction's shape fixes the address that each lane bit of a warp adds, and the first two warp bits must pick the
 quarter of the lanes. Whatever else a layout spreads over warps moves the instruction's address. A thread's own
@@ -18,10 +18,10 @@ from tilewright.layouts.shapes import Coordinate, LayoutError, coordinate_bits, 
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, HALF_QUARTER, LANE, QUARTER_LANES, TmemWindow
 
 Cell = tuple[int, int]
-"""A lane, and a word along it."""
+"""A lane of tensor memory, and the index of a word within it."""
 QUARTERS = 4
 _MOST_WORDS = 64
-"""The hardware takes 128, but then ptxas needs that many adjacent registers at once."""
+"""The most words that one instruction moves. The hardware takes 128, but that needs too many adjacent registers."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Shape:
     registers: tuple[Cell, ...]
     """What each bit of a register's number adds, within one repeat."""
     words: int
-    """The width of a repeat."""
+    """The width in words of one repetition of the shape, as counted by `.x1`, `.x2` and so on."""
 
 
 _LOW_ROWS = ((1, 0), (2, 0), (4, 0))
@@ -44,7 +44,7 @@ _SHAPES = {
 }
 SPLIT_N = "32x32b_splitn"
 VARIANTS = ("32x32b", "16x256b", "16x128b", "16x64b", SPLIT_N)
-"""What can be asked for. `32x32b` becomes `16x32bx2` where a block leaves half of each quarter unused."""
+"""What users can ask for. `32x32b` becomes `16x32bx2` where a block leaves half of each quarter unused."""
 
 Word = tuple[int | None, ...]
 """The register that holds each element-sized part of 32 bits, the low ones first. None stands for padding."""
@@ -54,7 +54,7 @@ Word = tuple[int | None, ...]
 class TmemAccess:
     shape: str
     packed: bool
-    """Each word has the low halves of two columns."""
+    """Whether each word packs the low halves of two columns (`.pack::16b`)."""
     half_columns: int | None
     """For `16x32bx2`, how far the second 16 threads are from the first."""
     warp_addresses: tuple[int, ...]
@@ -74,7 +74,7 @@ def _can_pack(window: TmemWindow) -> bool:
 
 
 def register_layout(window: TmemWindow, warps: int, variant: str) -> RegisterLayout:
-    """The layout, as Gluon has it, in which that many warps move the window with that shape of instruction."""
+    """The register layout, the same as Gluon's, in which `warps` warps move the window with this variant."""
     if warps % QUARTERS:
         raise LayoutError(f"it takes a multiple of {QUARTERS} warps to reach all the lanes")
     if variant == "16x32bx2":
@@ -109,7 +109,7 @@ def register_layout(window: TmemWindow, warps: int, variant: str) -> RegisterLay
 def _hold_both_halves(
     window: TmemWindow, register: list[Coordinate], lane: list[Coordinate], warp: list[Coordinate]
 ) -> None:
-    """Trades bases so that each thread has the same part of the left half of the columns and of the right."""
+    """Swaps bases so that each thread holds matching elements of the left and right halves of the columns."""
     half = (0, window.shape[1] // 2)
     if half in register:
         return
@@ -124,7 +124,7 @@ def _hold_both_halves(
 
 
 def workable_layouts(window: TmemWindow, warps: int) -> dict[str, RegisterLayout]:
-    """By variant, in the order of preference."""
+    """The register layout of each variant that can move the window, in order of preference."""
     found = {}
     for variant in VARIANTS:
         try:
@@ -149,8 +149,8 @@ def plan_tmem_access(layout: RegisterLayout, window: TmemWindow) -> TmemAccess:
     origins = np.array([layout.origin(thread) for thread in range(layout.lanes * layout.warps)])
     everyone = held[None] ^ origins[:, None]
     adds_up = table[everyone[..., 0], everyone[..., 1]] == table[origins[:, 0], origins[:, 1]][:, None] + mine
-    if not layout.is_tidy or not adds_up.all():
-        raise LayoutError("the threads' elements do not lie alike")
+    if not layout.is_permutation or not adds_up.all():
+        raise LayoutError("the threads' elements are not all at the same offsets from their first")
     for name, shape in _SHAPES.items():
         for packed in (True, False)[not _can_pack(window) :]:
             word_bytes = COLUMN_BYTES << packed
@@ -168,7 +168,7 @@ def plan_tmem_access(layout: RegisterLayout, window: TmemWindow) -> TmemAccess:
 
 
 def _words(addresses: list[int], window: TmemWindow, word_bytes: int) -> dict[int, Word]:
-    """By address. Empty if the thread has only a part of some word, as a store would then clobber the rest."""
+    """A thread's words, keyed by address. Empty if it holds only part of a word, as a store would clobber the rest."""
     size, spacing = window.layout.element_bytes, word_bytes // COLUMN_BYTES
     words: dict[int, list[int | None]] = {}
     for register, address in enumerate(addresses):
@@ -181,7 +181,7 @@ def _words(addresses: list[int], window: TmemWindow, word_bytes: int) -> dict[in
 def _steps(
     words: dict[int, Word], shape: _Shape, word_bytes: int, free: int
 ) -> Iterator[tuple[int, int, tuple[Word, ...]]]:
-    """Nothing, unless instructions of this shape move exactly these words."""
+    """Yields the instructions of this shape that move exactly these words, or nothing if there are none."""
     repeat = [0]
     for lane, word in shape.registers:
         repeat += [address + lane * LANE + word * word_bytes for address in repeat]

@@ -14,7 +14,7 @@ from tilewright.lowering.backends.common.scalars import Int
 class Positions:
     """An element's position is the thread's origin XOR the register's coordinate.
 
-    Where the two have no bit in common, as in every tidy layout, that is a sum: one run-time value that all registers
+    Where the two have no bit in common, as in a bit permutation, that is a sum: one run-time value that all registers
     share, plus a constant that instructions can take as an offset.
     """
 

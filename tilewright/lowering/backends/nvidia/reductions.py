@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.layouts.reduction import Gathering, Pairing, halved, plan_pairing, plan_reduction, plan_scan
+from tilewright.layouts.reduction import Butterfly, Gathering, halved, plan_butterfly, plan_reduction, plan_scan
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Coordinate, unit, with_item, xor
 from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Scalar
@@ -36,22 +36,22 @@ class _Rows:
         return list(zip(*(convert(x, source, destination, d, self.context) for x, d in zip(zip(*row), self.dtypes))))
 
     def pairs(
-        self, row: Sequence[Item], layout: RegisterLayout, axis: int, pairing: Pairing
+        self, row: Sequence[Item], layout: RegisterLayout, axis: int, butterfly: Butterfly
     ) -> list[tuple[Item, Item]]:
         """For each register, the lower and the upper of the pair that its element is in."""
-        bit = unit(len(layout.shape), axis, pairing.step)
-        if pairing.thread_bit is not None and pairing.gathering is None:
-            upper, others = self.is_upper(pairing, 0), self.across_lanes(row, 1 << pairing.thread_bit)
+        bit = unit(len(layout.shape), axis, butterfly.step)
+        if butterfly.thread_bit is not None and butterfly.gathering is None:
+            upper, others = self.is_upper(butterfly, 0), self.across_lanes(row, 1 << butterfly.thread_bit)
             return [(_select(upper, other, own), _select(upper, own, other)) for own, other in zip(row, others)]
-        both = pairing.gathering.destination if pairing.gathering else layout
-        row = self.gathered(row, pairing.gathering) if pairing.gathering else row
-        lowers = [with_item(at, axis, at[axis] & ~pairing.step) for at in layout.held]
+        both = butterfly.gathering.destination if butterfly.gathering else layout
+        row = self.gathered(row, butterfly.gathering) if butterfly.gathering else row
+        lowers = [with_item(at, axis, at[axis] & ~butterfly.step) for at in layout.held]
         return [(row[both.register_at[at]], row[both.register_at[xor(at, bit)]]) for at in lowers]
 
-    def is_upper(self, pairing: Pairing, position: int) -> Int:
-        if pairing.thread_bit is None:
-            return TRUE if position & pairing.step else FALSE
-        return (self.context.seat.thread & 1 << pairing.thread_bit).differs(0)
+    def is_upper(self, butterfly: Butterfly, position: int) -> Int:
+        if butterfly.thread_bit is None:
+            return TRUE if position & butterfly.step else FALSE
+        return (self.context.seat.thread & 1 << butterfly.thread_bit).differs(0)
 
 
 def _select(condition: Int, then: Item, otherwise: Item) -> Item:
@@ -97,11 +97,11 @@ def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
 @emits(ops.Swap)
 def _swap(op: ops.Swap, context: Context) -> list[Registers]:
     rows, layout, row = _Rows([op.x.dtype], context), context.layout(op.x), [(x,) for x in context[op.x]]
-    pairing = plan_pairing(layout, op.axis, op.step)
-    if pairing.thread_bit is not None and pairing.gathering is None:
-        return [[x for (x,) in rows.across_lanes(row, 1 << pairing.thread_bit)]]
-    pairs = zip(layout.held, rows.pairs(row, layout, op.axis, pairing))
-    return [[rows.is_upper(pairing, at[op.axis]).select(lower, upper) for at, ((lower,), (upper,)) in pairs]]
+    butterfly = plan_butterfly(layout, op.axis, op.step)
+    if butterfly.thread_bit is not None and butterfly.gathering is None:
+        return [[x for (x,) in rows.across_lanes(row, 1 << butterfly.thread_bit)]]
+    pairs = zip(layout.held, rows.pairs(row, layout, op.axis, butterfly))
+    return [[rows.is_upper(butterfly, at[op.axis]).select(lower, upper) for at, ((lower,), (upper,)) in pairs]]
 
 
 @emits(ops.Scan)
@@ -118,22 +118,22 @@ def _scan(op: ops.Scan, context: Context) -> list[Registers]:
         return with_item(at, axis, at[axis] // 2)
 
     totals, levels, top = items, [], layout
-    for level, pairing in plan_scan(layout, axis):
-        pairs = dict(zip(map(parent, level.held), rows.pairs(totals, level, axis, pairing)))
+    for level, butterfly in plan_scan(layout, axis):
+        pairs = dict(zip(map(parent, level.held), rows.pairs(totals, level, axis, butterfly)))
         pairs = {at: pair[::-1] if op.reverse else pair for at, pair in pairs.items()}
         top = halved(level, axis)
         totals = [_combine(op.combiner, *pairs[at], context, alike=True) for at in top.held]
-        levels.append((level, pairing, pairs))
+        levels.append((level, butterfly, pairs))
     prefixes: dict[Coordinate, tuple[Int, Item]] = {}
     running: dict[Coordinate, tuple[Int, Item]] = {}
     for at in sorted(top.held, reverse=op.reverse):  # What is left are the odd repeats, all in registers.
         line, total = with_item(at, axis, 0), totals[top.register_at[at]]
         prefixes[at] = running.get(line, (FALSE, total))
         running[line] = TRUE, after(prefixes[at], total)
-    for level, pairing, pairs in reversed(levels):
+    for level, butterfly, pairs in reversed(levels):
         above, prefixes = prefixes, {}
         for at in level.held:
-            (exists, before), later = above[parent(at)], rows.is_upper(pairing, at[axis]) ^ int(op.reverse)
+            (exists, before), later = above[parent(at)], rows.is_upper(butterfly, at[axis]) ^ int(op.reverse)
             if later.known != 0:
                 before = _select(later, after((exists, before), pairs[parent(at)][0]), before)
             prefixes[at] = TRUE if 1 in (later.known, exists.known) else exists | later, before

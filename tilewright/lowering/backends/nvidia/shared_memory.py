@@ -108,7 +108,7 @@ def window_addresses(placement: Placement, positions: Positions) -> Callable[[in
         return placement.base + element_offset(shared, at) * size
 
     aligned = all(map(window.is_aligned, range(len(window.axes))))
-    if shared.padding or not aligned or not positions.layout.is_tidy:
+    if shared.padding or not aligned or not positions.layout.is_permutation:
         return in_general
     # Nothing carries between the origin, the thread and the register, so each has its own part of the offset.
     mine = [Int(0) if axis is None else positions.varying(axis) for axis in window.axes]

@@ -8,7 +8,7 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import plural
 from tilewright.layouts import specs
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
-from tilewright.layouts.instructions.nvidia.tcgen05 import WIDEST_PRODUCT
+from tilewright.layouts.instructions.nvidia.tcgen05 import WIDEST_MMA
 from tilewright.layouts.instructions.nvidia.tmem_access import (
     VARIANTS,
     plan_tmem_access,
@@ -162,8 +162,8 @@ def _check_pair(cx: Context, acc: View, scaled: bool) -> None:
         raise cx.error(Code.INSTRUCTION, message, "pair", help="write `launch cluster=2`")
     if scaled:
         raise cx.error(Code.INSTRUCTION, "a pair of blocks cannot use block scales", "pair")
-    if acc.shape[1] > WIDEST_PRODUCT:
-        message = f"a pair's MMA has at most {WIDEST_PRODUCT} columns, and this has {acc.shape[1]}"
+    if acc.shape[1] > WIDEST_MMA:
+        message = f"a pair's MMA has at most {WIDEST_MMA} columns, and this has {acc.shape[1]}"
         raise cx.error(Code.INSTRUCTION, message, "acc")
 
 

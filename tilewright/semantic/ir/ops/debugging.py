@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from tilewright.layouts.global_access import coalesced
 from tilewright.semantic.ir.core import Op, Value, op
 from tilewright.semantic.ir.dtypes import BOOL
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, coalesced_layout
 from tilewright.semantic.ir.types import Tile
 
 
 class _InAnyLayout(Ruled):
     def options(self, known: Known, setting: Setting) -> list[Option]:
-        return [
-            Option(
-                tuple(
-                    layout or coalesced(x.shape, setting.warps, setting.target.lanes)
-                    for layout, x in zip(known, self.ports)
-                )
-            )
-        ]
+        return [Option(tuple(layout or coalesced_layout(x.shape, setting) for layout, x in zip(known, self.ports)))]
 
 
 @op("print")

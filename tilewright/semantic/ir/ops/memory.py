@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 
-from tilewright.layouts.global_access import Contiguity, access_cost, coalesced
+from tilewright.layouts.global_access import Contiguity, access_cost
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import powers_below
@@ -16,7 +16,7 @@ from tilewright.semantic.ir.core import Value, op, types_of
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.effects import Access, Effect, Effectful, Order
 from tilewright.semantic.ir.formulas import Formula, Takes
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, UsesShared
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, UsesShared, coalesced_layout
 from tilewright.semantic.ir.types import Buffer, Tile, Type
 from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature
@@ -87,17 +87,13 @@ class Transfer(Ruled, Effectful, UsesShared):
         layouts = [layout for layout in known if layout]
         if self.view.is_global:
             memory = self.contiguity(setting)
-            layouts += [
-                coalesced(shape, setting.warps, setting.target.lanes, memory.axis, n)
-                for n in powers_below(2 * memory.vector)[::-1]
-            ]
+            layouts += [coalesced_layout(shape, setting, memory.axis, n) for n in powers_below(2 * memory.vector)[::-1]]
             costs = [access_cost(layout, memory, setting.target.cache) for layout in layouts]
         else:
             window = setting.window(self.view)
             axes = [axis for axis in reversed(self.view.axes) if axis is not None] or [len(shape) - 1]
             layouts += [
-                coalesced(shape, setting.warps, setting.target.lanes, axis, CHUNK_BYTES // size)
-                for axis in axes[: 2 if window else 1]
+                coalesced_layout(shape, setting, axis, CHUNK_BYTES // size) for axis in axes[: 2 if window else 1]
             ]
             matrices = self.can_use_matrices(setting)
             costs = [
@@ -108,11 +104,8 @@ class Transfer(Ruled, Effectful, UsesShared):
 
     def window_cost(self, view: View, window: Window, setting: Setting) -> int:
         layout = self.layout
-        return (
-            plan_shared_access(layout, window, setting.target.banks, self.can_use_matrices(setting)).cost
-            if layout
-            else 0
-        )
+        banks, matrices = setting.target.banks, self.can_use_matrices(setting)
+        return plan_shared_access(layout, window, banks, matrices).cost if layout else 0
 
 
 @op("load", portable=True)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.layouts.global_access import coalesced
-from tilewright.layouts.reduction import Gathering, plan_pairing, plan_reduction, plan_scan
+from tilewright.layouts.reduction import Gathering, plan_butterfly, plan_reduction, plan_scan
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Shape, coordinate_bits, is_power_of_two, linear_part, with_item, without
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Op, Region, Value, op, types_of
 from tilewright.semantic.ir.dtypes import BOOL, I32, I64
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, coalesced_layout
 from tilewright.semantic.ir.types import Tile, Type
 
 _SHUFFLE_COST = 2
@@ -39,17 +38,14 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
         count, shape = len(self.inputs), self.inputs[0].shape
-        layouts = [layout.tidied() for layout in known[:count] if layout]
+        layouts = [layout.as_permutation() for layout in known[:count] if layout]
         for result in filter(None, known[count:]):
             spare = coordinate_bits(shape, [self.axis])[::-1]
-            threads = [(*basis[: self.axis], 0, *basis[self.axis :]) for basis in result.tidied().threads]
-            layouts.append(
-                RegisterLayout.from_threads(
-                    shape, [b if any(b) or not spare else spare.pop() for b in threads], result.lanes
-                )
-            )
+            threads = [(*basis[: self.axis], 0, *basis[self.axis :]) for basis in result.as_permutation().threads]
+            threads = [b if any(b) or not spare else spare.pop() for b in threads]
+            layouts.append(RegisterLayout.from_threads(shape, threads, result.lanes))
         options = []
-        for layout in layouts or [coalesced(shape, setting.warps, setting.target.lanes)]:
+        for layout in layouts or [coalesced_layout(shape, setting)]:
             result = layout.reduced(self.axis).canonical()
             cost = _crossing_cost(layout, self.axis, result.size)
             options.append(Option((layout,) * count + (result,) * (len(known) - count), cost))
@@ -66,13 +62,13 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
 
 
 class _AlongAxis(Ruled):
-    """Every port has one tidy layout."""
+    """Every port has the same layout, which is a permutation of bits."""
 
     axis: int
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
-        layouts = [layout.tidied() for layout in known if layout] or [
-            coalesced(self.results[0].shape, setting.warps, setting.target.lanes)
+        layouts = [layout.as_permutation() for layout in known if layout] or [
+            coalesced_layout(self.results[0].shape, setting)
         ]
         return [Option((layout,) * len(known), _crossing_cost(layout, self.axis, layout.size)) for layout in layouts]
 
@@ -100,7 +96,7 @@ class Scan(_AlongAxis, traits.Combines, traits.CrossesThreads):
         _verify_combiner(self.inputs, self.axis, self.combiner)
 
     def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
-        return [pairing.gathering for _, pairing in plan_scan(layout, self.axis)]
+        return [butterfly.gathering for _, butterfly in plan_scan(layout, self.axis)]
 
 
 @op("swap", pure=True, portable=True)
@@ -118,7 +114,7 @@ class Swap(_AlongAxis, traits.CrossesThreads):
         assert is_power_of_two(self.step) and self.step < linear_part(self.x.shape[self.axis])
 
     def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
-        return [plan_pairing(layout, self.axis, self.step).gathering]
+        return [plan_butterfly(layout, self.axis, self.step).gathering]
 
 
 @op("gather", pure=True, portable=True)
@@ -163,8 +159,5 @@ def _verify_combiner(inputs: Sequence[Value], axis: int, combiner: Region) -> No
 
 def _crossing_cost(layout: RegisterLayout, axis: int, values: int) -> int:
     crossing = [i for i, basis in enumerate(layout.threads) if basis[axis]]
-    return (
-        layout.size
-        + values * _SHUFFLE_COST * len(crossing)
-        + _WARPS_COST * any(i >= len(layout.lane) for i in crossing)
-    )
+    crosses_warps = any(i >= len(layout.lane) for i in crossing)
+    return layout.size + values * _SHUFFLE_COST * len(crossing) + _WARPS_COST * crosses_warps

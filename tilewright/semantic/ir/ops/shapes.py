@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 from math import prod
 
-from tilewright.layouts.global_access import coalesced
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import (
     Coordinate,
@@ -18,7 +17,7 @@ from tilewright.layouts.shapes import (
 )
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied
+from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied, coalesced_layout
 from tilewright.semantic.ir.types import Tile, Type
 
 
@@ -41,7 +40,7 @@ class Broadcast(Ruled, traits.Rearranges):
         if self.x.is_tile and known[0]:
             free = [bit for bit in coordinate_bits(self.shape) if any(x and n == 1 for x, n in zip(bit, self.x.shape))]
             results.append(_with_threads(self.shape, known[0], free))
-        results = results or [coalesced(self.shape, setting.warps, setting.target.lanes)]
+        results = results or [coalesced_layout(self.shape, setting)]
         if self.x.is_scalar:
             return [Option((layout,)) for layout in results]
         return [Option((layout.clipped(self.x.shape).canonical(), layout)) for layout in results]
@@ -66,9 +65,7 @@ class Reshape(Ruled, traits.Rearranges):
     def options(self, known: Known, setting: Setting) -> list[Option]:
         sources = [known[0], known[1].reshaped(self.x.shape) if self.shape and known[1] else None]
         options = []
-        for source in [layout for layout in sources if layout] or [
-            coalesced(self.x.shape, setting.warps, setting.target.lanes)
-        ]:
+        for source in [layout for layout in sources if layout] or [coalesced_layout(self.x.shape, setting)]:
             result = source.reshaped(self.shape)
             assert result is not None
             options.append(Option((source.canonical(), result.canonical())[: len(known)]))
@@ -96,9 +93,7 @@ class Permute(Ruled, traits.Rearranges):
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
         sources = [known[0], known[1] and known[1].permuted(inverse_order(self.order)).canonical()]
-        sources = [layout for layout in sources if layout] or [
-            coalesced(self.x.shape, setting.warps, setting.target.lanes)
-        ]
+        sources = [layout for layout in sources if layout] or [coalesced_layout(self.x.shape, setting)]
         return [Option((source, source.permuted(self.order).canonical())) for source in sources if source]
 
     def leads(self, port: int) -> bool:
@@ -188,9 +183,7 @@ class ConvertLayout(Ruled, traits.Rearranges):
         return [self.x.type]
 
     def options(self, known: Known, setting: Setting) -> list[Option]:
-        layouts = [layout for layout in known if layout] or [
-            coalesced(self.x.shape, setting.warps, setting.target.lanes)
-        ]
+        layouts = [layout for layout in known if layout] or [coalesced_layout(self.x.shape, setting)]
         return [Option((layout, layout)) for layout in layouts]
 
 
@@ -204,8 +197,8 @@ def _with_threads(shape: Shape, layout: RegisterLayout, free: Sequence[Coordinat
 def _aligned_options(ports: Sequence[Value], common: Shape, known: Known, setting: Setting) -> list[Option]:
     """All ports have the same thread bases, which stay inside a box that tiles each of them."""
     options = []
-    for layout in [layout for layout in known if layout] or [coalesced(common, setting.warps, setting.target.lanes)]:
-        threads = layout.tidied().threads
+    for layout in [layout for layout in known if layout] or [coalesced_layout(common, setting)]:
+        threads = layout.as_permutation().threads
         kept = [b if all(x < n for x, n in zip(b, common)) else (0,) * len(b) for b in threads]
         spare = [bit for bit in coordinate_bits(common) if bit not in kept]
         kept = [spare.pop() if spare and new != old else new for new, old in zip(kept, threads)]

@@ -12,7 +12,7 @@ from enum import Enum
 
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand, plan_matrix_operand
 from tilewright.layouts.instructions.nvidia.tcgen05 import (
-    WIDEST_PRODUCT,
+    WIDEST_MMA,
     MmaKind,
     Parts,
     plan_accumulator,
@@ -126,7 +126,7 @@ class Tcgen05Mma(Tcgen05, UsesShared, UsesTmem):
         rows, step = window.layout.block[0], column_step(window.layout.block[0], self.a.dtype, bool(self.scales))
         if rows != FULL_ROWS and (self.a.in_tmem or self.scales or self.pair):
             raise LayoutError(f"with scales, a pair, or `a` in tensor memory, blocks must have {FULL_ROWS} rows")
-        widths = (self.acc.shape[1],) if self.pair else tuple(range(step, WIDEST_PRODUCT + 1, step))
+        widths = (self.acc.shape[1],) if self.pair else tuple(range(step, WIDEST_MMA + 1, step))
         return plan_accumulator(window, widths)
 
     def part_shape(self, setting: Setting) -> tuple[int, int]:
