@@ -12,7 +12,7 @@ from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, Sl
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.tmem_columns import works_in_pairs
 from tilewright.semantic.analysis.analyses import Analyses, OpContext
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Access, Effect, effects_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
@@ -39,21 +39,8 @@ def check_bulk_copies(analyses: Analyses) -> None:
         if not isinstance(op, BulkTransfer):
             continue
         view, name, unit = op.view, analyses.names[op.view.memory], analyses.tensors[op.view.memory].unit
-        if len(view.indices) > (most := analyses.program.target.tensor_map_rank):
-            message = f"`{name}` has {len(view.indices)} dimensions, and TMA takes at most {most}"
-            raise error(Code.TMA, message, op.span)
-        if view.is_narrowed:
-            message = f"TMA stops only at the edges of `{name}`, and this view has bounds of its own"
-            raise error(Code.TMA, message, op.span, help="index the tensor itself, or use `load` and `store`")
-        if unit is None or view.indices[unit].axis is None:
-            found = "no dimension has" if unit is None else f"dimension {unit}, which it does not run along, has"
-            message = f"TMA needs a window along a dimension of `{name}` with a stride of 1, and {found} that stride"
-            raise error(Code.TMA, message, op.span)
-        step = CHUNK_BYTES // view.dtype.bytes
-        if analyses.ranges[view.indices[unit].origin].alignment < step:
-            message = f"TMA needs this window of `{name}` to start at a multiple of {step} elements (16 bytes)"
-            advice = f"if its start along dimension {unit} is one, say `assume(start % {step} == 0)` beside it"
-            raise error(Code.TMA, message, op.span, help=advice)
+        if obstacle := tma.window_obstacle(view, analyses.program.target, unit, lambda x: analyses.ranges[x].alignment):
+            raise error(Code.TMA, f"TMA cannot copy `{name}` here: {obstacle.reason}", op.span, help=obstacle.help)
         if isinstance(op, ops.TmaStore) and any(analyses.ranges[index.origin].high < 0 for index in view.indices):
             raise error(
                 Code.TMA, f"a TMA store cannot start at a negative index of `{name}`", op.span, help="use `store`"

@@ -18,8 +18,8 @@ from tilewright.library.attentions.choices import (
 )
 from tilewright.library.attentions.keywords import SCALES
 from tilewright.library.attentions.problems import FP8, Problem
-from tilewright.runtime.devices.cuda.tensor_maps import ALIGNMENT_BYTES
 from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.semantic.ir.tma import ALIGNMENT_BYTES, tensor_obstacle
 from tilewright.targets import Feature
 
 _LEAST_SHARE = 256
@@ -29,9 +29,8 @@ _ROOMY_BYTES = 128 << 10
 
 
 def suits_tma(memory: ArrayInfo) -> bool:
-    size, outer = memory.dtype.bytes, [stride for n, stride in zip(memory.shape[:-1], memory.strides) if n > 1]
-    steps = memory.address, memory.shape[-1] * size, *(stride * size for stride in outer)
-    return memory.strides[-1] == 1 and min(outer, default=1) > 0 and not any(x % ALIGNMENT_BYTES for x in steps)
+    order = range(len(memory.shape))[::-1]
+    return memory.strides[-1] == 1 and not tensor_obstacle(*memory[:4], order, written=True)
 
 
 def _against_hopper(problem: Problem) -> str | None:

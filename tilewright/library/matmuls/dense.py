@@ -25,8 +25,9 @@ from tilewright.library.common.operands import (
 )
 from tilewright.library.matmuls.tiling import Problem, Schedule, Staging, Tiling, choose
 from tilewright.runtime.frameworks.arrays import ArrayInfo
-from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, SMALL, TensorSpecialization
+from tilewright.semantic.analysis.specialization import SMALL, TensorSpecialization
 from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, DType
+from tilewright.semantic.ir.tma import tensor_obstacle
 from tilewright.targets import Feature
 
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu")
@@ -226,14 +227,14 @@ def _one_by_one(allocate: Callable[[], Array], left: Shape, right: Shape, shape:
 
 def contiguous_axis(x: ArrayInfo) -> int | None:
     """Of a stack of matrices that TMA can read: 1 or 2."""
-    specialization = TensorSpecialization.of(x.address, x.shape, x.strides, x.dtype.bytes)
-    forward = all(stride > 0 for extent, stride in zip(x.shape, x.strides) if extent > 1)
-    fits = forward and not x.is_empty and specialization.aligned_bytes == ALIGNED_BYTES and max(x.shape) <= SMALL
-    return specialization.unit if fits and specialization.unit in (1, 2) else None
+    inner = TensorSpecialization.of(x.address, x.shape, x.strides, x.dtype.bytes).unit
+    if inner is None or inner not in (1, 2) or x.is_empty or max(x.shape) > SMALL:
+        return None
+    return None if tensor_obstacle(*x[:4], (inner, 3 - inner, 0)) else inner
 
 
 def takes_bulk_stores(c: ArrayInfo) -> bool:
-    return contiguous_axis(c) == 2 and c.shape[2] * c.dtype.bytes % ALIGNED_BYTES == 0
+    return contiguous_axis(c) == 2 and not tensor_obstacle(*c[:4], (2, 1, 0), written=True)
 
 
 def problem_of(a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, machine: Machine, promote: bool = False) -> Problem | None:

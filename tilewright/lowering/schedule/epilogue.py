@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass
 
-from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.streams import Survey, why_not_tma
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Region
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.views import Index, View
@@ -52,7 +51,7 @@ def find_outputs(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> l
             reason = "it must stay in order with the kernel's other accesses to this tensor"
         elif survey.order.releases_after(op):
             reason = "a release must wait for it"
-        elif analyses.tensors[op.view.memory].extent_bytes < CHUNK_BYTES:
+        elif analyses.tensors[op.view.memory].extent_bytes < tma.ALIGNMENT_BYTES:
             reason = "the tensor's rows are no multiple of 16 bytes"
         elif any(analyses.ranges[index.origin].low < 0 for index in op.view.indices):
             reason = "the window may start at a negative index"

@@ -7,14 +7,13 @@ from dataclasses import dataclass, field
 from math import prod
 
 from tilewright.layouts.instructions.nvidia.descriptors import BOX_ALIGNMENT_BYTES
-from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.lowering.canonical.cleanup import dependencies, users_in
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.mma_selection import suits_wgmma
 from tilewright.lowering.sync.memory_order import MemoryOrder
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.ir import ops, traits
+from tilewright.semantic.ir import ops, tma, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import F32, I32
 from tilewright.semantic.ir.effects import Access, effects_of
@@ -63,20 +62,14 @@ class Group:
 
 
 def why_not_tma(view: View, analyses: Analyses) -> str | None:
-    specialization, size = analyses.tensors[view.memory], view.dtype.bytes
-    if view.is_gather or view.is_narrowed:
-        return "it is a gather" if view.is_gather else "its view has bounds of its own"
-    if specialization.unit is None or (axis := view.axes[specialization.unit]) is None:
-        return "it does not run along a dimension with a stride of 1"
-    if specialization.aligned_bytes < CHUNK_BYTES or not specialization.ascending or not analyses.specialization.small:
+    """The compiler chooses TMA by itself only if the specialization proves that no launch can be refused for it."""
+    tensor, ranges = analyses.tensors[view.memory], analyses.ranges
+    if obstacle := tma.window_obstacle(view, analyses.program.target, tensor.unit, lambda x: ranges[x].alignment):
+        return obstacle.reason
+    if tensor.aligned_bytes < tma.ALIGNMENT_BYTES or not tensor.ascending or not analyses.specialization.small:
         return "the tensor's address and strides are not all positive multiples of 16 bytes"
-    if analyses.ranges[view.indices[specialization.unit].origin].alignment * size < CHUNK_BYTES:
-        return "the window may not start at a multiple of 16 bytes"
-    if (
-        view.shape[axis] * size % CHUNK_BYTES
-        or view.tile.bytes % BOX_ALIGNMENT_BYTES
-        or len(view.indices) > analyses.program.target.tensor_map_rank
-    ):
+    row = next(view.shape[axis] for d, axis in enumerate(view.axes) if d == tensor.unit and axis is not None)
+    if row * view.dtype.bytes % tma.ALIGNMENT_BYTES or view.tile.bytes % BOX_ALIGNMENT_BYTES:
         return "TMA has no box of this shape"
     return None
 

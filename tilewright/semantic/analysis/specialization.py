@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from math import gcd
 
 from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.tma import STRIDE_LIMIT_BYTES
 from tilewright.semantic.ir.types import DYNAMIC, Tensor
 
 ALIGNED_BYTES = 16
-_FARTHEST_STEP = 1 << 40
 SMALL = 1 << 30
 """Half of what 31 bits hold, so that a size plus a tile's extent still fits."""
 
@@ -38,7 +38,7 @@ class TensorSpecialization:
         unit = candidates[0] if candidates else None
         others = [strides[d] * element_bytes for d in dimensions if d != unit and shape[d] > 1]
         extent = element_bytes * (1 if unit is None else shape[unit])
-        aligned, ascending = gcd(ALIGNED_BYTES, address, *others), all(0 < step < _FARTHEST_STEP for step in others)
+        aligned, ascending = gcd(ALIGNED_BYTES, address, *others), all(0 < step < STRIDE_LIMIT_BYTES for step in others)
         return TensorSpecialization(unit, aligned, gcd(ALIGNED_BYTES, extent), ascending=ascending)
 
 

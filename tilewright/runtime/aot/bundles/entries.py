@@ -28,6 +28,7 @@ from tilewright.semantic.ir.dtypes import DTYPES, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Parameter, Program, Requirement
 from tilewright.semantic.ir.size_expressions import Apply, evaluate, free_names
+from tilewright.semantic.ir.tma import STRIDE_LIMIT_BYTES
 from tilewright.semantic.ir.types import DYNAMIC, Tensor, Tile
 from tilewright.targets import TARGETS
 
@@ -154,7 +155,7 @@ def _misfit(assumed: TensorSpecialization, memory: ArrayInfo, found: TensorSpeci
     steps = [stride * size for axis, stride in enumerate(memory.strides) if axis != unit and memory.shape[axis] > 1]
     if any(number % assumed.aligned_bytes for number in (memory.address, *steps)):
         return f"to have its address and strides aligned to {assumed.aligned_bytes} bytes"
-    if assumed.ascending and not all(0 < step < 1 << 40 for step in steps):
+    if assumed.ascending and not all(0 < step < STRIDE_LIMIT_BYTES for step in steps):
         return "to have positive strides"
     if assumed.same_as != found.same_as:
         return f"to be the same view as `{assumed.same_as}`" if assumed.same_as else f"apart from `{found.same_as}`"

@@ -15,7 +15,7 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, materialize
 from tilewright.semantic.checker.values import ViewRef, describe, dtype_of, is_numeric
 from tilewright.semantic.checker.views import view_argument, view_of
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32, U64
 from tilewright.semantic.ir.ops import AtomicKind
@@ -103,12 +103,9 @@ def _tma_views(cx: Context, buffer: object, view: object, writes: bool) -> tuple
     instead = f"use {'`store`' if writes else '`copy_async` or `load`'}"
     if smem.is_gather or gmem.is_gather or not gmem.shape:
         raise cx.error(Code.TMA, "TMA copies windows, not gathers or single elements", help=instead)
-    if gmem.is_narrowed:
-        message = f"TMA checks only the bounds of the whole of `{gmem.memory.name}`, and this view has narrower ones"
-        raise cx.error(Code.TMA, message, "view", help=f"take the window from the tensor itself, or {instead}")
-    if len(gmem.indices) > (most := cx.chip.tensor_map_rank):
-        message = f"TMA takes tensors of up to {most} axes, and `{gmem.memory.name}` has {len(gmem.indices)}"
-        raise cx.error(Code.TMA, message, "view", help=instead)
+    if obstacle := tma.view_obstacle(gmem, cx.chip):
+        help = f"{obstacle.help}, or {instead}" if obstacle.help else instead
+        raise cx.error(Code.TMA, f"TMA cannot copy `{gmem.memory.name}` here: {obstacle.reason}", "view", help=help)
     return smem, gmem
 
 
