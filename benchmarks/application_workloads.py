@@ -1,4 +1,4 @@
-"""Rotary embedding, a convolution and an int4 product, as the plain examples have them, beside torch's own ops."""
+"""Rotary embedding, a convolution and an int4 matmul, as the plain examples have them, beside torch's own ops."""
 
 from collections.abc import Iterator
 
@@ -62,7 +62,7 @@ def matmul_int4(m: int, n: int, k: int) -> Workload:
     w = ((levels[:, ::2] & 15) | (levels[:, 1::2] & 15) << 4).to(torch.uint8).contiguous()
     # Rounded to bf16, as the kernel's operand is.
     weights = levels.to(torch.bfloat16) * scales.repeat_interleave(_GROUP, dim=1)
-    # torch's int4 product takes the levels plus 8, the high bits first, and an offset beside each scale.
+    # torch's int4 matmul takes the levels plus 8, the high bits first, and an offset beside each scale.
     biased = ((levels[:, ::2] + 8) << 4 | (levels[:, 1::2] + 8)).to(torch.uint8).contiguous()
     packed = torch.ops.aten._convert_weight_to_int4pack(biased, 8)
     affine = torch.stack((scales.T, torch.zeros_like(scales.T)), dim=-1).contiguous()

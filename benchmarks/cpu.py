@@ -14,7 +14,7 @@ from tilewright.runtime.devices.cpu import processor
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 BLAS_SPIN_SECONDS = 0.15
-"""BLAS's threads spin for a while after a product, on the cores that the next run needs."""
+"""BLAS's threads spin for a while after a matmul, on the cores that the next run needs."""
 
 
 def softmax(x):

@@ -1,4 +1,4 @@
-"""Times the simulator on `matmul_hopper` against NumPy's own f32 product, done in the same tiles.
+"""Times the simulator on `matmul_hopper` against NumPy's own f32 matmul, done in the same tiles.
 
 python benchmarks/simulator.py [SIZE]
 """

@@ -5,7 +5,7 @@ import os
 import pytest
 import skips
 
-# The simulator's products are small, and on a busy machine BLAS's threads make them several times slower.
+# The simulator's matmuls are small, and on a busy machine BLAS's threads make them several times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # JAX would take three quarters of the GPU's memory from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -19,7 +19,7 @@ with contextlib.suppress(ImportError):  # the GPU tests need no Hypothesis, and 
 
 
 def gpu_is_present():
-    """Asks the driver itself, so that a fault in the runtime or its dependencies fails the tests and skips none."""
+    """Asks the driver itself, so that a bug in the runtime or its dependencies fails the tests and skips none."""
     try:
         return ctypes.CDLL("libcuda.so.1").cuInit(0) == 0
     except OSError:

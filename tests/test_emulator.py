@@ -1,4 +1,4 @@
-"""The emulator notices faults that are planted in the emitted code, and the cases run every op."""
+"""The emulator notices bugs that are planted in the emitted code, and the cases run every op."""
 
 import re
 from dataclasses import replace
@@ -125,7 +125,7 @@ def test_a_wrong_swizzle_in_a_tensor_map_gives_a_wrong_answer(monkeypatch):
         ("grid_sync", "red.release", "deadlock", "poll memory"),
     ],
 )
-def test_a_dropped_instruction_is_a_fault(plant, name, dropped, kind, phrase):
+def test_a_dropped_instruction_is_an_error(plant, name, dropped, kind, phrase):
     plant(lines_with(re.escape(dropped)), "")
     fault = fault_of(CASES[name])
     assert (fault.kind, phrase in str(fault)) == (kind, True), fault
@@ -210,7 +210,7 @@ def test_global_bytes_are_only_those_of_the_elements(plant, view, pattern, repla
     ("instruction", "a", "b", "phrase"),
     [("divui", 1, 0, "by zero"), ("divsi", -(2**31), -1, "by -1"), ("shli", 1, 32, "poison")],
 )
-def test_undefined_arithmetic_is_a_fault(plant, instruction, a, b, phrase):
+def test_undefined_arithmetic_is_an_error(plant, instruction, a, b, phrase):
     case = kernel("(a: i32, b: i32) -> (y: i32[1])", "store(y[0], a ^ b)", a=a, b=b)
     plant("arith.xori", f"arith.{instruction}")
     assert re.match(f"undefined: .*{phrase}", str(fault_of(case)))

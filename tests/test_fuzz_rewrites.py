@@ -1,4 +1,4 @@
-"""Random kernels give the same values as written, rewritten and in NumPy, and between them meet every rewrite."""
+"""Random kernels give the same values as written, rewritten and in NumPy, and between them reach every rewrite."""
 
 from functools import cache, partial
 

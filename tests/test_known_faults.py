@@ -1,4 +1,4 @@
-"""The known faults that end in a refusal, or are too large for the table of cases."""
+"""The known bugs of other tile languages that end in a refusal, or are too large for the table of cases."""
 
 from itertools import product
 

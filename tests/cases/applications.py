@@ -1,4 +1,4 @@
-"""Rotary embedding, a convolution and an int4 product against float64 references, in small and ragged shapes."""
+"""Rotary embedding, a convolution and an int4 matmul against float64 references, in small and ragged shapes."""
 
 import numpy as np
 

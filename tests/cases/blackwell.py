@@ -1,4 +1,4 @@
-"""Tensor memory and `tcgen05`. The operands are small whole numbers, so every product is exact in any order."""
+"""Tensor memory and `tcgen05`. The operands are small whole numbers, so every MMA is exact in any order."""
 
 from dataclasses import replace
 from textwrap import dedent

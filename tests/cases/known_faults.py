@@ -1,4 +1,4 @@
-"""Faults reported in other tile languages, each with neighbours of its kind. `test_known_faults.py` has the rest."""
+"""Bugs reported in other tile languages, each with neighbours of its kind. `test_known_faults.py` has the rest."""
 
 from itertools import product
 

@@ -1,4 +1,4 @@
-"""Masks in loops of products, where the compiler must not take one for true throughout while it is not."""
+"""Masks in loops of `dot`s. The compiler must not assume that a mask is all true when it is not."""
 
 import numpy as np
 

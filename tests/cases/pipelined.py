@@ -1,4 +1,4 @@
-"""Plain loops of loads and products, of many shapes, that the compiler rewrites into roles and rings."""
+"""Plain loops of loads and `dot`s, of many shapes, that the compiler rewrites into roles and rings."""
 
 import ml_dtypes
 import numpy as np

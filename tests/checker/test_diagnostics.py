@@ -17,7 +17,7 @@ PROGRAMS = sorted((Path(__file__).parent / "diagnostics").glob("*.tile"))
 
 
 @pytest.mark.parametrize("path", PROGRAMS, ids=lambda path: path.stem)
-def test_the_marked_faults_and_no_others_are_reported(path):
+def test_the_marked_errors_and_no_others_are_reported(path):
     text = path.read_text()
     target = re.match(r"# target: (\w+)", text)
     with pytest.raises(CompileError) as caught:

@@ -29,12 +29,12 @@ def test_a_cycle_is_reported_where_it_closes():
     assert faults("import a\n", a="import b\n", b="\nimport a\n") == [(Code.IMPORT, "b.tile", 2)]
 
 
-def test_a_fault_in_an_imported_file_is_reported_there_once():
+def test_an_error_in_an_imported_file_is_reported_there_once():
     found = faults("from a import f\nfrom a import g\nconst X = f(y)\n", a="fn f(x):\n    return z\nfn g(): pass\n")
     assert found == [(Code.UNKNOWN_NAME, "a.tile", 2), (Code.UNKNOWN_NAME, "test.tile", 3)]
 
 
-def test_an_unknown_name_does_not_hide_the_other_faults():
+def test_an_unknown_name_does_not_hide_the_other_errors():
     text = "kernel k(x: &f32[8]):\n    a = laod(x)\n    store(x, 1)\n    b = a + 1\n    c = arange(100)\n"
     assert [(code, line) for code, _, line in faults(text)] == [
         (Code.UNKNOWN_NAME, 2),

@@ -1,6 +1,6 @@
 """Vector clocks for the threads of a cluster.
 
-An agent is a thread, the stream of one thread's `cp.async` copies, or an engine: the products of a warpgroup, the bulk
+An agent is a thread, the stream of one thread's `cp.async` copies, or an engine: the MMAs of a warpgroup, the bulk
 stores of a thread, or the bulk loads that signal one mbarrier. Each access is stamped with its agent and the time.
 
 `known[thread, 0, agent]` is the time up to which that agent's accesses are ordered before the thread's next. The planes

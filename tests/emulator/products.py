@@ -132,7 +132,7 @@ def _commit(op, threads):
 
 @ptx("wgmma.wait_group")
 def _wait(statement, threads, in_flight):
-    """The warps of a warpgroup meet here. Registers that are touched afterwards need a new fence."""
+    """The warps of a warpgroup synchronize here. Registers that are touched afterwards need a new fence."""
     threads.clocks.learn(threads.ids, threads.wgmma_agents, threads.finished_by("wgmma", in_flight))
     threads.block.wgmma_fenced[threads.numbers] = False
     return meet(threads, threads.numbers // WARPGROUP, "the `wgmma` wait of warpgroup", WARPGROUP)

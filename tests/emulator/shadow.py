@@ -88,7 +88,7 @@ class Shadow:
         self._times, self._writers = np.zeros(self._cells, np.int32), np.zeros(self._cells, np.int16)
 
     def reserve(self, offset, size_bytes):
-        """Any ordinary access to these bytes is a fault from now on."""
+        """Any ordinary access to these bytes is an error from now on."""
         cells = slice(offset // self._cell_bytes, -(-(offset + size_bytes) // self._cell_bytes))
         self._times[cells], self._writers[cells] = 1, NOBODY
 

@@ -1,6 +1,6 @@
 """`tcgen05.mma`, `.cp` and `.commit`, with their descriptors decoded as in the PTX manual's "Matrix Descriptors".
 
-Each accumulator of a thread is an engine, and so are its copies. A product comes after its own engine and the copies.
+Each accumulator of a thread is an engine, and so are its copies. An MMA comes after its own engine and the copies.
 """
 
 import numpy as np

@@ -39,7 +39,7 @@ def columns(rows):
 
 @dataclass(slots=True)
 class Poisoned:
-    """LLVM's poison, in the threads of `where`. It spreads through arithmetic, and any other use is a fault."""
+    """LLVM's poison, in the threads of `where`. It spreads through arithmetic, and any other use is an error."""
 
     values: np.ndarray
     where: np.ndarray

@@ -75,7 +75,7 @@ def _set_registers(op, threads):
 
 
 def _check_with_warpgroup(op, warp, block):
-    """All the warps of a warpgroup run the very same `setmaxnreg`, and meet before they run another."""
+    """All the warps of a warpgroup run the very same `setmaxnreg`, and synchronize before they run another."""
     number, ids = len(block.register_changes[warp]), block.everyone.ids[::LANES]
     for other in warpgroup_of(warp):
         changes = block.register_changes[other]

@@ -19,7 +19,7 @@ def _operand(d, dtype, shape):
 
 
 def _accumulator(d, inputs, shape, halves):
-    """The dtype of the product, and perhaps a tile to start from."""
+    """The dtype of the accumulator, and perhaps a tile to start from."""
     dtype = "f64" if inputs == "f64" else "f32" if inputs in exact.FLOATS else "i32"
     if d.chance(0.4):
         return dtype, None
@@ -111,7 +111,7 @@ def wgmma(d):
 
 
 def _streamed(d, dtype, kept, summed, depth, counter, size):
-    """One trip's window of an operand, whose axis `summed` the loop runs along."""
+    """One iteration's window of an operand, whose axis `summed` the loop runs along."""
     flipped, extent = d.chance(0.5), max(1, kept + d.pick([0, 0, 16, -3]))
     extents, windows = [extent, extent], [f"{d.pick(['0', 'pid * 16', f'{below(d, 3)} * 8'])} +: {kept}"] * 2
     extents[summed ^ flipped], windows[summed ^ flipped] = depth, f"{counter} +: {size}"
@@ -122,7 +122,7 @@ def _streamed(d, dtype, kept, summed, depth, counter, size):
 
 
 def accumulate(d):
-    """The loop of a matrix product, which the compiler may pipeline."""
+    """The loop of a matmul, which the compiler may pipeline."""
     dtype, m = d.pick(_ON_TENSOR_CORES), d.pick([32, 64, 64, 128] if d.warps >= 4 else [16, 32])
     n, size = d.pick([16, 32, 48] if m < 128 else [16, 32]), 256 // exact.width(dtype) * d.pick([1, 2])
     depth, counter = d.pick([1, 2, 5, 9]) * size - d.pick([0, 0, 16 * (size > 16), 3]), d.name("k")

@@ -30,7 +30,7 @@ def test_a_file_is_imported_only_on_request(folder):
     assert sums.add.simulate(np.ones(3), np.ones(3)).tolist() == [2, 2, 2]
 
 
-def test_python_comes_first_and_a_fault_is_a_compile_error(folder):
+def test_python_comes_first_and_bad_source_is_a_compile_error(folder):
     (folder / "own_both.py").write_text("kind = 'python'")
     (folder / "own_both.tile").write_text(example("add"))
     (folder / "own_faulty.tile").write_text("kernel k(:\n")

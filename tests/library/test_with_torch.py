@@ -54,7 +54,7 @@ def test_autograd_through_cross_entropy(device, reduction):
 
 
 @devices
-def test_products_of_views(device):
+def test_matmuls_of_views(device):
     a, b = randn(2, 40, 3, 64, device=device).transpose(1, 2), randn(2, 48, 3, 64, device=device).permute(0, 2, 3, 1)
     close(library.matmul(a, b, out_dtype=torch.float32), a.double() @ b.double(), 1e-3)
 
@@ -72,7 +72,7 @@ def test_many_rows(shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [(4096,) * 3, (3000, 5000, 2056), (128, 8192, 8192), (256, 256, 32768), (999,) * 3])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_large_products(size, transposed):
+def test_large_matmuls(size, transposed):
     m, n, k = size
     a, b = (randn(k, m).T, randn(k, n)) if transposed else (randn(m, k), randn(n, k).T)
     close(library.matmul(a, b), a.double() @ b.double(), k * 1e-5)

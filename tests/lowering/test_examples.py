@@ -136,7 +136,7 @@ def test_builds_are_the_same_every_time():
     assert first == second
 
 
-def test_an_unaligned_result_does_not_serialize_the_products():
+def test_an_unaligned_result_does_not_serialize_the_mmas():
     a = np.zeros((256, 64), np.float16)
     kernel = tw.load(EXAMPLES / "matmul_cluster.tile", target="sm_90a").matmul
     assert kernel.build(a=a, b=a[:255]).binary.warnings == ()

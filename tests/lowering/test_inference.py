@@ -117,7 +117,7 @@ def test_a_conversion_takes_the_cheapest_route(layout, route, instruction):
     assert [each.route for each in result.lowered.conversions] == [route] and instruction in result.ptx
 
 
-def test_a_chain_of_explicit_products_finds_layouts_that_agree():
+def test_a_chain_of_explicit_mmas_finds_layouts_that_agree():
     source = """
     kernel k(q: &f16[64, 64]) -> (o: f32[64, 64]):
         launch grid=1

@@ -1,4 +1,4 @@
-"""What plain loops of products become. Their values are checked as cases, on every back end."""
+"""What plain loops of `dot`s become. Their values are checked as cases, on every back end."""
 
 import re
 
@@ -56,7 +56,7 @@ def test_stages_and_unroll_override():
 
 
 @pytest.mark.parametrize("causal", [False, True])
-def test_attention_masks_only_its_last_trips(causal):
+def test_attention_masks_only_its_last_iterations(causal):
     lowered = kernel_of(example("attention")).build(CAUSAL=causal).lowered
     _, unmasked, masked = ops_of(ops.Loop, roles_of(lowered)[1].body)
 
@@ -67,7 +67,7 @@ def test_attention_masks_only_its_last_trips(causal):
     assert not ops_of(ops.RoleBarrier, unmasked.body)
 
 
-def test_attention_computes_its_softmax_while_a_product_runs():
+def test_attention_computes_its_softmax_while_an_mma_runs():
     build = kernel_of(example("attention")).build()
     loop = ops_of(ops.Loop, roles_of(build.lowered)[1].body)[1]
     steps = [op for op in loop.body.ops if isinstance(op, (ops.Wgmma, ops.WgmmaWait, ops.If, ops.Reduce))]
@@ -130,7 +130,7 @@ def test_operands_are_multicast_only_where_it_pays():
 
 
 @pytest.mark.parametrize(("target", "stages"), [("sm_80", 3), ("sm_86", 2), ("sm_89", 2), ("sm_120", 2)])
-def test_without_wgmma_each_trip_prefetches_a_later_one(target, stages):
+def test_without_wgmma_each_iteration_prefetches_a_later_one(target, stages):
     body = kernel_of(example("matmul"), target).build().lowered.program.body
     (loop,) = ops_of(ops.Loop, body)
     assert [op.type.shape[0] for op in ops_of(ops.Shared, body)] == [stages, stages]

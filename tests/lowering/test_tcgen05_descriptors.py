@@ -31,7 +31,7 @@ def matrix(swizzle_bytes, stride_bytes, leading_bytes=0):
 
 @pytest.fixture
 def issued(monkeypatch):
-    """Runs the lines of a kernel, and returns the name and the operands of each product and copy."""
+    """Runs the lines of a kernel, and returns the name and the operands of each MMA and copy."""
     found, model_of = [], instructions._model_of
 
     def record(statement, threads, *operands):
@@ -84,7 +84,7 @@ PRODUCTS = [
 
 
 @pytest.mark.parametrize(("types", "shape", "a", "b", "by_manual", "by_triton"), PRODUCTS)
-def test_a_product(issued, types, shape, a, b, by_manual, by_triton):
+def test_an_mma(issued, types, shape, a, b, by_manual, by_triton):
     (a_type, b_type, sums, kind), (m, n, k) = types.split(), shape
     swizzle_bytes, turned = 32 * len(a[2]), [x in (MN_128, MN_32) for x in (a, b)]
     left, right = buffer(a_type, (m, k), swizzle_bytes, turned[0]), buffer(b_type, (k, n), swizzle_bytes, not turned[1])

@@ -78,7 +78,7 @@ def test_an_impossible_register_layout_says_which_would_work():
     assert lowered(kernel("t = tmem(f32[128, 64])", f"store(x, load(t, layout={works}))")).conversions == []
 
 
-def test_a_written_layout_that_a_product_cannot_use_says_which_would_work():
+def test_a_written_layout_that_an_mma_cannot_use_says_which_would_work():
     found = fault(
         "a = shared(f16[128, 16])", "tcgen05_mma(a, a.T, tmem(f16[128, 128], layout=tmem_layout([128, 128])))"
     )

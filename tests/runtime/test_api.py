@@ -12,7 +12,7 @@ def test_every_error_derives_from_one():
     assert all(issubclass(kind, tw.Error) for kind in (tw.CompileError, tw.LaunchError, tw.SimulationError))
 
 
-def test_faults_that_need_no_instance_come_at_once():
+def test_errors_that_need_no_instance_come_at_once():
     with pytest.raises(tw.CompileError) as caught:
         tw.compile(FILL)
     assert [(found.code, found.line, found.column) for found in caught.value.diagnostics] == [("E0101", 3, 17)]

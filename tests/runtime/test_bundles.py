@@ -108,7 +108,7 @@ def test_the_error_names_an_entry_that_would_serve(gpu, call):
     np.testing.assert_array_equal(found, tw.load("family.tile").shift(**arguments).to_numpy())
 
 
-def test_stated_facts_about_the_grid_and_the_target(monkeypatch):
+def test_a_stated_specialization_of_the_grid_and_the_target(monkeypatch):
     gpu = fake_cuda.install(monkeypatch, capability=(8, 0))
     gpu.on_launch = lambda launch: None
     entries = [{"$target": "sm_90a"}, {"$target": "sm_80"}, {"$target": "sm_80", "$folded": True}]

@@ -1,4 +1,4 @@
-"""Plants one fault at a time in a kernel's protocol.
+"""Plants one bug at a time in a kernel's protocol.
 
 A mutant changes every op that one piece of source became, as editing the text would.
 """

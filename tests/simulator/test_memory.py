@@ -1,4 +1,4 @@
-"""Views, aliases and atomics against NumPy, and the faults of a single access."""
+"""Views, aliases and atomics against NumPy, and the errors of a single access."""
 
 import numpy as np
 import pytest

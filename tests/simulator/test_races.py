@@ -37,7 +37,7 @@ def test_refilling_when_both_are_done():
     assert run(source, x=ones(3, 32, 32)).all()
 
 
-def test_releasing_a_stage_before_its_product_is_done():
+def test_releasing_a_stage_before_its_mma_is_done():
     wait, arrive = " " * 16 + "wgmma_wait(0)\n", " " * 16 + "arrive(drained[s])\n"
     source = marked(
         edited(RING, (wait + arrive, arrive + wait)), "b_ring[s].T, acc)", "a[:, step * 64 +: 64], filled[s])"

@@ -48,7 +48,7 @@ kernel k(x: &f16[128, 16]) -> (y: f32[128, 128]):
 X = ones(128, 16, dtype=np.float16)
 
 
-def test_a_product_follows_a_copy_and_its_own_accumulator_with_no_wait():
+def test_an_mma_follows_a_copy_and_its_own_accumulator_with_no_wait():
     assert (run(PRODUCT, x=X) == 32).all()
 
 
@@ -67,7 +67,7 @@ def test_an_operand_cannot_be_overwritten_before_the_wait():
         fault_of(marked(edited(PRODUCT, ("    tcgen05_commit", f"    {line}\n    tcgen05_commit")), line), "race", x=X)
 
 
-def test_products_into_overlapping_accumulators_are_not_ordered():
+def test_mmas_into_overlapping_accumulators_are_not_ordered():
     line = "tcgen05_mma(a, a[0 +: 64, :].T, acc[:, 64 +: 64])"
     fault_of(marked(edited(PRODUCT, ("tcgen05_mma(a, a.T, acc)", line)), line, "use_acc=False)"), "race", x=X)
 
@@ -76,7 +76,7 @@ def test_adding_to_an_accumulator_that_holds_nothing():
     fault_of(marked(edited(PRODUCT, ("use_acc=False", "use_acc=True")), "use_acc=True)"), "uninitialized", x=X)
 
 
-def test_a_block_cannot_end_with_a_product_in_flight():
+def test_a_block_cannot_end_with_an_mma_in_flight():
     source = edited(PRODUCT, ("wait(done, 0)", "pass"), ("load(acc))", "0)"))
     fault_of(source, "barrier", "may still be in flight", "the last `tcgen05_commit`", x=X)
 

@@ -1,4 +1,4 @@
-"""Faults between the user's blocks are found however the compiler packs them, and are told in the user's terms."""
+"""Errors between the user's blocks are found however the compiler packs them, and are reported in the user's terms."""
 
 from contextlib import suppress
 from functools import cache
@@ -60,7 +60,7 @@ def arguments(rows):
     [(UPDATE, "race"), (LOCKED.replace("SCOPE", '"block"'), "race"), (IN_TURN, "deadlock")],
     ids=["no atomics", "a lock of block scope", "a wait for another block"],
 )
-def test_a_fault_between_blocks_is_found_at_every_size(ending, kind, target):
+def test_an_error_between_blocks_is_found_at_every_size(ending, kind, target):
     for rows in ROWS if kind == "race" else ROWS[-1:]:
         with pytest.raises(tw.SimulationError, match=r"block \(\d+, 1, 0\)") as caught:
             kernel_of(ending, target).simulate(*arguments(rows))

@@ -1,4 +1,4 @@
-"""What the simulator computes in ways of its own: reductions, products, loops, messages and traces."""
+"""What the simulator computes in ways of its own: reductions, MMAs, loops, messages and traces."""
 
 import json
 
@@ -78,7 +78,7 @@ PRODUCT = (
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.int16, np.int32])
-def test_integer_products_wrap(dtype):
+def test_integer_dots_wrap(dtype):
     a, b = (RNG.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype) for shape in ((16, 32), (32, 8)))
     found = run(PRODUCT.format("i32", "dot(load(a[:, :]), load(b[:, :]))"), a=a, b=b)
     assert np.array_equal(found, (a.astype(object) @ b.astype(object) % 2**32).astype(np.uint32).view(np.int32))

@@ -26,7 +26,7 @@ def test_bandwidth_is_a_share_of_the_gpus(gpu):
     assert "100 GB/s, 10% of the GPU's 1,000\n" in bench("-D N=100000 --repeats 1 --bytes 2*N")
 
 
-def test_products_are_a_share_of_the_tensor_cores(gpu):
+def test_flops_are_a_share_of_the_tensor_cores(gpu):
     (point,) = json.loads(bench("--sweep M=N=K=64 --repeats 1 --flops 2*M*N*K --json", file="matmul_async.tile"))
     assert point["point"] == {"M": 64, "N": 64, "K": 64} and point["flops"] == 2 * 64**3
     assert point["peak_flops_per_second"] == 4096e9 * gpu.attributes["MULTIPROCESSOR_COUNT"]

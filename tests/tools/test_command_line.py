@@ -52,7 +52,7 @@ def test_check_names_each_instance_and_its_sample_dimensions():
     assert len(run("check transpose.tile -k transpose").stdout.splitlines()) == 1
 
 
-def test_check_goes_on_after_a_fault():
+def test_check_goes_on_after_an_error():
     done = run("check typo.tile add.tile latin.tile", 1)
     assert "did you mean `load`" in done.stderr and "UTF-8" in done.stderr and "add.tile: ok" in done.stdout
 
@@ -102,7 +102,7 @@ def test_narrow_floats_round_trip():
     assert "-D T=bf16" in run("run add.tile x=raw.npy", 1).stderr
 
 
-def test_a_trace_is_written_even_after_a_fault():
+def test_a_trace_is_written_even_after_an_error():
     run("run race.tile --trace race.json", 1)
     assert "traceEvents" in json.loads(Path("race.json").read_text())
     run("run matmul_hopper.tile -D M=8 -D N=8 -D K=8 --target sm_90a --trace t.json")

@@ -131,7 +131,7 @@ def test_doctor_on_machines_with_a_driver(monkeypatch, no_trials, machine, statu
 
 
 @pytest.mark.parametrize(("release", "warns"), [((13, 0), True), ((13, 1), False)])
-def test_doctor_warns_of_an_old_ptxas_which_is_no_fault(monkeypatch, no_trials, release, warns):
+def test_doctor_warns_of_an_old_ptxas_which_is_no_error(monkeypatch, no_trials, release, warns):
     monkeypatch.setattr(assembler, "release_of", lambda path: release)
     assert bool(re.search(r"warn +ptxas .*miscompile.*\s+.*nvidia-cuda-nvcc>=13.1", run("doctor").output)) == warns
 

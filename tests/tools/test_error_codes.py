@@ -38,7 +38,7 @@ def test_every_code_has_an_entry():
 
 
 @pytest.mark.parametrize("code", entries())
-def test_the_example_has_the_fault_and_the_fix_has_none(code, tmp_path):
+def test_the_example_has_the_error_and_the_fix_has_none(code, tmp_path):
     status, codes, output = reported(code, "+", tmp_path)
     assert (status, codes) == (int(code[0] == "E"), {code}), output
     status, codes, output = reported(code, "-", tmp_path)

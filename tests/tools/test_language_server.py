@@ -228,7 +228,7 @@ def test_half_typed_source_still_has_types_and_signatures(editor):
     assert found.signatures[0].parameters[found.active_parameter].label.startswith("axis")
 
 
-def test_an_unsaved_import_is_seen_and_its_faults_are_shown_at_the_import(editor):
+def test_an_unsaved_import_is_seen_and_its_errors_are_shown_at_the_import(editor):
     importer = editor.type("\nfrom draft import A\n", "importer.tile").uri
     assert [found.code for found in editor.diagnostics()] == ["E0103"]
     editor.published.clear()

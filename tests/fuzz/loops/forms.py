@@ -37,9 +37,9 @@ def _mask(d, k, width):
 
 
 def matmul(d):
-    """Adds one to three products an iteration, for the producer, its rings, and MMAs that stay in flight.
+    """Adds one to three `dot`s an iteration, for the producer, its rings, and MMAs that stay in flight.
 
-    The products may share operands. One may be loaded before the loop, or be carried over from the last iteration.
+    The `dot`s may share operands. One may be loaded before the loop, or be carried over from the last iteration.
     """
     accs, first = d.accumulators, Window("0", d.bk, "K")
     invariant = d.chance(0.15) and operand(d, d.rows, first)
@@ -101,9 +101,9 @@ def _keys_per_iteration(d):
 
 
 def chained(d):
-    """Attention's two products with exact arithmetic between them, for overlap and for the peeling of masks.
+    """Attention's two `dot`s with exact arithmetic between them, for overlap and for the peeling of masks.
 
-    The arithmetic may read the accumulator, which the last iteration's second product could still be writing.
+    The arithmetic may read the accumulator, which the last iteration's second MMA could still be writing.
     """
     (acc, *others), width, head = d.accumulators, _keys_per_iteration(d), Window("0", d.bk, str(d.bk))
     reloads_queries, seen = d.chance(0.2), d.name("seen")

@@ -56,7 +56,7 @@ def _nest(d):
 
 
 def _lone_product(d, start):
-    """A product after a loop, on an accumulator that the loop's last MMA may still be writing."""
+    """A `dot` after a loop, on an accumulator that the loop's last MMA may still be writing."""
     acc, depth = d.accumulators[0], Window(start, d.bk, "K")
     d.write(f"{acc} = {forms.dot(d, operand(d, d.rows, depth), operand(d, depth, d.columns), acc)}")
 
