@@ -58,6 +58,19 @@ def test_only_lowering_imports_mlir_and_nothing_imports_torch(trees):
     assert "torch" not in dict(found)
 
 
+def test_back_ends_share_only_what_is_common_and_nothing_else_imports_mlir(trees):
+    backends = ROOT / "tilewright" / "lowering" / "backends"
+    for path, tree in trees.items():
+        names = [name.split(".") for name in imports(tree)]
+        if backends not in path.parents:
+            assert not [name for name in names if name[0] == "mlir"], path
+            continue
+        own = path.relative_to(backends).parts[0]
+        used = {name[3] for name in names if name[:3] == ["tilewright", "lowering", "backends"]}
+        assert used <= {own, "common"}, path
+        assert own == "nvidia" or not [name for name in names if "nvvm" in name], path
+
+
 def test_files_are_short_and_named_for_one_idea():
     paths = [path for folder in ("tilewright", "tests", "benchmarks") for path in (ROOT / folder).rglob("*.py")]
     assert not [path for path in paths if len(path.read_bytes().splitlines()) > 600]

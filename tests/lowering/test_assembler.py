@@ -142,4 +142,4 @@ def test_llvm_copies_no_setmaxnreg_and_ptxas_honours_them(name):
     case = CASES[f"role-registers-{name}-in-a-loop"]
     made = Compilation(build_of(plan_of(case, case.arguments())).lowered)
     assert 0 < made.ptx.count("setmaxnreg") <= made.mlir.count("setmaxregister")
-    assert made.warnings == []
+    assert made.assembled.warnings == ()

@@ -144,7 +144,7 @@ class Build:
     def _read_or_compile(self) -> Binary:
         if found := cache.read(key := self._key):
             return found
-        made = self._compilation
+        made = self._compilation.assembled
         binary = Binary(self.lowered.interface, made.ptx, made.cubin, made.registers, tuple(map(str, made.warnings)))
         cache.write(key, binary)
         return binary

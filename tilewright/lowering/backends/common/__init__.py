@@ -1,1 +1,1 @@
-"""The parts of emission that name no vendor's instruction."""
+"""The parts of emission that name no vendor's instruction. Those that take a `GpuContext` are for GPUs only."""

@@ -36,3 +36,8 @@ def repeat(
         again, following = body(list(after.arguments))
         scf.yield_([again.value, *following])
     return list(op.results)
+
+
+def has_next(counter: Int, step: Int, stop: Int, up: Int) -> Int:
+    """Whether a loop has another iteration. The next counter might wrap, but the distance to the end cannot."""
+    return up.choose(step, step.like(0) - step).less(up.choose(stop - counter, counter - stop), signed=False)

@@ -7,8 +7,12 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import llvm
 
-from tilewright.lowering.backends.common.scalars import Int, Scalar, integer, reinterpret, type_of
+from tilewright.lowering.backends.common.scalars import Int, Scalar, integer, type_of
 from tilewright.semantic.ir.dtypes import BOOL, U8, DType
+
+
+def reinterpret(x: Scalar, kind: ir.Type) -> Scalar:
+    return x if x.type == kind else llvm.bitcast(kind, x)
 
 
 def word_bits(dtype: DType, count: int) -> int:

@@ -25,10 +25,8 @@ class Positions:
 
     def split(self, register: int) -> tuple[Coordinate, Coordinate]:
         """The register's coordinate as the bits that meet the thread's, and those that simply add."""
-        held = self.layout.held[register]
-        return tuple(x & bits for x, bits in zip(held, self.reach)), tuple(
-            x & ~bits for x, bits in zip(held, self.reach)
-        )
+        pairs = list(zip(self.layout.held[register], self.reach))
+        return tuple(x & bits for x, bits in pairs), tuple(x & ~bits for x, bits in pairs)
 
     def varying(self, axis: int, flipped: int = 0) -> Int:
         if (axis, flipped) not in self._varying:

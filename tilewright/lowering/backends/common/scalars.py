@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
-from mlir.dialects import arith, llvm
+from mlir.dialects import arith
 
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, F64, DType
 from tilewright.semantic.ir.numerics import Number, from_number
 
 Scalar = Any
 """An `ir.Value` of an integer or float type."""
+Registers = list[Scalar]
+"""A tile on a GPU: the scalars that one thread holds."""
 _COMPARISONS = {name: getattr(arith.CmpIPredicate, name) for name in ("eq", "ne", "slt", "sle", "ult", "ule")}
 
 
@@ -31,14 +33,6 @@ def constant(number: Number, dtype: DType) -> Scalar:
     if dtype.is_fp8:
         return Int(int(from_number(number, dtype).view("u1")), 8).value
     return arith.constant(type_of(dtype), float(number)) if dtype.is_float else Int(int(number), dtype.bits).value
-
-
-def reinterpret(x: Scalar, kind: ir.Type) -> Scalar:
-    return x if x.type == kind else llvm.bitcast(kind, x)
-
-
-def intrinsic(name: str, kind: ir.Type, *operands: Scalar) -> Scalar:
-    return llvm.call_intrinsic(kind, f"llvm.{name}", operands, [], [])
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,8 +11,9 @@ from collections.abc import Callable, Sequence
 from mlir.dialects import arith
 from mlir.dialects import math as maths
 
+from tilewright.lowering.backends.common.formulas import compare
 from tilewright.lowering.backends.common.scalars import Int, Scalar
-from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, compare, constant
+from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, constant
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.formulas import Formula
 

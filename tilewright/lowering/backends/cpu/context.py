@@ -7,15 +7,16 @@ that is still needed reads it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
-from typing import Any, TypeVar
+from typing import Any
 
 from mlir import ir
 from mlir.dialects import memref
 
 from tilewright.layouts.shapes import Shape
+from tilewright.lowering.backends.common.handlers import Handlers, location
 from tilewright.lowering.backends.common.scalars import Int, Scalar
 from tilewright.lowering.backends.cpu.numbers import stored_type
 from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, HostProgram
@@ -45,17 +46,8 @@ class MemRef:
     """Of a buffer, within the scratch memory."""
 
 
-Emitter = Callable[[Any, "Context"], Sequence[Tile | MemRef]]
-EMITTERS: dict[type[Op], Emitter] = {}
-_Emitter = TypeVar("_Emitter", bound=Emitter)
-
-
-def emits(*kinds: type[Op]) -> Callable[[_Emitter], _Emitter]:
-    def register(emitter: _Emitter) -> _Emitter:
-        EMITTERS.update(dict.fromkeys(kinds, emitter))
-        return emitter
-
-    return register
+HANDLERS = Handlers()
+emits = HANDLERS.register
 
 
 class Context:
@@ -110,9 +102,8 @@ class Context:
 
     def _emit(self, op: Op, dying: set[Value]) -> None:
         outer, pinned, self._dying = self._dying, len(self._pinned), dying
-        span = op.span.in_user_code()
-        with ir.Location.file(span.source.name.encode(errors="replace").decode(), span.line, span.column):
-            for value, made in zip(op.results, EMITTERS[type(op)](op, self), strict=True):
+        with location(op.span):
+            for value, made in HANDLERS.emit(op, self):
                 self.values[value] = made if isinstance(made, MemRef) else self._settled(value, made)
         for value in dying:
             del self.values[value]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.lowering.backends.common.flow import branch, repeat
+from tilewright.lowering.backends.common.flow import branch, has_next, repeat
 from tilewright.lowering.backends.common.scalars import Int, Scalar
 from tilewright.lowering.backends.cpu.context import Context, emits
 from tilewright.lowering.backends.cpu.numbers import held_type
@@ -54,8 +54,8 @@ def _loop(op: ops.Loop, context: Context) -> list[Tile]:
         counter = Int(carried[0], 64)
         leave, *following = context.run(op.body, [uniform(carried[0], I64), *carrier.receive(carried[1:])])
         more = ~Int.of(Nest().read(leave, ()))
-        if op.stop:  # The next count might wrap, but the distance to the end cannot.
-            more &= up.choose(step, ZERO - step).less(up.choose(stop - counter, counter - stop), signed=False)
+        if op.stop:
+            more &= has_next(counter, step, stop, up)
         return more, [(counter + step).value, *carrier.send(following)]
 
     runs = (up & start.less(stop) | down & stop.less(start)) if op.stop else up | down

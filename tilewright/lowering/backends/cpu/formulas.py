@@ -11,10 +11,10 @@ from typing import Any
 from mlir.dialects import arith
 from mlir.dialects import math as maths
 
-from tilewright.lowering.backends.common.integers import integer_arithmetic
+from tilewright.lowering.backends.common.formulas import FLOAT_PREDICATES, compare, integer_arithmetic
 from tilewright.lowering.backends.common.scalars import Int, Scalar
 from tilewright.lowering.backends.cpu.approximations import APPROXIMATIONS
-from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, cast, compare, constant, held_type, is_narrow
+from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, cast, constant, held_type, is_narrow
 from tilewright.lowering.backends.cpu.plan import Machine
 from tilewright.semantic.ir.dtypes import F32, F64, DType
 from tilewright.semantic.ir.formulas import Formula
@@ -47,14 +47,6 @@ _FLOAT_OPS: dict[Formula, Any] = {
     Formula.ERF: maths.erf,
     Formula.POW: maths.powf,
 }
-_PREDICATES = {
-    Formula.EQ: "OEQ",
-    Formula.NE: "UNE",
-    Formula.LT: "OLT",
-    Formula.LE: "OLE",
-    Formula.GT: "OGT",
-    Formula.GE: "OGE",
-}
 _COUNTS = {Formula.POPCOUNT: maths.ctpop, Formula.CLZ: maths.ctlz, Formula.CTZ: maths.cttz}
 
 
@@ -70,8 +62,8 @@ def apply(formula: Formula, inputs: Sequence[Scalar], source: DType, dtype: DTyp
         return _of_integers(formula, list(map(Int.of, inputs)), source).value
     if is_narrow(source):
         return _of_narrow_floats(formula, inputs, source, machine)
-    if formula in _PREDICATES:
-        return compare(_PREDICATES[formula], *inputs).value
+    if formula in FLOAT_PREDICATES:
+        return compare(FLOAT_PREDICATES[formula], *inputs).value
     if source is F32 and formula in APPROXIMATIONS:
         return APPROXIMATIONS[formula](*inputs)
     return _FLOAT_OPS[formula](*inputs)
@@ -86,7 +78,7 @@ def _of_narrow_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, 
         a, b, c = (cast(x, dtype, F64, machine) for x in inputs)
         return cast(_sum_to_odd(arith.mulf(a, b), c), F64, dtype, machine)
     found = apply(formula, [cast(x, dtype, F32, machine) for x in inputs], F32, F32, machine)
-    return found if formula in _PREDICATES else cast(found, F32, dtype, machine)
+    return found if formula in FLOAT_PREDICATES else cast(found, F32, dtype, machine)
 
 
 def _sum_to_odd(a: Scalar, b: Scalar) -> Scalar:

@@ -194,7 +194,7 @@ def _load_elements(op: ops.Load, context: Context) -> Tile:
 
 
 @emits(ops.Store)
-def _store(op: ops.Store, context: Context) -> list[Tile]:
+def _store(op: ops.Store, context: Context) -> None:
     """No tile is a window onto memory that is written, so the value cannot change while it is being stored."""
     view, value = op.view, context[op.value]
     if op.mask or not _is_window(view):
@@ -205,7 +205,7 @@ def _store(op: ops.Store, context: Context) -> list[Tile]:
             branch(wanted, lambda: write_element(x, view, offset, context))
 
         visit(view.shape, each)
-        return []
+        return
     window = _Window.of(view, context)
 
     def copy(tile: Tile) -> None:
@@ -218,4 +218,3 @@ def _store(op: ops.Store, context: Context) -> list[Tile]:
         (found,) = branch(window.whole, lambda: [window.in_place(context)], lambda: [spare.memory], [spare.memory.type])
         assign(replace(spare, memory=found), value)
         branch(~window.whole, lambda: copy(spare))
-    return []

@@ -12,7 +12,8 @@ from mlir import ir
 from mlir.dialects import arith
 from mlir.dialects import math as maths
 
-from tilewright.lowering.backends.common.scalars import Int, Scalar, integer
+from tilewright.lowering.backends.common.formulas import cast_integer, compare
+from tilewright.lowering.backends.common.scalars import Int, Scalar, integer, type_of
 from tilewright.lowering.backends.cpu.plan import Machine
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F8E4M3, F16, F32, F64, UNSIGNED_OF_BYTES, DType
 from tilewright.semantic.ir.numerics import Number, from_number
@@ -25,7 +26,7 @@ def is_narrow(dtype: DType) -> bool:
 
 
 def held_type(dtype: DType) -> ir.Type:
-    return ir.F32Type.get() if dtype is F32 else ir.F64Type.get() if dtype is F64 else integer(dtype.bits)
+    return integer(dtype.bits) if is_narrow(dtype) else type_of(dtype)
 
 
 def stored_type(dtype: DType) -> ir.Type:
@@ -56,10 +57,6 @@ def bits_of(x: Scalar) -> Int:
     return Int.of(bitcast(x, integer(x.type.width)))
 
 
-def compare(predicate: str, a: Scalar, b: Scalar) -> Int:
-    return Int(arith.cmpf(getattr(arith.CmpFPredicate, predicate), a, b), 1)
-
-
 def cast(x: Scalar, source: DType, dtype: DType, machine: Machine) -> Scalar:
     if source is dtype:
         return x
@@ -68,9 +65,7 @@ def cast(x: Scalar, source: DType, dtype: DType, machine: Machine) -> Scalar:
     if is_narrow(dtype):
         return _encode(_to_odd_single(x, source), dtype, machine).value
     if not source.is_float:
-        if dtype.is_float:
-            return (arith.sitofp if source.is_signed else arith.uitofp)(held_type(dtype), x)
-        return (Int.of(x).differs(0) if dtype is BOOL else Int.of(x).to(dtype.bits, source.is_signed)).value
+        return cast_integer(x, source, dtype)
     if dtype is BOOL:
         return compare("UNE", x, constant(0, source)).value
     if dtype.is_integer:
@@ -83,9 +78,8 @@ def _saturate(x: Scalar, source: DType, dtype: DType) -> Scalar:
     low, high = dtype.limits
     under, over = compare("OLT", x, constant(low, source)), compare("OGE", x, constant(high + 1, source))
     safe = (over | compare("UNO", x, x)).select(constant(0, source), under.select(constant(low, source), x))
-    return over.select(
-        constant(high, dtype), (arith.fptosi if dtype.is_signed else arith.fptoui)(held_type(dtype), safe)
-    )
+    convert = arith.fptosi if dtype.is_signed else arith.fptoui
+    return over.select(constant(high, dtype), convert(held_type(dtype), safe))
 
 
 def _to_odd_single(x: Scalar, source: DType) -> Scalar:

@@ -56,10 +56,8 @@ class HostProgram:
         found = list(self.program.body.walk())
         if any(isinstance(op, ops.Loop) for op in found):
             return None
-        products = sum(
-            prod(op.acc.shape) * op.a.shape[-1] for op in found if isinstance(op, traits.MultipliesInRegisters)
-        )
-        return products + sum(prod(value.shape) for op in found for value in op.results)
+        dots = sum(prod(op.acc.shape) * op.a.shape[-1] for op in found if isinstance(op, traits.MultipliesInRegisters))
+        return dots + sum(prod(value.shape) for op in found for value in op.results)
 
 
 def find_obstacle(program: Program) -> Obstacle | None:

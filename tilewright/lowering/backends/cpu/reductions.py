@@ -8,12 +8,12 @@ from mlir.dialects import arith
 
 from tilewright.layouts.shapes import without
 from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.formulas import compare, only_formula
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
 from tilewright.lowering.backends.cpu.context import Context, emits
-from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, compare, constant
+from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, constant
 from tilewright.lowering.backends.cpu.tiles import ZERO, At, Nest, Tile, assign, count, generate, put, uniform, visit
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Region
 from tilewright.semantic.ir.dtypes import F32, F64, I32
 from tilewright.semantic.ir.formulas import Formula
 
@@ -23,13 +23,6 @@ Row = Callable[[Nest, Int], list[Scalar]]
 
 def _row(tiles: Sequence[Tile], axis: int, at: At) -> Row:
     return lambda nest, position: [nest.read(tile, (*at[:axis], position, *at[axis:])) for tile in tiles]
-
-
-def _only_formula(combiner: Region) -> Formula | None:
-    match combiner.ops:
-        case [ops.Elementwise() as only] if set(only.inputs) == set(combiner.arguments):
-            return only.formula if combiner.results == only.results else None
-    return None
 
 
 @emits(ops.Reduce)
@@ -57,7 +50,7 @@ def _reduce(op: ops.Reduce, context: Context) -> Sequence[Tile]:
 
 def _fold(op: ops.Reduce, nest: Nest, row: Row, context: Context) -> list[Scalar]:
     """Float sums and extremes are written in forms that LLVM may regroup, and so vectorize."""
-    dtype, extent, formula = op.inputs[0].dtype, op.inputs[0].shape[op.axis], _only_formula(op.combiner)
+    dtype, extent, formula = op.inputs[0].dtype, op.inputs[0].shape[op.axis], only_formula(op.combiner)
     if dtype in (F32, F64) and formula in (Formula.MAXIMUM, Formula.MINIMUM):
         return [_extreme(lambda i: row(nest.inner(), i)[0], extent, formula is Formula.MAXIMUM, constant(0, dtype))]
     if dtype in (F32, F64) and formula is Formula.ADD:

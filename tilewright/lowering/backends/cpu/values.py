@@ -56,9 +56,8 @@ def _position(op: ops.Position, context: Context) -> list[Tile]:
 
 
 @emits(ops.Assume)
-def _assume(op: ops.Assume, context: Context) -> list[Tile]:
+def _assume(op: ops.Assume, context: Context) -> None:
     """A broken promise must not take the process down, so LLVM is not told of it."""
-    return []
 
 
 @emits(ops.Elementwise)

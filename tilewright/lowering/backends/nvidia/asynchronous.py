@@ -47,9 +47,8 @@ def _arrive(op: ops.Arrive, context: Context) -> None:
     address, wide = barrier_address(op.barrier, context), op.barrier.memory in context.lowered.wiring.cluster_scope
     by_groups = op.barrier.memory in context.lowered.roles.group_arrivals
     first = (context.seat.thread % context.target.warpgroup_threads).equals(0) if by_groups else None
-    ptx.arrive(
-        address, expected, debugging.issuer(context, first), remote=op.barrier.peer is not None, cluster_scope=wide
-    )
+    issuer = debugging.issuer(context, first)
+    ptx.arrive(address, expected, issuer, remote=op.barrier.peer is not None, cluster_scope=wide)
 
 
 @emits(ops.Wait)

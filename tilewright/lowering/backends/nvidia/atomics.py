@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.lowering.backends.common.addresses import TensorAccess
 from tilewright.lowering.backends.common.flow import repeat
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
-from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar
 from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
+from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.conversions import shuffled, through_shared
 from tilewright.lowering.backends.nvidia.formulas import of_floats, of_integers
-from tilewright.lowering.backends.nvidia.global_memory import TensorAccess
 from tilewright.lowering.backends.nvidia.shared_memory import element_addresses, space_of
-from tilewright.lowering.backends.nvidia.transfers import mask_of
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import BF16
 from tilewright.semantic.ir.ops import AtomicKind
@@ -28,11 +27,8 @@ def _atomic(op: ops.Atomic, context: Context) -> list[Registers]:
     view, dtype, layout = op.view, op.view.dtype, context.layout((*op.values, *op.results)[0])
     is_used = not context.lowered.exchanges.used.isdisjoint(op.results)
     scope = "cta" if op.scope == "cluster" and not context.target.has(Feature.CLUSTERS) else _SCOPES[op.scope]
-    update, mask, owner = (
-        _Update(op, f"{scope}.{space_of(view)}", is_used, context),
-        mask_of(op, layout, context),
-        context.owns(layout),
-    )
+    update = _Update(op, f"{scope}.{space_of(view)}", is_used, context)
+    mask, owner = context.mask(op.mask, layout), context.owns(layout)
     if view.is_global:
         places = list(map(TensorAccess(view, layout, context).element, range(layout.size)))
     else:

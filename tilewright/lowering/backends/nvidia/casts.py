@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from mlir.dialects import arith
 
-from tilewright.lowering.backends.common.packing import pack, unpack
-from tilewright.lowering.backends.common.scalars import Int, Scalar, constant, integer, intrinsic, reinterpret, type_of
+from tilewright.lowering.backends.common.formulas import cast_integer, compare, intrinsic
+from tilewright.lowering.backends.common.packing import pack, reinterpret, unpack
+from tilewright.lowering.backends.common.scalars import Int, Scalar, constant, integer, type_of
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.semantic.ir.dtypes import BOOL, F8E5M2, F16, F32, F64, DType
 from tilewright.targets import Feature, Target
@@ -37,11 +38,9 @@ def _cast(x: Scalar, source: DType, dtype: DType) -> Scalar:
     if source is dtype:
         return x
     if not source.is_float:
-        if dtype.is_float:
-            return (arith.sitofp if source.is_signed else arith.uitofp)(kind, x)
-        return (Int.of(x).differs(0) if dtype is BOOL else Int.of(x).to(dtype.bits, source.is_signed)).value
+        return cast_integer(x, source, dtype)
     if dtype is BOOL:
-        return arith.cmpf(arith.CmpFPredicate.UNE, x, constant(0, source))
+        return compare("UNE", x, constant(0, source)).value
     if dtype.is_integer:
         return intrinsic("fptosi.sat" if dtype.is_signed else "fptoui.sat", kind, x)
     return (arith.extf if dtype is F64 else arith.truncf)(kind, x)

@@ -1,127 +1,55 @@
-"""The state of emission: what each IR value has become, and which thread of which role the code is for."""
+"""What NVIDIA's back end adds to the common state: barriers, shuffles, libdevice, and accumulators in flight."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
-from tilewright.lang.source import Span
 from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
-from tilewright.layouts.registers import RegisterLayout
-from tilewright.lowering.abi import Slot, SlotKind
-from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar, integer
-from tilewright.lowering.memory.allocation import Allocation
-from tilewright.lowering.memory.exchanges import layout_of
-from tilewright.lowering.pipeline import Lowered
-from tilewright.lowering.schedule.roles import BLOCK_BARRIER, WarpPartition
-from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.lowering.backends.common.context import GPU_HANDLERS, GpuContext, ThreadContext
+from tilewright.lowering.backends.common.packing import pack, unpack
+from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, integer
+from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.schedule.roles import BLOCK_BARRIER
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import F16, DType
 
-Registers = list[Scalar]
-Handler = Callable[[Any, "Context"], Sequence[Registers] | None]
-HANDLERS: dict[type[Op], Handler] = {}
-
-
-def emits(*kinds: type[Op]) -> Callable[[Handler], Handler]:
-    """The handler returns the registers of each result."""
-
-    def register(handler: Handler) -> Handler:
-        HANDLERS.update(dict.fromkeys(kinds, handler))
-        return handler
-
-    return register
+HANDLERS = GPU_HANDLERS.new_child()
+emits = HANDLERS.register
 
 
-@dataclass(frozen=True)
-class ThreadContext:
-    """A thread's place in its role. ptxas can see that `warp` and `copy` are the same throughout a warp."""
+@dataclass(kw_only=True)
+class Context(GpuContext):
+    """A pending value, which a `wgmma` may still be writing, is held as the words that the instruction takes."""
 
-    team: WarpPartition
-    thread: Int
-    warp: Int
-    copy: Int
-
-
-@dataclass
-class Context:
-    lowered: Lowered
-    slots: dict[Slot, Int]
-    shared_base: Int
-    seat: ThreadContext
-    block: ThreadContext
-    """The same thread's place in the whole block."""
+    handlers = HANDLERS
     device: ir.Block
-    values: dict[Value, Registers] = field(default_factory=dict)
-    """A buffer or a row of barriers is one register, its address. A pending value is the words that `wgmma` takes."""
     tmem_base: Int = field(init=False)
-    """Set once the block has its columns."""
-    may_fuse: bool = True
+    """The address of the block's tensor memory, once it is allocated."""
     library_calls: set[str] = field(default_factory=set)
-    _scratch: tuple[Allocation, int] | None = None
 
-    def __post_init__(self) -> None:
-        self.ranges, self.target = self.lowered.analyses.ranges, self.lowered.program.target
+    def register_types(self, value: Value) -> list[ir.Type]:
+        types = super().register_types(value)
+        return [integer(32)] * (len(types) // 2) if value.pending and value.dtype is F16 else types
 
-    def emit(self, ops: Sequence[Op]) -> None:
-        for op in ops:
-            if allocation := self.lowered.memory.scratch.get(op):
-                self._scratch = allocation, 0
-            with location(op.span):
-                self.values.update(zip(op.results, HANDLERS[type(op)](op, self) or (), strict=True))
+    def passed(self, source: Value, target: Value) -> Registers:
+        """ptxas serializes `wgmma`s if it sees the constants that an accumulator starts from, so they are pinned."""
+        values, dtype = self[source], source.dtype
+        if source.pending == target.pending:
+            return values
+        return ptx.pin(accumulator_words(values, dtype)) if target.pending else accumulator_elements(values, dtype)
 
-    def apply(self, region: Region, arguments: Sequence[Scalar]) -> list[Scalar]:
-        """Inlines a function of scalars."""
-        self.values.update((value, [x]) for value, x in zip(region.arguments, arguments))
-        self.emit(region.ops)
-        return [self.values[value][0] for value in region.results]
+    def thread_in_iteration(self, loop: ops.Loop) -> ThreadContext:
+        """A loop that reduces the results of its `mma`s is short of registers, and addresses hoisted out of it spill.
 
-    def __getitem__(self, value: Value) -> Registers:
-        return self.values[value]
-
-    def spread(self, value: Value, count: int) -> Registers:
-        """A scalar stands for a tile of that many registers."""
-        return self[value] * count if value.is_scalar else self[value]
-
-    def scalar(self, value: Value) -> Int:
-        """An integer or `bool` scalar."""
-        known = self.ranges[value].constant
-        return Int(self[value][0] if known is None else known, value.dtype.bits)
-
-    def layout(self, value: Value) -> RegisterLayout:
-        return layout_of(value, self.seat.team.warps, self.target.lanes)
-
-    def slot(self, kind: SlotKind, name: str = "", index: int = 0) -> Int:
-        return self.slots[Slot(kind, name, index)]
-
-    @contextmanager
-    def seated(self, seat: ThreadContext) -> Iterator[None]:
-        outer, self.seat = self.seat, seat
-        yield
-        self.seat = outer
-
-    @property
-    def leader(self) -> Int:
-        return self.seat.thread.equals(0)
-
-    def owns(self, layout: RegisterLayout) -> Int:
-        """Whether this thread is the first holder of its elements."""
-        return (self.seat.thread & layout.replica_bits).equals(0) if layout.replica_bits else TRUE
-
-    def address(self, allocation: Allocation) -> Int:
-        own = self.seat.copy * allocation.stride_bytes if allocation.copies > 1 else 0
-        return self.shared_base + allocation.offset_bytes + own
-
-    def scratch(self, size_bytes: int) -> Int:
-        """The next part of the current op's scratch space."""
-        assert self._scratch is not None
-        allocation, used = self._scratch
-        assert used + size_bytes <= allocation.copy_bytes
-        self._scratch = allocation, used + size_bytes
-        return self.address(allocation) + used
+        LLVM cannot hoist what derives from a thread index that is pinned in each iteration.
+        """
+        is_tight = {ops.Mma, ops.Reduce} <= set(map(type, loop.body.ops))
+        return replace(self.seat, thread=Int(ptx.pin([self.seat.thread.value])[0])) if is_tight else self.seat
 
     def sync(self) -> None:
         """Waits for all the threads of the role copy."""
@@ -152,12 +80,6 @@ class Context:
         return llvm.call(kind, list(operands), [], [], callee=name)
 
 
-def location(span: Span) -> ir.Location:
-    span = span.in_user_code()
-    # ptxas has no escape for a double quote in a file's name.
-    return ir.Location.file(span.source.name.replace('"', "'"), span.line, span.column)
-
-
 def shuffle(word: Scalar, lane: Int, butterfly: bool = False) -> Scalar:
     """The word of that lane, or with `butterfly`, of this lane XOR that."""
     if word.type.width == 64:
@@ -165,3 +87,12 @@ def shuffle(word: Scalar, lane: Int, butterfly: bool = False) -> Scalar:
         return (low | high << 32).value
     kind = nvvm.ShflKind.bfly if butterfly else nvvm.ShflKind.idx
     return nvvm.shfl_sync(integer(32), Int(-1).value, word, lane.value, Int(WARP_LANES - 1).value, kind)
+
+
+def accumulator_words(values: Sequence[Scalar], dtype: DType) -> Registers:
+    """An accumulator as the instructions take it: `f16` goes two to a register."""
+    return pack(values, dtype) if dtype is F16 else list(values)
+
+
+def accumulator_elements(words: Sequence[Scalar], dtype: DType) -> Registers:
+    return unpack(words, dtype, 2 * len(words)) if dtype is F16 else list(words)

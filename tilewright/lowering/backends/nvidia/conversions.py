@@ -10,10 +10,11 @@ from tilewright.layouts.gf2 import Subspace, combinations, combine
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shared_access import register_groups
 from tilewright.lowering.backends.common.packing import pack, unpack
-from tilewright.lowering.backends.common.scalars import Int, Scalar
+from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar
 from tilewright.lowering.backends.nvidia import shared_memory
-from tilewright.lowering.backends.nvidia.context import Context, Registers, shuffle
+from tilewright.lowering.backends.nvidia.context import Context, emits, shuffle
 from tilewright.lowering.memory.exchanges import room
+from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DType
 
 
@@ -83,3 +84,8 @@ def _within_warp(
         for register, x in zip(group, found):
             result[register] = x
     return result
+
+
+@emits(ops.ConvertLayout)
+def _convert_layout(op: ops.ConvertLayout, context: Context) -> list[Registers]:
+    return [convert(context[op.x], context.layout(op.x), context.layout(op.result), op.x.dtype, context)]

@@ -14,7 +14,7 @@ from tilewright.lowering.backends.common.positions import Positions
 from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Scalar
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.tiles import block_number
+from tilewright.lowering.backends.nvidia.grid import block_number
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
 
@@ -59,11 +59,6 @@ def bounded_wait(op: ops.Wait, attempt: Callable[[], Int], index: Int, parity: I
     context.converge()
 
 
-@emits(ops.Assume)
-def _assume(op: ops.Assume, context: Context) -> None:
-    """The range analysis has already used it."""
-
-
 @emits(ops.Assert)
 def _assert(op: ops.Assert, context: Context) -> None:
     layout = context.layout(op.condition)
@@ -91,9 +86,7 @@ def _append(op: ops.Print, item: int, elements: list[tuple[Int, Int]], when: Int
     first = Int(ptx.atomic("relaxed.gpu.global.add.u32", log, [Int(len(elements)).value], when))
     head = (context.seat.copy | item << 16).to(64) << 32 | context.lowered.wiring.sites[op]
     for i, (element, bits) in enumerate(elements):
-        address, fits = (
-            log + (first + i + 1).to(64) * LOG_RECORD_BYTES,
-            when & (first + i).less(LOG_ENTRIES, signed=False),
-        )
+        address = log + (first + i + 1).to(64) * LOG_RECORD_BYTES
+        fits = when & (first + i).less(LOG_ENTRIES, signed=False)
         ptx.store("global", address, 16, [head.value, block_number().value], fits)
         ptx.store("global", address + 16, 16, [element.to(64).value, bits.value], fits)

@@ -1,4 +1,4 @@
-"""The elementwise formulas. `semantic.numerics` defines what they must give.
+"""The elementwise formulas, and inline PTX. `semantic.numerics` defines what formulas must give.
 
 LLVM treats a shift past the width as something that cannot happen, so it is guarded.
 """
@@ -13,17 +13,18 @@ import numpy as np
 from mlir.dialects import arith, llvm
 
 from tilewright.lowering.backends.common.flow import branch
-from tilewright.lowering.backends.common.integers import integer_arithmetic
-from tilewright.lowering.backends.common.scalars import FALSE, Int, Scalar, constant, intrinsic, reinterpret, type_of
+from tilewright.lowering.backends.common.formulas import FLOAT_PREDICATES, compare, integer_arithmetic, intrinsic
+from tilewright.lowering.backends.common.packing import pack, reinterpret, unpack, word_bits
+from tilewright.lowering.backends.common.scalars import FALSE, Int, Registers, Scalar, constant, integer, type_of
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.casts import cast, narrow_in_pairs
-from tilewright.lowering.backends.nvidia.context import Context, Registers
+from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.canonical.fusion import FOLD_LIMIT, Fold
 from tilewright.semantic.analysis.ranges import Range
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import BF16, F16, F32, F64, I32, I64, DType
-from tilewright.semantic.ir.formulas import COMPARISONS, Formula
+from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, DType
+from tilewright.semantic.ir.formulas import Formula
 
 _FUSING = {Formula.ADD: arith.addf, Formula.SUB: arith.subf, Formula.MUL: arith.mulf}
 _FLOAT_OPS: dict[Formula, Any] = {
@@ -33,12 +34,6 @@ _FLOAT_OPS: dict[Formula, Any] = {
     Formula.FMA: llvm.intr_fma,
     Formula.ABS: llvm.intr_fabs,
 }
-_FLOAT_COMPARISONS = dict(
-    zip(
-        (Formula.EQ, Formula.NE, Formula.LT, Formula.LE, Formula.GT, Formula.GE),
-        ("OEQ", "UNE", "OLT", "OLE", "OGT", "OGE"),
-    )
-)
 _INTRINSICS = {
     Formula.FLOOR: "floor",
     Formula.CEIL: "ceil",
@@ -55,16 +50,17 @@ _GREATEST_F32 = float(np.finfo(np.float32).max)
 _WIDTH_MATTERS = (Formula.SHIFT_LEFT, Formula.SHIFT_RIGHT, Formula.MULHI, Formula.POPCOUNT, Formula.CLZ, Formula.CTZ)
 
 
-def elementwise(op: ops.Elementwise, context: Context) -> Registers:
+@emits(ops.Elementwise)
+def _elementwise(op: ops.Elementwise, context: Context) -> list[Registers]:
     count = op.result.layout.size if op.result.layout else 1
     if not op.dtype.is_float and (known := context.ranges[op.result].constant) is not None:
-        return [constant(known, op.dtype)] * count
+        return [[constant(known, op.dtype)] * count]
     if fold := context.lowered.fusion.folds.get(op):
-        return _folded_exponential(op.formula, fold, count, context)
+        return [_folded_exponential(op.formula, fold, count, context)]
     rows = list(zip(*(context.spread(value, count) for value in op.inputs)))
     distinct = list(dict.fromkeys(rows))  # A broadcast input often repeats whole rows.
     results = dict(zip(distinct, _compute(op, distinct, context)))
-    return [results[row] for row in rows]
+    return [[results[row] for row in rows]]
 
 
 def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: Context) -> Registers:
@@ -115,7 +111,7 @@ def _folded_exponential(formula: Formula, fold: Fold, count: int, context: Conte
 
 def _exceeds(x: Scalar, limit: float) -> Int:
     """In size, or as NaN."""
-    return Int.of(arith.cmpf(arith.CmpFPredicate.UGT, llvm.intr_fabs(x), constant(limit, F32)))
+    return compare("UGT", llvm.intr_fabs(x), constant(limit, F32))
 
 
 def _is_product(value: Value) -> bool:
@@ -129,8 +125,8 @@ def of_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, context:
         return _FUSING[formula](*inputs, fastmath=arith.FastMathFlags.contract if context.may_fuse else None)
     if formula in _FLOAT_OPS:
         return _FLOAT_OPS[formula](*inputs)
-    if formula in COMPARISONS:
-        return arith.cmpf(getattr(arith.CmpFPredicate, _FLOAT_COMPARISONS[formula]), *inputs)
+    if formula in FLOAT_PREDICATES:
+        return compare(FLOAT_PREDICATES[formula], *inputs).value
     if dtype.bytes < F32.bytes:  # `f32` has over twice the bits, so rounding twice is the same as once.
         singles = [arith.extf(type_of(F32), x) for x in inputs]
         return arith.truncf(type_of(dtype), of_floats(formula, singles, F32, context))
@@ -170,3 +166,21 @@ def of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType, ranges: S
             power = a.like(bits) - of_integers(Formula.CLZ, [a - 1], dtype)
             return a.at_most(1, signed).choose(a.like(1), of_integers(Formula.SHIFT_LEFT, [a.like(1), power], dtype))
     return integer_arithmetic(formula, inputs, dtype, ranges)
+
+
+@emits(ops.InlinePtx)
+def _inline_ptx(op: ops.InlinePtx, context: Context) -> list[Registers]:
+    count, results = context.layout(op.results[0]).size, [list[object]() for _ in op.dtypes]
+    widths = [1 if dtype is BOOL else word_bits(dtype, op.pack) for dtype in op.dtypes]
+    counts = [-(-op.pack * dtype.bits // bits) for dtype, bits in zip(op.dtypes, widths)]
+    for start in range(0, count, op.pack):
+        inputs = []
+        for value in op.inputs:
+            elements = [context.spread(value, count)[min(start + i, count - 1)] for i in range(op.pack)]
+            inputs += elements if value.dtype is BOOL else pack(elements, value.dtype)
+        types = [integer(bits) for bits, n in zip(widths, counts) for _ in range(n)]
+        words = iter(ptx.user_text(op.text, types, inputs))
+        for result, dtype, n in zip(results, op.dtypes, counts):
+            mine = [next(words) for _ in range(n)]
+            result += mine if dtype is BOOL else unpack(mine, dtype, op.pack)
+    return [result[:count] for result in results]

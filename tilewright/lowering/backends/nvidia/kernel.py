@@ -9,12 +9,14 @@ from mlir.dialects import gpu, llvm, nvvm
 
 from tilewright.layouts.shapes import log2
 from tilewright.lowering.abi import Slot, SlotKind
+from tilewright.lowering.backends.common.context import ThreadContext
 from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.handlers import location
 from tilewright.lowering.backends.common.packing import unpack
 from tilewright.lowering.backends.common.scalars import TRUE, Int, integer
 from tilewright.lowering.backends.nvidia import ptx, roles, tensor_memory
-from tilewright.lowering.backends.nvidia.context import Context, ThreadContext, location, shuffle
-from tilewright.lowering.backends.nvidia.tiles import block_number, grid_side
+from tilewright.lowering.backends.nvidia.context import Context, shuffle
+from tilewright.lowering.backends.nvidia.grid import block_number, grid_side
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.schedule.roles import WarpPartition
@@ -82,7 +84,7 @@ def _enter(lowered: Lowered, entry: ir.Block, device: ir.Block) -> Context:
     shared = llvm.ptrtoint(integer(32), llvm.mlir_addressof(llvm.PointerType.get(_SHARED_SPACE), _SHARED_SYMBOL))
     block = ThreadContext(WarpPartition(0, lowered.roles.warps), thread, warp, Int(0))
     own = replace(block, team=lowered.roles.partitions[program.body])
-    context = Context(lowered, slots, Int(shared), own, block, device)
+    context = Context(lowered, slots, Int(shared), own, block, device=device)
     for name, value in program.dimensions.items():
         if found := slots.get(Slot(SlotKind.DIMENSION, name)):
             context.values[value] = [(found.to(32).to(64) if context.ranges[value].is_narrow else found).value]

@@ -5,16 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from mlir import ir
 from mlir.dialects import nvvm
 
 from tilewright.layouts.instructions.nvidia import fragments
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
 from tilewright.layouts.shapes import with_item
-from tilewright.lowering.backends.common.packing import pack, unpack
-from tilewright.lowering.backends.common.scalars import Int, Scalar, integer, type_of
+from tilewright.lowering.backends.common.packing import pack
+from tilewright.lowering.backends.common.scalars import Int, Registers
 from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
+from tilewright.lowering.backends.nvidia.context import Context, accumulator_elements, accumulator_words, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, unswizzled_distance
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
@@ -32,34 +31,8 @@ def _names(op: ops.Mma | ops.Wgmma) -> tuple[str, str]:
     return op.acc.dtype.name.replace("i", "s"), operands
 
 
-def _words(values: Sequence[Scalar], dtype: DType) -> Registers:
-    """An accumulator as the instructions take it: `f16` goes two to a register."""
-    return pack(values, dtype) if dtype is F16 else list(values)
-
-
-def _elements(words: Sequence[Scalar], dtype: DType) -> Registers:
-    return unpack(words, dtype, 2 * len(words)) if dtype is F16 else list(words)
-
-
 def _word_numbers(registers: Sequence[int], dtype: DType) -> Sequence[int]:
     return [register // 2 for register in registers[::2]] if dtype is F16 else registers
-
-
-def register_types(value: Value, context: Context) -> list[ir.Type]:
-    size = context.layout(value).size
-    return [integer(32)] * (size // 2) if value.pending and value.dtype is F16 else [type_of(value.dtype)] * size
-
-
-def passed(source: Value, target: Value, context: Context) -> Registers:
-    """The registers of one value, in the form that another holds them.
-
-    ptxas serializes the products if it sees the constants that an accumulator starts from, so they are pinned.
-    """
-    if source.pending == target.pending:
-        return context[source]
-    return (
-        ptx.pin(_words(context[source], source.dtype)) if target.pending else _elements(context[source], source.dtype)
-    )
 
 
 def _fragments(operand: Value, index: int, context: Context) -> Callable[[int], list[Registers]]:
@@ -78,14 +51,14 @@ def _fragments(operand: Value, index: int, context: Context) -> Callable[[int], 
 def _mma(op: ops.Mma, context: Context) -> list[Registers]:
     (total, operands), dtype, depth = _names(op), op.acc.dtype, K_BYTES // op.a.dtype.bytes
     form = f"m16n8k{depth}.row.col.{total}.{operands}.{total}"
-    a, b, words = _fragments(op.a, 0, context), _fragments(op.b, 1, context), _words(context[op.acc], dtype)
+    a, b, words = _fragments(op.a, 0, context), _fragments(op.b, 1, context), accumulator_words(context[op.acc], dtype)
     parts = fragments.plan_tiling(context.layout(op.acc), warpgroup=False).parts
     for step in range(op.a.shape[1] // depth):
         for (row, column), registers in parts:
             numbers = _word_numbers(registers, dtype)
             for number, x in zip(numbers, ptx.mma(form, a(row)[step], b(column)[step], [words[i] for i in numbers])):
                 words[number] = x
-    return [_elements(words, dtype)]
+    return [accumulator_elements(words, dtype)]
 
 
 class _Descriptors:
@@ -124,16 +97,14 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
         left, transposes = {(row, step): ready(held(row)[step]) for row in rows for step in steps}, [b]
     immediates += [int(x.plan.transposed) for x in transposes] if op.a.dtype.bytes == 2 else []
     from_zero = constant_of(op.acc) == 0
-    words = _words(context[op.acc], dtype) if from_zero else list(passed(op.acc, op.result, context))
+    words = accumulator_words(context[op.acc], dtype) if from_zero else list(context.passed(op.acc, op.result))
     form = f"m64n{tiling.width}k{depth}.{total}.{operands}"
     nvvm.wgmma_fence_aligned()
     for step in steps:
         for (row, column), registers in tiling.parts:
             numbers, adds = _word_numbers(registers, dtype), step > 0 or not from_zero
-            found = ptx.wgmma(
-                form, left[row, step], b.at(column, step * depth), [words[i] for i in numbers], adds, immediates
-            )
-            for number, x in zip(numbers, found):
+            right, acc = b.at(column, step * depth), [words[i] for i in numbers]
+            for number, x in zip(numbers, ptx.wgmma(form, left[row, step], right, acc, adds, immediates)):
                 words[number] = x
     nvvm.wgmma_commit_group_sync_aligned()
     return [words]
@@ -146,4 +117,4 @@ def _wgmma_wait(op: ops.WgmmaWait, context: Context) -> list[Registers]:
         ptx.end_block((context.block.warp * context.block.warp).equals(5))  # False, which neither compiler sees.
     if op.in_flight < op.ANY_NUMBER:
         ptx.plain(f"wgmma.wait_group.sync.aligned {op.in_flight}")
-    return [_elements(ptx.pin(context[x]), x.dtype) if x.pending else context[x] for x in op.values]
+    return [accumulator_elements(ptx.pin(context[x]), x.dtype) if x.pending else context[x] for x in op.values]

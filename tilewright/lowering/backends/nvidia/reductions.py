@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from tilewright.layouts.reduction import Butterfly, Gathering, halved, plan_butterfly, plan_reduction, plan_scan
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Coordinate, unit, with_item, xor
-from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Scalar
-from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
+from tilewright.lowering.backends.common.formulas import only_formula
+from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Registers, Scalar
+from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.conversions import convert, shuffled
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
@@ -66,13 +67,6 @@ def _combine(combiner: Region, first: Item, second: Item, context: Context, alik
     return result
 
 
-def _commutes(combiner: Region) -> bool:
-    match combiner.ops:
-        case [ops.Elementwise(formula=formula, inputs=inputs) as only]:
-            return formula in _COMMUTING and set(inputs) == set(combiner.arguments) and combiner.results == only.results
-    return False
-
-
 @emits(ops.Reduce)
 def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
     rows, layout = _Rows([x.dtype for x in op.inputs], context), context.layout(op.inputs[0])
@@ -85,7 +79,7 @@ def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
     plan = plan_reduction(layout, op.axis)
     row = [tree([row[register] for register in group]) for group in plan.groups]
     for mask in plan.lane_masks:
-        upper = FALSE if _commutes(op.combiner) else (context.seat.thread & mask).differs(0)
+        upper = FALSE if only_formula(op.combiner) in _COMMUTING else (context.seat.thread & mask).differs(0)
         pairs = [(_select(upper, b, a), _select(upper, a, b)) for a, b in zip(row, rows.across_lanes(row, mask))]
         row = [_combine(op.combiner, *pair, context, alike=True) for pair in pairs]
     if plan.gathering:

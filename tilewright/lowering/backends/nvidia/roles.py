@@ -24,13 +24,14 @@ from typing import TypeVar
 
 from mlir.dialects import nvvm
 
+from tilewright.lowering.backends.common.context import ThreadContext
 from tilewright.lowering.backends.common.flow import branch, repeat
+from tilewright.lowering.backends.common.handlers import location
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
-from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar, integer
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, integer
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.asynchronous import sync_cluster, wait_for_stores
-from tilewright.lowering.backends.nvidia.context import Context, Registers, ThreadContext, emits, location
-from tilewright.lowering.backends.nvidia.mma import passed
+from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region
 
@@ -112,10 +113,8 @@ def _join_in(op: Op, warps: range, context: Context) -> None:
     handover, outer = context.lowered.roles.handovers[op], dict(context.values)
     with location(op.span):
         for slot, value in enumerate(handover.mailed, 1):
-            word = ptx.load(
-                "shared", _mailbox(slot, context), value.dtype.bytes, [Int(0, word_bits(value.dtype, 1)).value]
-            )
-            context.values[value] = unpack(word, value.dtype, 1)
+            address, zero = _mailbox(slot, context), Int(0, word_bits(value.dtype, 1)).value
+            context.values[value] = unpack(ptx.load("shared", address, value.dtype.bytes, [zero]), value.dtype, 1)
         context.emit(handover.recomputed)
         _run_roles(op, warps, context)
     context.values = outer
@@ -133,16 +132,15 @@ def _cluster_sync(op: ops.ClusterSync, context: Context) -> None:
 def _specialize(op: ops.Specialize, context: Context) -> list[Registers]:
     if handover := context.lowered.roles.handovers.get(op):
         for slot, value in enumerate(handover.mailed, 1):
-            ptx.store(
-                "shared", _mailbox(slot, context), value.dtype.bytes, pack(context[value], value.dtype), context.leader
-            )
+            address, words = _mailbox(slot, context), pack(context[value], value.dtype)
+            ptx.store("shared", address, value.dtype.bytes, words, context.leader)
     if _is_dispatched(context):
         _announce(_events(context).index(op), context)
     if not _comes_first(op, context):
         context.sync_block()
     _run_roles(op, range(context.lowered.program.warps), context)
     sources = op.own_role.body.results if op.own_role else []
-    return [passed(source, result, context) for source, result in zip(sources, op.results)]
+    return [context.passed(source, result) for source, result in zip(sources, op.results)]
 
 
 def _run_roles(op: ops.Specialize, warps: range, context: Context) -> None:

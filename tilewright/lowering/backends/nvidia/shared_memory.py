@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, reduce
-from operator import or_
 
 from tilewright.layouts.instructions.nvidia.descriptors import Unswizzled
-from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.layouts.shapes import log2
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window
+from tilewright.lowering.backends.common.addresses import element_offset, window_addresses
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
 from tilewright.lowering.backends.common.positions import Positions
-from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar
 from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.context import Context, Registers
+from tilewright.lowering.backends.nvidia.context import Context
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.views import View
 
@@ -36,6 +33,9 @@ class Placement:
         window = context.lowered.analyses.window(view, view.memory.shared_layout)
         origins = [context.scalar(index.origin).to(32) for index in view.indices]
         return Placement(base_address(view, context), window, origins, space_of(view))
+
+    def addresses(self, positions: Positions) -> Callable[[int], Int]:
+        return window_addresses(self.base, self.window, self.origins, positions)
 
     def unswizzled(self, plain: Unswizzled) -> Int:
         """The address by which TMA and `wgmma` name the window's first element."""
@@ -64,32 +64,12 @@ def unswizzled_distance(plain: Unswizzled, dimension: int, position: Int, multip
     return inside + (position >> len(bits)) * plain.stride_bytes[dimension]
 
 
-def _split_offset(layout: SharedLayout, positions: Sequence[Int]) -> tuple[Int, Int]:
-    start = inside = Int(0)
-    for position, extent, stride, bits in zip(positions, layout.atom_shape, layout.strides, layout.atom_offsets):
-        start, inside = start + (position >> log2(extent)) * stride, inside ^ position.mapped(bits)
-    return start, inside
-
-
-def element_offset(layout: SharedLayout, positions: Sequence[Int]) -> Int:
-    """`SharedLayout.offset`, at run time."""
-    start, inside = _split_offset(layout, positions)
-    offset = plain = start + inside
-    for interval, pad in layout.padding:
-        offset += (plain >> log2(interval)) * pad
-    return offset
-
-
 def element_addresses(view: View, layout: RegisterLayout, context: Context) -> Callable[[int], Int]:
     """For any view of a buffer, gathers too: the address of the element in a register."""
     if not view.is_gather:
-        return window_addresses(Placement.of(view, context), Positions(layout, context.seat.thread))
-    positions, base, shared = (
-        Positions(layout, context.seat.thread),
-        base_address(view, context),
-        view.memory.shared_layout,
-    )
-    assert shared is not None
+        return Placement.of(view, context).addresses(Positions(layout, context.seat.thread))
+    positions, base = Positions(layout, context.seat.thread), base_address(view, context)
+    assert (shared := view.memory.shared_layout) is not None
 
     def address(register: int) -> Int:
         origins = [Int.of(context.spread(index.origin, layout.size)[register]).to(32) for index in view.indices]
@@ -99,38 +79,10 @@ def element_addresses(view: View, layout: RegisterLayout, context: Context) -> C
     return address
 
 
-def window_addresses(placement: Placement, positions: Positions) -> Callable[[int], Int]:
-    window, shared, size = placement.window, placement.window.layout, placement.window.element_bytes
-
-    def in_general(register: int) -> Int:
-        pairs = zip(placement.origins, window.axes)
-        at = [origin if axis is None else origin + positions.along(axis, register) for origin, axis in pairs]
-        return placement.base + element_offset(shared, at) * size
-
-    aligned = all(map(window.is_aligned, range(len(window.axes))))
-    if shared.padding or not aligned or not positions.layout.is_permutation:
-        return in_general
-    # Nothing carries between the origin, the thread and the register, so each has its own part of the offset.
-    mine = [Int(0) if axis is None else positions.varying(axis) for axis in window.axes]
-    (first, first_inside), (start, inside) = (_split_offset(shared, at) for at in (placement.origins, mine))
-    base, inside = placement.base + (first + start) * size, (first_inside ^ inside) * size
-    reach = 0
-    for axis, multiple, bits in zip(window.axes, window.multiples, shared.atom_offsets):
-        moving = -multiple | (0 if axis is None else positions.reach[axis])
-        reach |= reduce(or_, (bit for i, bit in enumerate(bits) if moving >> i & 1), 0)
-    flipped = cache(lambda bits: base + (inside ^ bits * size))
-
-    def address(register: int) -> Int:
-        atom, within = shared.split_offset(window.in_buffer(positions.layout.held[register]))
-        return flipped(within & reach) + (atom + (within & ~reach)) * size
-
-    return address
-
-
 def _steps(
     placement: Placement, layout: RegisterLayout, plan: SharedAccess, context: Context
 ) -> Iterator[tuple[Int, list[int]]]:
-    address = window_addresses(placement, Positions(layout, context.seat.thread, plan.lanes + layout.warp))
+    address = placement.addresses(Positions(layout, context.seat.thread, plan.lanes + layout.warp))
     return ((address(group[0]), group) for group in plan.groups(layout))
 
 
@@ -151,9 +103,8 @@ def write(
         if matrices:
             ptx.store_matrices(address, words, plan.instruction is Instruction.TRANSPOSED_MATRIX, owner)
         else:
-            ptx.store(
-                placement.space, address, len(group) * dtype.bytes, words, owner & mask[group[0]] if mask else owner
-            )
+            when = owner & mask[group[0]] if mask else owner
+            ptx.store(placement.space, address, len(group) * dtype.bytes, words, when)
 
 
 def read(

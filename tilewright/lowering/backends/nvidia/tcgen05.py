@@ -15,13 +15,13 @@ from tilewright.layouts.instructions.nvidia.tcgen05 import (
 )
 from tilewright.layouts.shapes import Coordinate
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS
+from tilewright.lowering.backends.common.addresses import element_offset
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.scalars import TRUE, Int
 from tilewright.lowering.backends.nvidia import debugging, ptx_tcgen05
 from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address, element_offset
+from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address
 from tilewright.lowering.backends.nvidia.tensor_memory import in_columns, origin_address
-from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.views import View
 
@@ -46,12 +46,8 @@ def _in_shared(placement: Placement, plan: MatrixOperand) -> _Operand:
 
 
 def _in_tmem(view: View, context: Context) -> _Operand:
-    origin, table = origin_address(view, context), _place(context).tmem_window(view).addresses
+    origin, table = origin_address(view, context), context.op_context.tmem_window(view).addresses
     return _Operand(lambda corner: origin + in_columns(int(table[corner])))
-
-
-def _place(context: Context) -> OpContext:
-    return OpContext(context.lowered.analyses, context.seat.team.warps)
 
 
 def _issue(context: Context, instructions: Callable[[], None]) -> None:
@@ -65,7 +61,7 @@ def _issue(context: Context, instructions: Callable[[], None]) -> None:
 
 @emits(ops.Tcgen05Mma)
 def _mma(op: ops.Tcgen05Mma, context: Context) -> None:
-    place, kind, depth = _place(context), op.kind, K_BYTES // op.a.dtype.bytes
+    place, kind, depth = context.op_context, op.kind, K_BYTES // op.a.dtype.bytes
     parts = op.accumulator_plan(place.tmem_window(op.acc))
 
     def operand(index: int, view: View) -> _Operand:
@@ -77,12 +73,11 @@ def _mma(op: ops.Tcgen05Mma, context: Context) -> None:
     def instructions() -> None:
         a, b, acc = operand(0, op.a), operand(1, op.b), _in_tmem(op.acc, context)
         scales, (rows, columns) = [_in_tmem(view, context) for view in op.scales], parts.shape
+        transposed = a.transposed, b.transposed
         for corner in parts.addresses:
             for step, k in enumerate(range(0, op.a.shape[1], depth)):
                 scale = step * kind.scales
-                descriptor = kind.descriptor(
-                    rows << op.pair, columns, (a.transposed, b.transposed), scale % COLUMN_BYTES
-                )
+                descriptor = kind.descriptor(rows << op.pair, columns, transposed, scale % COLUMN_BYTES)
                 matrices = acc.at(corner), a.at((corner[0], k)), b.at((k, corner[1]))
                 factors = [x.at((start, scale)) for x, start in zip(scales, corner)]
                 adds = TRUE if step else context.scalar(op.use_acc)
@@ -94,7 +89,7 @@ def _mma(op: ops.Tcgen05Mma, context: Context) -> None:
 @emits(ops.Tcgen05Copy)
 def _copy(op: ops.Tcgen05Copy, context: Context) -> None:
     def instructions() -> None:
-        window, placement = _place(context).tmem_window(op.target), Placement.of(op.source, context)
+        window, placement = context.op_context.tmem_window(op.target), Placement.of(op.source, context)
         if window.layout.is_replicated:
             shape, parts = "32x128b.warpx4", plan_scales(window, FULL_ROWS)
             address = placement.base + element_offset(placement.window.layout, placement.origins)

@@ -11,11 +11,10 @@ from tilewright.layouts.shapes import log2, powers_below
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, HALF_QUARTER, HALF_ROWS, LANE
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.packing import pack, unpack
-from tilewright.lowering.backends.common.scalars import Int, Scalar, constant
+from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, constant
 from tilewright.lowering.backends.nvidia import ptx, ptx_tcgen05
 from tilewright.lowering.backends.nvidia.asynchronous import sync_cluster
-from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
-from tilewright.semantic.analysis.analyses import OpContext
+from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.views import View
@@ -84,7 +83,7 @@ def _start(op: TmemTransfer, context: Context) -> tuple[TmemAccess, Int]:
     """The plan, and this warp's address."""
     team = context.seat.team
     assert team.first_warp % QUARTERS == team.warps % QUARTERS == 0
-    plan = op.plan(context.layout(op.ports[0]), OpContext(context.lowered.analyses, team.warps))
+    plan = op.plan(context.layout(op.ports[0]), context.op_context)
     address = origin_address(op.view, context)
     for bit, moves in zip(powers_below(team.warps), plan.warp_addresses):
         address += (context.seat.warp >> log2(bit) & 1) * in_columns(moves)
@@ -115,7 +114,5 @@ def _store(op: ops.TmemStore, context: Context) -> None:
         ptx_tcgen05.fence_before_sync()
 
     # Replicas in the first two warp bits are the four copies of block scales, all of which must be written.
-    branch(
-        (context.seat.warp & (context.layout(op.value).replica_bits // context.target.lanes & -QUARTERS)).equals(0),
-        write,
-    )
+    replicas = context.layout(op.value).replica_bits // context.target.lanes & -QUARTERS
+    branch((context.seat.warp & replicas).equals(0), write)

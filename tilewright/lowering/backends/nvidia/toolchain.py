@@ -11,26 +11,17 @@ from mlir.dialects import gpu, llvm
 from mlir.passmanager import PassManager
 
 from tilewright.lang.codes import Code
-from tilewright.lang.diagnostics import Diagnostic
 from tilewright.lang.errors import error
 from tilewright.lang.interrupts import uninterrupted
-from tilewright.lowering.backends.nvidia import (  # noqa: F401 - each registers the handlers of its ops
-    asynchronous,
-    atomics,
-    control,
-    debugging,
-    mma,
-    reductions,
-    roles,
-    tcgen05,
-    tiles,
-    transfers,
-)  # fmt: skip
+from tilewright.lowering.backends.common import control, tiles
+from tilewright.lowering.backends.nvidia import atomics, mma, reductions, tcgen05, transfers
 from tilewright.lowering.backends.nvidia.assembler import Assembled, assemble, libdevice
 from tilewright.lowering.backends.nvidia.kernel import build_module
 from tilewright.lowering.pipeline import Lowered
 from tilewright.targets.nvidia import LEAST_DRIVER_PTX
 
+_EMITTERS = (atomics, control, mma, reductions, tcgen05, tiles, transfers)
+"""Importing these modules, and those that they and `kernel` import, registers every handler."""
 _TO_LLVM = (
     "convert-scf-to-cf,convert-nvvm-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,reconcile-unrealized-casts,"
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"
@@ -70,7 +61,7 @@ class Compilation:
         yield "cubin", self._assemble(ptx)
 
     @cached_property
-    def _assembled(self) -> Assembled:
+    def assembled(self) -> Assembled:
         return cast(Assembled, dict(self.steps())["cubin"])
 
     @uninterrupted()
@@ -100,19 +91,7 @@ class Compilation:
 
     @property
     def ptx(self) -> str:
-        return self._assembled.ptx
-
-    @property
-    def cubin(self) -> bytes:
-        return self._assembled.cubin
-
-    @property
-    def registers(self) -> int:
-        return self._assembled.registers
-
-    @property
-    def warnings(self) -> list[Diagnostic]:
-        return list(self._assembled.warnings)
+        return self.assembled.ptx
 
 
 def _to_llvm_dialect(module: ir.Module) -> None:

@@ -1,33 +1,19 @@
-"""Buffers, loads, stores and per-thread asynchronous copies."""
+"""Aliases of buffers, loads, stores and per-thread asynchronous copies."""
 
 from __future__ import annotations
 
 from tilewright.layouts.registers import Bases, RegisterLayout
 from tilewright.layouts.shared_access import register_groups
+from tilewright.lowering.backends.common.addresses import TensorAccess, element_offset, is_constant
 from tilewright.lowering.backends.common.packing import pack, unpack
-from tilewright.lowering.backends.common.scalars import TRUE, Int, constant, type_of
+from tilewright.lowering.backends.common.scalars import Int, Registers, constant, type_of
 from tilewright.lowering.backends.nvidia import ptx, shared_memory
-from tilewright.lowering.backends.nvidia.context import Context, Registers, emits
-from tilewright.lowering.backends.nvidia.global_memory import TensorAccess
-from tilewright.lowering.backends.nvidia.shared_memory import (
-    Placement,
-    base_address,
-    element_addresses,
-    element_offset,
-    space_of,
-)
+from tilewright.lowering.backends.nvidia.context import Context, emits
+from tilewright.lowering.backends.nvidia.shared_memory import Placement, base_address, element_addresses, space_of
 from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, shared_plan
-from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.core import Region
 from tilewright.semantic.ir.effects import effects_of
-from tilewright.semantic.ir.ops.memory import Transfer
-from tilewright.semantic.ir.types import Tensor
-
-
-@emits(ops.Shared, ops.MBarriers)
-def _allocation(op: ops.Shared | ops.MBarriers, context: Context) -> list[Registers]:
-    return [[context.address(context.lowered.memory.buffers[op.result]).value]]
 
 
 @emits(ops.Alias)
@@ -38,53 +24,34 @@ def _alias(op: ops.Alias, context: Context) -> list[Registers]:
     return [[(base_address(source, context) + offset * source.dtype.bytes).value]]
 
 
-def mask_of(op: Transfer, layout: RegisterLayout, context: Context) -> list[Int]:
-    if op.mask is None or context.ranges[op.mask].constant == 1:
-        return [TRUE] * layout.size
-    return list(map(Int.of, context.spread(op.mask, layout.size)))
-
-
-def _place(context: Context) -> OpContext:
-    return OpContext(context.lowered.analyses, context.seat.team.warps)
-
-
 def _hints(op: ops.Load | ops.Store, context: Context) -> tuple[str, Int | None]:
     """PTX takes a cache operator or a priority for L1, not both. L2 takes its priority as a policy."""
     space = "global" + (f".{op.cache}" if op.cache else "")
-    if isinstance(op, ops.Load) and op.cache != "cv" and _is_constant(op.view.memory, context):
+    if isinstance(op, ops.Load) and op.cache != "cv" and is_constant(op.view.memory, context):
         space += ".nc"
     if op.evict and not op.cache:
         space += ".L1::" + (op.evict if op.evict == "no_allocate" else f"evict_{op.evict}")
     return space, ptx.eviction_policy(op.evict) if op.evict in ("first", "last") and op.cache != "cv" else None
 
 
-def _is_constant(tensor: Value, context: Context) -> bool:
-    """Whether it cannot change while the kernel runs. Atomics with an order let someone else write it."""
-    analyses = context.lowered.analyses
-    if context.lowered.tensor_orders:
-        return False
-    twins = (other.type for other in analyses.names if analyses.storage(other) == analyses.storage(tensor))
-    return not any(isinstance(kind, Tensor) and kind.mutable for kind in twins)
-
-
 @emits(ops.Load)
 def _load(op: ops.Load, context: Context) -> list[Registers]:
     view, dtype, layout = op.view, op.view.dtype, context.layout(op.result)
-    mask, others = mask_of(op, layout, context), context.spread(op.other, layout.size)
+    mask, others = context.mask(op.mask, layout), context.spread(op.other, layout.size)
     if view.is_global:
         return [_load_global(op, layout, mask, others, context)]
     if view.is_gather:
         address, space = element_addresses(view, layout, context), space_of(view)
         words = [ptx.load(space, address(i), dtype.bytes, pack([x], dtype), mask[i]) for i, x in enumerate(others)]
         return [[unpack(word, dtype, 1)[0] for word in words]]
-    plan, masked = shared_plan(op, view, layout, _place(context)), (mask, others) if op.mask else None
+    plan, masked = shared_plan(op, view, layout, context.op_context), (mask, others) if op.mask else None
     return [shared_memory.read(Placement.of(view, context), layout, plan, dtype, context, masked)]
 
 
 def _load_global(
     op: ops.Load, layout: RegisterLayout, mask: list[Int], others: Registers, context: Context
 ) -> Registers:
-    dtype, place, access = op.view.dtype, _place(context), TensorAccess(op.view, layout, context)
+    dtype, place, access = op.view.dtype, context.op_context, TensorAccess(op.view, layout, context)
     (space, policy), memory = _hints(op, context), op.contiguity(place)
 
     def move(vector: Bases) -> Registers:
@@ -105,7 +72,7 @@ def _load_global(
 @emits(ops.Store)
 def _store(op: ops.Store, context: Context) -> None:
     view, dtype, layout, values = op.view, op.view.dtype, context.layout(op.value), context[op.value]
-    mask, owner = mask_of(op, layout, context), context.owns(layout)
+    mask, owner = context.mask(op.mask, layout), context.owns(layout)
     if view.is_global:
         access, (space, policy) = TensorAccess(view, layout, context), _hints(op, context)
 
@@ -115,13 +82,13 @@ def _store(op: ops.Store, context: Context) -> None:
                 ptx.store(space, address, len(group) * dtype.bytes, words, inside & owner & mask[group[0]], policy)
             return []
 
-        access.in_vectors(op.contiguity(_place(context)), move)
+        access.in_vectors(op.contiguity(context.op_context), move)
     elif view.is_gather:
         address = element_addresses(view, layout, context)
         for i, x in enumerate(values):
             ptx.store(space_of(view), address(i), dtype.bytes, pack([x], dtype), owner & mask[i])
     else:
-        plan = shared_plan(op, view, layout, _place(context))
+        plan = shared_plan(op, view, layout, context.op_context)
         shared_memory.write(Placement.of(view, context), layout, plan, values, dtype, context, mask)
 
 
@@ -132,13 +99,11 @@ def _copy_async(op: ops.CopyAsync, context: Context) -> None:
     Those are plain stores, which their own threads must fence before a `copy_arrive` hands them to TMA or a product.
     """
     dtype, layout = op.view.dtype, context.layout(op.mask)
-    mask, owner, access = mask_of(op, layout, context), context.owns(layout), TensorAccess(op.view, layout, context)
+    mask, owner, access = context.mask(op.mask, layout), context.owns(layout), TensorAccess(op.view, layout, context)
 
     def move(vector: Bases) -> Registers:
-        destination, run = (
-            element_addresses(op.buffer, layout, context),
-            copied_vector(op, vector, layout, _place(context)),
-        )
+        destination = element_addresses(op.buffer, layout, context)
+        run = copied_vector(op, vector, layout, context.op_context)
         for group in register_groups(layout, run):
             (source, inside), size = access.element(group[0]), len(group) * dtype.bytes
             wanted = inside & mask[group[0]]
@@ -151,7 +116,7 @@ def _copy_async(op: ops.CopyAsync, context: Context) -> None:
             ptx.plain("fence.proxy.async.shared::cta")
         return []
 
-    access.in_vectors(op.contiguity(_place(context)), move)
+    access.in_vectors(op.contiguity(context.op_context), move)
 
 
 def _hands_copies_to_other_proxy(body: Region) -> bool:

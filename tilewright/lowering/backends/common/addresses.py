@@ -1,21 +1,26 @@
-"""Addresses in a tensor, and whether they are in bounds. Addresses have 64 bits, so any size of tensor works."""
+"""A GPU thread's addresses in tensors, with their bounds, and in buffers. A tensor's have 64 bits, for any size."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 
 from mlir import ir
 
 from tilewright.layouts.global_access import Contiguity, vector_bases
+from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import Bases, RegisterLayout
-from tilewright.layouts.shapes import Coordinate
+from tilewright.layouts.shapes import Coordinate, log2
+from tilewright.layouts.shared_access import Window
 from tilewright.lowering.abi import SlotKind
+from tilewright.lowering.backends.common.context import GpuContext
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.positions import Positions
-from tilewright.lowering.backends.common.scalars import TRUE, Int
-from tilewright.lowering.backends.nvidia.context import Context, Registers
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers
 from tilewright.lowering.memory.accesses import edge_vector
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.types import Tensor
 from tilewright.semantic.ir.views import View
 
 _FAR = 1 << 61
@@ -25,7 +30,7 @@ _FAR = 1 << 61
 class TensorAccess:
     """A view of a tensor, as one thread sees it."""
 
-    def __init__(self, view: View, layout: RegisterLayout, context: Context) -> None:
+    def __init__(self, view: View, layout: RegisterLayout, context: GpuContext) -> None:
         self._view, self._layout, self._context = view, layout, context
         self._positions = Positions(layout, context.seat.thread)
         analyses, size = context.lowered.analyses, view.dtype.bytes
@@ -124,3 +129,56 @@ class TensorAccess:
             return move(bases)
 
         return branch(clean, lambda: arm(wide), lambda: arm(narrow), types)
+
+
+def is_constant(tensor: Value, context: GpuContext) -> bool:
+    """Whether a tensor cannot change during the launch. If an atomic has a memory order, others may write it."""
+    analyses = context.lowered.analyses
+    if context.lowered.tensor_orders:
+        return False
+    twins = (other.type for other in analyses.names if analyses.storage(other) == analyses.storage(tensor))
+    return not any(isinstance(kind, Tensor) and kind.mutable for kind in twins)
+
+
+def _split_offset(layout: SharedLayout, positions: Sequence[Int]) -> tuple[Int, Int]:
+    start = inside = Int(0)
+    for position, extent, stride, bits in zip(positions, layout.atom_shape, layout.strides, layout.atom_offsets):
+        start, inside = start + (position >> log2(extent)) * stride, inside ^ position.mapped(bits)
+    return start, inside
+
+
+def element_offset(layout: SharedLayout, positions: Sequence[Int]) -> Int:
+    """`SharedLayout.offset`, at run time."""
+    start, inside = _split_offset(layout, positions)
+    offset = plain = start + inside
+    for interval, pad in layout.padding:
+        offset += (plain >> log2(interval)) * pad
+    return offset
+
+
+def window_addresses(start: Int, window: Window, origins: Sequence[Int], positions: Positions) -> Callable[[int], Int]:
+    """Returns a function from a register to its element's address, in a window of the buffer at `start`."""
+    shared, size = window.layout, window.element_bytes
+
+    def in_general(register: int) -> Int:
+        at = [x if axis is None else x + positions.along(axis, register) for x, axis in zip(origins, window.axes)]
+        return start + element_offset(shared, at) * size
+
+    aligned = all(map(window.is_aligned, range(len(window.axes))))
+    if shared.padding or not aligned or not positions.layout.is_permutation:
+        return in_general
+    # Nothing carries between the origin, the thread and the register, so each has its own part of the offset.
+    mine = [Int(0) if axis is None else positions.varying(axis) for axis in window.axes]
+    (first, first_inside), (own, inside) = (_split_offset(shared, at) for at in (origins, mine))
+    base, inside = start + (first + own) * size, (first_inside ^ inside) * size
+    reach = 0
+    for axis, multiple, bits in zip(window.axes, window.multiples, shared.atom_offsets):
+        moving = -multiple | (0 if axis is None else positions.reach[axis])
+        reach |= reduce(or_, (bit for i, bit in enumerate(bits) if moving >> i & 1), 0)
+    flipped = cache(lambda bits: base + (inside ^ bits * size))
+
+    def address(register: int) -> Int:
+        atom, within = shared.split_offset(window.in_buffer(positions.layout.held[register]))
+        return flipped(within & reach) + (atom + (within & ~reach)) * size
+
+    return address

@@ -1,4 +1,4 @@
-"""The formulas on integers that every back end emits alike. Shifts, `mulhi` and bit counts are each back end's own.
+"""The formulas that every back end emits alike. Shifts, `mulhi`, bit counts and most float math are each one's own.
 
 LLVM treats a division by zero as something that cannot happen, so it is guarded.
 """
@@ -7,13 +7,44 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlir.dialects import arith
+from mlir import ir
+from mlir.dialects import arith, llvm
 
 from tilewright.layouts.shapes import is_power_of_two, log2
-from tilewright.lowering.backends.common.scalars import FALSE, Int
+from tilewright.lowering.backends.common.scalars import FALSE, Int, Scalar, type_of
 from tilewright.semantic.analysis.ranges import Range
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Region
 from tilewright.semantic.ir.dtypes import BOOL, DType
 from tilewright.semantic.ir.formulas import Formula
+
+FLOAT_PREDICATES = {
+    Formula.EQ: "OEQ", Formula.NE: "UNE", Formula.LT: "OLT", Formula.LE: "OLE", Formula.GT: "OGT", Formula.GE: "OGE"
+}  # fmt: skip
+
+
+def only_formula(combiner: Region) -> Formula | None:
+    """The formula of a combiner that applies one to its two arguments, in either order, and does nothing else."""
+    match combiner.ops:
+        case [ops.Elementwise() as only] if set(only.inputs) == set(combiner.arguments):
+            return only.formula if combiner.results == only.results else None
+    return None
+
+
+def intrinsic(name: str, kind: ir.Type, *operands: Scalar) -> Scalar:
+    return llvm.call_intrinsic(kind, f"llvm.{name}", operands, [], [])
+
+
+def compare(predicate: str, a: Scalar, b: Scalar) -> Int:
+    """Compares floats by one of LLVM's `fcmp` predicates."""
+    return Int(arith.cmpf(getattr(arith.CmpFPredicate, predicate), a, b), 1)
+
+
+def cast_integer(x: Scalar, source: DType, dtype: DType) -> Scalar:
+    """Casts an integer or a `bool` to another, or to `f32` or `f64`."""
+    if dtype.is_float:
+        return (arith.sitofp if source.is_signed else arith.uitofp)(type_of(dtype), x)
+    return (Int.of(x).differs(0) if dtype is BOOL else Int.of(x).to(dtype.bits, source.is_signed)).value
 
 
 def integer_arithmetic(formula: Formula, inputs: Sequence[Int], dtype: DType, ranges: Sequence[Range] = ()) -> Int:
