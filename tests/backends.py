@@ -35,7 +35,7 @@ def kernel_of(source, name, target, debug=False):
 
 def plan_of(case, arguments, target="sm_90a", debug=False):
     kernel = kernel_of(case.source, case.kernel, target, debug)
-    return kernel.plan(kernel.header.sort((), arguments | case.statics), TARGETS[target], NUM_SMS)
+    return kernel.plan(kernel.header.classify((), arguments | case.statics), TARGETS[target], NUM_SMS)
 
 
 def build_of(plan):
@@ -64,7 +64,7 @@ def simulated_both_ways(case, arguments, target=None):
 def native(case, arguments):
     """Results are poisoned first, so that one left unwritten cannot pass by luck."""
     kernel = kernel_of(case.source, case.kernel, "sm_90a")
-    plan = kernel.plan(kernel.header.sort((), arguments | case.statics), TARGETS["sm_90a"], processor.cores())
+    plan = kernel.plan(kernel.header.classify((), arguments | case.statics), TARGETS["sm_90a"], processor.cores())
     assert find_obstacle(plan.program) is None, "it would run in the simulator"
     results = {name: _poisoned(plan.tensors[name]) for name in plan.allocated}
     return _by_name(kernel, kernel(**arguments, **results, **case.statics), arguments)
@@ -103,7 +103,7 @@ def emulate(plan, lowered, arrays):
 def on_gpu(case, arguments):
     """Also checks that the bytes between and before the elements that may be written are left alone."""
     device, kernel = driver.device(0), kernel_of(case.source, case.kernel, None)
-    plan = kernel.plan(kernel.header.sort((), arguments | case.statics), device.target, device.num_sms)
+    plan = kernel.plan(kernel.header.classify((), arguments | case.statics), device.target, device.num_sms)
     arrays = _tensors(plan, arguments)
     memory, copies, views = GlobalMemory(arrays, plan.written), {}, {}
     for name, array in arrays.items():

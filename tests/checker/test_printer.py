@@ -25,7 +25,7 @@ CASES = [x for x in {case.source: case for case in reversed(all_cases())}.values
 def test_a_printed_case_gives_its_results(case, lowered):
     def run(case, arguments):
         kernel = kernel_named(case.source, case.kernel)
-        plan = kernel.plan(kernel.header.sort((), arguments | case.statics), DEFAULT_TARGET, NUM_SMS)
+        plan = kernel.plan(kernel.header.classify((), arguments | case.statics), DEFAULT_TARGET, NUM_SMS)
         text = print_program(plan.instance.build(plan.specialization).lowered.program if lowered else plan.program)
         print(text)
         return simulated(kernel_named(text), arguments, {})

@@ -104,7 +104,7 @@ def test_the_sweep_keeps_what_was_used_last(folder):
         os.utime(path := folder / f"{key}.build", (age, age))
     (folder / "notes.build").write_text("not ours")
     cache.read(keys[0])
-    cache.sweep(2 * path.stat().st_size)
+    cache.evict(2 * path.stat().st_size)
     assert {path.stem for path in folder.iterdir()} == {keys[0], keys[2], "notes"}
 
 

@@ -217,7 +217,7 @@ def test_the_command_refuses_what_it_cannot_do(tmp_path, monkeypatch):
     assert "cannot name a function" in run(add, "--emit", "c", "--symbol", "int", status=2).stderr
     Path("k.tile").write_text("kernel p():\n    print(1)\nkernel s(x: f32):\n    require sin(x) > 0\n")
     assert "remove `print` at k.tile:2" in run("k.tile", "-k", "p", "-o", "k.c", status=1).stderr
-    assert "cannot work out `sin`" in run("k.tile", "-k", "s", "-o", "k.c", status=1).stderr
+    assert "cannot evaluate `sin`" in run("k.tile", "-k", "s", "-o", "k.c", status=1).stderr
     Path("one.json").write_text('[{"x": {"alignment": 4}}]')
     for _ in range(2):
         run(add, "--configs", "one.json", "--symbol", "my_add", "-o", "add.c")

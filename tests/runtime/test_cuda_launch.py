@@ -61,7 +61,7 @@ def test_with_one_gpu_the_context_is_asked_for_only_after_a_refusal(monkeypatch)
     assert len(gpu.launches) == 4 and (x.to_numpy() == 8 * X).all()
 
 
-def test_a_shortcut_serves_only_the_calls_of_its_launch(gpu, m, monkeypatch):
+def test_a_fast_path_serves_only_the_calls_of_its_launch(gpu, m, monkeypatch):
     record_only(gpu)
     data, far = on_gpu(np.ones(1024, np.float32)), DeviceArray.of(X[:64], device=1)
     x, y = view(data, 0, (64,), (1,)), view(data, 128, (64,), (1,))
@@ -89,7 +89,7 @@ def test_a_shortcut_serves_only_the_calls_of_its_launch(gpu, m, monkeypatch):
         m.scale(x, "1", y=y)
 
 
-def test_a_shortcut_tells_equal_values_of_other_kinds_apart(gpu):
+def test_a_fast_path_tells_equal_values_of_other_kinds_apart(gpu):
     add, x = kernel_of("add"), on_gpu(X[:4])
     for _ in range(3):
         add(x, x, BLOCK=1)

@@ -147,7 +147,7 @@ def test_the_interfaces_stream_and_flags(gpu, m):
         ({"stream": 0}, "the stream 0"),
         ({"mask": x}, "a mask"),
         ({"typestr": ">f4"}, "dtype"),
-        ({"strides": (120, 3)}, "no multiple"),
+        ({"strides": (120, 3)}, "not a multiple"),
     ]:
         with pytest.raises(tw.LaunchError, match=f"`x`.*{words}"):
             m.increment(only_interface(x, **changes))

@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilewright.lang.errors import LaunchError
+from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.calls.scalars import checked_scalar, encoder
-from tilewright.runtime.recent import Recent
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BOOL, DTYPES, F16, F32, I8, I32, I64, U8, U64
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula, Takes
@@ -54,6 +54,6 @@ def test_numpy_scalars_are_numbers(value):
 
 
 def test_a_bounded_table_drops_its_oldest_entry():
-    table = Recent(2)
+    table = BoundedCache(2)
     assert [table.add(key, item) for key, item in ["a1", "b2", "a3", "c4"]] == ["1", "2", "1", "4"]
     assert table == {"b": "2", "c": "4"}

@@ -15,9 +15,9 @@ from test_foreign_arrays import OnlyDLPack, namespace, only_interface
 import tilewright as tw
 from tilewright import library
 from tilewright.library import expressions
+from tilewright.runtime.bounded_cache import BoundedCache, MemoCache
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
-from tilewright.runtime.recent import Memo, Recent
 
 torch = pytest.importorskip("torch")
 X = np.arange(8, dtype=np.float32)
@@ -84,8 +84,10 @@ def test_a_buffer_is_filled_before_the_kernel_starts(gpu, make):
 
 
 def test_an_expression_is_ordered_whichever_arrays_it_uses(gpu, make, monkeypatch):
-    monkeypatch.setattr(expressions, "_CALLS", Recent(8))  # Nothing that was made for the stand-in may outlive it.
-    monkeypatch.setattr(expressions, "_KERNELS", Memo(expressions._compile, 8))
+    monkeypatch.setattr(
+        expressions, "_CALLS", BoundedCache(8)
+    )  # Nothing that was made for the stand-in may outlive it.
+    monkeypatch.setattr(expressions, "_KERNELS", MemoCache(expressions._compile, 8))
     gpu.enqueue(STREAMS["dlpack"], "earlier")
     tw.expr("x + y", unused=make("cupy"), x=make("torch"), y=make("dlpack"))
     assert "earlier" in gpu.launches[0].after and 0 in gpu.done

@@ -16,7 +16,7 @@ from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.tuning import workers
-from tilewright.runtime.tuning.agreement import difference
+from tilewright.runtime.tuning.comparison import difference
 from tilewright.semantic.ir.dtypes import BF16
 
 on_gpu = DeviceArray.of

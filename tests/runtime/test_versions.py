@@ -14,7 +14,7 @@ from tilewright.tools.cli import tile
 torch = pytest.importorskip("torch")
 WAYS = pytest.mark.parametrize("way", ["__call__", "simulate", "simulate_as_written"])
 CALLS = range(1, 5)
-"""On a GPU: the full checks, the fingerprint, and then the shortcut."""
+"""On a GPU: the full checks, the fingerprint, and then the fast path."""
 GPUS = ["fake", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

@@ -19,7 +19,7 @@ def target_for(kernel):
 
 
 def plan_of(kernel, arguments):
-    return kernel.plan(kernel.header.sort((), arguments), target_for(kernel), NUM_SMS)
+    return kernel.plan(kernel.header.classify((), arguments), target_for(kernel), NUM_SMS)
 
 
 def run_plan(plan, arguments, program=None, **options):

@@ -135,7 +135,7 @@ def test_the_kernel_is_persistent_where_these_tests_rely_on_it():
 def test_the_trace_is_of_the_run_that_failed_or_else_of_the_rewritten_kernel(ending, name):
     kernel, trace = kernel_of(ending, "sm_90a"), []
     try:
-        kernel.run_on_host(kernel.header.sort(arguments(64), {}), checks=True, trace=trace)
+        kernel.run_on_host(kernel.header.classify(arguments(64), {}), checks=True, trace=trace)
     except tw.SimulationError:
         assert ending == UPDATE
     names = [event["args"]["name"] for event in trace if event["ph"] == "M"]

@@ -10,7 +10,7 @@ class SlotKind(Enum):
     POINTER = "pointer"
     """A tensor's base address, 64 bits."""
     STRIDE = "stride"
-    """Of dimension `index` of a tensor, in elements, as `i64`."""
+    """The stride of dimension `index` of a tensor, in elements, as `i64`."""
     DIMENSION = "dimension"
     """`i64`."""
     SCALAR = "scalar"
@@ -18,7 +18,7 @@ class SlotKind(Enum):
     NUM_SMS = "num_sms"
     """`i64`."""
     GRID = "grid"
-    """Side `index` of the grid as the kernel states it, as `i64`."""
+    """Axis `index` of the grid as the kernel states it, as `i64`."""
     TENSOR_MAP = "tensor map"
     """`tensor_maps[index]`, 128 bytes by value, aligned to 64."""
     LOG = "log"
@@ -34,14 +34,14 @@ class Slot:
 
 @dataclass(frozen=True)
 class TensorMap:
-    """For `cuTensorMapEncodeTiled`, with no interleave, element strides of 1 and zero fill."""
+    """The arguments of `cuTensorMapEncodeTiled`, with no interleave, element strides of 1 and zero fill."""
 
     tensor: str
     dtype: str
     dimensions: tuple[int, ...]
     """All the tensor's dimensions, innermost first. The first has a stride of one element."""
     box: tuple[int, ...]
-    """In the same order."""
+    """The extents of the box that one copy moves, in the same order."""
     swizzle_bytes: int
     """0, 32, 64 or 128."""
 
@@ -81,13 +81,13 @@ The entries of one message come before any of the same role copy's next. A messa
 """
 LOG_RECORD_BYTES = 32
 LOG_ENTRIES = 1 << 18
-"""Any more are counted and dropped."""
+"""The capacity of the log. Further entries are counted and dropped."""
 LOG_BYTES = LOG_RECORD_BYTES * (1 + LOG_ENTRIES)
 
 
 @dataclass(frozen=True)
 class Interface:
-    """Under `Facts.folded`, block n of the grid (x fastest) is CUDA's `blockIdx.y * gridDim.x + blockIdx.x`.
+    """Under `Specialization.folded`, block n of the grid (x fastest) is CUDA's `blockIdx.y * gridDim.x + blockIdx.x`.
 
     Blocks past the last exit at once, so the launcher may round up, by whole clusters. The shape of a cluster is
     compiled in.
@@ -96,12 +96,12 @@ class Interface:
     symbol: str
     threads: int
     shared_bytes: int
-    """All of it is dynamic."""
+    """All of a kernel's shared memory is dynamic."""
     slots: tuple[Slot, ...]
     tensor_maps: tuple[TensorMap, ...] = ()
     sites: tuple[Site, ...] = ()
     blocks_per_sm: int = 0
-    """If not 0, the blocks share out the grid by themselves: launch one row of at most this many for each SM.
+    """Nonzero for a persistent kernel: launch a one-dimensional grid of at most this many blocks for each SM.
 
-    Under `Facts.pairable` their number must be even.
+    Under `Specialization.pairable` their number must be even.
     """

@@ -14,7 +14,7 @@ from tilewright.runtime.modules import Module
 
 
 class TileFinder:
-    """It is the loader too. It comes after Python's own finders, so it never hides a Python module."""
+    """Both finder and loader. It comes after Python's own finders, so it never hides a Python module."""
 
     def __init__(self, load: Callable[[str], Module]) -> None:
         self._load = load

@@ -12,19 +12,19 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.interrupts import import_whole
 from tilewright.lowering.abi import Interface
+from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds.build import Build, KernelInstance, warn
 from tilewright.runtime.calls.arguments import Call, Header
+from tilewright.runtime.calls.fast_paths import MISS
 from tilewright.runtime.calls.launchers import Launcher
 from tilewright.runtime.calls.plans import Plan, make_plan, planning_names
-from tilewright.runtime.calls.shortcuts import MISS
 from tilewright.runtime.devices.cuda import driver, inventory
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.devices.cuda.streams import current_streams
 from tilewright.runtime.devices.simulation import run_simulated
-from tilewright.runtime.recent import Recent
 from tilewright.runtime.settings import CPU, Settings
 from tilewright.runtime.tuning.candidates import checked_candidates
-from tilewright.runtime.tuning.reports import Tuning, spelled
+from tilewright.runtime.tuning.reports import Tuning, format_candidate
 from tilewright.runtime.tuning.winners import Case, Winners
 from tilewright.semantic.checker import instantiate
 from tilewright.semantic.checker.modules import KernelDefinition
@@ -32,27 +32,27 @@ from tilewright.semantic.checker.signature import Binding
 from tilewright.targets import Target
 
 _NOMINAL_SMS = 840
-"""For a build from arguments on the host. Every size of cluster divides it."""
+"""The SM count assumed when building from host arrays. Every cluster size divides it."""
 _Made = TypeVar("_Made")
 
 
 class Kernel(Launcher):
-    """Call it with its arguments, and by name with result buffers and compile-time parameters.
+    """A callable kernel. Pass arguments as usual, and result buffers and compile-time parameters by name.
 
     It runs where its tensors live. One result is returned bare, and several as a tuple.
     """
 
     def __init__(self, definition: KernelDefinition, sources: str, settings: Settings, texts: str = "") -> None:
-        """`sources` is a digest of the files with their names, and `texts` one without, for tuning results."""
+        """`sources` is a digest of the files' names and texts. `texts` omits the names, and keys the tuning results."""
         super().__init__(Header(definition))
         self.span, self.__doc__, self.settings = definition.span, definition.doc, settings
         self._definition, self._sources, self._texts = definition, sources, texts
-        self._instances: Recent[Hashable, KernelInstance] = Recent(256)
+        self._instances: BoundedCache[Hashable, KernelInstance] = BoundedCache(256)
         self.candidates, self._winners = definition.candidates, Winners(self.name, texts or sources)
 
     @cached_property
     def _host(self) -> Any:
-        """Imported on first use, since a program that keeps to the GPU never needs it."""
+        """The CPU launcher. It is imported on first use, since a program that only uses the GPU never needs it."""
         return import_whole("tilewright.runtime.devices.cpu.launch").HostLauncher()
 
     @property
@@ -67,31 +67,31 @@ class Kernel(Launcher):
         """Runs on the CPU, with every check on. Tensors on a GPU are copied there and back."""
         if (results := self._borrowing(self.simulate, arguments, named)) is not MISS:
             return results
-        return self.run_on_host(self.header.sort(arguments, named), checks=True)
+        return self.run_on_host(self.header.classify(arguments, named), checks=True)
 
     def simulate_as_written(self, /, *arguments: Any, **named: Any) -> Any:
         """Like `simulate`, but runs the source itself, with none of the compiler's rewrites."""
         if (results := self._borrowing(self.simulate_as_written, arguments, named)) is not MISS:
             return results
-        return self.run_on_host(self.header.sort(arguments, named), checks=True, as_written=True)
+        return self.run_on_host(self.header.classify(arguments, named), checks=True, as_written=True)
 
     def build(self, /, *arguments: Any, **named: Any) -> Build:
         """Compiles without running: for the arguments if there are any, else for aligned, row-major tensors."""
         if (made := self._borrowing(self.build, arguments, named)) is not MISS:
             return made
-        call = self.header.sort(arguments, named, complete=False)
+        call = self.header.classify(arguments, named, complete=False)
         target = self.settings.host_target(call.device)
-        is_whole = bool(call.tensors) and call.values.keys() >= set(self.header.required)
+        is_complete = bool(call.tensors) and call.values.keys() >= set(self.header.required)
         if self.settings.target == CPU:
-            specialization = self.plan(call, target, self._host.cores()).specialization if is_whole else None
+            specialization = self.plan(call, target, self._host.cores()).specialization if is_complete else None
             return self._host.build(
-                self.instance(self.header.bind(call, sample=not is_whole), target), specialization
+                self.instance(self.header.bind(call, sample=not is_complete), target), specialization
             ).checked()
-        if is_whole:
+        if is_complete:
             num_sms = _NOMINAL_SMS if call.device is None else driver.device(call.device).num_sms
             return self._tuned(call, lambda call: self.plan(call, target, num_sms).build(_lowered_interface))
         build = self.instance(self.header.bind(call, sample=True), target).build()
-        _lowered_interface(build)  # so that the program's faults come now, and not with the first attribute
+        _lowered_interface(build)  # Report the program's errors now, rather than when an attribute is read.
         return build
 
     def tune(
@@ -103,7 +103,7 @@ class Kernel(Launcher):
         """
         if (tuning := self._borrowing(partial(self.tune, candidates=candidates), arguments, named)) is not MISS:
             return tuning
-        call = self.header.sort(arguments, named)
+        call = self.header.classify(arguments, named)
         listed = checked_candidates(self._definition, self.candidates if candidates is None else candidates, call)
         if call.device is None:
             why = "its tensors are on the CPU" if inventory.first_capability() else "there is none here"
@@ -111,12 +111,12 @@ class Kernel(Launcher):
         device = driver.device(call.device)
         plan = partial(self.plan, target=self.settings.target_on(device), num_sms=device.num_sms)
         case = self._case(call, device)
-        # Its processes and threads are slow to import, and most programs never tune.
-        contest = import_whole("tilewright.runtime.tuning.contest").Contest(self.name, self.header, device, plan)
-        times = contest.run(call, listed)
+        # The tuner's process and thread modules are slow to import, and most programs never tune.
+        tuner = import_whole("tilewright.runtime.tuning.tuner").Tuner(self.name, self.header, device, plan)
+        times = tuner.run(call, listed)
         path = self._winners.put(case, *times[0])
         self._forget_launches()
-        return Tuning(times, contest.dropped, path)
+        return Tuning(times, tuner.dropped, path)
 
     def torch_op(
         self, name: str | None = None, /, *, backward: Callable[..., Any] | None = None, **statics: object
@@ -135,7 +135,7 @@ class Kernel(Launcher):
         return Case.of(device.name, target, self.header.bind(call, sample=True), inputs, pinned)
 
     def _tuned(self, call: Call, make: Callable[[Call], _Made]) -> _Made:
-        """Makes something of the call, with the winner's parameters if there is one and the call has none of them."""
+        """Applies `make` to the call, adding the tuned parameters if there are any and the call passes none of them."""
         if call.device is None or not self._winners:
             return make(call)
         winner = self._winners.get(self._case(call, driver.device(call.device)))
@@ -143,10 +143,12 @@ class Kernel(Launcher):
             return make(call)
         try:
             return make(call.with_statics(winner))
-        except (CompileError, LaunchError) as fault:
-            reason = str(fault).partition("\n")[0]
+        except (CompileError, LaunchError) as error:
+            reason = str(error).partition("\n")[0]
         made = make(call)
-        warn(f"`{self.name}` was tuned to {spelled(winner)}, and this call takes the defaults instead: {reason}")
+        warn(
+            f"`{self.name}` was tuned to {format_candidate(winner)}, and this call uses the defaults instead: {reason}"
+        )
         return made
 
     def instance(self, binding: Binding, target: Target, show_notes: bool = True) -> KernelInstance:
@@ -159,7 +161,7 @@ class Kernel(Launcher):
         return self._instances.add((binding.key, target.name), instance)
 
     def run_on_host(self, call: Call, checks: bool, trace: list[dict] | None = None, as_written: bool = False) -> Any:
-        """Natively, unless it is to be checked or the kernel needs a GPU's own instructions."""
+        """Runs as native code, or in the simulator if `checks` is set or the kernel uses GPU-only instructions."""
 
         def plan(num_sms: int) -> Plan:
             return self.plan(call, self.settings.host_target(call.device), num_sms)
@@ -178,13 +180,13 @@ class Kernel(Launcher):
         binding = self.header.bind(call)
         try:
             instance = self.instance(binding, target)
-        except CompileError as fault:
-            if all(found.code is Code.REQUIRE for found in fault.diagnostics):
-                raise LaunchError(str(fault)) from None
+        except CompileError as error:
+            if all(found.code is Code.REQUIRE for found in error.diagnostics):
+                raise LaunchError(str(error)) from None
             raise
         return make_plan(instance, call.tensors, call.scalars, binding.dimensions, call.device, num_sms)
 
-    def _run_here(self, call: Call) -> Any:
+    def _run_on_cpu(self, call: Call) -> Any:
         return self.run_on_host(call, checks=False)
 
     def _prepare(self, device: driver.Device, call: Call) -> CudaLaunch:
@@ -192,7 +194,7 @@ class Kernel(Launcher):
 
     def _prepare_as_given(self, device: driver.Device, call: Call) -> CudaLaunch:
         plan = self.plan(call, self.settings.target_on(device), device.num_sms)
-        self._unplanned -= planning_names(plan.program)
+        self._free_scalars -= planning_names(plan.program)
         return CudaLaunch.of(plan, device, call)
 
 

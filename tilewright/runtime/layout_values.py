@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Layout:
-    """A layout as written. It has bases once it is given a shape."""
+    """A layout as written in source. It has bases only once it is bound to a shape."""
 
     spec: RegisterSpec | SharedSpec | TmemSpec
 
@@ -56,7 +56,7 @@ class Layout:
         thread: int | None = None,
         access: Layout | str | None = None,
     ) -> Picture:
-        """Which thread and register holds each element, or which bank. By default the shape is one whole pattern.
+        """Draws which thread and register, or which bank, holds each element. The default shape is one whole pattern.
 
         `thread` marks what one thread holds. `access` marks what a tile in that layout asks of the banks at once.
         """
@@ -65,7 +65,7 @@ class Layout:
         banks = DEFAULT_TARGET.banks
         extents = self._extents(pictures.usual_shape((reader or self).spec, banks) if shape is None else shape)
         bits = element_bits or (self.spec.element_bits if isinstance(self.spec, Nvmma) else 32)
-        with _reported(self):
+        with _as_compile_error(self):
             if bits not in (8, 16, 32, 64):
                 raise LayoutError(f"`element_bits` is 8, 16, 32 or 64, not {bits}")
             if reader and not reader.in_registers:
@@ -82,20 +82,20 @@ class Layout:
         if isinstance(bound, RegisterLayout):
             found = {"register": bound.register, "lane": bound.lane, "warp": bound.warp}
         else:
-            with _reported(self):
+            with _as_compile_error(self):
                 found = {"offset": tuple(bound.bases())}
         return {name: [list(basis) for basis in bases] for name, bases in found.items()}
 
     def bind(self, shape: Sequence[int]) -> RegisterLayout | SharedLayout:
         extents = self._extents(shape)
-        with _reported(self):
+        with _as_compile_error(self):
             if isinstance(self.spec, TmemSpec):
                 raise LayoutError("a layout of tensor memory has no bases and no banks; `draw` shows it")
             return self.spec.bind(extents)
 
     def _extents(self, shape: Sequence[int]) -> Shape:
         extents = tuple(map(operator.index, shape))
-        with _reported(self):
+        with _as_compile_error(self):
             if not all(map(is_extent, extents)):
                 raise LayoutError(f"the shape is {show(extents)}, and an extent is m * 2**k with m odd and at most 15")
             if prod(extents) > limits.TILE_ELEMENTS:
@@ -112,10 +112,10 @@ def layout(text: str) -> Layout:
 
 
 def bank_conflicts(registers: Layout | str, shared: Layout | str, shape: Sequence[int], element_bits: int) -> int:
-    """The extra passes through the banks that moving a tile between the two layouts takes: 7 is eight-way."""
+    """The extra shared-memory passes needed to move a tile between the two layouts: 7 is an eight-way conflict."""
     registers, shared = (found if isinstance(found, Layout) else layout(found) for found in (registers, shared))
     tile, buffer = registers.bind(shape), shared.bind(shape)
-    with _reported(shared if isinstance(tile, RegisterLayout) else registers):
+    with _as_compile_error(shared if isinstance(tile, RegisterLayout) else registers):
         if not isinstance(tile, RegisterLayout) or not isinstance(buffer, SharedLayout):
             raise LayoutError("`bank_conflicts` takes a layout of registers, and then one of shared memory")
         if element_bits not in (8, 16, 32, 64):
@@ -124,11 +124,11 @@ def bank_conflicts(registers: Layout | str, shared: Layout | str, shape: Sequenc
 
 
 @contextmanager
-def _reported(culprit: Layout) -> Iterator[None]:
+def _as_compile_error(culprit: Layout) -> Iterator[None]:
     try:
         yield
-    except LayoutError as fault:
-        raise error(Code.LAYOUT, str(fault), _whole(str(culprit))) from None
+    except LayoutError as cause:
+        raise error(Code.LAYOUT, str(cause), _whole(str(culprit))) from None
 
 
 def _whole(text: str) -> Span:

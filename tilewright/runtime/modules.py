@@ -1,4 +1,4 @@
-"""The Python face of a `.tile` file."""
+"""A loaded `.tile` file, as a Python object."""
 
 from __future__ import annotations
 
@@ -25,16 +25,18 @@ class Module:
         sources = digest_of([(source.name, source.text) for source in checked.sources])
         texts = digest_of([source.text for source in checked.sources])
         self.__checked, self.__settings = checked, settings
-        self._hold(name, {name: Kernel(found, sources, settings, texts) for name, found in checked.kernels.items()})
+        self._set_kernels(
+            name, {name: Kernel(found, sources, settings, texts) for name, found in checked.kernels.items()}
+        )
 
-    def _hold(self, name: str, kernels: Mapping[str, Any]) -> None:
+    def _set_kernels(self, name: str, kernels: Mapping[str, Any]) -> None:
         self.__name, self.__kernels = name, kernels
         vars(self).update(self.__kernels)
         for kernel in self:
             kernel.module = self
 
     def __reduce__(self) -> tuple[object, ...]:
-        """With the text of every file, so that it loads where the files are not."""
+        """Pickles the text of every source file, so that the module loads on a machine without those files."""
         checked, settings = self.__checked, self.__settings
         files = [(source.name, source.text, source.builtin) for source in checked.sources]
         place = {(name, builtin): at for at, (name, _, builtin) in enumerate(files)}
@@ -73,7 +75,7 @@ def restore_v1(
     target: str | None,
     options: dict[str, bool],
 ) -> Module:
-    """Pickles that users keep name this function, so neither its place nor its parameters may change."""
+    """Stored pickles refer to this function, so neither its module path nor its parameters may change."""
     sources = [Source(*file) for file in files]
     checked = modules.load_module(sources[0], lambda path, importer: sources[imports[sources.index(importer), path]])
     return Module(name, checked, Settings.of(target, Options(**options)))

@@ -17,7 +17,7 @@ TARGET_NAMES = (*TARGETS, CPU)
 @dataclass(frozen=True)
 class Settings:
     target: str | None
-    """None follows the GPU. `CPU` keeps kernels on the host, and checks them as for the default target."""
+    """None means the GPU that is present. `CPU` runs kernels on the host, and checks them as for the default target."""
     options: Options
 
     @staticmethod
@@ -28,7 +28,7 @@ class Settings:
         return Settings(target, options)
 
     def host_target(self, device: int | None = None) -> Target:
-        """For checking, building and simulating, which no device has to be able to run. It never starts CUDA."""
+        """The target for checking, building and simulating. No device has to support it, and this never starts CUDA."""
         if self.target is None:
             capability = inventory.first_capability() if device is None else driver.device(device).capability
             return (capability and driver.best_target(capability)) or DEFAULT_TARGET

@@ -155,7 +155,7 @@ def _measure(
 ) -> Measured:
     inputs = gather(kernel, given, values, seed)
     place, call = run.placed(kernel, inputs)
-    binding = kernel.header.bind(kernel.header.sort((), call))
+    binding = kernel.header.bind(kernel.header.classify((), call))
     known = {**binding.texts, **{name: x for name, x in call.items() if isinstance(x, int | float)}}
     work, traffic = (text and _amount(text, known) for text in (flops, moved))
     call = call | run.results_of(kernel, kernel(**call))

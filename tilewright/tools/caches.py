@@ -17,13 +17,13 @@ def cache(clear: bool, clear_tuning: bool) -> None:
     if clear:
         for entry in (entries := builds.entries()):
             entry.path.unlink(missing_ok=True)
-        builds.sweep()
+        builds.evict()
         click.echo(f"removed {plural(len(entries), 'build')}")
     if clear_tuning:
         for path in (results := winners.stored()):
             path.unlink(missing_ok=True)
         click.echo(f"removed {plural(len(results), 'tuning result')}")
     sizes = [entry.size_bytes for entry in builds.entries()]
-    used = f"{sum(sizes) / (1 << 20):,.1f} of {builds.most_bytes() >> 20:,} MiB"
+    used = f"{sum(sizes) / (1 << 20):,.1f} of {builds.max_bytes() >> 20:,} MiB"
     click.echo(f"{plural(len(sizes), 'build')}, {used}, in {click.format_filename(builds.folder())}")
     click.echo(f"{plural(len(winners.stored()), 'tuning result')} in {click.format_filename(winners.folder())}")

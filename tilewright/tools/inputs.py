@@ -50,7 +50,7 @@ def gather(kernel: Kernel, given: dict[str, str], defines: dict[str, str], seed:
 
     random = [name for name in header.required if name not in texts]
     # A scalar that the signature mentions must be known before any size is.
-    values |= {name: _SHAPING_SAMPLE for name in random if name in header.shaping}
+    values |= {name: _SHAPING_SAMPLE for name in random if name in header.signature_scalars}
     values |= _restored(kernel, values, arrays)
     binding = sample_binding(kernel, values, small=True)
     program = kernel.instance(binding, kernel.settings.host_target(), show_notes=False).program

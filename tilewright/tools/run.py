@@ -115,7 +115,7 @@ def placed(kernel: Kernel, inputs: Inputs) -> tuple[str, dict[str, object]]:
         return f"on the CPU, as {why}" if why else "on the CPU", inputs.values
     copies = {name: DeviceArray.of(x, 0, name) for name, x in inputs.values.items() if isinstance(x, np.ndarray)}
     if not copies:  # only a tensor can take a call to the GPU, so a result stands in
-        call = kernel.header.sort((), inputs.values)
+        call = kernel.header.classify((), inputs.values)
         plan = kernel.plan(call, kernel.settings.host_target(), driver.device(0).num_sms)
         copies = {name: DeviceArray(memory.dtype, memory.shape) for name, memory in plan.tensors.items()}
     return f"on {driver.device(0)}" if copies else "on the CPU", inputs.values | copies
@@ -123,7 +123,7 @@ def placed(kernel: Kernel, inputs: Inputs) -> tuple[str, dict[str, object]]:
 
 def _simulate(kernel: Kernel, call: Mapping[str, object], trace: Path | None) -> object:
     """The trace is written after an error too, which is when it is most wanted."""
-    sorted_call = kernel.header.sort((), call)
+    sorted_call = kernel.header.classify((), call)
     if trace is None:
         return kernel.run_on_host(sorted_call, checks=True)
     events: list[dict] = []

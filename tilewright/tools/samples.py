@@ -1,4 +1,4 @@
-"""Made-up sizes, for the dimensions that a command was not given."""
+"""Sample sizes, for the dimensions that a command was not given."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.size_expressions import evaluate, free_names
 
 _SMALL = {1: 1024, 2: 256, 3: 32}
-"""By the highest rank in the signature, so that the simulator is done in moments."""
+"""The sample size for each highest rank in a signature, small enough for the simulator to finish quickly."""
 _SMALLEST = 8
 _OTHERS = (128, 64, 32, 16, 8, 4, 2, 1, 256, 512, 1024, 2048, 4096)
 
 
 def sample_binding(kernel: Kernel, values: Mapping[str, object], small: bool = False) -> Binding:
-    """Every dimension is known in it. The made-up ones share one size: the first that meets each `require`, if any."""
-    call = kernel.header.sort((), values, complete=False)
+    """A binding of every dimension. Those not given share one size: the first that meets every `require`, if any."""
+    call = kernel.header.classify((), values, complete=False)
     first = kernel.header.bind(call, sample=True)
     free = [name for name in kernel.header.dimensions if name not in first.dimensions or name in first.sampled]
     if not free:
@@ -31,7 +31,7 @@ def sample_binding(kernel: Kernel, values: Mapping[str, object], small: bool = F
         return kernel.header.bind(replace(call, dimensions=call.dimensions | dict.fromkeys(free, size)), sample=True)
 
     preferred = _SMALL.get(kernel.header.highest_rank, _SMALLEST) if small else SAMPLE_EXTENT
-    with suppress(Error):  # the caller meets the same fault, and reports it
+    with suppress(Error):  # The caller runs into the same error, and reports it.
         for size in (preferred, *_OTHERS):
             if _meets_requirements(kernel, binding := sized(size)):
                 return binding
@@ -41,8 +41,8 @@ def sample_binding(kernel: Kernel, values: Mapping[str, object], small: bool = F
 def _meets_requirements(kernel: Kernel, binding: Binding) -> bool:
     try:
         program = kernel.instance(binding, kernel.settings.host_target(), show_notes=False).program
-    except CompileError as fault:
-        if all(found.code is Code.REQUIRE for found in fault.diagnostics):
+    except CompileError as error:
+        if all(found.code is Code.REQUIRE for found in error.diagnostics):
             return False
         raise
     sizes = {name: (size, I64) for name, size in binding.dimensions.items()}

@@ -16,10 +16,10 @@ from tilewright.lang.errors import Error
 from tilewright.lang.files import write_file, write_files
 from tilewright.runtime.aot.bundles import SUFFIX, archive
 from tilewright.runtime.aot.bundles.configs import read_config
-from tilewright.runtime.aot.bundles.writing import build_family
+from tilewright.runtime.aot.bundles.writing import build_bundle
+from tilewright.runtime.aot.export.c_syntax import is_free_name
 from tilewright.runtime.aot.export.header import SIGNATURE, header_text
 from tilewright.runtime.aot.export.source import source_text
-from tilewright.runtime.aot.export.spelling import is_free_name
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.modules import Module
 from tilewright.tools import options
@@ -31,7 +31,7 @@ def write_bundle(file: Path, configs: Path, output: Path | None, **choices: Any)
     _check_ours(output, archive.is_bundle)
     entries = _entries(configs)
     module, name, defines = _loaded(file, **choices)
-    family = build_family(module, entries, name, defines)
+    family = build_bundle(module, entries, name, defines)
     for number, reason in sorted(family.rejected.items()):
         entry = textwrap.shorten(json.dumps(entries[number - 1], ensure_ascii=False), 200)
         click.echo(f"{configs}: entry {number} is rejected: {entry}\n{textwrap.indent(reason, '    ')}", err=True)

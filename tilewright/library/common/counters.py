@@ -41,7 +41,7 @@ def counters_beside(operand: Operand) -> Callable[[], Array]:
         if stream == _PER_THREAD_STREAM or (stream and device.is_capturing(stream)):
             return zeroed(allocate())
         if (found := _kept.get(key := (library, number, stream))) is None:
-            found = _kept.setdefault(key, zeroed(library.lasting(I32, (COUNT,), number)))
+            found = _kept.setdefault(key, zeroed(library.allocate_persistent(I32, (COUNT,), number)))
         return found
 
     return current

@@ -20,13 +20,13 @@ from tilewright.lang.source import Source
 from tilewright.library import standard_source
 from tilewright.library.common.operands import Array, Operand
 from tilewright.lowering.pipeline import Options
+from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.runtime.frameworks.libraries import FINGERPRINTS
 from tilewright.runtime.modules import Module
-from tilewright.runtime.recent import Recent
 from tilewright.runtime.settings import Settings
 from tilewright.semantic.checker.modules import load_module
 
@@ -78,7 +78,7 @@ class PreparedLaunch:
             if call.device is None:
                 # The call holds NumPy's views, whose writes the arrays' own libraries would not hear of.
                 written = (self.kernel.header.written & self._views.keys()) - self._private
-                self.kernel.header.sort((), {x: named[x] for x in written}, complete=False).mark_written(written)
+                self.kernel.header.classify((), {x: named[x] for x in written}, complete=False).mark_written(written)
                 self.kernel.run_on_host(call, checks=self._simulated)
                 return
             device = driver.device(call.device)
@@ -97,7 +97,7 @@ class PreparedLaunch:
             if found.memory.device is None:
                 strides = [stride * view.dtype.bytes for stride in view.strides]
                 named[name] = _strided(found.library.to_numpy(named[name]), view.shape, strides)
-        call = self.kernel.header.sort((), named | self.statics)
+        call = self.kernel.header.classify((), named | self.statics)
         for name, view in self._views.items():
             call.tensors[name] = call.tensors[name]._replace(shape=view.shape, strides=view.strides)
         return call
@@ -113,7 +113,7 @@ class Prepared:
 
     def __init__(self, prepare: Callable[..., Run], *names: str) -> None:
         self._prepare, self._names = prepare, names
-        self._known: Recent[Hashable, Run] = Recent(1024)
+        self._known: BoundedCache[Hashable, Run] = BoundedCache(1024)
 
     def __call__(self, arrays: Sequence[Array | None], *options: Hashable) -> Run:
         try:

@@ -23,12 +23,12 @@ from tilewright.library.expressions.checking import check
 from tilewright.library.expressions.terms import Terms
 from tilewright.library.expressions.writing import KERNEL, write_kernel
 from tilewright.lowering.pipeline import Options
+from tilewright.runtime.bounded_cache import BoundedCache, MemoCache
 from tilewright.runtime.calls.scalars import checked_scalar, kind_of
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.runtime.frameworks.libraries import FINGERPRINTS, is_foreign, library_of, with_borrowed
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
-from tilewright.runtime.recent import Memo, Recent
 from tilewright.runtime.settings import Settings
 from tilewright.semantic.checker.builtins import GLOBALS
 from tilewright.semantic.checker.modules import load_module
@@ -43,7 +43,7 @@ from std.softmax import log_softmax, softmax
 kernel unused():
     pass
 """
-_CALLS: Recent[Hashable, tuple[Kernel, list[str]]] = Recent(1024)
+_CALLS: BoundedCache[Hashable, tuple[Kernel, list[str]]] = BoundedCache(1024)
 
 
 def evaluate(text: str, values: Mapping[str, Any]) -> Any:
@@ -141,4 +141,4 @@ def _compile(text: str) -> Kernel:
     return Module(_NAME, checked, Settings(None, Options()))[KERNEL]
 
 
-_KERNELS: Memo[str, Kernel] = Memo(_compile, 256)
+_KERNELS: MemoCache[str, Kernel] = MemoCache(_compile, 256)

@@ -1,1 +1,1 @@
-"""From a kernel with its compile-time parameters settled to machine code, and the cache that keeps it on disk."""
+"""Compiles a kernel instance to machine code, and caches the result on disk."""

@@ -1,4 +1,4 @@
-"""Compiled kernels on disk. Any failure here is only a miss.
+"""The on-disk cache of compiled kernels. Any failure to read or write it counts as a cache miss.
 
 An entry is one file: `MAGIC`, the SHA-256 of the key and the rest, a line of JSON, and the cubin.
 """
@@ -23,18 +23,18 @@ from tilewright.lowering.abi import Interface
 from tilewright.runtime.builds.interfaces import interface_from_json, interface_to_json
 
 MAGIC = b"tilewright build 1\n"
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 _SUFFIX = ".build"
 _DIGEST_BYTES = 32
 _ENTRY = re.compile(r"[0-9a-f]{64}\.build")
-_DRAFT = re.compile(_ENTRY.pattern + r"\.\w+\.draft")
-_DRAFT_LIFE_NS = 3600 * 10**9
+_TEMPORARY = re.compile(_ENTRY.pattern + r"\.\w+\.draft")
+_TEMPORARY_LIFE_NS = 3600 * 10**9
 _COMPILER = ("lang", "layouts", "targets", "semantic", "lowering")
 
 
 @dataclass(frozen=True)
 class Binary:
-    """All that a launch needs of a build."""
+    """The machine code of a build, and everything needed to launch it."""
 
     interface: Interface
     ptx: str
@@ -52,7 +52,7 @@ def digest_of(value: object) -> str:
 
 
 def key_of(*parts: object) -> str:
-    """Of the parts' `repr`, and of the compiler's own source, so that editing the compiler is never a stale hit."""
+    """Hashes the parts' `repr` and the compiler's own source, so that an edit to the compiler invalidates the cache."""
     return digest_of((_compiler_digest(), parts))
 
 
@@ -80,19 +80,19 @@ def write(key: str, binary: Binary) -> None:
     body = json.dumps(interface_to_json(binary.interface) | fields).encode() + b"\n" + binary.cubin
     with contextlib.suppress(OSError):
         replace_file(folder() / (key + _SUFFIX), MAGIC + _digest(key, body) + body)
-        sweep()
+        evict()
 
 
 def replace_file(path: Path, data: bytes) -> None:
-    """A reader sees the old content or the new, and never a part."""
+    """Writes the file atomically: a reader sees the old content or the new, never a part."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    handle, draft = tempfile.mkstemp(".draft", f"{path.name}.", dir=path.parent)
+    handle, temporary = tempfile.mkstemp(".draft", f"{path.name}.", dir=path.parent)
     try:
         with open(handle, "wb") as file:
             file.write(data)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        Path(temporary).unlink(missing_ok=True)
 
 
 class CacheEntry(NamedTuple):
@@ -102,7 +102,7 @@ class CacheEntry(NamedTuple):
 
 
 def entries(pattern: re.Pattern[str] = _ENTRY) -> list[CacheEntry]:
-    """The last used first. The folder may be the user's own, so only a file named as ours counts."""
+    """The entries, most recently used first. The folder may hold other files, so names must match `pattern`."""
     found = []
     with contextlib.suppress(OSError), os.scandir(folder()) as listing:
         for item in (item for item in listing if pattern.fullmatch(item.name)):
@@ -112,21 +112,21 @@ def entries(pattern: re.Pattern[str] = _ENTRY) -> list[CacheEntry]:
     return sorted(found, reverse=True)
 
 
-def most_bytes() -> int:
-    """A setting that is no number is ignored, like any other failure here. `tile cache` shows what holds."""
+def max_bytes() -> int:
+    """The cache's size limit. An invalid setting is ignored, and `tile cache` shows the limit in force."""
     chosen = os.environ.get("TILEWRIGHT_CACHE_MIB", "").strip()
-    return int(chosen) << 20 if chosen.isdecimal() and len(chosen) < 20 else MOST_BYTES
+    return int(chosen) << 20 if chosen.isdecimal() and len(chosen) < 20 else MAX_BYTES
 
 
-def sweep(room_bytes: int | None = None) -> None:
-    """Removes the entries that were used longest ago, until the rest fit, and the drafts of writers that died."""
-    room_bytes = most_bytes() if room_bytes is None else room_bytes
+def evict(room_bytes: int | None = None) -> None:
+    """Removes the least recently used entries until the rest fit, and temporary files that dead writers left."""
+    room_bytes = max_bytes() if room_bytes is None else room_bytes
     for entry in entries():
         if (room_bytes := room_bytes - entry.size_bytes) < 0:
             entry.path.unlink(missing_ok=True)
-    for draft in entries(_DRAFT):
-        if time.time_ns() - draft.used_ns > _DRAFT_LIFE_NS:
-            draft.path.unlink(missing_ok=True)
+    for leftover in entries(_TEMPORARY):
+        if time.time_ns() - leftover.used_ns > _TEMPORARY_LIFE_NS:
+            leftover.path.unlink(missing_ok=True)
 
 
 @cache

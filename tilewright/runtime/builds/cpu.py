@@ -16,7 +16,7 @@ from tilewright.runtime.devices.cpu import processor
 from tilewright.runtime.settings import CPU
 from tilewright.semantic.ir.printer import print_program
 
-if hasattr(os, "register_at_fork"):  # A child must not inherit a compilation that is half done.
+if hasattr(os, "register_at_fork"):  # A forked child must not inherit a half-done compilation.
     os.register_at_fork(before=COMPILING.acquire, after_in_parent=COMPILING.release, after_in_child=COMPILING.release)
 
 
@@ -34,7 +34,7 @@ class HostBuild(Build):
         return self._planned()
 
     def checked(self) -> HostBuild:
-        """Raises the program's faults now, and not with the first attribute."""
+        """Reports the program's errors now, rather than when an attribute is first read."""
         _ = self.plan
         return self
 
@@ -44,7 +44,7 @@ class HostBuild(Build):
 
     @property
     def linalg(self) -> str:
-        """One block, in upstream dialects, before any choice of vectors."""
+        """The code of one block, in upstream MLIR dialects, before vectorization."""
         with COMPILING:
             return str(self._until("linalg"))
 

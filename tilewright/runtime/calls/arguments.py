@@ -1,4 +1,4 @@
-"""Sorts the values of a Python call into tensors, scalars, compile-time parameters and dimensions."""
+"""Classifies the arguments of a Python call as tensors, scalars, compile-time parameters or dimensions."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from tilewright.runtime.frameworks.libraries import dtype_of, library_of
 from tilewright.runtime.layout_values import Layout
 from tilewright.semantic.checker.modules import KernelDefinition
 from tilewright.semantic.checker.signature import Binding, bind
-from tilewright.semantic.ir.numerics import Number
 
 
 @dataclass
 class Call:
     values: dict[str, Any]
-    """All that was passed, in order."""
+    """Every argument that was passed, in order."""
     tensors: dict[str, ArrayInfo] = field(default_factory=dict)
     libraries: dict[str, Library] = field(default_factory=dict)
     scalars: dict[str, object] = field(default_factory=dict)
@@ -33,18 +32,18 @@ class Call:
         return next((memory.device for memory in self.tensors.values()), None)
 
     def with_statics(self, statics: Mapping[str, object]) -> Call:
-        """The call's own win."""
+        """Adds compile-time parameters. Those that the call already passes take precedence."""
         return replace(self, statics={**statics, **self.statics})
 
     def mark_written(self, names: Iterable[str]) -> None:
-        """Tells the libraries of those among them that were passed."""
+        """Tells each array's library that the kernel writes it, for those of `names` that the caller passed."""
         for name in names:
             if name in self.libraries and (mark := self.libraries[name].write_marker()):
                 mark((self.values[name],))
 
 
 class Header:
-    """The names in a kernel's signature, by what each takes."""
+    """The names in a kernel's signature, grouped by the kind of value that each takes."""
 
     def __init__(self, definition: KernelDefinition) -> None:
         self._definition, signature = definition, definition.signature
@@ -62,10 +61,10 @@ class Header:
         expressions = [static.node.default for static in signature.statics if static.node.default]
         expressions += [node for x in (*signature.arguments, *signature.results) for node in (x.dtype, *x.extents)]
         nodes = (node for expression in expressions for node in expression.walk())
-        self.shaping = self.scalars & {node.name for node in nodes if isinstance(node, syntax.Name)}
+        self.signature_scalars = self.scalars & {node.name for node in nodes if isinstance(node, syntax.Name)}
         """The scalars that the signature itself mentions."""
 
-    def sort(self, arguments: Sequence[Any], named: Mapping[str, Any], complete: bool = True) -> Call:
+    def classify(self, arguments: Sequence[Any], named: Mapping[str, Any], complete: bool = True) -> Call:
         call = Call(self.by_name(arguments, named))
         for name, value in call.values.items():
             if name in self.scalars:
@@ -90,7 +89,7 @@ class Header:
 
     def bind(self, call: Call, sample: bool = False) -> Binding:
         tensors = {name: (memory.dtype, memory.shape) for name, memory in call.tensors.items()}
-        numbers: dict[str, Number | None] = {name: python_number(call.scalars.get(name)) for name in self.shaping}
+        numbers = {name: python_number(call.scalars.get(name)) for name in self.signature_scalars}
         sizes = call.dimensions | {name: number for name, number in numbers.items() if isinstance(number, int)}
         return bind(self._definition, call.statics, tensors, sizes, sample)
 
@@ -117,7 +116,7 @@ class Header:
 
 
 def static_value(value: object) -> object:
-    """As the checker takes it. Text is left for the checker to read, in the scope of the kernel's file."""
+    """Converts a compile-time argument for the checker. Text is evaluated later, in the kernel's module."""
     if isinstance(value, Layout):
         return value.spec
     number = python_number(value)

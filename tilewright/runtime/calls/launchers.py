@@ -1,9 +1,9 @@
-"""What makes a kernel callable, whether it is compiled on demand or comes from a bundle.
+"""The base class of callable kernels, whether they are compiled on demand or come from a bundle.
 
-A call on a GPU is fingerprinted by all that its checks depend on: dtypes, shapes, strides, alignment, which addresses
-are equal, and compile-time parameters. The first call with a fingerprint is checked in full and leaves a prepared
-launch. Later ones only hand it their addresses and scalars. The launches that were last repeated also have a
-shortcut, which knows its calls without a fingerprint.
+A GPU call's fingerprint is everything that its checks depend on: dtypes, shapes, strides, alignment, which addresses
+are equal, and compile-time parameters. The first call with a fingerprint is checked in full, and its prepared launch is
+cached. Later calls supply only their addresses and scalars. The most recently repeated launches also get a fast
+path, which recognizes their calls without building a fingerprint.
 """
 
 from __future__ import annotations
@@ -14,45 +14,45 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.calls.arguments import Call, Header
-from tilewright.runtime.calls.shortcuts import MISS, Shortcut, make_shortcut, value_key
+from tilewright.runtime.calls.fast_paths import MISS, FastPath, make_fast_path, value_key
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.frameworks.libraries import FINGERPRINTS, is_foreign, with_borrowed
-from tilewright.runtime.recent import Recent
 
-_LAUNCHES = 1024
-_SHORTCUTS = 4
-"""Each one that misses delays the call."""
+_MAX_LAUNCHES = 1024
+_FAST_PATHS = 4
+"""How many fast paths a call tries. Each one that misses adds to the launch overhead."""
 
 
 @dataclass
 class _Prepared:
     launch: CudaLaunch
-    shortcut: Shortcut | None = None
+    fast_path: FastPath | None = None
 
 
 class Launcher(ABC):
     module: object
-    """The one that it belongs to, and is pickled with."""
+    """The module that the kernel belongs to, and is pickled with."""
 
     def __init__(self, header: Header) -> None:
         self.name, self.header = header.name, header
-        self._launches: Recent[Hashable, _Prepared] = Recent(_LAUNCHES)
-        self._shortcuts: tuple[Shortcut, ...] = ()
+        self._launches: BoundedCache[Hashable, _Prepared] = BoundedCache(_MAX_LAUNCHES)
+        self._fast_paths: tuple[FastPath, ...] = ()
         self._positional = self.header.positional
-        self._unplanned = set(self.header.scalars - self.header.shaping)
-        """The scalars that no grid, extent or requirement has been seen to use. Fingerprints leave them out."""
+        self._free_scalars = set(self.header.scalars - self.header.signature_scalars)
+        """The scalars that no grid, extent or requirement has used so far. Fingerprints leave them out."""
 
     @abstractmethod
-    def _run_here(self, call: Call) -> Any:
-        """For tensors on the host."""
+    def _run_on_cpu(self, call: Call) -> Any:
+        """Runs a call whose tensors are in host memory."""
 
     @abstractmethod
     def _prepare(self, device: driver.Device, call: Call) -> CudaLaunch: ...
 
     def _forget_launches(self) -> None:
-        self._launches, self._shortcuts = Recent(_LAUNCHES), ()
+        self._launches, self._fast_paths = BoundedCache(_MAX_LAUNCHES), ()
 
     def __reduce__(self) -> tuple[object, ...]:
         return operator.getitem, (self.module, self.name)
@@ -64,8 +64,8 @@ class Launcher(ABC):
         return f"<kernel {self.header}>"
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        for shortcut in self._shortcuts:
-            if (results := shortcut(arguments, named)) is not MISS:
+        for fast_path in self._fast_paths:
+            if (results := fast_path(arguments, named)) is not MISS:
                 return results
         return self._call(arguments, named)
 
@@ -75,14 +75,14 @@ class Launcher(ABC):
             key, addresses = self._fingerprint(values, count, named)
             known = self._launches.get(key)
         except (TypeError, IndexError, RuntimeError):
-            # An unhashable value, one too many, or a tensor with no address: the full checks say which.
+            # An unhashable value, too many arguments, or a tensor with no address: the full checks report it.
             known = None
         if known is None:
             if (results := self._borrowing(self, arguments, named)) is not MISS:
                 return results
-            call = self.header.sort(arguments, named)
+            call = self.header.classify(arguments, named)
             if call.device is None:
-                return self._run_here(call)
+                return self._run_on_cpu(call)
             known = _Prepared(self._prepare(driver.device(call.device), call))
             key, addresses = self._fingerprint(values, count, named)
             self._launches.add(key, known)
@@ -91,15 +91,17 @@ class Launcher(ABC):
         return known.launch.run(*values, *addresses)
 
     def _promote(self, known: _Prepared, values: list[Any], count: int) -> None:
-        """Puts the launch's shortcut first. If that has just refused a call of its own, a broader one replaces it."""
-        shortcut, others = known.shortcut, self._shortcuts
-        if shortcut is None or shortcut in others:
-            others = tuple(other for other in others if other is not shortcut)
-            shortcut = known.shortcut = make_shortcut(known.launch, values, count, self._unplanned, shortcut is None)
-        self._shortcuts = (shortcut, *others[: _SHORTCUTS - 1])
+        """Moves the launch's fast path to the front. If it just missed a matching call, a broader one replaces it."""
+        fast_path, others = known.fast_path, self._fast_paths
+        if fast_path is None or fast_path in others:
+            others = tuple(other for other in others if other is not fast_path)
+            fast_path = known.fast_path = make_fast_path(
+                known.launch, values, count, self._free_scalars, fast_path is None
+            )
+        self._fast_paths = (fast_path, *others[: _FAST_PATHS - 1])
 
     def _borrowing(self, run: Callable[..., Any], arguments: tuple[Any, ...], named: dict[str, Any]) -> Any:
-        """Runs the call again with the arrays of other libraries borrowed. It gives `MISS` if there are none."""
+        """Repeats the call with arrays of other libraries borrowed through DLPack. Returns `MISS` if there are none."""
         if not any(map(is_foreign, (*arguments, *named.values()))):
             return MISS
         header = self.header
@@ -107,7 +109,7 @@ class Launcher(ABC):
         names = [name for name in (*header.positional, *header.results) if name in header.tensors and name in values]
         if not any(is_foreign(values[name]) for name in names):
             return MISS
-        return with_borrowed(lambda lent: run(**(values | lent)), {x: values[x] for x in names}, header.written)
+        return with_borrowed(lambda arrays: run(**(values | arrays)), {x: values[x] for x in names}, header.written)
 
     def _fingerprint(self, values: list[Any], count: int, named: Mapping[str, Any]) -> tuple[Hashable, list[int]]:
         key: list[object] = []
@@ -116,7 +118,7 @@ class Launcher(ABC):
             kind = type(value)
             if kind in FINGERPRINTS:
                 key.append(FINGERPRINTS[kind](value, addresses))
-            elif self._unplanned and (*self._positional[:count], *named)[len(key)] in self._unplanned:
+            elif self._free_scalars and (*self._positional[:count], *named)[len(key)] in self._free_scalars:
                 key.append(None)
             elif kind is int or kind is str:
                 key.append(value)

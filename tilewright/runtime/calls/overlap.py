@@ -1,7 +1,7 @@
-"""Whether tensors share bytes, decided from addresses and strides alone, so it serves device memory too.
+"""Decides whether tensors overlap from their addresses and strides alone, so it works for device memory too.
 
 Two tensors overlap if `address + sum(index * stride)` can be made equal for both. NumPy solves that bounded
-Diophantine problem for `shares_memory` without touching the data, so it is given arrays that point at nothing.
+Diophantine problem for `shares_memory` without touching the data, so it is given dummy arrays at unmapped addresses.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 
-_MOST_WORK = 1 << 20
-"""Candidate solutions to try. Slices and transposes of one array take a handful."""
+_MAX_WORK = 1 << 20
+"""How many candidate solutions NumPy may try. Slices and transposes of one array need only a few."""
 _BASE = 1 << 60
 
 
 def check_overlaps(tensors: Mapping[str, ArrayInfo], written: Set[str]) -> dict[str, str]:
-    """Returns, for each tensor that is the same view as an earlier one, the first of them, if any is written."""
+    """Rejects partial overlap with a written tensor. Maps each exact alias of a written view to its first name."""
     present = {name: memory for name, memory in tensors.items() if not memory.is_empty}
     for name, memory in present.items():
         if name in written and overlaps_itself(memory.shape, memory.strides):
@@ -48,8 +48,8 @@ def check_apart(first: str, a: ArrayInfo, second: str, b: ArrayInfo, written: Se
 
 
 def near_distances(a: ArrayInfo, b: ArrayInfo) -> tuple[int, int]:
-    """The two can overlap only if `b.address - a.address` lies strictly between these."""
-    (a_low, a_high), (b_low, b_high) = a.reach_bytes, b.reach_bytes
+    """The bounds strictly between which `b.address - a.address` must lie for the two tensors to overlap."""
+    (a_low, a_high), (b_low, b_high) = a.byte_range, b.byte_range
     return a_low - b_high, a_high - b_low
 
 
@@ -57,7 +57,7 @@ def overlap(a: ArrayInfo, b: ArrayInfo) -> bool:
     distance, (low, high) = b.address - a.address, near_distances(a, b)
     if a.is_empty or b.is_empty or not low < distance < high:
         return False
-    return _meet((a.dtype.bytes, a.shape, a.strides), (b.dtype.bytes, b.shape, b.strides), distance)
+    return _share_bytes((a.dtype.bytes, a.shape, a.strides), (b.dtype.bytes, b.shape, b.strides), distance)
 
 
 @lru_cache(maxsize=1024)
@@ -68,7 +68,7 @@ def overlaps_itself(shape: Shape, strides: tuple[int, ...]) -> bool:
         if stride > sum(step * (size - 1) for step, size in axes[at + 1 :]):
             continue
         # Two indices that first differ on this axis can be shifted until one of them is 0 there.
-        if _meet((1, extents, steps), (1, (extent - 1, *extents), (stride, *steps)), stride):
+        if _share_bytes((1, extents, steps), (1, (extent - 1, *extents), (stride, *steps)), stride):
             return True
     return False
 
@@ -78,14 +78,14 @@ _Pattern = tuple[int, Shape, tuple[int, ...]]
 
 
 @lru_cache(maxsize=1024)
-def _meet(a: _Pattern, b: _Pattern, distance_bytes: int) -> bool:
+def _share_bytes(a: _Pattern, b: _Pattern, distance_bytes: int) -> bool:
     try:
-        return np.shares_memory(_phantom(a, _BASE), _phantom(b, _BASE + distance_bytes), max_work=_MOST_WORK)  # type: ignore[arg-type]
+        return np.shares_memory(_dummy_array(a, _BASE), _dummy_array(b, _BASE + distance_bytes), max_work=_MAX_WORK)  # type: ignore[arg-type]
     except (np.exceptions.TooHardError, OverflowError):
         return True
 
 
-def _phantom(pattern: _Pattern, address: int) -> np.ndarray:
+def _dummy_array(pattern: _Pattern, address: int) -> np.ndarray:
     size, shape, strides = pattern
     interface = {
         "version": 3,

@@ -33,14 +33,14 @@ from tilewright.semantic.ir.size_expressions import NUM_SMS, TypedNumber, evalua
 from tilewright.semantic.ir.types import Tensor
 
 Grid = tuple[int, int, int]
-_MOST_BYTES = 1 << 48
+_MAX_BYTES = 1 << 48
 
 
 @dataclass(frozen=True)
 class Plan:
     instance: KernelInstance
     tensors: dict[str, ArrayInfo]
-    """Results too. One that is yet to be allocated has the address 0."""
+    """Every tensor, including the results. One that is yet to be allocated has the address 0."""
     allocated: tuple[str, ...]
     written: frozenset[str]
     scalars: dict[str, np.ndarray]
@@ -75,16 +75,16 @@ class Plan:
         return -(-clusters // rows) * cluster, rows, 1
 
     def build(self, interface_of: Callable[[Build], Interface]) -> Build:
-        """The build for these tensors, taken as far as `interface_of` takes it, with its tensor maps checked."""
+        """The build for these tensors, with its tensor maps checked. `interface_of` decides how far it is compiled."""
         build = self.instance.build(self.specialization)
         try:
             interface = interface_of(build)
-        except CompileError as fault:
-            if any(found.code is not Code.TMA for found in fault.diagnostics):
+        except CompileError as error:
+            if any(found.code is not Code.TMA for found in error.diagnostics):
                 raise
-            # If the best tensors do not compile either, the fault is the program's, and this raises it.
+            # If aligned, row-major tensors do not compile either, the error is in the program, and this raises it.
             self._check_maps(self.instance.build().lowered.interface)
-            raise LaunchError(f"TMA cannot copy these tensors: {self._describe()}\n{fault}") from None
+            raise LaunchError(f"TMA cannot copy these tensors: {self._describe()}\n{error}") from None
         self._check_maps(interface)
         return build
 
@@ -129,7 +129,7 @@ def make_plan(
     sizes = [*dimensions.values(), *grid, *(extent for memory in tensors.values() for extent in memory.shape)]
     strides = (step * x.dtype.bytes for name, x in tensors.items() if name not in written for step in x.strides)
     specialization = Specialization(
-        tuple((name, _facts(memory, same_as.get(name))) for name, memory in tensors.items()),
+        tuple((name, _tensor_specialization(memory, same_as.get(name))) for name, memory in tensors.items()),
         small=max(sizes) <= SMALL,
         folded=any(side > limit for side, limit in zip(grid, program.target.grid_limits)),
         pairable=pairable_axes(program, grid, strides),
@@ -171,7 +171,7 @@ def _tensor(
     if memory is None:
         if min(shape, default=0) < 0:
             raise LaunchError(f"the result `{name}` would have the shape {show(shape)}, with a negative extent")
-        if prod(extent or 1 for extent in shape) * dtype.bytes > _MOST_BYTES:
+        if prod(extent or 1 for extent in shape) * dtype.bytes > _MAX_BYTES:
             raise LaunchError(f"the result `{name}` would have the shape {show(shape)}, which no memory holds")
         return ArrayInfo.row_major(dtype, shape, device)
     if memory.dtype is not dtype or memory.shape != shape:
@@ -186,7 +186,7 @@ def _tensor(
 def _grid(program: Program, names: Mapping[str, TypedNumber]) -> Grid:
     x, y, z = grid = tuple(int(evaluate(side, names)) for side in program.grid)
     if min(grid) < 0:
-        raise LaunchError(f"the grid of `{program.name}` is {grid}, with a negative side")
+        raise LaunchError(f"the grid of `{program.name}` is {grid}, with a negative extent")
     if x * y * z > (most := SMALL * program.target.grid_limits[1]):
         raise LaunchError(f"the grid of `{program.name}` is {grid}, and a launch has at most {most:,} blocks")
     if 0 not in grid and any(side % size for side, size in zip(grid, program.cluster)):
@@ -196,8 +196,8 @@ def _grid(program: Program, names: Mapping[str, TypedNumber]) -> Grid:
     return x, y, z
 
 
-def _facts(memory: ArrayInfo, same_as: str | None) -> TensorSpecialization:
-    if memory.is_empty:  # nothing is ever addressed, so the best case serves, but for what the extent implies
+def _tensor_specialization(memory: ArrayInfo, same_as: str | None) -> TensorSpecialization:
+    if memory.is_empty:  # Nothing is addressed, so assume the best case, except for what the extent implies.
         last = len(memory.shape) - 1
         return TensorSpecialization(last, ALIGNED_BYTES, gcd(ALIGNED_BYTES, memory.shape[last] * memory.dtype.bytes))
     return replace(

@@ -1,7 +1,7 @@
 """The dtypes and shapes of a kernel's results, from its signature alone, where the sizes may be symbols.
 
-A tracing compiler's symbol does arithmetic like an integer, and turning it into one ties the trace to that size. So
-only what a result mentions is worked out: `BLOCK = next_pow2(N)` costs nothing unless a result has `BLOCK` elements.
+A symbolic size such as `torch.SymInt` supports arithmetic, but converting it to an int specializes the trace. So
+only what a result mentions is evaluated: `BLOCK = next_pow2(N)` costs nothing unless a result has `BLOCK` elements.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ class ResultShapes(DimensionSolver[syntax.Expr]):
         numbers: Mapping[str, Any],
         formulas: Mapping[Formula, Callable[[Any, Any], Any]],
     ) -> None:
-        """`numbers` are the scalars and dimensions that were passed. `formulas` replaces those that symbols lack."""
+        """`numbers` are the scalars and dimensions passed. `formulas` overrides those that need a symbolic version."""
         self._kernel, self._statics, self._tensors, self._numbers = kernel, statics, tensors, numbers
         signature = kernel.signature
         self._formulas = {**ON_UNBOUNDED_INTEGERS, **formulas}
@@ -46,7 +46,7 @@ class ResultShapes(DimensionSolver[syntax.Expr]):
         for argument in (x for x in signature.arguments if x.name in tensors):
             dtype, shape = tensors[argument.name]
             if len(shape) != argument.rank:
-                _ = self._concrete  # raises what a real call does
+                _ = self._concrete  # This raises the same error as a real call.
             self._uses += [(argument.dtype, dtype), *zip(argument.extents, shape)]
         for node, value in self._uses:
             if isinstance(node, syntax.Name) and node.name in self._variables:

@@ -24,7 +24,7 @@ def python_number(value: object) -> Number | None:
 
 
 def checked_scalar(name: str, value: object, dtype: DType) -> np.ndarray:
-    """An int must fit an integer dtype, and anything rounds to a float."""
+    """Converts a scalar argument to `dtype`. An integer dtype needs an int in range, and a float dtype rounds."""
     number = python_number(value)
     if number is None:
         raise LaunchError(f"`{name}` is a scalar of `{dtype}`, and takes a number, not {kind_of(value)}")
@@ -40,10 +40,10 @@ def checked_scalar(name: str, value: object, dtype: DType) -> np.ndarray:
 
 
 def encoder(name: str, dtype: DType) -> Callable[[object], bytes]:
-    """Gives the bytes of `checked_scalar`, and gives them quickly for plain ints and floats."""
+    """A function that returns the bytes of `checked_scalar`, with a fast path for plain ints and floats."""
     if dtype is F32 or dtype is F64:
-        quick, pack, high = float, struct.Struct("<f" if dtype is F32 else "<d").pack, float(np.finfo(dtype.numpy).max)
-        return _encoder(name, dtype, quick, -high, high, pack)
+        pack, high = struct.Struct("<f" if dtype is F32 else "<d").pack, float(np.finfo(dtype.numpy).max)
+        return _encoder(name, dtype, float, -high, high, pack)
     if dtype.is_integer:
         return _encoder(name, dtype, int, *dtype.limits, struct.Struct("<" + dtype.numpy.char.translate(_SIZED)).pack)
     return lambda value: checked_scalar(name, value, dtype).tobytes()
@@ -54,10 +54,10 @@ _SIZED = str.maketrans("lL", "qQ")
 
 
 def _encoder(
-    name: str, dtype: DType, quick: type[float], low: float, high: float, pack: Callable[..., bytes]
+    name: str, dtype: DType, fast_type: type[float], low: float, high: float, pack: Callable[..., bytes]
 ) -> Callable[[object], bytes]:
     def encode(value: object) -> bytes:
-        if type(value) is quick and low <= value <= high:
+        if type(value) is fast_type and low <= value <= high:
             return pack(value)
         return checked_scalar(name, value, dtype).tobytes()
 
@@ -65,7 +65,7 @@ def _encoder(
 
 
 def kind_of(value: object) -> str:
-    """For messages."""
+    """The name of the value's type, for messages."""
     kind = type(value)
     package = kind.__module__.partition(".")[0]
     return "`None`" if value is None else f"a `{'' if package == 'builtins' else package + '.'}{kind.__qualname__}`"

@@ -22,15 +22,15 @@ def run_simulated(
     trace: Any = None,
     as_written: bool = False,
 ) -> Any:
-    """Tensors on a GPU are copied here, and back if they are written."""
+    """Runs the plan in the simulator. GPU tensors are copied to the host, and back again if they are written."""
     lowered = None if plan.is_empty or as_written else plan.build(lambda build: build.lowered.interface).lowered
     first = next((libraries[name] for name in plan.tensors if name in libraries), NUMPY)
     tensors = {name: _allocate(first, name, plan) if name in plan.allocated else values[name] for name in plan.tensors}
     arrays: dict[str, np.ndarray] = {}
     for name, tensor in tensors.items():
-        twin = plan.specialization[name].same_as
-        copied = twin and plan.tensors[name].device is not None
-        arrays[name] = arrays[twin] if twin and copied else libraries.get(name, first).to_numpy(tensor)
+        alias = plan.specialization[name].same_as
+        copied = alias and plan.tensors[name].device is not None
+        arrays[name] = arrays[alias] if alias and copied else libraries.get(name, first).to_numpy(tensor)
     for name, value in plan.fills.items():
         arrays[name][...] = value
     if not plan.is_empty:
@@ -40,7 +40,7 @@ def run_simulated(
         )
         arguments = arrays | plan.scalars
         if checks and program.blocks_per_sm:
-            # A persistent block runs several of the user's in turn, which orders them and puts them in one scope.
+            # A persistent block runs several source blocks in sequence, which would hide races between them.
             simulator.check_blocks(plan.program, arguments, plan.dimensions, plan.grid, unwritten, trace)
         simulator.simulate(program, arguments, plan.dimensions, grid, unwritten=unwritten, checks=checks, trace=trace)
     for name in plan.written:

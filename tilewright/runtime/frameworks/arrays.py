@@ -1,4 +1,4 @@
-"""What the runtime needs from an array library, and NumPy's answer."""
+"""The interface that the runtime needs from an array library, and its implementation for NumPy."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ from tilewright.semantic.ir.dtypes import DTYPES, FROM_NUMPY, DType
 
 
 class ArrayInfo(NamedTuple):
-    """Where the elements of a tensor lie."""
+    """The dtype, shape, strides and address of a tensor."""
 
     dtype: DType
     shape: Shape
     strides: tuple[int, ...]
-    """In elements. That of an extent of 1 is 0, and so are all those of an empty tensor."""
+    """In elements. The stride of an axis of extent 1 is 0, and so is every stride of an empty tensor."""
     address: int
     device: int | None
     """The number of a CUDA device, or None for the host."""
@@ -44,8 +44,8 @@ class ArrayInfo(NamedTuple):
         return 0 in self.shape
 
     @property
-    def reach_bytes(self) -> tuple[int, int]:
-        """The offset of the lowest byte, and of the one after the highest. Not for an empty tensor."""
+    def byte_range(self) -> tuple[int, int]:
+        """The offsets of the lowest byte and of one past the highest. The tensor must not be empty."""
         steps = [(extent - 1) * stride * self.dtype.bytes for extent, stride in zip(self.shape, self.strides)]
         return sum(step for step in steps if step < 0), sum(step for step in steps if step > 0) + self.dtype.bytes
 
@@ -61,61 +61,61 @@ Fingerprint = Callable[[Any, list[int]], Hashable]
 
 
 class Library(ABC):
-    """One kind of array."""
+    """An adapter for one library's arrays."""
 
     @abstractmethod
     def memory(self, name: str, array: Any) -> ArrayInfo:
-        """Raises `LaunchError` for an array whose memory is not simply its elements."""
+        """Describes the array. Raises `LaunchError` unless it is plain strided memory, unlike a masked array."""
 
     @abstractmethod
     def allocator(self, dtype: DType, shape: Shape, device: int | None) -> Callable[[], Any]:
-        """Makes row-major arrays that are aligned to 16 bytes."""
+        """A function that allocates a row-major array, aligned to 16 bytes."""
 
     @abstractmethod
     def fill(self, array: Any, value: np.ndarray) -> None: ...
 
     @abstractmethod
     def to_numpy(self, array: Any) -> np.ndarray:
-        """The same memory for an array on the host, and a copy of one on a device."""
+        """Returns a view of a host array, or a copy of a device array."""
 
     @abstractmethod
     def assign(self, array: Any, values: np.ndarray) -> None: ...
 
     def write_marker(self) -> Callable[[Sequence[Any]], None] | None:
-        """What tells the library that a kernel writes these arrays, if it keeps track of writes."""
+        """A function that tells the library that a kernel writes some arrays, or None if it does not track writes."""
         return None
 
 
 class DeviceLibrary(Library):
-    """A kind of array that may live on a GPU."""
+    """An adapter for arrays that may live on a GPU."""
 
     @abstractmethod
     def fingerprint(self, array: Any, addresses: list[int]) -> Hashable:
-        """Appends the address to those of the call, and returns all else that the checks and the build depend on.
+        """Appends its address to `addresses`, and returns everything else that the checks and the build depend on.
 
-        That includes the first position of the address, which tells aliases apart. This runs on every call.
+        That includes the index at which the address first occurs, which identifies aliases. This runs on every call.
         """
 
     @abstractmethod
     def matcher(self, array: Any, narrow: bool) -> Callable[[Any], bool]:
-        """Tells whether any value is an array with this one's fingerprint, but for its address.
+        """A predicate for whether a value is an array with this one's fingerprint, apart from its address.
 
-        A `narrow` one may refuse some that are, if that makes it quicker.
+        With `narrow`, the predicate may reject some matching arrays, if that makes it faster.
         """
 
     @abstractmethod
     def view(self, data: Any, memory: ArrayInfo) -> Any:
-        """An array of that description, which lies within `data`, a row of bytes."""
+        """The array that `memory` describes, as a view into `data`, a flat array of bytes."""
 
     @abstractmethod
     def address_getter(self) -> Callable[[Any], int]: ...
 
     @abstractmethod
     def stream_getter(self) -> Callable[[int], int]:
-        """From a device's number to the handle of the stream to launch on."""
+        """A function that takes a device's number, and returns the handle of the stream to launch on."""
 
-    def lasting(self, dtype: DType, shape: Shape, device: int) -> Any:
-        """A row-major array that may be kept for good, whichever pool the library is allocating from just now."""
+    def allocate_persistent(self, dtype: DType, shape: Shape, device: int) -> Any:
+        """Allocates a row-major array that may be kept indefinitely, whichever memory pool the library is using now."""
         return self.allocator(dtype, shape, device)()
 
 
@@ -131,7 +131,7 @@ class NumPy(Library):
         address, size = array.ctypes.data, dtype.bytes
         if array.size and any(stride % size for extent, stride in zip(array.shape, array.strides) if extent > 1):
             raise LaunchError(
-                f"`{name}` has strides of {show(array.strides)} bytes, which are no multiple of its {size}-byte "
+                f"`{name}` has strides of {show(array.strides)} bytes, which are not a multiple of its {size}-byte "
                 f"elements; pass `{name}.copy()`"
             )
         strides = tuple(stride // size for stride in array.strides)
@@ -154,7 +154,7 @@ NUMPY = NumPy()
 
 
 def host_view(memory: ArrayInfo, owner: object) -> np.ndarray:
-    """An array at that address, which keeps `owner` alive."""
+    """A NumPy view of the memory described, which keeps `owner` alive."""
     size = memory.dtype.bytes
     fields = {"data": (memory.address, not memory.writable), "strides": tuple(size * x for x in memory.strides)}
     interface = {"version": 3, "typestr": f"=u{size}", "shape": memory.shape, **fields}

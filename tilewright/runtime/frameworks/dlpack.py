@@ -1,6 +1,6 @@
 """DLPack 1.x, in both directions: the layout is that of `dlpack.h`, and the calls those of the array API standard.
 
-A capsule is read and kept, never consumed, so its own destructor tells the producer when the memory is free.
+A capsule is read and kept, never consumed, so its own destructor tells the producer when we are done.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from tilewright.semantic.ir.dtypes import BF16, BOOL, DTYPES, F8E4M3, F8E5M2, UN
 
 CPU, CUDA = 1, 2
 LEGACY_STREAM = 1
-"""Both protocols forbid 0, which could mean either default stream."""
+"""The legacy default stream. DLPack and `__cuda_array_interface__` both forbid 0, as it could mean either default."""
 _ON_HOST, _ON_DEVICE = (CPU, 3), (CUDA, 13)
-"""Pinned memory is the host's, and managed memory the device's."""
+"""DLPack device types. Pinned memory counts as host memory, and managed memory as device memory."""
 _READ_ONLY, _IS_COPIED = 1, 2
 _SPECIAL_CODES = {BF16: 4, BOOL: 6, F8E4M3: 10, F8E5M2: 12}
 _CODES = {d: _SPECIAL_CODES.get(d, 2 if d.is_float else 0 if d.is_signed else 1) for d in DTYPES.values()}
@@ -71,7 +71,7 @@ def device_of(name: str, array: Any) -> int | None:
 
 
 def import_array(name: str, array: Any, device: int | None, stream: int) -> Imported:
-    """The producer makes `stream` wait for its own work on the array."""
+    """Borrows an array. Its library makes `stream` wait for any pending work on it."""
     on = {} if device is None else {"stream": stream or LEGACY_STREAM}
     try:
         capsule = array.__dlpack__(**on, max_version=(1, 1), copy=False)
@@ -88,13 +88,13 @@ def import_array(name: str, array: Any, device: int | None, stream: int) -> Impo
 
 
 def export_array(memory: ArrayInfo, owner: object, max_version: tuple[int, int] | None) -> object:
-    """NumPy makes the capsule, whose deleter is then native code that lets go of `owner`. It never reads the data."""
+    """Exports through NumPy, whose capsule has a native deleter that releases `owner`. NumPy never reads the data."""
     bits: DType = UNSIGNED_OF_BYTES[memory.dtype.bytes]
-    phantom: np.ndarray = host_view(memory._replace(dtype=bits), owner)
+    dummy: np.ndarray = host_view(memory._replace(dtype=bits), owner)
     try:
-        capsule = phantom.__dlpack__(max_version=max_version)
+        capsule = dummy.__dlpack__(max_version=max_version)
     except TypeError:  # NumPy 2.0 has only the older form
-        capsule = phantom.__dlpack__()
+        capsule = dummy.__dlpack__()
     tensor, _ = _open("the array", capsule)
     tensor.code = _CODES[memory.dtype]
     tensor.device_type, tensor.device_id = (CPU, 0) if memory.device is None else (CUDA, memory.device)
@@ -109,5 +109,5 @@ def _open(name: str, capsule: object) -> tuple[_Tensor, int | None]:
         raise LaunchError(f"`{name}` gave a DLPack capsule that is already used")
     managed = _Versioned.from_address(_POINTER_OF(capsule, label))
     if managed.major != 1:
-        raise LaunchError(f"`{name}` speaks version {managed.major} of DLPack, and Tilewright speaks 1")
+        raise LaunchError(f"`{name}` uses version {managed.major} of DLPack, and Tilewright supports 1")
     return managed.tensor, managed.flags

@@ -1,8 +1,8 @@
 """Arrays of any other library, borrowed for one call through DLPack or `__cuda_array_interface__`.
 
-An array is borrowed for one stream: CuPy's for its current one, and any other's for the default stream. The producer
-orders its earlier work before that stream, and `streams` orders that with the launch. Neither protocol can tell a
-producer of the kernel's work, so the call then waits for the default stream, unless all that was borrowed is CuPy's.
+An array is borrowed for one stream: CuPy's current stream, or else the default stream. Its library makes that stream
+wait for pending work, and `streams` synchronizes it with the launch. Neither protocol can tell the library about the
+kernel's own work, so the call then waits for the default stream, unless every borrowed array is CuPy's.
 """
 
 from __future__ import annotations
@@ -18,16 +18,16 @@ import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
+from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.devices.cuda.streams import current_streams, is_captured
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, DeviceLibrary, Library, host_view, unsupported_dtype
-from tilewright.runtime.recent import Recent
 from tilewright.semantic.ir.dtypes import FROM_NUMPY, DType
 
 _IMMUTABLE = ("jax", "jaxlib")
-_REFUSALS = (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError)
+_EXPORT_ERRORS = (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError)
 """What producers raise for an array that they cannot export, such as a traced, deleted or sharded one."""
 
 
@@ -46,28 +46,30 @@ def run_borrowing(
     libraries: Collection[Library],
     written: Collection[str],
 ) -> Any:
-    """`libraries` are those of the call's other arrays that may be in a stream of their own.
+    """Borrows `tensors` and calls `run` with them. Borrowed arrays among its results are unwrapped.
 
-    `run` takes the `tensors`, borrowed. Whatever it returns of them is handed back as the arrays themselves.
+    `libraries` are those of the call's other arrays, which may have streams of their own.
     """
-    homes = {name: _home(name, array) for name, array in tensors.items()}
-    awaited = {home.device: name for name, home in homes.items() if home.device is not None and not home.is_cupy}
+    adapters = {name: _adapter_for(name, array) for name, array in tensors.items()}
+    awaited = {
+        adapter.device: name for name, adapter in adapters.items() if adapter.device is not None and not adapter.is_cupy
+    }
     for number, name in awaited.items():
         device = driver.device(number)
-        if any(is_captured(device, stream) for stream in current_streams(device, [*libraries, *homes.values()])):
+        if any(is_captured(device, stream) for stream in current_streams(device, [*libraries, *adapters.values()])):
             raise LaunchError(
                 f"a call with `{name}` waits for its kernel, so it cannot be captured in a CUDA graph; convert "
                 f"`{name}` before the capture, as with `torch.from_dlpack`"
             )
-    borrowed = {name: home.borrow(name, tensors[name]) for name, home in homes.items()}
+    borrowed = {name: adapter.borrow(name, tensors[name]) for name, adapter in adapters.items()}
     for name in (name for name in written if name in borrowed and not borrowed[name].memory.writable):
-        if homes[name].is_immutable:
+        if adapters[name].is_immutable:
             raise LaunchError(f"`{name}` is written by the kernel, and a JAX array is immutable; make it a new result")
-        raise LaunchError(f"`{name}` is written by the kernel, and its library lends it as read-only")
+        raise LaunchError(f"`{name}` is written by the kernel, and its library exports it as read-only")
     results = run(borrowed)
     for number in awaited:
         driver.device(number).wait(0)
-    return tuple(map(_returned, results)) if isinstance(results, tuple) else _returned(results)
+    return tuple(map(_unwrapped, results)) if isinstance(results, tuple) else _unwrapped(results)
 
 
 class Foreign(DeviceLibrary):
@@ -88,8 +90,8 @@ class Foreign(DeviceLibrary):
                     memory = memory._replace(writable=self.is_cupy or _interface_says_writable(array))
             else:
                 memory = _from_interface(name, array.__cuda_array_interface__, self.device or 0, stream)
-        except _REFUSALS as fault:
-            raise _refused(name, fault) from fault
+        except _EXPORT_ERRORS as error:
+            raise _export_error(name, error) from error
         writable = memory.writable and not self.is_immutable
         return Borrowed(array, memory._replace(writable=writable), self, stream, capsule)
 
@@ -133,8 +135,8 @@ class Foreign(DeviceLibrary):
                 array = self._namespace.empty(
                     shape, dtype=getattr(self._namespace, dtype.numpy_name, dtype.numpy), **where
                 )
-        except _REFUSALS as fault:
-            raise LaunchError(f"`{self._namespace.__name__}` cannot make a result of `{dtype}`: {fault}") from fault
+        except _EXPORT_ERRORS as error:
+            raise LaunchError(f"`{self._namespace.__name__}` cannot make a result of `{dtype}`: {error}") from error
         made = self.borrow("a result", array)
         found, wanted = made.memory, ArrayInfo.row_major(dtype, shape, self.device)
         if found[:3] != wanted[:3] or found.device != wanted.device or (found.address % 16 and not found.is_empty):
@@ -148,7 +150,7 @@ class Foreign(DeviceLibrary):
         if memory.device is None or memory.is_empty or len(set(data)) > 1 or not _is_dense(memory):
             self.assign(array, value)
             return
-        (low, high), device = memory.reach_bytes, driver.device(memory.device)
+        (low, high), device = memory.byte_range, driver.device(memory.device)
         with device.current():
             device.call("cuMemsetD8Async", memory.address + low, data[0], high - low, array.stream)
 
@@ -157,7 +159,7 @@ class Foreign(DeviceLibrary):
             return np.empty(memory.shape, memory.dtype.numpy)
         if memory.device is None:
             return host_view(memory, array)
-        (low, high), device = memory.reach_bytes, driver.device(memory.device)
+        (low, high), device = memory.byte_range, driver.device(memory.device)
         device.wait(array.stream)
         with device.current():
             data = device.read(memory.address + low, high - low)
@@ -167,12 +169,12 @@ class Foreign(DeviceLibrary):
         if (memory := array.memory).is_empty or memory.device is None:
             self.to_numpy(array)[...] = values
             return
-        low, high = memory.reach_bytes
+        low, high = memory.byte_range
         data, device = np.empty(high - low, np.uint8), driver.device(memory.device)
         host_view(memory._replace(address=data.ctypes.data - low, writable=True), data)[...] = values
         device.wait(array.stream)
         with device.current():
-            for start, size in _runs(memory):  # what lies between them is not the array's
+            for start, size in _runs(memory):  # The gaps between runs may belong to another array.
                 device.call("cuMemcpyHtoD", memory.address + low + start, data.ctypes.data + start, size)
         device.wait(0)
 
@@ -182,33 +184,33 @@ def fingerprint(array: Borrowed, addresses: list[int]) -> Hashable:
     return array.library, array.memory._replace(address=address & 15), addresses.index(address)
 
 
-_HOMES: Recent[Hashable, Foreign] = Recent(256)
+_ADAPTERS: BoundedCache[Hashable, Foreign] = BoundedCache(256)
 
 
-def _home(name: str, array: Any) -> Foreign:
+def _adapter_for(name: str, array: Any) -> Foreign:
     try:
         if hasattr(array, "__dlpack__"):
             device, where = dlpack.device_of(name, array), tuple(array.__dlpack_device__())
         else:
             where = (device := _device_of(array.__cuda_array_interface__["data"][0]),)
         namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
-    except _REFUSALS as fault:
-        raise _refused(name, fault) from fault
+    except _EXPORT_ERRORS as error:
+        raise _export_error(name, error) from error
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         namespace = cupy
     key = id(namespace), where
-    return _HOMES.get(key) or _HOMES.add(key, Foreign(namespace, device, getattr(array, "device", None)))
+    return _ADAPTERS.get(key) or _ADAPTERS.add(key, Foreign(namespace, device, getattr(array, "device", None)))
 
 
-def _refused(name: str, fault: Exception) -> LaunchError:
-    reason = str(fault).strip().partition("\n")[0]
-    return LaunchError(f"`{name}` cannot be shared by its library ({type(fault).__name__}: {reason})")
+def _export_error(name: str, error: Exception) -> LaunchError:
+    reason = str(error).strip().partition("\n")[0]
+    return LaunchError(f"`{name}` cannot be shared by its library ({type(error).__name__}: {reason})")
 
 
 def _device_of(address: int) -> int:
-    """The interface does not say. An empty array has no address, and counts as being on the first GPU."""
+    """The GPU of an address, which `__cuda_array_interface__` omits. An empty array counts as being on the first."""
     first = driver.device(0)
-    if first.is_alone or not address:
+    if first.is_only_gpu or not address:
         return 0
     attribute = first.cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     return int(first.call("cuPointerGetAttribute", attribute, address))
@@ -222,7 +224,7 @@ def _from_interface(name: str, fields: Mapping[str, Any], device: int, stream: i
     shape, (address, read_only) = tuple(map(int, fields["shape"])), fields["data"]
     steps = fields.get("strides") or [dtype.bytes * prod(shape[axis + 1 :]) for axis in range(len(shape))]
     if 0 not in shape and any(step % dtype.bytes for step, extent in zip(steps, shape) if extent > 1):
-        raise LaunchError(f"`{name}` has strides of {list(steps)} bytes, which are no multiple of its elements")
+        raise LaunchError(f"`{name}` has strides of {list(steps)} bytes, which are not a multiple of its elements")
     if (theirs := fields.get("stream")) == 0:
         raise LaunchError(f"`{name}` names the stream 0, which its protocol forbids; the default stream is 1")
     if theirs is not None and theirs != (stream or dlpack.LEGACY_STREAM):
@@ -233,21 +235,21 @@ def _from_interface(name: str, fields: Mapping[str, Any], device: int, stream: i
 def _interface_says_writable(array: Any) -> bool:
     try:
         return not array.__cuda_array_interface__["data"][1]
-    except _REFUSALS:
+    except _EXPORT_ERRORS:
         return False
 
 
-def _returned(result: Any) -> Any:
+def _unwrapped(result: Any) -> Any:
     return result.array if isinstance(result, Borrowed) else result
 
 
 def _is_dense(memory: ArrayInfo) -> bool:
-    low, high = memory.reach_bytes
+    low, high = memory.byte_range
     return high - low == prod(memory.shape) * memory.dtype.bytes
 
 
 def _runs(memory: ArrayInfo) -> list[tuple[int, int]]:
-    """The stretches with no gaps, each as its distance from the lowest byte and its size."""
+    """The array's contiguous runs of bytes, each as its offset from the lowest byte and its size."""
     size, starts = memory.dtype.bytes, [0]
     axes = sorted((abs(stride) * size, extent) for stride, extent in zip(memory.strides, memory.shape) if extent > 1)
     for step, extent in axes:

@@ -16,7 +16,7 @@ from tilewright.runtime.frameworks.pytorch import PyTorch
 from tilewright.semantic.ir.dtypes import FROM_NUMPY, DType
 
 FINGERPRINTS: dict[type, Fingerprint] = {DeviceArray: DEVICE_ARRAYS.fingerprint}
-"""For each class of array met so far that may live on a GPU."""
+"""The fingerprint function of each class of GPU-capable array that has been seen so far."""
 
 _INTERFACE = "__cuda_array_interface__"
 _pytorch = cache(PyTorch)
@@ -30,29 +30,29 @@ def library_of(array: object) -> Library | None:
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
         FINGERPRINTS[type(array)] = _pytorch(torch).fingerprint
         return _pytorch(torch)
-    return getattr(array, "library", None) if type(array) in FINGERPRINTS else None  # one that is borrowed
+    return getattr(array, "library", None) if type(array) in FINGERPRINTS else None  # a `Borrowed` array
 
 
 def is_foreign(value: object) -> bool:
-    """Whether it is an array that must be borrowed first. This asks the class, since reading a property may raise."""
+    """Whether the value is an array that must be borrowed. This inspects the class, since a property may raise."""
     if (kind := type(value)) in FINGERPRINTS or kind is np.ndarray:
         return False
-    speaks = hasattr(kind, "__dlpack__") or hasattr(kind, _INTERFACE) or _INTERFACE in getattr(value, "__dict__", ())
-    return speaks and library_of(value) is None
+    is_array = hasattr(kind, "__dlpack__") or hasattr(kind, _INTERFACE) or _INTERFACE in getattr(value, "__dict__", ())
+    return is_array and library_of(value) is None
 
 
 def with_borrowed(run: Callable[[dict[str, Any]], Any], values: Mapping[str, Any], written: Collection[str]) -> Any:
-    """`run` takes the foreign arrays among the values, borrowed."""
+    """Borrows the foreign arrays among `values`, and calls `run` with them."""
     on_gpu = (value for value in values.values() if getattr(value, "is_cuda", False))
     libraries = [found for value in on_gpu if (found := library_of(value))]
     tensors = {name: value for name, value in values.items() if is_foreign(value)}
-    foreign = import_whole("tilewright.runtime.frameworks.foreign")  # which most programs never need
+    foreign = import_whole("tilewright.runtime.frameworks.foreign")  # Most programs never need it.
     FINGERPRINTS[foreign.Borrowed] = foreign.fingerprint
     return foreign.run_borrowing(run, tensors, libraries, written)
 
 
 def dtype_of(value: object) -> DType | None:
-    """What a dtype of NumPy or PyTorch stands for."""
+    """The `DType` that matches a NumPy or PyTorch dtype, or None."""
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
         try:
             return FROM_NUMPY.get(np.dtype(value))

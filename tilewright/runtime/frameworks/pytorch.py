@@ -53,7 +53,7 @@ class PyTorch(DeviceLibrary):
     def fingerprint(self, array: Any, addresses: list[int]) -> Hashable:
         addresses.append(address := array.data_ptr())
         if array.is_neg() or (array.requires_grad and self._torch.is_grad_enabled()):
-            return NotImplemented  # no launch is ever kept under this, since `memory` refuses the tensor
+            return NotImplemented  # No launch is cached under this key, since `memory` rejects the tensor.
         alignment = address & 15 if address else None
         return array.dtype, array.shape, array.stride(), array.device, alignment, addresses.index(address)
 
@@ -79,7 +79,7 @@ class PyTorch(DeviceLibrary):
 
     @cached_property
     def _guards_work(self) -> bool:
-        """They are private to PyTorch, so they are used only if they prove to tell apart all that they must."""
+        """Whether PyTorch's private tensor guards exist, and detect every difference that a launch depends on."""
         try:
             with self._torch.inference_mode(False), self._torch.enable_grad():
                 x = self._torch.empty(4, 4, dtype=self._torch.float32, device="cpu")
@@ -104,12 +104,12 @@ class PyTorch(DeviceLibrary):
 
     def allocator(self, dtype: DType, shape: Shape, device: int | None) -> Callable[[], Any]:
         place = self._torch.device("cpu") if device is None else self._torch.device("cuda", device)
-        # `empty` takes longer to read its arguments.
+        # `empty_strided` parses its arguments faster than `empty`.
         strides = tuple(prod(extent or 1 for extent in shape[axis + 1 :]) for axis in range(len(shape)))
         return partial(self._torch.empty_strided, shape, strides, dtype=self._native[dtype], device=place)
 
-    def lasting(self, dtype: DType, shape: Shape, device: int) -> Any:
-        """From the driver. While `torch.compile` warms up a CUDA graph, PyTorch allocates in the graph's own pool."""
+    def allocate_persistent(self, dtype: DType, shape: Shape, device: int) -> Any:
+        """Allocates from the driver, since PyTorch uses a CUDA graph's own pool while `torch.compile` warms it up."""
         array = DeviceArray(dtype, shape, device)
         return self._torch.from_dlpack(dlpack.export_array(array.memory, array, None))
 
@@ -127,12 +127,12 @@ class PyTorch(DeviceLibrary):
 
     @cached_property
     def _bump_versions(self) -> Callable[[Sequence[Any]], None]:
-        """Autograd compares version counters to refuse a saved tensor that has since been overwritten."""
+        """A function that bumps version counters, by which autograd detects that a saved tensor was overwritten."""
         try:
-            # The public call is a wrapper that takes twice as long. Both pass over inference tensors.
+            # The public call is a wrapper that takes twice as long. Both skip inference tensors.
             (bump := self._torch._C._increment_version)(())
             return bump
-        except (AttributeError, TypeError):  # older releases take one tensor, and none without a counter
+        except (AttributeError, TypeError):  # Older releases take one tensor, which must have a counter.
             return self._bump_each
 
     def _bump_each(self, arrays: Sequence[Any]) -> None:

@@ -27,7 +27,7 @@ from tilewright.semantic.ir.dtypes import BOOL, DType
 from tilewright.semantic.ir.formulas import Formula
 
 _REGISTRATIONS: dict[str, Any] = {}
-"""By the op's name. PyTorch drops what a `Library` has registered when that is collected."""
+"""Each op's `Library`, by name. It is kept alive because PyTorch drops its registrations when it is collected."""
 
 
 def make_op(
@@ -38,16 +38,16 @@ def make_op(
     backward: Callable[..., Any] | None,
     given: Mapping[str, object],
 ) -> Any:
-    """`identity` stands for the sources and settings, so that an op's default name differs whenever its code does."""
+    """Registers the op. `identity` covers the sources and settings, so the default name changes with the code."""
     try:
         torch = import_whole("torch")
-    except ImportError as fault:
-        raise Error(f"a custom op needs PyTorch ({fault}); run `pip install torch`") from None
+    except ImportError as error:
+        raise Error(f"a custom op needs PyTorch ({error}); run `pip install torch`") from None
     if name is not None and not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_]\w*::[A-Za-z_]\w*", name, re.ASCII)):
         raise Error(f"the name of an op is of the form `my_project::{kernel.name}`, and this is {name!r}")
     signature, given = kernel.signature, {key: static_value(value) for key, value in given.items()}
-    settled = bind(kernel, given, {}, sample=True).statics
-    statics = {key: settled[key] for key in given}
+    bound = bind(kernel, given, {}, sample=True).statics
+    statics = {key: bound[key] for key in given}
     mutated = [x.name for x in signature.arguments if x.mutable]
     if backward is not None and (mutated or not signature.results):
         why = f"it writes to `{mutated[0]}`" if mutated else "it has no result"
@@ -96,9 +96,9 @@ def schema_of(kernel: KernelDefinition, statics: Mapping[str, object]) -> str:
 
 
 def _scalar_schema(kernel: KernelDefinition, argument: Argument, statics: Mapping[str, object]) -> tuple[str, Any]:
-    """The type and the default. A default that a schema cannot hold is `None`, which leaves it to the kernel."""
+    """A scalar's schema type and default. One that a schema cannot hold becomes `None`, and the kernel applies it."""
     dtype = default = None
-    with suppress(CompileError):  # either may depend on a parameter that only a call settles
+    with suppress(CompileError):  # either may depend on a parameter that only a call gives
         dtype = evaluate_with(argument.dtype, kernel.namespace, dict(statics))
     with suppress(CompileError):
         default = argument.node.default and evaluate_with(argument.node.default, kernel.namespace, dict(statics))
@@ -193,7 +193,7 @@ def _track_mutations(torch: Any, name: str, kernel: KernelDefinition) -> Any:
 
 @cache
 def _refusing_op(torch: Any) -> Any:
-    """It raises when it runs, and not when it is traced: `torch.compile` traces even a backward that never runs."""
+    """An op that raises when run but not when traced, since `torch.compile` traces even a backward that never runs."""
 
     def refuse(grad: Any, message: str) -> Any:
         raise LaunchError(message)
@@ -205,6 +205,6 @@ def _refusing_op(torch: Any) -> Any:
 
 
 def _label(function: object) -> object:
-    """The same in every process, and different for two functions of one file."""
+    """Identifies a function in a way that is stable across processes, and tells apart two functions of one file."""
     code = getattr(function, "__code__", None)
     return (code.co_qualname, code.co_firstlineno) if code else type(function).__qualname__

@@ -1,4 +1,4 @@
-"""The candidates of one tuning run, in a form that JSON holds."""
+"""Validates the candidates of a tuning run, and converts their values to types that JSON can store."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _EXAMPLE = '`candidates=[{"BLOCK": 512}, {"BLOCK": 1024}]`'
 
 
 def checked_candidates(kernel: KernelDefinition, listed: Iterable[Mapping[str, object]], call: Call) -> list[Candidate]:
-    """Without the parameters that the call passes, and so without the duplicates that this makes."""
+    """Returns the candidates without the parameters that the call passes, and without the duplicates that leaves."""
     statics, found = [static.name for static in kernel.signature.statics], dict[str, Candidate]()
     for given in listed if isinstance(listed, Iterable) else [listed]:
         if not isinstance(given, Mapping):

@@ -11,7 +11,7 @@ _WIDTH = 30
 
 @contextmanager
 def progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Gives a function to call after each step. The bar is wiped at the end, and never reaches a log file."""
+    """Yields a function to call after each step. The bar is erased at the end, and is never written to a log file."""
     out, done, line = sys.stderr, -1, ""
     shown = out is not None and (out.isatty() or "ipykernel" in sys.modules)
 

@@ -9,7 +9,7 @@ from tilewright.runtime.tuning.timing import duration
 from tilewright.semantic.checker.definitions import Candidate
 
 
-def spelled(candidate: Candidate) -> str:
+def format_candidate(candidate: Candidate) -> str:
     return ", ".join(f"{name}={value}" for name, value in candidate.items()) or "the defaults"
 
 
@@ -20,7 +20,7 @@ class Tuning:
     times: list[tuple[Candidate, float]]
     """Each candidate that ran and its median time in seconds, fastest first."""
     dropped: list[tuple[Candidate, str]]
-    """Each of the others, and why."""
+    """Each candidate that could not run, and the reason."""
     path: Path | None
     """Where the winner is stored."""
 
@@ -29,7 +29,7 @@ class Tuning:
         return self.times[0][0]
 
     def __str__(self) -> str:
-        lines = [f"{duration(seconds):>10}  {spelled(candidate)}" for candidate, seconds in self.times]
-        lines += [f"{'dropped':>10}  {spelled(candidate)}: {reason}" for candidate, reason in self.dropped]
+        lines = [f"{duration(seconds):>10}  {format_candidate(candidate)}" for candidate, seconds in self.times]
+        lines += [f"{'dropped':>10}  {format_candidate(candidate)}: {reason}" for candidate, reason in self.dropped]
         stored = f", stored in {self.path}" if self.path else ""
-        return "\n".join([*lines, f"the winner is {spelled(self.winner)}{stored}"])
+        return "\n".join([*lines, f"the winner is {format_candidate(self.winner)}{stored}"])

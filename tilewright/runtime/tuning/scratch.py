@@ -1,4 +1,4 @@
-"""Stand-ins for the tensors that a kernel writes, so that tuning leaves the user's own alone."""
+"""Scratch copies of the tensors that a kernel writes, so that tuning does not modify the user's tensors."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ALIGNMENT_BYTES = 256
 
 @dataclass
 class _Region:
-    """The bytes from `start` to `end`, which hold tensors that reach into one another."""
+    """The bytes from `start` to `end`, which hold tensors whose address ranges overlap."""
 
     start: int
     end: int
@@ -26,7 +26,7 @@ class _Region:
 
 
 class Scratch:
-    """`values` are the call's, with every result, and with copies in place of all that shares a written tensor's bytes.
+    """`values` has the call's arguments and results, with a copy for each tensor that is written or overlaps one.
 
     A region is copied whole, so strides, alignment and aliases stay as they were. The driver's calls here need the
     device's context to be current.
@@ -38,7 +38,7 @@ class Scratch:
         self._library, self._device, self.stream = library, device, library.stream_getter()(device.number)
         self.values: dict[str, Any] = dict(call.values)
         self._copies: list[tuple[int, int | None, int]] = []
-        """To where, from where (None for zeros), and how many bytes."""
+        """For each region: the destination, the source (None for zeros), and the size in bytes."""
         self._placed: dict[str, ArrayInfo] = {}
         self._written = [name for name, x in plan.tensors.items() if name in plan.written and not x.is_empty]
         for region in _regions(call):
@@ -46,10 +46,10 @@ class Scratch:
                 self._place(region, plan, region.start)
         for name in plan.allocated:
             if name in self._written:
-                self._place(_Region(0, plan.tensors[name].reach_bytes[1], [name]), plan, None)
+                self._place(_Region(0, plan.tensors[name].byte_range[1], [name]), plan, None)
 
     def allocate(self, size_bytes: int) -> tuple[Any, int]:
-        """An array of bytes, and its address."""
+        """Returns a new array of bytes, and its address."""
         data = self._library.allocator(U8, (size_bytes,), self._device.number)()
         return data, self._library.address_getter()(data)
 
@@ -64,7 +64,7 @@ class Scratch:
             self.values[name] = self._library.view(data, self._placed[name])
 
     def reset(self) -> None:
-        """New results become zero, so that what no candidate writes is equal for all."""
+        """Restores the copies. New results are zeroed, so that elements which no candidate writes compare equal."""
         for address, source, size_bytes in self._copies:
             if source is None:
                 self._device.call("cuMemsetD8Async", address, 0, size_bytes, self.stream)
@@ -76,13 +76,13 @@ class Scratch:
         return {name: self._read(self._placed[name]) for name in self._written}
 
     def _read(self, memory: ArrayInfo) -> np.ndarray:
-        low, high = memory.reach_bytes
+        low, high = memory.byte_range
         data, strides = self._device.read(memory.address + low, high - low), memory.strides
         return np.ndarray(memory.shape, memory.dtype.numpy, data, -low, [x * memory.dtype.bytes for x in strides])
 
 
 def _regions(call: Call) -> list[_Region]:
-    present = [(name, x.address, x.reach_bytes) for name, x in call.tensors.items() if not x.is_empty]
+    present = [(name, x.address, x.byte_range) for name, x in call.tensors.items() if not x.is_empty]
     regions: list[_Region] = []
     for start, end, name in sorted((address + low, address + high, name) for name, address, (low, high) in present):
         if regions and start < regions[-1].end:

@@ -9,7 +9,7 @@ from tilewright.runtime.devices.cuda.driver import Device
 
 FLUSH_BYTES = 256 << 20
 _HEAD_START = 16
-"""Flushes that keep the device busy while the host queues the first call, so that launch cost stays out."""
+"""Extra L2 flushes that keep the device busy while the host queues the first call, which hides the launch overhead."""
 
 
 def device_seconds(
@@ -20,13 +20,13 @@ def device_seconds(
     stream: int = 0,
     prepare: Callable[[], object] = lambda: None,
 ) -> list[float]:
-    """The device's time for each of `repeats` calls. Before each, `prepare` runs and `FLUSH_BYTES` empty the L2."""
+    """The GPU time of each of `repeats` calls. Before each, `prepare` runs and a write of `FLUSH_BYTES` flushes L2."""
     with device.current():
         events = [[device.call("cuEventCreate", 0) for _ in range(2)] for _ in range(repeats)]
         try:
-            for turn, (start, end) in enumerate(events):
+            for repeat, (start, end) in enumerate(events):
                 prepare()
-                for _ in range(1 if turn else _HEAD_START):
+                for _ in range(1 if repeat else _HEAD_START):
                     device.call("cuMemsetD8Async", flush_address, 0, FLUSH_BYTES, stream)
                 device.call("cuEventRecord", start, stream)
                 call()

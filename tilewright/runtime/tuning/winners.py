@@ -1,6 +1,6 @@
 """The winners of past tuning runs, on disk.
 
-Each is a JSON file of its own, `KERNEL-DIGEST/DIGEST.json`, that is replaced whole. So writers need no lock, and
+Each is a JSON file of its own, `KERNEL-DIGEST/DIGEST.json`, that is replaced atomically. So writers need no lock, and
 none can lose another's entry. The first digest is of the kernel's sources, and the second of the `Case`.
 """
 
@@ -26,7 +26,7 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Case:
-    """The calls that share a winner."""
+    """The key of a tuning result: calls with the same case share a winner."""
 
     gpu: str
     target: str
@@ -35,7 +35,7 @@ class Case:
     tensors: dict[str, str]
     """The dtype and the contiguous axis of each input."""
     parameters: dict[str, str]
-    """As they would be with no winner."""
+    """The values that the compile-time parameters would have without tuning."""
     pinned: list[str]
     """The parameters of the kernel's `tune` lines that the caller passed."""
 
@@ -58,11 +58,11 @@ class _Unreadable(Exception):
 
 
 class _Newer(Exception):
-    """The file is of a later version."""
+    """The file was written by a later version."""
 
 
 def folder() -> Path:
-    """Not among the builds, which are evicted and can be made again with no GPU."""
+    """Where tuning results are kept. It is apart from the build cache, since they must not be evicted."""
     if chosen := os.environ.get("TILEWRIGHT_TUNING"):
         return Path(os.path.expanduser(chosen))
     home = cache.folder() if os.environ.get("TILEWRIGHT_CACHE") else platformdirs.user_data_path("tilewright")
@@ -70,13 +70,13 @@ def folder() -> Path:
 
 
 def stored() -> list[Path]:
-    """Only the files named as ours, since the folder may be the user's own."""
+    """The stored results. The folder may hold the user's files too, so only names of our pattern count."""
     digest = "[0-9a-f]" * 24
     return sorted(folder().glob(f"*-{digest}/{digest}.json"))
 
 
 class Winners:
-    """Those of one kernel. The folder is listed once, so a later call never waits for the disk."""
+    """The tuning results of one kernel. The folder is listed once, so later calls never wait for the disk."""
 
     def __init__(self, kernel: str, texts: object) -> None:
         self._name = f"{kernel[:64]}-{cache.digest_of((kernel, texts))[:24]}"
@@ -88,8 +88,8 @@ class Winners:
             for path in sorted((folder() / self._name).glob("*.json")):
                 try:
                     known[path.name] = _read(path)
-                except (_Unreadable, _Newer) as fault:
-                    warn(f"the tuning result {path} is not used: {fault}")
+                except (_Unreadable, _Newer) as error:
+                    warn(f"the tuning result {path} is not used: {error}")
         return known
 
     def __bool__(self) -> bool:
@@ -99,27 +99,27 @@ class Winners:
         return self._known.get(case.file_name)
 
     def put(self, case: Case, winner: Candidate, seconds: float) -> Path | None:
-        """Returns the file. If there can be none, it warns, and the winner serves this process alone."""
+        """Stores the winner and returns its file. If it cannot be stored, this warns, and only this process uses it."""
         self._known[case.file_name] = winner
         path = folder() / self._name / case.file_name
         record = {"version": VERSION, "case": asdict(case), "winner": winner, "seconds": seconds}
         try:
-            _make_way(path)
+            _move_if_damaged(path)
             cache.replace_file(path, json.dumps(record, indent=2).encode() + b"\n")
-        except (OSError, _Newer) as fault:
-            warn(f"the tuning result was not stored in {path}, and lasts only for this process: {fault}")
+        except (OSError, _Newer) as error:
+            warn(f"the tuning result was not stored in {path}, and lasts only for this process: {error}")
             return None
         return path
 
 
-def _make_way(path: Path) -> None:
+def _move_if_damaged(path: Path) -> None:
     try:
         _read(path)
-    except _Unreadable as fault:
+    except _Unreadable as error:
         aside = path.with_suffix(f".{os.urandom(4).hex()}.damaged")
         with suppress(FileNotFoundError):  # another writer has moved it
             path.rename(aside)
-            warn(f"the tuning result {path} was moved to {aside.name}: {fault}")
+            warn(f"the tuning result {path} was moved to {aside.name}: {error}")
 
 
 def _read(path: Path) -> Candidate | None:
@@ -127,8 +127,8 @@ def _read(path: Path) -> Candidate | None:
         record = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, ValueError, RecursionError) as fault:
-        raise _Unreadable(f"it cannot be read as JSON ({fault})") from None
+    except (OSError, ValueError, RecursionError) as error:
+        raise _Unreadable(f"it cannot be read as JSON ({error})") from None
     match record:
         case {"version": int(version)} if version > VERSION:
             raise _Newer(f"the file is of version {version}, and this release of Tilewright knows {VERSION}")

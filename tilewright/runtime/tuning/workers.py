@@ -1,7 +1,7 @@
-"""Compiles in other processes, since the compiler holds the GIL. They leave their builds in the cache on disk.
+"""Compiles in worker processes, since the compiler holds the GIL. Workers leave their builds in the disk cache.
 
-A worker is a new interpreter that imports this module alone. It is no fork, which CUDA does not survive, and it never
-imports the user's script, as `multiprocessing` would. Whatever a worker fails to do, the caller then does itself.
+A worker is a new interpreter that imports this module alone. It is not a fork, since CUDA does not survive one, and
+unlike `multiprocessing` it never imports the user's script. The caller compiles any build that a worker fails to.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from tilewright.runtime.builds.build import Build, KernelInstance
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.program import Program
 
-_MOST_WORKERS = 16
-_FEWEST_BUILDS = 3
-"""A worker takes about as long to start as a kernel to compile."""
+_MAX_WORKERS = 16
+_MIN_BUILDS = 3
+"""Fewer builds are compiled in this process, since starting a worker takes about as long as compiling a kernel."""
 
 
 @dataclass(frozen=True)
@@ -41,14 +41,14 @@ def worker_count() -> int:
         if not chosen.isdecimal() or not int(chosen):
             raise Error(f"TILEWRIGHT_JOBS must be a number of processes, 1 or more, and is `{chosen}`")
         return int(chosen)
-    return min(_MOST_WORKERS, len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
+    return min(_MAX_WORKERS, len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1)
 
 
 def compile_ahead(builds: Sequence[Build], advance: Callable[[], None]) -> None:
-    """Calls `advance` for each build that a worker has finished with."""
+    """Compiles the builds that are not cached, in parallel, and calls `advance` as each one finishes."""
     missing = [build for build in builds if not build.is_cached]
     count = min(worker_count(), len(missing))
-    if count < 2 or len(missing) < _FEWEST_BUILDS:
+    if count < 2 or len(missing) < _MIN_BUILDS:
         return
     workers: list[subprocess.Popen[bytes]] = []
     idle: SimpleQueue[subprocess.Popen[bytes]] = SimpleQueue()
@@ -89,7 +89,7 @@ def _start() -> subprocess.Popen[bytes]:
 
 
 def serve() -> None:
-    """A worker's life: it reads jobs from the process that started it, and answers each with a byte."""
+    """A worker's main loop: it reads jobs from its parent process, and acknowledges each with one byte."""
     answers = os.dup(1)
     os.dup2(2, 1)
     warnings.simplefilter("ignore")

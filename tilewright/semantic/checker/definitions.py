@@ -94,7 +94,7 @@ class Binding:
     dimensions: dict[str, int] = field(default_factory=dict)
     """The dimensions whose sizes are known. The program does not depend on them."""
     sampled: tuple[str, ...] = ()
-    """The dimensions and compile-time parameters whose values were made up."""
+    """The dimensions and compile-time parameters whose values are samples."""
 
     @property
     def texts(self) -> dict[str, str]:
@@ -103,7 +103,7 @@ class Binding:
 
     @property
     def key(self) -> tuple[tuple[str, str], ...]:
-        """Equal for bindings that give one program, in any process."""
+        """A key that is equal, in any process, for bindings that give the same program."""
         statics = ((name, _identity(value)) for name, value in self.statics.items())
         return (*statics, *((name, "None") for name in sorted(self.absent)))
 

@@ -144,7 +144,7 @@ class _Instance(Interpreter):
                 raise error(Code.MAYBE_UNSET, message, span, help=f"write it with `store({name}[...], value)`")
 
     def _check_launched(self) -> None:
-        """Without `launch` there is one block, so using `program_id` is almost surely a mistake."""
+        """Reports `program_id` in a kernel without `launch`, which would run as a single block."""
         if self.launch.span or has_errors(self.diagnostics):
             return
         if any(isinstance(op, Position) and op.quantity is Quantity.PROGRAM_ID for op in self.body.walk()):

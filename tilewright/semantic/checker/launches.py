@@ -1,4 +1,4 @@
-"""`launch` and `require`: the statements that the host evaluates before a kernel starts."""
+"""`launch` and `require`: the statements that the launcher evaluates on the host."""
 
 from __future__ import annotations
 

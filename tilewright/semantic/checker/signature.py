@@ -141,7 +141,7 @@ def bind(
 
     `statics` are values or source text. A tensor that is missing from `tensors` is not known, or if optional, absent.
     `dimensions` may also hold the integer scalar arguments, for the extents that mention one. With `sample`, what is
-    needed and not known gets a made-up value.
+    needed and not known gets a sample value.
     """
     solver = _Solver(kernel, tensors)
     solver.take_statics(statics)
@@ -187,7 +187,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
                     first = error.diagnostics[0]
                     hint = f"; {first.help}" if first.help else ""
                     raise LaunchError(f"`{name}` cannot be `{value}`: {first.message}{hint}") from None
-            self._settle(name, value, "as given")
+            self._assign(name, value, "as given")
 
     def take_dimension(self, name: str, size: int) -> None:
         if name not in self.variables or name in self.statics:
@@ -197,9 +197,9 @@ class _Solver(DimensionSolver[syntax.Expr]):
             raise LaunchError(f"`{self.kernel.name}` has no dimension `{name}`; {hint}")
         if name not in self.scalars:
             size = checked_dimension(name, size)
-        self._settle(name, int(size) if isinstance(size, Integral) else size, "as given")
+        self._assign(name, int(size) if isinstance(size, Integral) else size, "as given")
 
-    def _settle(self, name: str, value: object, origin: str) -> None:
+    def _assign(self, name: str, value: object, origin: str) -> None:
         if static := self.statics.get(name):
             if (checked := _of_kind(static, value)) is NOTHING:
                 shown = spell(value) if isinstance(value, (int, float, DType, Spec, Function)) else reprlib.repr(value)
@@ -227,7 +227,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
     def solve(self, sample: bool) -> None:
         for node, value, origin in self._uses():
             if isinstance(node, syntax.Name) and self.unknowns(node) and node.name not in self.scalars:
-                self._settle(node.name, value, origin)
+                self._assign(node.name, value, origin)
         while self._solve_an_extent() or self._take_a_default() or (sample and self._sample()):
             pass
         for static in self.statics.values():
@@ -237,7 +237,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
                 raise LaunchError(f"`{self.kernel.name}` needs a value for `{static.name}`{why}")
 
     def _solve_an_extent(self) -> bool:
-        """Finds a name from the extents in which it is the one unknown, preferring a value that fits them all."""
+        """Solves for one name, from the extents in which it is the only unknown. Returns whether it found one."""
         equations = [Equation(node, size, origin) for node, size, origin in self._uses() if is_int(size)]
         unknowns = (self.unknowns(equation.extent) for equation in equations)
         for name in dict.fromkeys(names[0] for names in unknowns if len(names) == 1 and names[0] not in self.scalars):
@@ -245,7 +245,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
             preferred = self.evaluate(default) if default and not self.unknowns(default) else None
             match self.best_guess(name, equations, preferred):
                 case guess, [satisfied, *_]:
-                    self._settle(name, guess, satisfied.origin)
+                    self._assign(name, guess, satisfied.origin)
                     return True
         return False
 
@@ -256,7 +256,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
                 if _of_kind(static, value) is NOTHING:
                     message = f"`{name}` must be `{static.annotation}`, and its default is {describe(value)}"
                     raise error(Code.PARAMETER, message, default.span)
-                self._settle(name, value, "by default")
+                self._assign(name, value, "by default")
                 return True
         return False
 
@@ -270,7 +270,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
             elif static.kind in _SAMPLES:
                 samples = {static.name: _SAMPLES[static.kind]}
             for name, value in samples.items():
-                self._settle(name, value, "a sample")
+                self._assign(name, value, "a sample")
                 self.sampled.append(name)
                 return True
         return False

@@ -1,4 +1,4 @@
-"""One instance of a kernel, as IR: its compile-time parameters are settled and its functions inlined."""
+"""One instance of a kernel, as IR: its compile-time parameters are bound and its functions inlined."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from tilewright.targets import Target
 
 @dataclass(frozen=True)
 class Parameter:
-    """A tensor, a run-time scalar or a result. An optional tensor that is absent has none."""
+    """A tensor, a run-time scalar or a result. An optional tensor that is absent has no `Parameter`."""
 
     name: str
     value: Value
@@ -24,9 +24,9 @@ class Parameter:
     extents: tuple[Expression, ...] = ()
     is_result: bool = False
     fill: Expression | None = None
-    """What a result holds at the start."""
+    """The value that the launcher fills a result with."""
     default: Number | None = None
-    """Of a scalar."""
+    """The default value of a scalar."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Program:
 
     @cached_property
     def has_dots(self) -> bool:
-        """As the checker made it."""
+        """Whether the program, as the checker made it, has a `dot`."""
         return any(isinstance(op, Dot) for op in self.body.walk())
 
     def clone(self) -> Program:

@@ -1,4 +1,4 @@
-"""Families of builds, compiled ahead of time into one file that runs with no compiler."""
+"""Bundles: sets of builds, compiled ahead of time into one file that runs without the compiler."""
 
 from pathlib import Path
 

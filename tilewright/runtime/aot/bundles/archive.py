@@ -22,7 +22,7 @@ def file_name(data: bytes, suffix: str) -> str:
 
 
 def pack(kernels: Mapping[str, Any], code: Mapping[str, bytes]) -> bytes:
-    """The same content always gives the same bytes."""
+    """Returns the bundle's bytes. The same content always gives the same bytes."""
     manifest = json.dumps({"format": FORMAT, "version": VERSION, "kernels": kernels}, allow_nan=False).encode()
     members = {"manifest.json": manifest, "manifest.sha256": hashlib.sha256(manifest).hexdigest().encode(), **code}
     with zipfile.ZipFile(buffer := io.BytesIO(), "w") as archive:
@@ -32,11 +32,11 @@ def pack(kernels: Mapping[str, Any], code: Mapping[str, bytes]) -> bytes:
 
 
 def is_bundle(path: Path) -> bool:
-    """Even a damaged one begins with its manifest, whose name follows the 30 bytes of a member's header."""
+    """Recognizes even a damaged bundle, by the name `manifest.json` after the 30 bytes of the first ZIP header."""
     with open(path, "rb") as file:
         start = file.read(43)
-    is_stump = has_bundle_suffix(path) and len(start) < 43 and b"PK\x03\x04".startswith(start[:4])
-    return is_stump or (start[30:] == b"manifest.json" and not _is_another_format(path))
+    is_truncated = has_bundle_suffix(path) and len(start) < 43 and b"PK\x03\x04".startswith(start[:4])
+    return is_truncated or (start[30:] == b"manifest.json" and not _is_another_format(path))
 
 
 def _is_another_format(path: Path) -> bool:
@@ -48,7 +48,7 @@ def _is_another_format(path: Path) -> bool:
 
 
 def unpack(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
-    """The kernels of the manifest, and the code. All of it is checked now, so that no later call finds damage."""
+    """Returns the manifest's kernels and the code. Every checksum is verified here, so no later call finds damage."""
     if not data:
         raise damaged(path, "the file is empty")
     try:
@@ -63,8 +63,8 @@ def unpack(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
                 raise ValueError("the manifest does not match its checksum")
             entries = [entry for kernel in manifest["kernels"].values() for entry in kernel["entries"]]
             code = {entry[part]: archive.read(entry[part]) for entry in entries for part in ("cubin", "ptx")}
-    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError) as fault:
-        raise damaged(path, fault) from None
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError) as error:
+        raise damaged(path, error) from None
     for name, content in code.items():
         if name != file_name(content, name.rpartition(".")[2]):
             raise damaged(path, f"{name} does not match its checksum")

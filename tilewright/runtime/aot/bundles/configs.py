@@ -1,8 +1,8 @@
-"""From one entry of a list of configurations to the build that it describes.
+"""Turns one entry of a list of configurations into the build that it describes.
 
 {"T": "bf16", "BLOCK": 1024, "x": {"alignment": 2}, "bias": {}, "$free": ["BLOCK"]}
 
-The keys are the kernel's own names. Those of the entry's settings begin with `$`, which no name can.
+The keys are the kernel's own names. Keys for the entry's settings begin with `$`, which no name can.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from tilewright.semantic.ir.program import Parameter, Program
 from tilewright.targets import TARGETS
 
 _SETTINGS = ("$kernel", "$target", "$free", "$large", "$folded")
-_FACTS = ("contiguous", "alignment", "multiple_of", "any_strides", "same_as")
+_TENSOR_KEYS = ("contiguous", "alignment", "multiple_of", "any_strides", "same_as")
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,11 @@ class Config:
     given: dict[str, Any]
     """The compile-time parameters as the entry spells them."""
     free: frozenset[str]
-    """Those that a call which leaves them out lets the bundle choose."""
+    """The compile-time parameters that the bundle may choose when a call omits them."""
 
 
 def read_config(module: Module, entry: object, kernel_name: str | None, defines: Mapping[str, object]) -> Config:
-    """Raises `Error` with the reason why there is no such build. `defines` are values that the entry may override."""
+    """Raises `Error` if the entry describes no valid build. `defines` are defaults that the entry may override."""
     if not isinstance(entry, dict):
         raise Error('an entry is an object, such as {"BLOCK": 128}')
     names = [kernel.name for kernel in module]
@@ -54,7 +54,7 @@ def read_config(module: Module, entry: object, kernel_name: str | None, defines:
     for key, value in values.items():
         if isinstance(value, list | dict):
             raise Error(f"`{key}` takes one value, not {json.dumps(value)}; write an entry for each")
-    call = header.sort((), values, complete=False)
+    call = header.classify((), values, complete=False)
     binding = header.bind(call)
     stated = {key: value for key, value in entry.items() if key in header.tensors}
     for key in (key for key, value in stated.items() if value is None and key not in binding.absent):
@@ -66,14 +66,14 @@ def read_config(module: Module, entry: object, kernel_name: str | None, defines:
     if "$target" in entry:
         target = TARGETS[_one_of(entry["$target"], TARGETS, "a GPU target")]
     instance = kernel.instance(binding, target, show_notes=False)
-    specialization = _facts(instance.program, stated)
+    specialization = _specialization(instance.program, stated)
     specialization = replace(specialization, small=not _flag(entry, "$large"), folded=_flag(entry, "$folded"))
     if not isinstance(free := entry.get("$free", []), list):
         raise Error('`$free` is a list of compile-time parameters, such as ["BLOCK"]')
     free = [_one_of(key, header.statics, f"a compile-time parameter of `{kernel.name}`") for key in free]
     tuned = (key for candidate in kernel.candidates for key in candidate)
     build = instance.build(specialization)
-    _ = build.lowered  # which makes the rest of the checks
+    _ = build.lowered  # Lowering makes the remaining checks.
     return Config(kernel, binding, build, call.statics, frozenset([*free, *tuned]))
 
 
@@ -90,28 +90,28 @@ def _flag(fields: Mapping[str, object], key: str) -> bool:
     return value
 
 
-def _facts(program: Program, stated: Mapping[str, object]) -> Specialization:
+def _specialization(program: Program, stated: Mapping[str, object]) -> Specialization:
     tensors, parameters = dict(Specialization.best(program).tensors), {x.name: x for x in program.parameters}
     for at, name in enumerate(tensors):
         fields = stated.get(name, {})
         if not isinstance(fields, dict):
-            raise Error(f'`{name}` is a tensor, and takes an object of facts, such as {{}} or {{"alignment": 4}}')
+            raise Error(f'`{name}` is a tensor, and takes an object of assumptions, such as {{}} or {{"alignment": 4}}')
         for key in fields:
-            _one_of(key, _FACTS, f"a fact of `{name}`")
+            _one_of(key, _TENSOR_KEYS, f"an assumption about `{name}`")
         if "same_as" not in fields:
-            tensors[name] = _tensor_facts(parameters[name], fields)
+            tensors[name] = _tensor_specialization(parameters[name], fields)
             continue
-        twin = _one_of(fields["same_as"], list(tensors)[:at], f"a tensor before `{name}`")
-        first, second = parameters[twin].value, parameters[name].value
+        alias = _one_of(fields["same_as"], list(tensors)[:at], f"a tensor before `{name}`")
+        first, second = parameters[alias].value, parameters[name].value
         if len(fields) > 1:
-            raise Error(f"`{name}` has the facts of `{twin}`, so `same_as` takes no others beside it")
+            raise Error(f"`{name}` takes the assumptions of `{alias}`, so `same_as` must be its only key")
         if (first.dtype, len(first.shape)) != (second.dtype, len(second.shape)):
-            raise Error(f"`{name}` and `{twin}` differ in dtype or rank, so they cannot be the same view")
-        tensors[name] = replace(tensors[twin], same_as=tensors[twin].same_as or twin)
+            raise Error(f"`{name}` and `{alias}` differ in dtype or rank, so they cannot be the same view")
+        tensors[name] = replace(tensors[alias], same_as=tensors[alias].same_as or alias)
     return Specialization(tuple(tensors.items()))
 
 
-def _tensor_facts(tensor: Parameter, fields: Mapping[str, object]) -> TensorSpecialization:
+def _tensor_specialization(tensor: Parameter, fields: Mapping[str, object]) -> TensorSpecialization:
     rank, size = len(tensor.extents), tensor.value.dtype.bytes
 
     def number(key: str, default: int | None, allowed: Collection[int | None]) -> Any:

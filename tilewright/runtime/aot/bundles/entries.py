@@ -1,7 +1,7 @@
-"""One build of a bundle, read from the manifest, and whether it serves a call.
+"""One build of a bundle, read from the manifest, and the test of whether it matches a call.
 
-It stands in for a compiled instance, as a program with no body. So a call from a bundle has the very checks and the
-launcher of any other.
+It stands in for a compiled instance, as a program with no body. So a call to a bundled kernel goes through the same
+checks and the same launcher as any other.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class BundleEntry(KernelInstance):
         return self.stored
 
     def plan(self, call: Call, num_sms: int) -> Plan:
-        """The call with this entry's parameters, and its own facts. Raises `LaunchError` if they do not fit it."""
+        """Plans the call with this entry's parameters. Raises `LaunchError` if the call does not fit them."""
         present = {parameter.name for parameter in self.program.parameters}
         for name in self._optional:
             if (name in present) != (name in call.tensors):
@@ -70,8 +70,8 @@ class BundleEntry(KernelInstance):
         dimensions = dimensions_of(self.program, call)
         return make_plan(self, call.tensors, call.scalars, dimensions, call.device, num_sms)
 
-    def unimplied(self, call: Call, plan: Plan) -> list[str]:
-        """The parameters that the call leaves out, and to which the source might not give this entry's values."""
+    def missing_statics(self, call: Call, plan: Plan) -> list[str]:
+        """The omitted compile-time parameters for which the source might not choose this entry's values."""
         sizes = {name: (size, I64) for name, size in plan.dimensions.items()}
         return [
             name
@@ -81,23 +81,23 @@ class BundleEntry(KernelInstance):
             and not evaluate(_expression(static["implied"]), sizes)
         ]
 
-    def fitted(self, plan: Plan) -> Plan:
-        """The plan for the stored build. Raises `LaunchError` if that assumes what is not so."""
+    def specialized(self, plan: Plan) -> Plan:
+        """The plan with the stored build's specialization. Raises `LaunchError` if the call does not satisfy it."""
         specialization = self.stored.specialization
         if specialization.small and not plan.specialization.small:
             raise LaunchError("it takes sizes up to 2**30")
         if plan.specialization.folded and not specialization.folded:
             raise LaunchError(f"the grid {plan.grid} is past CUDA's limits")
         for name, assumed in specialization.tensors:
-            if fault := _misfit(assumed, plan.tensors[name], plan.specialization[name]):
-                raise LaunchError(f"it needs `{name}` {fault}")
-        fitted = replace(plan, specialization=specialization)
+            if needed := _mismatch(assumed, plan.tensors[name], plan.specialization[name]):
+                raise LaunchError(f"it needs `{name}` {needed}")
+        specialized = replace(plan, specialization=specialization)
         if not plan.is_empty:
-            fitted.build(lambda build: build.binary.interface)
-        return fitted
+            specialized.build(lambda build: build.binary.interface)
+        return specialized
 
-    def inferred(self, call: Call) -> dict[str, object]:
-        """The values that the call's tensors give to dtype parameters, and the sizes that defaults depend on."""
+    def inferred_config(self, call: Call) -> dict[str, object]:
+        """A partial configuration: the dtypes that the tensors imply, and the sizes that defaults depend on."""
         config: dict[str, object] = {}
         sizes = {
             extent: size
@@ -113,15 +113,15 @@ class BundleEntry(KernelInstance):
                 config |= {x: sizes[x] for x in free_names(_expression(static["implied"])) if x in sizes}
         return config
 
-    def wanted(self, plan: Plan) -> dict[str, object]:
-        """A configuration with this entry's parameters that would serve the plan's tensors."""
+    def matching_config(self, plan: Plan) -> dict[str, object]:
+        """A configuration with this entry's parameters that would match the plan's tensors."""
         config: dict[str, object] = {name: _expression(x["values"][0]) for name, x in self._statics.items()}
         for name, usual in Specialization.best(self.program).tensors:
             found, size = plan.specialization[name], plan.tensors[name].dtype.bytes
             fields: dict[str, object] = {}
             if found.same_as:
                 fields = {"same_as": found.same_as}
-            elif _misfit(usual, plan.tensors[name], found):
+            elif _mismatch(usual, plan.tensors[name], found):
                 fields = {"contiguous": found.unit, "alignment": found.aligned_bytes}
                 fields |= {"multiple_of": found.extent_bytes // size} | (
                     {} if found.ascending else {"any_strides": True}
@@ -144,7 +144,7 @@ def _equal(passed: object, stored: object) -> bool:
     return type(passed) in (int, bool) and passed == stored and (type(passed) is int or type(stored) is bool)
 
 
-def _misfit(assumed: TensorSpecialization, memory: ArrayInfo, found: TensorSpecialization) -> str | None:
+def _mismatch(assumed: TensorSpecialization, memory: ArrayInfo, found: TensorSpecialization) -> str | None:
     size, unit = memory.dtype.bytes, assumed.unit
     if unit is not None and memory.shape[unit] > 1 and memory.strides[unit] != 1 and not memory.is_empty:
         return f"to be contiguous along axis {unit}"

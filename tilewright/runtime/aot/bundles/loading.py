@@ -1,4 +1,4 @@
-"""A bundle as a module, whose kernels each pick the first entry that serves a call."""
+"""A bundle as a module. Each of its kernels launches the first entry that matches a call."""
 
 from __future__ import annotations
 
@@ -16,20 +16,20 @@ from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.modules import Module
 
-_MOST_REASONS = 12
+_MAX_REASONS = 12
 
 
 class Bundle(Module):
     __module__ = "tilewright.runtime.bundles.loading"  # The name in pickles, which every release can load.
 
     def __init__(self, path: str, data: bytes, target: str | None) -> None:
-        """With a `target`, only its entries are used."""
+        """Loads the bundle. If `target` is given, only the entries for that target are used."""
         kernels, code = archive.unpack(data, path)
         self.__arguments = path, data, target
         try:
-            self._hold(path, {name: BundledKernel(name, x, code, path, target) for name, x in kernels.items()})
-        except (KeyError, TypeError, ValueError) as fault:
-            raise archive.damaged(path, f"its manifest has an unknown or missing {fault}") from None
+            self._set_kernels(path, {name: BundledKernel(name, x, code, path, target) for name, x in kernels.items()})
+        except (KeyError, TypeError, ValueError) as error:
+            raise archive.damaged(path, f"its manifest has an unknown or missing {error}") from None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Bundle, self.__arguments
@@ -46,11 +46,11 @@ class _StoredHeader(Header):
         self.tensors = frozenset(x["name"] for x in arguments) - self.scalars
         self.written = frozenset(x["name"] for x in arguments if x["written"])
         self.required = tuple(x["name"] for x in arguments if x["required"])
-        self._omissible, self.shaping = self.tensors - set(self.required), frozenset()
+        self._omissible, self.signature_scalars = self.tensors - set(self.required), frozenset()
 
 
 class BundledKernel(Launcher):
-    """It is called as the kernel of the source is, with tensors on a GPU."""
+    """A kernel from a bundle. It is called like a kernel from source, with tensors on a GPU."""
 
     def __init__(
         self, name: str, fields: Mapping[str, Any], code: Mapping[str, bytes], path: str, target: str | None
@@ -60,14 +60,14 @@ class BundledKernel(Launcher):
         self.__doc__, self._path = fields["doc"], path
         self._entries = [BundleEntry(name, x, kinds, code) for x in fields["entries"] if target in (None, x["target"])]
         for entry in self._entries:
-            self._unplanned -= planning_names(entry.program)
+            self._free_scalars -= planning_names(entry.program)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("simulate", "build", "tune", "torch_op"):
             raise AttributeError(f"a bundle holds only machine code, and `{name}` needs the `.tile` file")
         raise AttributeError(name)
 
-    def _run_here(self, call: Call) -> Any:
+    def _run_on_cpu(self, call: Call) -> Any:
         raise LaunchError(f"`{self.name}` is from a bundle, which runs only on a GPU, and its tensors are on the CPU")
 
     def _prepare(self, device: driver.Device, call: Call) -> CudaLaunch:
@@ -78,33 +78,33 @@ class BundledKernel(Launcher):
                 plan = entry.plan(call, device.num_sms)
                 if not device.runs(entry.program.target):
                     raise LaunchError(f"{device} cannot run it")
-                fitted = entry.fitted(plan)
-                if unimplied := entry.unimplied(call, plan):
-                    passed = ", ".join(f"{name}={entry.program.statics[name]}" for name in unimplied)
+                specialized = entry.specialized(plan)
+                if missing := entry.missing_statics(call, plan):
+                    passed = ", ".join(f"{name}={entry.program.statics[name]}" for name in missing)
                     raise LaunchError(f"it serves this call only if that passes {passed}")
-                return CudaLaunch.of(fitted, device, call)
-            except LaunchError as fault:
-                reason = str(fault).partition("\n")[0]
+                return CudaLaunch.of(specialized, device, call)
+            except LaunchError as error:
+                reason = str(error).partition("\n")[0]
                 reasons.append(f"entry {entry.number}, {entry.stored.title}: {reason}")
-            if plan and not advice and not entry.unimplied(call, plan):
+            if plan and not advice and not entry.missing_statics(call, plan):
                 advice = self._advice(entry, plan, device)
-        if len(reasons) > _MOST_REASONS:
-            reasons[_MOST_REASONS:] = [f"and {len(reasons) - _MOST_REASONS:,} more"]
-        advice = advice or self._guess(call, device)
+        if len(reasons) > _MAX_REASONS:
+            reasons[_MAX_REASONS:] = [f"and {len(reasons) - _MAX_REASONS:,} more"]
+        advice = advice or self._fallback_advice(call, device)
         lines = [f"no entry of {self._path} serves this call of `{self.header}`", *reasons]
         raise LaunchError("\n  ".join(lines) + f"\nhelp: {advice}")
 
     def _advice(self, entry: BundleEntry, plan: Plan, device: driver.Device) -> str:
-        return f"add this entry, and build it again: {self._spelled(entry.wanted(plan), device)}"
+        return f"add this entry, and build it again: {self._config_json(entry.matching_config(plan), device)}"
 
-    def _guess(self, call: Call, device: driver.Device) -> str:
-        """No entry has the call's parameters, so the source is needed to say whether it would take the call at all."""
+    def _fallback_advice(self, call: Call, device: driver.Device) -> str:
+        """Advice for when no entry has the call's parameters. Without the source, the call may not even be valid."""
         config: dict[str, object] = {}
         for entry in self._entries[:1]:
-            config = entry.inferred(call)
+            config = entry.inferred_config(call)
         config |= {name: x if isinstance(x, int | float) else str(x) for name, x in call.statics.items()}
         config |= {name: {} for name in call.tensors if name not in (*self.header.required, *self.header.results)}
-        return f"if the arguments are right, add this entry, and build it again: {self._spelled(config, device)}"
+        return f"if the arguments are right, add this entry, and build it again: {self._config_json(config, device)}"
 
-    def _spelled(self, config: dict[str, object], device: driver.Device) -> str:
+    def _config_json(self, config: dict[str, object], device: driver.Device) -> str:
         return json.dumps({"$kernel": self.name, **config} | ({"$target": device.target.name} if device.target else {}))

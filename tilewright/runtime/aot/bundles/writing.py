@@ -9,14 +9,14 @@ from typing import Any
 from tilewright.lang.errors import CompileError, Error
 from tilewright.runtime.aot.bundles import archive
 from tilewright.runtime.aot.bundles.configs import Config, read_config
-from tilewright.runtime.aot.bundles.describing import describe_entry, describe_kernel
+from tilewright.runtime.aot.bundles.manifest import describe_entry, describe_kernel
 from tilewright.runtime.modules import Module
 from tilewright.runtime.tuning.workers import compile_ahead
 
 
 @dataclass
-class Family:
-    """Entries are numbered from 1."""
+class BundleContents:
+    """The entries that were built, and the reasons why others were rejected, by number from 1."""
 
     built: dict[int, Config] = field(default_factory=dict)
     rejected: dict[int, str] = field(default_factory=dict)
@@ -33,25 +33,25 @@ class Family:
         return archive.pack(kernels, code)
 
 
-def build_family(
+def build_bundle(
     module: Module, entries: Sequence[object], kernel_name: str | None, defines: Mapping[str, object]
-) -> Family:
-    family, seen = Family(), dict[object, int]()
+) -> BundleContents:
+    contents, seen = BundleContents(), dict[object, int]()
     for number, entry in enumerate(entries, 1):
         try:
             config = read_config(module, entry, kernel_name, defines)
-        except Error as fault:
-            family.rejected[number] = str(fault)
+        except Error as error:
+            contents.rejected[number] = str(error)
             continue
         if (first := seen.setdefault((config.build, config.free), number)) != number:
-            family.rejected[number] = f"it is the same build as entry {first}"
+            contents.rejected[number] = f"it is the same build as entry {first}"
         else:
-            family.built[number] = config
-    compile_ahead([config.build for config in family.built.values()], lambda: None)
-    for number, config in list(family.built.items()):
+            contents.built[number] = config
+    compile_ahead([config.build for config in contents.built.values()], lambda: None)
+    for number, config in list(contents.built.items()):
         try:
             _ = config.build.binary
-        except CompileError as fault:  # Any other error, such as a full disk, says nothing about the entry.
-            family.rejected[number] = str(fault)
-            del family.built[number]
-    return family
+        except CompileError as error:  # Any other error, such as a full disk, says nothing about the entry.
+            contents.rejected[number] = str(error)
+            del contents.built[number]
+    return contents

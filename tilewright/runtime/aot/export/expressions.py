@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from tilewright.lang.errors import Error
-from tilewright.runtime.aot.export.spelling import is_narrow, literal, type_of
+from tilewright.runtime.aot.export.c_syntax import is_narrow, literal, type_of
 from tilewright.semantic.ir.dtypes import BOOL, DType
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula
 from tilewright.semantic.ir.numerics import Number
@@ -102,7 +102,7 @@ class Statements:
                 text = form.format(**names, bits=common.bits, mask=f"UINT64_C({(1 << common.bits) - 1})")
                 return f"({type_of(dtype)})({text})"
         raise Error(
-            f"a launcher in C cannot work out `{formula.spelling}` for `{dtype if is_narrow(dtype) else common}`, "
+            f"a launcher in C cannot evaluate `{formula.spelling}` for `{dtype if is_narrow(dtype) else common}`, "
             "which an extent, a fill, a `require` or the grid uses; pass that value as a scalar argument"
         )
 

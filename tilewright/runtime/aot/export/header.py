@@ -1,19 +1,19 @@
-"""The header of an exported kernel: its function, and in words what that asks of its arguments."""
+"""The header of an exported kernel: its prototype, and a comment on what it requires of its arguments."""
 
 from __future__ import annotations
 
-from tilewright.runtime.aot.export.spelling import argument_type, comment, is_narrow
+from tilewright.runtime.aot.export.c_syntax import argument_type, comment, is_narrow
 from tilewright.runtime.builds.build import Build
 from tilewright.semantic.analysis.specialization import TensorSpecialization
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.program import Program
 
 SIGNATURE = "Written by `tile build`."
-"""It tells a file that may be replaced from one of the user's own."""
+"""Marks a generated file, which may be overwritten, unlike one of the user's own."""
 
 
 def dimension_sources(program: Program) -> dict[str, tuple[str, int]]:
-    """The first tensor and axis that gives each dimension. The caller passes those that none gives as it is."""
+    """The first tensor and axis whose extent is each dimension. The caller must pass any other dimension explicitly."""
     found: dict[str, tuple[str, int]] = {}
     for parameter in program.parameters:
         for axis, extent in enumerate(parameter.extents):
@@ -23,7 +23,7 @@ def dimension_sources(program: Program) -> dict[str, tuple[str, int]]:
 
 
 def prototype(program: Program, symbol: str) -> str:
-    """The user's names take a prefix, since any of them may be a keyword or a macro of C."""
+    """The launcher's C prototype. The user's names get a prefix, since any of them may be a C keyword or macro."""
     items = ["CUstream stream"]
     for parameter in program.parameters:
         value = parameter.value
@@ -50,7 +50,7 @@ def header_text(build: Build, symbol: str) -> str:
 
 
 def _tensor_type(rank: int) -> str:
-    """Each is guarded, since several exported headers may meet in one file."""
+    """The struct for tensors of one rank. It has a guard, since one file may include several exported headers."""
     name, sizes = f"tw_tensor{rank}", [f"n{axis}" for axis in range(rank)]
     strides = [" * ".join(sizes[axis + 1 :]) or "1" for axis in range(rank)]
     fields = f" int64_t shape[{rank}], strides[{rank}];" if rank else ""

@@ -10,9 +10,9 @@ from typing import assert_never
 
 from tilewright.lang.errors import Error
 from tilewright.lowering.abi import LOG_BYTES, Site, SiteKind, Slot, SlotKind, TensorMap
+from tilewright.runtime.aot.export.c_syntax import byte_array, string
 from tilewright.runtime.aot.export.expressions import Statements
 from tilewright.runtime.aot.export.header import dimension_sources, header_text, prototype
-from tilewright.runtime.aot.export.spelling import byte_array, string
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.devices.cuda.driver import map_names
 from tilewright.semantic.ir.dtypes import BOOL, I64
@@ -38,22 +38,20 @@ def source_text(build: Build, symbol: str) -> str:
 
 class _Function:
     def __init__(self, build: Build) -> None:
-        self._program, self._facts, self._interface = (
-            build.instance.program,
-            build.specialization,
-            build.binary.interface,
-        )
+        self._program, self._interface = build.instance.program, build.binary.interface
+        self._specialization = build.specialization
         if site := next((site for site in self._interface.sites if site.kind is SiteKind.PRINT), None):
             raise Error(f"a launcher in C cannot show what a kernel prints; remove `print` at {site.file}:{site.line}")
         self._tensors = [x for x in self._program.parameters if not x.value.is_scalar]
-        self._place = {x.name: at for at, x in enumerate(self._tensors)}
+        self._index = {x.name: at for at, x in enumerate(self._tensors)}
         self._names = {x.name: (f"arg_{x.name}", x.value.dtype) for x in self._program.parameters if x.value.is_scalar}
         self._names |= {name: (f"dim_{name}", I64) for name in self._program.dimensions}
         self._names[NUM_SMS] = "tw_here->num_sms", I64
         self._code = Statements(self._names)
 
     def tables(self) -> str:
-        program, interface, specialization, target = self._program, self._interface, self._facts, self._program.target
+        program, interface, specialization = self._program, self._interface, self._specialization
+        target = program.target
         fields = [string(interface.symbol), string(target.name), "tw_cubin", "tw_ptx", *target.capability]
         fields += [target.name.endswith("a"), interface.threads, interface.shared_bytes, _braces(*program.cluster)]
         fields += [program.resident, interface.blocks_per_sm, specialization.small, specialization.folded]
@@ -73,12 +71,10 @@ class _Function:
         return text
 
     def _form(self, tensor: Parameter) -> str:
-        specialization, kind = self._facts[tensor.name], tensor.value.type
-        unit, twin = (
-            -1 if specialization.unit is None else specialization.unit,
-            self._place.get(specialization.same_as or "", -1),
-        )
-        known = unit, specialization.aligned_bytes, specialization.extent_bytes, specialization.ascending, twin
+        specialization, kind = self._specialization[tensor.name], tensor.value.type
+        unit = -1 if specialization.unit is None else specialization.unit
+        alias = self._index.get(specialization.same_as or "", -1)
+        known = unit, specialization.aligned_bytes, specialization.extent_bytes, specialization.ascending, alias
         return _braces(string(tensor.name), len(tensor.extents), kind.dtype.bytes, getattr(kind, "mutable", 0), *known)
 
     def body(self) -> list[str]:
@@ -105,7 +101,7 @@ class _Function:
         return code.lines
 
     def _view(self, name: str) -> str:
-        return f"&tw_views[{self._place[name]}]"
+        return f"&tw_views[{self._index[name]}]"
 
     def _take_arguments(self) -> None:
         for at, tensor in enumerate(self._tensors):

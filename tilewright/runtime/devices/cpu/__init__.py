@@ -1,1 +1,1 @@
-"""This machine's processor, on a pool of threads."""
+"""The host CPU, which runs blocks on a pool of threads."""

@@ -1,4 +1,4 @@
-"""Calls whose tensors are on the host. As on a GPU, the first of a kind is checked in full, and leaves a launch."""
+"""Launches on the CPU. As on a GPU, the first call with a fingerprint is checked in full, and its launch is cached."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ import numpy as np
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, find_obstacle, host_facts
+from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds.build import KernelInstance, warn
 from tilewright.runtime.builds.cpu import HostBuild
 from tilewright.runtime.calls.arguments import Call
+from tilewright.runtime.calls.fast_paths import value_key
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.calls.plans import Plan
-from tilewright.runtime.calls.shortcuts import value_key
 from tilewright.runtime.devices.cpu import processor, workers
 from tilewright.runtime.frameworks.arrays import NUMPY, Library
-from tilewright.runtime.recent import Recent
 from tilewright.semantic.analysis.specialization import Specialization
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-"""A call through it releases the GIL."""
+"""The type of a compiled kernel. Calling through ctypes releases the GIL."""
 _WORK_PER_THREAD = 1 << 19
-"""Waking a thread takes about as long as this many operations on elements."""
-_SHARES_PER_THREAD = 16
+"""The least work worth a thread: waking one takes about as long as this many element operations."""
+_CHUNKS_PER_THREAD = 16
 _KEPT_SCRATCH_BYTES = 64 << 20
 _THREAD = threading.local()
 
@@ -40,8 +40,8 @@ class HostLauncher:
     cores = staticmethod(processor.cores)
 
     def __init__(self) -> None:
-        self._builds: Recent[tuple[KernelInstance, Specialization], HostBuild] = Recent(256)
-        self._launches: Recent[Hashable, HostLaunch] = Recent(1024)
+        self._builds: BoundedCache[tuple[KernelInstance, Specialization], HostBuild] = BoundedCache(256)
+        self._launches: BoundedCache[Hashable, HostLaunch] = BoundedCache(1024)
         self._has_warned = False
 
     def build(self, instance: KernelInstance, specialization: Specialization | None = None) -> HostBuild:
@@ -49,10 +49,10 @@ class HostLauncher:
         return self._builds.get(key) or self._builds.add(key, HostBuild(*key))
 
     def prepare(self, call: Call, plan_for: Callable[[int], Plan]) -> HostLaunch | None:
-        """None if the kernel needs the simulator. `plan_for` takes the value of `num_sms()`."""
+        """The call's launch, or None if it needs the simulator. `plan_for` takes the value of `num_sms()`."""
         try:
             known = self._launches.get(key := _fingerprint(call))
-        except TypeError:  # An unhashable value: the full checks say which.
+        except TypeError:  # An unhashable value: the full checks report it.
             key = known = None
         if known:
             known.check_overlaps(call)
@@ -92,13 +92,13 @@ class HostLaunch:
         self._code = build.code if blocks else None
         self._function = self._code and _FUNCTION(self._code.address)
         self._threads = max(1, min(plan.num_sms, blocks, blocks if work is None else blocks * work // _WORK_PER_THREAD))
-        share = max(1, blocks // (self._threads * _SHARES_PER_THREAD))
-        words = [0, share, *plan.grid, plan.num_sms, *(plan.dimensions[name] for name in plan.program.dimensions)]
+        chunk = max(1, blocks // (self._threads * _CHUNKS_PER_THREAD))
+        words = [0, chunk, *plan.grid, plan.num_sms, *(plan.dimensions[name] for name in plan.program.dimensions)]
         self._addresses: list[tuple[str, int, int]] = []
-        """Each tensor, its word, and the bytes from its first element to its lowest."""
+        """For each tensor: its name, the index of its address word, and the byte offset of its lowest element."""
         for name in (parameter.name for parameter in plan.program.parameters):
             if memory := plan.tensors.get(name):
-                (low, high), size = (0, 0) if memory.is_empty else memory.reach_bytes, memory.dtype.bytes
+                (low, high), size = (0, 0) if memory.is_empty else memory.byte_range, memory.dtype.bytes
                 self._addresses.append((name, len(words), low))
                 words += [0, (high - low) // size, -low // size, *memory.strides]
             else:
@@ -106,7 +106,7 @@ class HostLaunch:
         self._words = (ctypes.c_int64 * len(words))(*words)
 
     def check_overlaps(self, call: Call) -> None:
-        """They depend on the addresses, which a fingerprint leaves out."""
+        """Overlap depends on the addresses, which a fingerprint leaves out, so it is checked on every call."""
         if self._may_overlap:
             check_overlaps(call.tensors, self._plan.written)
 
@@ -125,7 +125,7 @@ class HostLaunch:
                 if self._threads == 1:
                     self._work(words, arrays)
                 else:
-                    workers.share(partial(self._work, words, arrays), self._threads)
+                    workers.run_parallel(partial(self._work, words, arrays), self._threads)
             except MemoryError:
                 size = self._code.scratch_bytes
                 raise LaunchError(f"there is no memory for the {size:,} bytes of one block's tiles") from None
@@ -133,14 +133,14 @@ class HostLaunch:
         return results[0] if len(results) == 1 else results or None
 
     def _work(self, words: ctypes.Array[ctypes.c_int64], arrays: object) -> None:
-        """`arrays` is only here to stay alive."""
+        """Runs blocks on this thread. `arrays` is passed only to keep the tensors alive."""
         assert self._code and self._function
         scratch = getattr(_THREAD, "scratch", None)
         if scratch is None or scratch.bytes < self._code.scratch_bytes:
             scratch = _Scratch(self._code.scratch_bytes)
             if scratch.bytes <= _KEPT_SCRATCH_BYTES:
                 _THREAD.scratch = scratch
-        # The function takes the first two, which point to the other two.
+        # The function takes an array of pointers to its two arguments, which are stored after those pointers.
         pointers = (ctypes.c_void_p * 4)(0, 0, ctypes.addressof(words), scratch.address)
         pointers[0] = (third := ctypes.addressof(pointers) + 16)
         pointers[1] = third + 8
@@ -154,7 +154,7 @@ class _Scratch:
 
 
 def _allocator(library: Library, name: str, plan: Plan) -> Callable[[], Any]:
-    """As on a GPU, a result starts with no contents."""
+    """A function that allocates the result. As on a GPU, its contents are uninitialized."""
     memory = plan.tensors[name]
     dtype, shape = memory.dtype, memory.shape
     make = partial(np.empty, shape, dtype.numpy) if library is NUMPY else library.allocator(dtype, shape, None)

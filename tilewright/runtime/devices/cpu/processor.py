@@ -1,4 +1,4 @@
-"""What this machine's processor has."""
+"""Detects the host CPU's vector features and core count."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilewright.lowering.backends.cpu.plan import Machine
 
 @cache
 def machine() -> Machine:
-    """Where the features cannot be read, the code is still right, and only slower."""
+    """The CPU's vector width and registers. If its features cannot be read, the code is still correct, only slower."""
     if platform.machine().lower() in ("arm64", "aarch64"):
         return Machine(16, 32, converts_halves=True)
     try:
@@ -24,7 +24,7 @@ def machine() -> Machine:
 
 
 def cores() -> int:
-    """Those that this process may run on, or `TILEWRIGHT_THREADS`."""
+    """The number of cores that this process may run on, unless `TILEWRIGHT_THREADS` overrides it."""
     if (asked := os.environ.get("TILEWRIGHT_THREADS", "")).isdecimal() and int(asked):
         return int(asked)
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

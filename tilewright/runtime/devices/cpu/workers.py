@@ -1,7 +1,7 @@
-"""The threads that share out a grid. They live as long as the process, and sleep between launches.
+"""The thread pool that runs a grid's blocks. Its threads live as long as the process, and sleep between launches.
 
-The caller works too, and waits only for the workers that have joined in. So a launch finishes even if none does: when
-they are busy with another thread's launch, say, or the system will start no more threads.
+The calling thread runs blocks too, and waits only for the workers that have started on its job. So a launch finishes
+even if none does, as when they are busy with another launch or the system will start no more threads.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ class _Job:
         self._work: Callable[[], None] | None = work
         self._changed, self._busy = threading.Condition(threading.Lock()), 0
 
-    def join(self) -> None:
+    def run(self) -> None:
         with self._changed:
             if (work := self._work) is None:
                 return
             self._busy += 1
         try:
-            with contextlib.suppress(MemoryError):  # with no scratch memory it takes no blocks, and the others do
+            with contextlib.suppress(MemoryError):  # Without scratch memory, leave the blocks to other threads.
                 work()
         finally:
             del work
@@ -57,7 +57,7 @@ class _Pool:
 
 def _serve(jobs: SimpleQueue[_Job]) -> None:
     while True:
-        jobs.get().join()
+        jobs.get().run()
 
 
 _POOL = _Pool()
@@ -65,10 +65,10 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_POOL.reset)
 
 
-def share(work: Callable[[], None], threads: int) -> None:
-    """Calls `work` here, and on up to `threads - 1` others. It must return only when nothing is left to start.
+def run_parallel(work: Callable[[], None], threads: int) -> None:
+    """Calls `work` on this thread and up to `threads - 1` others. It must not return while blocks are left.
 
-    It must also keep alive all that it touches, since an interrupt ends the wait and not the work.
+    It must also keep alive everything that it uses, since an interrupt ends the wait but not the work.
     """
     if _POOL.size < threads - 1:
         _POOL.grow(threads - 1)

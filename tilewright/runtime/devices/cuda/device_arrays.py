@@ -19,7 +19,7 @@ from tilewright.semantic.ir.dtypes import DType
 
 
 class DeviceArray:
-    """Row-major, and used on the default stream."""
+    """A row-major array in GPU memory, which is used on the default stream."""
 
     def __init__(self, dtype: DType, shape: Shape, device: int = 0) -> None:
         self.device, self.nbytes = driver.device(device), prod(shape) * dtype.bytes
@@ -66,14 +66,16 @@ class DeviceArray:
         copy: bool | None = None,
     ) -> object:
         if copy or dl_device not in (None, self.__dlpack_device__()):
-            raise BufferError("this array is only lent where it is; `to_numpy()` gives a copy")
+            raise BufferError(
+                "this array can be exported only without a copy, on its own device; `to_numpy()` gives a copy"
+            )
         if stream not in (None, -1, dlpack.LEGACY_STREAM):
             self.device.wait(0)
         return dlpack.export_array(self.memory, self, max_version)
 
 
 def _free(device: driver.Device, address: int) -> None:
-    with suppress(LaunchError):  # the context is lost, and its memory with it
+    with suppress(LaunchError):  # The context is lost, and its memory with it.
         device.free(address)
 
 

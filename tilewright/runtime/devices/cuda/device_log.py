@@ -17,19 +17,19 @@ from tilewright.runtime.calls.plans import Grid
 from tilewright.semantic.ir.dtypes import DTYPES, UNSIGNED_OF_BYTES
 
 Read = Callable[[int, int], bytes]
-"""From an offset and a size to those bytes of the log."""
+"""Takes an offset and a size, and returns those bytes of the log."""
 _Element = tuple[int, int, int]
-"""The item, the row-major position in it, and the bits."""
+"""A printed element: the index of its argument to `print`, its row-major position in that, and its bits."""
 
 
 def report(read: Read, sites: Sequence[Site], grid: Grid, out: Callable[[str], None] = print) -> None:
-    """Prints the messages block by block, and then raises for a failure."""
-    asked, failed, block, copy, *details = struct.unpack(LOG_HEADER, read(0, LOG_RECORD_BYTES))
-    entries = read(LOG_RECORD_BYTES, min(asked, LOG_ENTRIES) * LOG_RECORD_BYTES)
+    """Prints the messages block by block, and then raises `LaunchError` if the kernel logged a failure."""
+    requested, failed, block, copy, *details = struct.unpack(LOG_HEADER, read(0, LOG_RECORD_BYTES))
+    entries = read(LOG_RECORD_BYTES, min(requested, LOG_ENTRIES) * LOG_RECORD_BYTES)
     for message in _messages(entries, sites, grid):
         out(message)
-    if asked > LOG_ENTRIES:
-        out(f"... and {asked - LOG_ENTRIES:,} more printed elements, for which the log had no room")
+    if requested > LOG_ENTRIES:
+        out(f"... and {requested - LOG_ENTRIES:,} more printed elements, for which the log had no room")
     if failed:
         raise _failure(sites[failed - 1], _block(block, grid), copy, *details)
 
@@ -37,12 +37,12 @@ def report(read: Read, sites: Sequence[Site], grid: Grid, out: Callable[[str], N
 def _messages(entries: bytes, sites: Sequence[Site], grid: Grid) -> Iterator[str]:
     sizes = [max(1, sum(prod(x.shape) for x in site.items if isinstance(x, Printed))) for site in sites]
     started: defaultdict[tuple[int, int, int], list[_Element]] = defaultdict(list)
-    whole = []
+    complete = []
     for site, copy, item, block, position, bits in struct.iter_unpack(LOG_ENTRY, entries):
         started[block, site, copy].append((item, position, bits))
         if len(started[block, site, copy]) == sizes[site]:
-            whole.append((block, sites[site], copy, started.pop((block, site, copy))))
-    for block, place, copy, elements in sorted(whole, key=lambda message: message[0]):
+            complete.append((block, sites[site], copy, started.pop((block, site, copy))))
+    for block, place, copy, elements in sorted(complete, key=lambda message: message[0]):
         items = [x if isinstance(x, str) else _value(x, at, elements) for at, x in enumerate(place.items)]
         yield simulator.format_message(_block(block, grid), place.role, copy, items)
 

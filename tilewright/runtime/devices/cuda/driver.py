@@ -28,11 +28,11 @@ _MAP_DTYPES = {
     "f32": "FLOAT32",
     "f64": "FLOAT64",
 }
-"""The others travel as unsigned integers of their width."""
+"""Tensor maps describe any other dtype as an unsigned integer of the same width."""
 
 
 def map_names(tensor_map: TensorMap) -> tuple[str, str]:
-    """The driver's names for its dtype and its swizzle."""
+    """The driver's names for the tensor map's dtype and swizzle."""
     dtype = _MAP_DTYPES.get(tensor_map.dtype, f"UINT{8 * DTYPES[tensor_map.dtype].bytes}")
     swizzle = f"{tensor_map.swizzle_bytes}B" if tensor_map.swizzle_bytes else "NONE"
     return f"CU_TENSOR_MAP_DATA_TYPE_{dtype}", f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"
@@ -40,7 +40,7 @@ def map_names(tensor_map: TensorMap) -> tuple[str, str]:
 
 @cache
 def library() -> Any:
-    """The driver itself, for the calls that every launch makes. Nothing checks the types of their arguments."""
+    """`libcuda` through ctypes, for the calls that every launch makes. Nothing checks the types of their arguments."""
     return ctypes.CDLL("libcuda.so.1")
 
 
@@ -56,7 +56,7 @@ def bindings() -> Any:
 
 
 def has_gpu() -> bool:
-    """This starts CUDA. Work on the host asks `inventory` instead."""
+    """Whether there is a usable GPU. This initializes CUDA, so host-only work asks `inventory` instead."""
     return bindings() is not None
 
 
@@ -85,14 +85,14 @@ def device(number: int) -> Device:
 
 
 class Device:
-    """One GPU. Calls need its context, so they go inside `with device.current()`, unless they enter it themselves."""
+    """One GPU. Driver calls need its context: wrap them in `with device.current()`, unless the method does that."""
 
     def __init__(self, cu: Any, number: int) -> None:
         self.cu, self.native, self.number = cu, library(), number
         self._handle = self.call("cuDeviceGet", number)
         self.name: str = self.call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         self.capability = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
-        self.is_alone = self.call("cuDeviceGetCount") == 1
+        self.is_only_gpu = self.call("cuDeviceGetCount") == 1
         self.num_sms = self.attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.target = best_target(self.capability)
@@ -140,7 +140,7 @@ class Device:
 
     @contextmanager
     def _outside_capture(self) -> Iterator[None]:
-        """Lets this thread set things up while a graph is being captured, which CUDA forbids by default."""
+        """Lets this thread allocate memory and load modules during a graph capture, which CUDA forbids by default."""
         relaxed = self.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         before = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
@@ -149,7 +149,7 @@ class Device:
             self.cu.cuThreadExchangeStreamCaptureMode(before)
 
     def function(self, binary: Binary) -> Any:
-        """It stays loaded for good, since a captured graph may outlive whatever asked for it."""
+        """Loads the kernel. It is never unloaded, since a captured graph may outlive the caller."""
         with self._lock:
             if binary.cubin not in self._functions:
                 with self._outside_capture():
@@ -161,19 +161,19 @@ class Device:
         if status:  # the driver is older than the assembler, or the device newer than the target
             module = self.call("cuModuleLoadData", binary.ptx.encode() + b"\0")
         function = self.call("cuModuleGetFunction", module, binary.interface.symbol.encode())
-        most_shared = self.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        self.call("cuFuncSetAttribute", function, most_shared, binary.interface.shared_bytes)
+        max_shared = self.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self.call("cuFuncSetAttribute", function, max_shared, binary.interface.shared_bytes)
         return function
 
     def reserved(self, purpose: str, size_bytes: int) -> int:
-        """The address of memory that is allocated on first use, and kept."""
+        """The address of a buffer that is allocated on first use and never freed."""
         with self._lock:
             if purpose not in self._reserved:
                 self._reserved[purpose] = self.allocate(size_bytes)
             return self._reserved[purpose]
 
     def resident_blocks(self, function: Any, threads: int, shared_bytes: int, cluster: tuple[int, int, int]) -> int:
-        """How many blocks the device holds at once."""
+        """How many blocks can be resident on the device at once."""
         if cluster == (1, 1, 1):
             per_sm = self.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared_bytes)
             return per_sm * self.num_sms
@@ -188,7 +188,7 @@ class Device:
         return bool(status != self.cu.CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_NONE)
 
     def order(self, earlier: int, later: int) -> None:
-        """What the stream `later` is given from now on waits for what `earlier` has been given so far."""
+        """Makes future work in the stream `later` wait for all the work queued in `earlier` so far."""
         with self.current():
             event = self.call("cuEventCreate", int(self.cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
@@ -202,12 +202,12 @@ class Device:
             self.call("cuStreamSynchronize", stream)
 
     def allocate(self, size_bytes: int) -> int:
-        """A capture that is under way in any stream stays whole."""
+        """Allocates device memory without invalidating a graph capture in any stream."""
         with self.current(), self._outside_capture():
             return int(self.call("cuMemAlloc", size_bytes))
 
     def free(self, address: int) -> None:
-        """A finalizer calls this at any moment, so it cannot wait for the context: that spoils every capture in it.
+        """Does not synchronize: a finalizer may call this at any time, and that would invalidate a graph capture.
 
         Driver 580 was seen to wait for the work in flight by itself. The manual says only that `cuMemFree` may.
         """
@@ -221,7 +221,7 @@ class Device:
         return data
 
     def map_encoder(self, tensor_map: TensorMap, geometry: Geometry) -> Callable[[int], bytes]:
-        """From a tensor's address to the bytes of its map."""
+        """A function that takes a tensor's address and returns the bytes of its tensor map."""
         cu = self.cu
         dtype, swizzle = map_names(tensor_map)
         kind = getattr(cu.CUtensorMapDataType, dtype)

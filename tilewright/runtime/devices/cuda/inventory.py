@@ -17,16 +17,16 @@ _UUID_BYTES = 96
 
 
 def first_capability() -> Capability | None:
-    """That of `cuda:0`, or None where there is no GPU."""
+    """The compute capability of `cuda:0`, or None if there is no GPU."""
     if driver.is_started():
         return driver.device(0).capability if driver.has_gpu() else None
     gpus = list(_listed())
     if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        gpus.sort(key=lambda gpu: gpu[1], reverse=True)  # CUDA puts the fastest first, and this takes it for the newest
+        gpus.sort(key=lambda gpu: gpu[1], reverse=True)  # CUDA puts the fastest first. Assume that is the newest.
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
     if first.isdecimal():
         gpus = gpus[int(first) :]
-    elif not first.startswith("MIG-"):  # which names a part of some GPU
+    elif not first.startswith("MIG-"):  # A MIG name does not say which GPU it is a part of.
         gpus = [gpu for gpu in gpus if first and gpu[0].startswith(first)]
     return gpus[0][1] if gpus else None
 

@@ -10,21 +10,21 @@ from typing import Any
 
 from tilewright.lang.errors import LaunchError
 from tilewright.lowering.abi import LOG_BYTES, LOG_RECORD_BYTES, Interface, TensorMap
+from tilewright.runtime.bounded_cache import MemoCache
 from tilewright.runtime.calls.arguments import Call
+from tilewright.runtime.calls.codegen import FunctionBuilder
 from tilewright.runtime.calls.overlap import check_apart, near_distances
 from tilewright.runtime.calls.plans import Plan
 from tilewright.runtime.calls.scalars import encoder
-from tilewright.runtime.calls.scripts import Script
 from tilewright.runtime.devices.cuda import device_log
 from tilewright.runtime.devices.cuda.driver import Device
 from tilewright.runtime.devices.cuda.parameter_block import ParameterBlock
 from tilewright.runtime.devices.cuda.streams import MixedStreams
 from tilewright.runtime.devices.cuda.tensor_maps import geometry
 from tilewright.runtime.frameworks.arrays import DeviceLibrary
-from tilewright.runtime.recent import Memo
 from tilewright.semantic.ir.dtypes import FROM_NUMPY
 
-_SPARE_BYTES = 256
+_DUMMY_BYTES = 256
 _MAPS_KEPT = 256
 
 
@@ -41,7 +41,7 @@ class CudaLaunch:
     ) -> None:
         """`names` are those of the call's values, in order, and `libraries` has one for each tensor among them.
 
-        The user has not seen the `private` tensors, so their libraries need not hear of writes to them.
+        The user has not seen the `private` tensors, so their libraries need not be told of writes to them.
         """
         self._plan, self._device, self.names, self.libraries = plan, device, names, libraries
         given = [name for name in names if name in libraries]
@@ -53,69 +53,71 @@ class CudaLaunch:
             for (i, a), (j, b) in combinations(enumerate(plan.tensors[name] for name in given), 2)
             if {given[i], given[j]} & plan.written and not (a.is_empty or b.is_empty)
         ]
-        """The tensors that must not overlap, and whether they have one address. Every call must agree on that."""
+        """The pairs of tensors that must not partly overlap, and whether they share an address in every call."""
         if not plan.is_empty:
             self._load()
-        self.run = self._write_run()
+        self.run = self._generate_run()
 
     @staticmethod
     def of(plan: Plan, device: Device, call: Call, private: Set[str] = frozenset()) -> CudaLaunch:
         libraries = {name: found for name, found in call.libraries.items() if isinstance(found, DeviceLibrary)}
         return CudaLaunch(plan, device, list(call.values), libraries, private)
 
-    def _write_run(self) -> Callable[..., Any]:
+    def _generate_run(self) -> Callable[..., Any]:
         plan, tensors = self._plan, self._tensors
         value = {name: f"v{at}" for at, name in enumerate([*self.names, *plan.allocated])}
         address = {name: f"a{at}" for at, name in enumerate(tensors)}
-        script = Script("run", [*map(value.__getitem__, self.names), *list(address.values())[: len(self.libraries)]])
+        code = FunctionBuilder(
+            "run", [*map(value.__getitem__, self.names), *list(address.values())[: len(self.libraries)]]
+        )
         ordered = {name: self.libraries[name] for name in plan.tensors if name in self.libraries}
-        constant, (first, *others) = script.constant, dict.fromkeys(ordered.values())
+        constant, (first, *others) = code.constant, dict.fromkeys(ordered.values())
         for i, j, same in self.pairs:
             if not same:
                 low, high = map(constant, near_distances(plan.tensors[tensors[i]], plan.tensors[tensors[j]]))
-                script.add(f"if {low} < a{j} - a{i} < {high}: {constant(self._check_apart)}({i}, a{i}, {j}, a{j})")
+                code.add(f"if {low} < a{j} - a{i} < {high}: {constant(self._check_apart)}({i}, a{i}, {j}, a{j})")
         for name in self._scalars:
             encode = encoder(name, FROM_NUMPY[plan.scalars[name].dtype])
-            script.add(f"{value[name]} = {constant(encode)}({value[name]})")
+            code.add(f"{value[name]} = {constant(encode)}({value[name]})")
         if mixed := others and constant(MixedStreams(self._device, ordered, plan.fills)):
-            script.add(f"pairs = {mixed}.pairs()")
+            code.add(f"pairs = {mixed}.pairs()")
         for name in plan.allocated:
-            script.add(f"{value[name]} = {constant(first.allocator(*plan.tensors[name][:2], self._device.number))}()")
-            script.add(f"{address[name]} = {constant(first.address_getter())}({value[name]})")
+            code.add(f"{value[name]} = {constant(first.allocator(*plan.tensors[name][:2], self._device.number))}()")
+            code.add(f"{address[name]} = {constant(first.address_getter())}({value[name]})")
         for library in (first, *others):
             written = [value[name] for name in self._marked if self.libraries[name] is library]
             if written and (mark := library.write_marker()):
-                script.add(f"{constant(mark)}(({', '.join(written)},))")
+                code.add(f"{constant(mark)}(({', '.join(written)},))")
         for name, fill in plan.fills.items():
-            script.add(f"{constant(self.libraries.get(name, first).fill)}({value[name]}, {constant(fill)})")
+            code.add(f"{constant(self.libraries.get(name, first).fill)}({value[name]}, {constant(fill)})")
         if not plan.is_empty:
             stream = f"{constant(first.stream_getter())}({self._device.number})"
             maps = [f"{constant(known)}[a{at}]" for at, known in self._maps]
             if mixed:
-                script.add(f"{mixed}.before(pairs)")
-            self._write_launch(
-                script, ", ".join([stream, *maps, *address.values(), *map(value.__getitem__, self._scalars)])
+                code.add(f"{mixed}.before(pairs)")
+            self._generate_launch(
+                code, ", ".join([stream, *maps, *address.values(), *map(value.__getitem__, self._scalars)])
             )
             if mixed:
-                script.add(f"{mixed}.after(pairs)")
-        script.add(f"return {', '.join(value[name] for name in plan.results)}")
-        return script.function()
+                code.add(f"{mixed}.after(pairs)")
+        code.add(f"return {', '.join(value[name] for name in plan.results)}")
+        return code.function()
 
-    def _write_launch(self, script: Script, parameters: str) -> None:
-        """The driver runs without the GIL, so a launch takes a block out of the pool for as long as it reads it."""
-        constant, pool = script.constant, script.constant([self._new_block()])
-        script.add(f"try: block = {pool}.pop()", f"except IndexError: block = {constant(self._new_block)}()")
-        script.add(f"block.write({parameters})")
-        carefully = f"{constant(self._launch_with_care)}(block)"
-        if self._spares or self._sites:
-            script.add(carefully)
-        elif self._device.is_alone and self._has_context(self._new_block()):
-            script.add(f"if status := block.launch(): {constant(self._retry)}(block, status)")
+    def _generate_launch(self, code: FunctionBuilder, parameters: str) -> None:
+        """The driver reads a parameter block without the GIL, so each launch takes one from a pool."""
+        constant, pool = code.constant, code.constant([self._new_block()])
+        code.add(f"try: block = {pool}.pop()", f"except IndexError: block = {constant(self._new_block)}()")
+        code.add(f"block.write({parameters})")
+        in_context = f"{constant(self._launch_in_context)}(block)"
+        if self._dummies or self._sites:
+            code.add(in_context)
+        elif self._device.is_only_gpu and self._has_context(self._new_block()):
+            code.add(f"if status := block.launch(): {constant(self._retry)}(block, status)")
         else:
             # The manual does not say what a launch does under another device's context, so that is never tried.
-            script.add(f"if block.ask_context() or block.context[0] != {constant(int(self._device.context))}:")
-            script.add(f"    {carefully}", f"elif status := block.launch(): raise {constant(self._failure)}(status)")
-        script.add(f"{pool}.append(block)")
+            code.add(f"if block.ask_context() or block.context[0] != {constant(int(self._device.context))}:")
+            code.add(f"    {in_context}", f"elif status := block.launch(): raise {constant(self._failure)}(status)")
+        code.add(f"{pool}.append(block)")
 
     def _load(self) -> None:
         plan, device = self._plan, self._device
@@ -126,7 +128,7 @@ class CudaLaunch:
                 f"`{plan.program.name}` needs {interface.shared_bytes:,} bytes of shared memory, and {device} "
                 f"gives a block {device.shared_bytes:,}"
             )
-        self._spares: set[int] = set()
+        self._dummies: set[int] = set()
         with device.current():
             function = device.function(binary)
             if plan.program.resident:
@@ -144,8 +146,8 @@ class CudaLaunch:
                 f"{self._device} holds {room:,} at once; size the grid by `num_sms()`"
             )
 
-    def _maps_of(self, tensor_map: TensorMap) -> Memo[int, bytes]:
-        """The maps of one window, by the tensor's address."""
+    def _maps_of(self, tensor_map: TensorMap) -> MemoCache[int, bytes]:
+        """A cache of the encoded tensor map, keyed by the tensor's address."""
         memory = self._plan.tensors[tensor_map.tensor]
         device, encode_here = self._device, self._device.map_encoder(tensor_map, geometry(tensor_map, memory))
 
@@ -154,12 +156,12 @@ class CudaLaunch:
                 return encode_here(address)
 
         if not memory.is_empty:
-            return Memo(encode, _MAPS_KEPT)
-        # Stores go to a spare of their own, so that they never reach the zeros that loads see.
+            return MemoCache(encode, _MAPS_KEPT)
+        # An empty tensor maps a dummy buffer. Stores get their own, so they never overwrite the zeros that loads see.
         with device.current():
-            spare = device.reserved("sink" if tensor_map.tensor in self._plan.written else "zeros", _SPARE_BYTES)
-        self._spares.add(spare)
-        return Memo(lambda address: encode(spare), _MAPS_KEPT)
+            dummy = device.reserved("sink" if tensor_map.tensor in self._plan.written else "zeros", _DUMMY_BYTES)
+        self._dummies.add(dummy)
+        return MemoCache(lambda address: encode(dummy), _MAPS_KEPT)
 
     def _check_apart(self, i: int, address_i: int, j: int, address_j: int) -> None:
         first, second, tensors = self._tensors[i], self._tensors[j], self._plan.tensors
@@ -167,22 +169,22 @@ class CudaLaunch:
         check_apart(first, a, second, b, self._plan.written)
 
     def _failure(self, status: int) -> LaunchError:
-        verb = "cuLaunchCooperativeKernel" if self._plan.program.resident else "cuLaunchKernel"
-        return self._device.failure(verb, self._device.cu.CUresult(status))
+        function = "cuLaunchCooperativeKernel" if self._plan.program.resident else "cuLaunchKernel"
+        return self._device.failure(function, self._device.cu.CUresult(status))
 
     def _has_context(self, block: ParameterBlock) -> bool:
         return not block.ask_context() and block.context[0] == int(self._device.context)
 
     def _retry(self, block: ParameterBlock, status: int) -> None:
-        """With one GPU, the worst that a wrong context or none can do is to make the driver refuse the launch."""
+        """Retries in the device's context. With one GPU, a wrong or missing context can only fail the launch."""
         if self._has_context(block):
             raise self._failure(status)
-        self._launch_with_care(block)
+        self._launch_in_context(block)
 
-    def _launch_with_care(self, block: ParameterBlock) -> None:
+    def _launch_in_context(self, block: ParameterBlock) -> None:
         with self._device.current():
-            for spare in self._spares:
-                self._device.call("cuMemsetD8Async", spare, 0, _SPARE_BYTES, block.stream)
+            for dummy in self._dummies:
+                self._device.call("cuMemsetD8Async", dummy, 0, _DUMMY_BYTES, block.stream)
             if self._sites:
                 self._launch_with_log(block)
             elif status := block.launch():

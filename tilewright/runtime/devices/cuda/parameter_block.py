@@ -1,7 +1,7 @@
 """The memory from which the driver copies a launch's settings and its kernel's parameters.
 
-The driver takes one pointer for each parameter, so their order in memory is free. What changes between calls lies
-together, from the stream at the end of the `CUlaunchConfig` on, and one `pack_into` writes it all:
+The driver takes one pointer for each parameter, so their order in memory is free. The fields that change between
+calls are adjacent, starting with the stream at the end of the `CUlaunchConfig`, so one `pack_into` writes them all:
 
     | config | tensor maps | addresses | scalars that were passed | strides, dimensions, the grid, default scalars |
 """
@@ -27,7 +27,7 @@ _CONFIG_BYTES = _SIZES.size + _STREAM.size
 
 
 class ParameterBlock:
-    """`write(stream, *maps, *addresses, *scalars)` readies it, and `launch()` returns the driver's status.
+    """`write(stream, *maps, *addresses, *scalars)` fills the block. `launch()` launches it, and returns the status.
 
     `ask_context()` puts the thread's context into `context[0]`. One thread at a time may use a block.
     """
@@ -52,7 +52,7 @@ class ParameterBlock:
         self._start = _CONFIG_BYTES + -(ctypes.addressof(self._memory) + _CONFIG_BYTES) % _MAP_ALIGNMENT_BYTES
         self._log: int | None = None
 
-        places = []
+        pointers = []
         for slot in interface.slots:
             offset = offsets.get(Slot(slot.kind, "", slot.index) if slot.kind is SlotKind.TENSOR_MAP else slot)
             if offset is None:
@@ -60,9 +60,9 @@ class ParameterBlock:
                 struct.pack_into("8s", self._memory, self._start + offset, _constant(slot, plan, device.num_sms))
             if slot.kind is SlotKind.LOG:
                 self._log = offset
-            places.append(ctypes.addressof(self._memory) + self._start + offset)
-        self._places = (ctypes.c_void_p * max(1, len(places)))(*places)
-        self.pointers = ctypes.addressof(self._places)
+            pointers.append(ctypes.addressof(self._memory) + self._start + offset)
+        self._pointers = (ctypes.c_void_p * max(1, len(pointers)))(*pointers)
+        self.pointers = ctypes.addressof(self._pointers)
         form = f"{TENSOR_MAP_BYTES}s" * len(interface.tensor_maps) + "Q" * len(tensors) + "8s" * len(scalars)
         self.write = partial(struct.Struct(_STREAM.format + form).pack_into, self._memory, self._start - _STREAM.size)
 
@@ -78,7 +78,7 @@ class ParameterBlock:
         if resident:
             launch = partial(device.native.cuLaunchCooperativeKernel, handle, *sizes)
             return lambda: launch(ctypes.c_void_p(self.stream), pointers)
-        # ctypes charges by the argument, and `cuLaunchKernel` has eleven.
+        # A ctypes call costs more for each argument, and `cuLaunchKernel` has eleven.
         config = _pointer(ctypes.addressof(self._memory) + self._start - _CONFIG_BYTES)
         return partial(device.native.cuLaunchKernelEx, config, handle, pointers, None)
 
@@ -92,7 +92,7 @@ class ParameterBlock:
 
 
 def _pointer(address: int) -> object:
-    """ctypes passes this as it is, where it would convert a `c_void_p` on every call."""
+    """A pointer that ctypes passes without conversion. It would convert a `c_void_p` on every call."""
     return ctypes.byref(ctypes.c_char.from_address(address))
 
 
@@ -111,7 +111,7 @@ def _constant(slot: Slot, plan: Plan, num_sms: int) -> bytes:
         case SlotKind.LOG:
             number = 0
         case SlotKind.POINTER | SlotKind.TENSOR_MAP:
-            raise AssertionError(f"{slot} is not of this call")
+            raise AssertionError(f"{slot} does not belong to this call")
         case _:
             assert_never(slot.kind)
     return struct.pack("<q", number)

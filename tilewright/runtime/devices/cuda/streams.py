@@ -1,7 +1,7 @@
-"""Orders a call with the streams of all its tensors, where their libraries do not share one.
+"""Synchronizes a launch with the streams of all its tensors, when their libraries use different streams.
 
-The launch goes into the first tensor's stream. That waits for each other stream before the kernel, and each other
-stream waits for it afterwards. So every library sees the kernel in its own order, and may reuse memory as it would.
+The launch goes into the first tensor's stream. That stream waits for the others before the kernel, and they wait for it
+afterwards. So each library sees the kernel as ordered in its own stream, and may reuse memory as usual.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ class MixedStreams:
         (self._first, self._own), *self._others = [(name, x.stream_getter()) for name, x in libraries.items()]
 
     def pairs(self) -> set[tuple[int, int]]:
-        """The launch's stream, with each that is to be ordered with it."""
+        """Pairs of the launch's stream and another stream that must be synchronized with it."""
         device, found = self._device, set[tuple[int, int]]()
         own = self._own(device.number)
         for name, stream_of in self._others:
@@ -53,7 +53,7 @@ def current_streams(device: Device, libraries: Iterable[Library]) -> set[int]:
 
 
 def is_captured(device: Device, stream: int) -> bool:
-    """The default stream cannot be captured, and to ask is an error while a stream that blocks on it is."""
+    """The default stream is never captured. Querying it fails while a stream that blocks on it is being captured."""
     if stream in (0, LEGACY_STREAM):
         return False
     with device.current():

@@ -13,14 +13,14 @@ from tilewright.targets.nvidia import SM_90A
 
 
 class Geometry(NamedTuple):
-    """Innermost dimension first. The innermost has no stride."""
+    """The extents and strides of a tensor map, innermost dimension first. The innermost has no stride."""
 
     extents: tuple[int, ...]
     strides_bytes: tuple[int, ...]
 
 
 def geometry(tensor_map: TensorMap, memory: ArrayInfo) -> Geometry:
-    """A map cannot be empty, so an empty tensor gets one of 16 bytes, which the launcher points at spare memory."""
+    """A map cannot be empty, so an empty tensor gets a 16-byte one, which the launcher points at a dummy buffer."""
     inner, *outer = tensor_map.dimensions
     if memory.is_empty:
         return Geometry((ALIGNMENT_BYTES // memory.dtype.bytes, *[1] * len(outer)), (ALIGNMENT_BYTES,) * len(outer))

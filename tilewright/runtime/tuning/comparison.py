@@ -1,4 +1,4 @@
-"""Whether two candidates gave the same result. Sums may take any order, so floats need only be close."""
+"""Compares the results of two candidates. Reduction order may differ, so floats need only be close."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _CHUNK_ELEMENTS = 1 << 20
 
 
 def tolerance(output: DType, involved: Collection[DType]) -> float:
-    """An `f32` result of `bf16` tensors may have been rounded to `bf16` on the way. Integers are exact."""
+    """The relative tolerance. An `f32` result of `bf16` inputs may have been rounded to `bf16`. Integers are exact."""
     if not output.is_float:
         return 0.0
     inherited = max((_TOLERANCES.get(dtype, 0.0) for dtype in involved), default=0.0)
@@ -21,7 +21,7 @@ def tolerance(output: DType, involved: Collection[DType]) -> float:
 
 
 def difference(a: np.ndarray, b: np.ndarray, involved: Collection[DType]) -> str | None:
-    """The first place where they differ by more than `tolerance * (|a| + mean |a|)`, in words."""
+    """Describes the first element at which the arrays differ by more than `tolerance * (|a| + mean |a|)`."""
     dtype = FROM_NUMPY[a.dtype]
     left, right, bits = a.reshape(-1), b.reshape(-1), UNSIGNED_OF_BYTES[dtype.bytes].numpy
     if np.array_equal(left.view(bits), right.view(bits)):

@@ -1,6 +1,6 @@
-"""Writes down, as JSON, all that launching a build takes. `entries` reads it back, and docs/shipping.md specifies it.
+"""Writes a bundle's manifest: everything needed to launch a build, as JSON. docs/shipping.md specifies it.
 
-Each field is named here on purpose: the compiler's own records may change, and these may not.
+`entries` reads it back. Each field is named on purpose: the compiler's own records may change, and these may not.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def describe_entry(config: Config) -> dict[str, Any]:
 
 
 def _expression(expression: Expression | None) -> object:
-    """JSON has no infinities, so a float is an object that holds its exact text."""
+    """The expression as JSON. JSON has no infinities, so a float is stored as an object with its hexadecimal text."""
 
     def leaf(x: Atom) -> object:
         return {"float": x.hex()} if isinstance(x, float) else x
@@ -88,7 +88,7 @@ def _parameter(parameter: Parameter, specialization: Specialization) -> dict[str
 
 
 def _static(static: Static, config: Config) -> dict[str, Any]:
-    """Its value, and when a call that does not pass it means that value."""
+    """The value of a compile-time parameter, and the conditions under which a call that omits it implies that value."""
     signature, value = config.kernel.definition.signature, config.binding.statics[static.name]
     tensors = [x for x in (*signature.arguments, *signature.results) if x.is_tensor]
     given_by = [
@@ -104,19 +104,19 @@ def _static(static: Static, config: Config) -> dict[str, Any]:
 
 
 def _is_default(static: Static, config: Config) -> Expression:
-    """A condition on the call's sizes. It is False where that cannot be said, and the caller must pass the value."""
+    """When the parameter's default is this entry's value, as a condition on the dimensions. False if unknown."""
     definition, statics = config.kernel.definition, config.binding.statics
     if (default := static.node.default) is None:
         extents = [node for x in definition.signature.arguments if not x.optional for node in x.extents]
         return any(node.name == static.name for node in names_in(extents))
     dimensions = config.build.instance.program.dimensions
-    late = {*definition.signature.dimensions, *config.kernel.header.scalars}
+    dynamic = {*definition.signature.dimensions, *config.kernel.header.scalars}
 
-    def is_late(node: syntax.Expr) -> bool:
-        return any(name.name in late for name in names_in([node]))
+    def is_dynamic(node: syntax.Expr) -> bool:
+        return any(name.name in dynamic for name in names_in([node]))
 
     def leaf(node: syntax.Expr) -> Expression | None:
-        if not is_late(node):
+        if not is_dynamic(node):
             constant = evaluate_with(node, definition.namespace, statics)
             return constant if type(constant) is int and abs(constant) < 1 << 63 else None
         return node.name if isinstance(node, syntax.Name) and node.name in dimensions else None
@@ -127,11 +127,12 @@ def _is_default(static: Static, config: Config) -> Expression:
 
     value = statics[static.name]
     try:
-        if is_late(default):
-            expression = fold(from_source(default, SIZE_FORMULAS, definition.namespace.values, is_late), leaf, apply)
+        if is_dynamic(default):
+            expression = fold(from_source(default, SIZE_FORMULAS, definition.namespace.values, is_dynamic), leaf, apply)
             return expression is not None and type(value) is int and Apply(Formula.EQ, BOOL, (expression, value))
         others = {name: other for name, other in statics.items() if name != static.name}
-        usual = config.kernel.header.bind(config.kernel.header.sort((), others, complete=False)).statics[static.name]
+        header = config.kernel.header
+        usual = header.bind(header.classify((), others, complete=False)).statics[static.name]
     except (CompileError, LaunchError):
         return False
     return bool(usual == value)

@@ -16,12 +16,12 @@ _RESERVED = ("_", "tw_", "TW_", "arg_", "dim_")
 
 
 def is_free_name(name: str) -> bool:
-    """For a function that C and C++ both see, beside the launcher's own names."""
+    """Whether an exported function may have this name, which must be free in C, in C++ and in the launcher."""
     return name.isascii() and name.isidentifier() and name not in _KEYWORDS.split() and not name.startswith(_RESERVED)
 
 
 def is_narrow(dtype: DType) -> bool:
-    """C has no such float, so it travels as its bits."""
+    """Whether the dtype is a float that C lacks, and so is passed as its bits."""
     return dtype.is_float and dtype not in (F32, F64)
 
 
@@ -45,13 +45,13 @@ def literal(number: Number, dtype: DType) -> str:
 
 
 def string(text: str) -> str:
-    """Octal escapes have a fixed length, so the next character never joins one. `?` could start a trigraph."""
+    """A C string literal. Octal escapes never absorb the next character, and `?` is escaped to avoid trigraphs."""
     data = text.encode(errors="backslashreplace")
     return '"' + "".join(chr(x) if 32 <= x < 127 and x not in b'"\\?' else f"\\{x:03o}" for x in data) + '"'
 
 
 def comment(lines: list[str]) -> str:
-    """Nothing in the lines can end the comment, start another, or join two lines."""
+    """A C comment, escaped so that nothing in the lines can end it, open another, or join two lines."""
     safe = []
     for line in lines:
         text = "".join(c if " " <= c <= "~" else ascii(c)[1:-1] for c in line)

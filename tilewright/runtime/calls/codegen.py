@@ -1,4 +1,4 @@
-"""Functions that are written out line by line, for the path that every launch takes.
+"""Generates straight-line Python functions, for the code that runs on every launch.
 
 A loop over a call's few arguments costs Python several times what the same work does in a straight line.
 """
@@ -11,15 +11,15 @@ from types import CodeType, FunctionType
 from typing import Any
 
 
-class Script:
-    """Values reach the function as its globals, never as text, so all calls of one pattern share its code."""
+class FunctionBuilder:
+    """Builds one function. Values become its globals, never as text, so calls of one pattern share their code."""
 
     def __init__(self, name: str, parameters: Iterable[str]) -> None:
         self._lines = [f"def {name}({', '.join(parameters)}):"]
         self._values: dict[str, object] = {}
 
     def constant(self, value: object) -> str:
-        """The name by which the lines reach the value."""
+        """Registers a value, and returns the name by which the generated code refers to it."""
         self._values[name := f"c{len(self._values)}"] = value
         return name
 
@@ -32,5 +32,5 @@ class Script:
 
 @lru_cache(maxsize=512)
 def _code(text: str) -> CodeType:
-    """Each function takes a copy, since Python specializes code for the globals that it last ran with."""
+    """The compiled code. Each function must copy it, since Python specializes code for the globals it last ran with."""
     return next(x for x in compile(text, "<tilewright launch>", "exec").co_consts if isinstance(x, CodeType))

@@ -1,4 +1,4 @@
-"""Bounded tables, for caches that a call must be able to read at the speed of a `dict`."""
+"""Size-limited caches that are as fast to read as a `dict`, for use on the launch path."""
 
 from __future__ import annotations
 
@@ -10,22 +10,22 @@ Key = TypeVar("Key")
 Item = TypeVar("Item")
 
 
-class Recent(dict[Key, Item]):
-    """Keeps the entries that were added last. Reads take no lock."""
+class BoundedCache(dict[Key, Item]):
+    """Evicts the oldest entry when it is full. Reads take no lock."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.Lock()
 
     def add(self, key: Key, item: Item) -> Item:
-        """Returns the entry for the key, which is another thread's if that came first."""
+        """Inserts the item and returns it, or returns the existing item if another thread inserted one first."""
         with self._lock:
             if key not in self and len(self) >= self._limit:
                 del self[next(iter(self))]
             return self.setdefault(key, item)
 
 
-class Memo(Recent[Key, Item]):
-    """Makes an entry when it is first read."""
+class MemoCache(BoundedCache[Key, Item]):
+    """Computes a missing entry when it is first read."""
 
     def __init__(self, make: Callable[[Key], Item], limit: int) -> None:
         super().__init__(limit)
