@@ -32,7 +32,7 @@ import tilewright as tw  # noqa: E402
 from tilewright import library  # noqa: E402
 from tilewright.library.common import operands  # noqa: E402
 from tilewright.library.common.blocking import Blocking, extent_for  # noqa: E402
-from tilewright.library.matmuls.tiling import Problem, Schedule, Tiling, cycles, ranked  # noqa: E402
+from tilewright.library.matmuls.tiling import MatmulProblem, TileSchedule, Tiling, cycles, ranked  # noqa: E402
 from tilewright.library.sums.functions import Sharing  # noqa: E402
 from tilewright.targets import DEFAULT_TARGET
 
@@ -52,7 +52,7 @@ class Sweep:
     dtype: str
     choices: tuple[Any, ...]
     fast: bool = False
-    problem: Problem | None = None
+    problem: MatmulProblem | None = None
 
     def __str__(self) -> str:
         return f"{self.function} {self.dtype} {'x'.join(map(str, self.shape))}{' fast' * self.fast}"
@@ -78,7 +78,7 @@ class Sweep:
         return library.layer_norm(x, w, w, out=y, blocking=choice)
 
 
-def tilings(problem: Problem, count: int) -> tuple[Tiling, ...]:
+def tilings(problem: MatmulProblem, count: int) -> tuple[Tiling, ...]:
     """The model's best, the best of each kind that those lack, and the first of them with other bands and stages."""
     order = ranked(problem)
     kinds: dict[object, Tiling] = {}
@@ -87,9 +87,9 @@ def tilings(problem: Problem, count: int) -> tuple[Tiling, ...]:
     limit, best = 1.35 * cycles(problem, order[0]), order[0]
     chosen = [*order[:count], *(tiling for tiling in kinds.values() if cycles(problem, tiling) < limit)]
     chosen += [tiling for tiling in order if not tiling.pair][:3]
-    schedule = Schedule.of(problem, best)
-    if schedule.jobs > schedule.partitions:
-        chosen += [replace(best, band=band) for band in (max(1, schedule.band // 2), 2 * schedule.band)]
+    schedule = TileSchedule.of(problem, best)
+    if schedule.jobs > schedule.clusters:
+        chosen += [replace(best, band=band) for band in (max(1, schedule.group_m // 2), 2 * schedule.group_m)]
     elif best.rows * best.cols <= 128 * 64:
         chosen += [replace(best, stages=5)]
     return tuple(dict.fromkeys(chosen))
@@ -99,7 +99,7 @@ def matmul_sweeps(num_sms: int, count: int) -> Iterator[Sweep]:
     def sweep(shape: tuple[int, ...], dtype: str = "bfloat16", fast: bool = False) -> Sweep:
         size = 2 if dtype == "bfloat16" else 1
         on_lines, promote = shape[2] * size % 128 == 0, size == 1 and not fast
-        problem = Problem(*shape, operand_bytes=size, promote=promote, on_lines=on_lines, num_sms=num_sms)
+        problem = MatmulProblem(*shape, operand_bytes=size, promote=promote, on_lines=on_lines, num_sms=num_sms)
         return Sweep("matmul", shape, dtype, tilings(problem, count), fast, problem)
 
     yield from map(sweep, HEADLINE)

@@ -106,7 +106,7 @@ def test_the_emitted_code_in_the_emulator(monkeypatch, size):
         emulate(plan, build_of(plan).lowered, {name: call.values[name] for name in plan.tensors})
 
     monkeypatch.setattr(tw.Kernel, "run_on_host", run_on_host)
-    monkeypatch.setattr(operands, "SIMULATOR", operands.Machine(TARGETS["sm_90a"], 1))
+    monkeypatch.setattr(operands, "SIMULATOR", operands.TargetMachine(TARGETS["sm_90a"], 1))
     call = Call(q_lengths=(200,), k_lengths=(150,), heads=1, kv_heads=1, size=size, keywords={"causal": "top_left"})
     check(lambda function, *arguments, **named: function(*arguments, **named), call)
 
@@ -189,7 +189,7 @@ def test_the_dispatcher_says_why(monkeypatch):
     assert "forward: Hopper(" in (text := explain_attention(q, q, q)) and "backward: HopperBackward(" in text
     assert "forward: Decode(" in explain_attention(one, q, q)
     assert "Plain(queries=128, keys=64, warps=8), because `k` is" in explain_attention(q, q[..., ::-1], q)
-    monkeypatch.setattr(operands, "SIMULATOR", operands.Machine(TARGETS["sm_80"], 4))
+    monkeypatch.setattr(operands, "SIMULATOR", operands.TargetMachine(TARGETS["sm_80"], 4))
     assert explain_attention(q, q, q).count("because sm_80 has no `wgmma`") == 2
 
 

@@ -7,7 +7,7 @@ from ml_dtypes import bfloat16, float8_e4m3fn, float8_e5m2
 
 import tilewright as tw
 from tilewright.library import grouped_matmul, matmul
-from tilewright.library.matmuls.tiling import Pair, Problem, Schedule, Staging, Tiling, candidates, choose
+from tilewright.library.matmuls.tiling import MatmulProblem, Pair, SmemPlan, TileSchedule, Tiling, candidates, choose
 
 ACTIVATIONS = {
     "relu": lambda x: np.maximum(x, 0),
@@ -154,18 +154,22 @@ def test_a_wrong_call_says_why(named, message):
 
 @pytest.mark.parametrize("size", [(1, 8, 8), (128, 8192, 8192), (3000, 5000, 2056), (8192, 8192, 8192)])
 def test_every_candidate_fits_the_machine(size):
-    problem = Problem(*size)
+    problem = MatmulProblem(*size)
     for tiling in candidates(problem):
-        staging, schedule = Staging.of(tiling, 2, problem.shared_bytes), Schedule.of(problem, tiling)
+        staging, schedule = SmemPlan.of(tiling, 2, problem.shared_bytes), TileSchedule.of(problem, tiling)
         assert staging.stages >= 4 and staging.buffers >= 1
-        assert schedule.partitions * tiling.team <= problem.num_sms
+        assert schedule.clusters * tiling.team <= problem.num_sms
         assert schedule.jobs - schedule.whole <= 2 * problem.num_sms
 
 
 def test_the_model_fills_the_machine_and_splits_only_deep_products():
-    large, small, deep = Problem(8192, 8192, 8192), Problem(1024, 1024, 1024), Problem(128, 128, 65536)
+    large, small, deep = (
+        MatmulProblem(8192, 8192, 8192),
+        MatmulProblem(1024, 1024, 1024),
+        MatmulProblem(128, 128, 65536),
+    )
     assert choose(large).rows * choose(large).cols == 128 * 256
-    assert Schedule.of(small, choose(small)).partitions * choose(small).team > 100 and choose(small).splits == 1
+    assert TileSchedule.of(small, choose(small)).clusters * choose(small).team > 100 and choose(small).splits == 1
     assert choose(deep).splits > 1
 
 

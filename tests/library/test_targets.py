@@ -43,7 +43,7 @@ def target(request, monkeypatch):
         assert build.binary.warnings == (), build.title
         return run_on_host(kernel, call, checks=True)
 
-    monkeypatch.setattr(operands, "SIMULATOR", operands.Machine(chosen, NUM_SMS))
+    monkeypatch.setattr(operands, "SIMULATOR", operands.TargetMachine(chosen, NUM_SMS))
     monkeypatch.setattr(Settings, "host_target", lambda settings, device=None: chosen)
     monkeypatch.setattr(tw.Kernel, "run_on_host", checked)
     return chosen.name

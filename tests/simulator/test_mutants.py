@@ -33,7 +33,7 @@ def matrices(groups):
 
 
 def attention_inputs(tiles, queries, keys, *names):
-    """One block takes all the jobs of two heads, and a causal mask leaves some jobs only one trip."""
+    """One block takes all the jobs of two heads, and a causal mask leaves some jobs only one iteration."""
     lengths = dict.fromkeys(("k", "v", "dk", "dv"), keys)
     arrays = {name: batch_of(seed, 1, 2, lengths.get(name, queries), 64) for seed, name in enumerate(names)}
     schedule = {"blocks": 1, "jobs": 2 * tiles, "tiles": tiles, "section": 1, "short": 0, "group": 1}
@@ -42,38 +42,38 @@ def attention_inputs(tiles, queries, keys, *names):
 
 
 INPUTS = {
-    "attention_hopper.forward": lambda: attention_inputs(2, 200, 90, "q", "k", "v", "o") | {"BN": 32},
-    "attention_hopper_gradients.backward": lambda: (
+    "hopper.forward": lambda: attention_inputs(2, 200, 90, "q", "k", "v", "o") | {"BN": 32},
+    "hopper_gradients.backward": lambda: (
         attention_inputs(3, 192, 260, "q", "k", "v", "do", "dk", "dv")
         | {"from_end": 0, "statistics": batch_of(6, 1, 2, 4, 192).astype(np.float32)}
-        | {"sums": np.zeros((1, 2, 6, 64, 32), np.float32), "has_offsets": np.ones(1, np.int32)}
+        | {"dq_acc": np.zeros((1, 2, 6, 64, 32), np.float32), "has_offsets": np.ones(1, np.int32)}
     ),
     "grouped.specialized": lambda: matrices(2) | {"offsets": np.array([0, 150, 380], np.int32)},
     "matmul.specialized": lambda: (
-        matrices(1) | {"factor": 1.0, "blocks": 4, "jobs": 9, "band": 2, "whole": 9, "splits": 1}
+        matrices(1) | {"factor": 1.0, "blocks": 4, "jobs": 9, "group_m": 2, "whole": 9, "splits": 1}
     ),
 }
 """For the library's kernels whose arguments must agree with each other, as random ones do not."""
 
 OTHER_DATA = {
-    "attention_hopper.forward": ("next stage of notes.1",),
-    "attention_hopper_gradients.backward": ("next stage of numbers.1", "next stage of buffers: wgmma"),
+    "hopper.forward": ("next stage of notes.1",),
+    "hopper_gradients.backward": ("next stage of numbers.1", "next stage of buffers: wgmma"),
 }
-"""These read another field of a stage, or after the last trip an older stage: a wrong value, in the right order."""
+"""These read another field of a stage, or an older stage after the last iteration: a wrong value, in order."""
 
 HARMLESS = {
-    ("attention_hopper", "move down: wait(self.filled[self.stage], self.parity)"): "what it passes is of another ring",
-    ("attention_hopper", "move down: wait(self.drained[stage], self.parity ^ 1)"): "it still comes before the copy",
-    ("attention_hopper", "move up: expect(bar, buffers[stage].bytes)"): "the wait still comes before the copy",
-    ("attention_hopper", "move up: arrive(self.drained[self.stage])"): "what it passes does not use that stage",
-    ("attention_hopper", "move down: wait(self.turns[role_id()], self.parity)"): "turns guard no data",
-    ("attention_hopper", "move up: arrive(self.turns[following])"): "turns guard no data",
-    ("attention_hopper.", "move down: wgmma_wait(1)"): "it passes the turn, which guards no data",
-    ("attention_hopper_gradients", "move up: wgmma_wait(0)"): "it passes a load of the statistics",
-    ("attention_hopper_gradients", "move down: wgmma_wait(0)"): "it passes a load of the statistics",
-    ("attention_hopper_gradients", "move up: wgmma_wait(2)"): "the store that it passes is to the other buffer",
-    ("attention_hopper_gradients", "move up: tma_store_wait(0)"): "it waits sooner",
-    ("attention_hopper_gradients", "move down: tma_store_wait(0)"): "the store that it passes is not to the staging",
+    ("hopper", "move down: wait(self.full[self.stage], self.parity)"): "what it passes is of another ring",
+    ("hopper", "move down: wait(self.empty[stage], self.parity ^ 1)"): "it still comes before the copy",
+    ("hopper", "move up: expect(bar, buffers[stage].bytes)"): "the wait still comes before the copy",
+    ("hopper", "move up: arrive(self.empty[self.stage])"): "what it passes does not use that stage",
+    ("hopper", "move down: wait(self.turns[role_id()], self.parity)"): "turns guard no data",
+    ("hopper", "move up: arrive(self.turns[following])"): "turns guard no data",
+    ("hopper.", "move down: wgmma_wait(1)"): "it passes the turn, which guards no data",
+    ("hopper_gradients", "move up: wgmma_wait(0)"): "it passes a load of the statistics",
+    ("hopper_gradients", "move down: wgmma_wait(0)"): "it passes a load of the statistics",
+    ("hopper_gradients", "move up: wgmma_wait(2)"): "the store that it passes is to the other buffer",
+    ("hopper_gradients", "move up: tma_store_wait(0)"): "it waits sooner",
+    ("hopper_gradients", "move down: tma_store_wait(0)"): "the store that it passes is not to the staging",
     ("blackwell-matmul", "move up: tma_store_wait(1)"): "it waits sooner",
     ("blackwell-matmul", "move up: arrive(acc_empty[turn % 2])"): "the `tma_store` it passes reads no tensor memory",
     ("matmul_async", "move down: copy_wait(STAGES - 2)"): "the copy that it passes is in no group yet",

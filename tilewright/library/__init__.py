@@ -13,7 +13,7 @@ from tilewright.lang.interrupts import import_whole
 from tilewright.lang.parser import decode
 from tilewright.lang.source import Source
 
-_HOMES = {
+_MODULES = {
     "matmul": "matmuls.dense",
     "grouped_matmul": "matmuls.grouped",
     "sum": "sums.functions",
@@ -21,17 +21,17 @@ _HOMES = {
     **dict.fromkeys(("softmax", "cross_entropy", "cross_entropy_backward"), "softmaxes.functions"),
     **dict.fromkeys(("layer_norm", "layer_norm_backward", "rms_norm", "rms_norm_backward"), "norms.functions"),
 }
-__all__ = sorted(_HOMES)
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return globals().setdefault(name, getattr(import_whole(f"{__name__}.{_HOMES[name]}"), name))
+    return globals().setdefault(name, getattr(import_whole(f"{__name__}.{_MODULES[name]}"), name))
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES})
+    return sorted({*globals(), *_MODULES})
 
 
 @cache

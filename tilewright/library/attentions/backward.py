@@ -1,7 +1,7 @@
 """Prepares the launches of a backward pass.
 
 Its kernels must all round a logit alike. On the CPU, Hopper's run in the simulator, and native code adds in another
-order. So beside those, the plain kernels that take logits are `simulated` too.
+order. So alongside those, the plain kernels that take logits are `simulated` too.
 """
 
 from __future__ import annotations
@@ -11,29 +11,29 @@ from collections.abc import Callable, Collection
 from tilewright.lang.errors import LaunchError
 from tilewright.library.attentions.choices import BACKWARD_KEYS, SLAB, Hopper, HopperBackward, PlainBackward
 from tilewright.library.attentions.dispatch import (
-    against_gradients,
     choose_backward,
     choose_forward,
     plain_backward,
     suits_tma,
+    why_no_gradients,
 )
 from tilewright.library.attentions.forward import known_of, schedule_of
 from tilewright.library.attentions.problems import Operands, Problem
 from tilewright.library.attentions.steps import Step, Values, allocator
 from tilewright.library.common.copies import copier
 from tilewright.library.common.counters import counters_beside
-from tilewright.library.common.launches import given, memory_of
+from tilewright.library.common.launches import given, info_of
 from tilewright.library.common.operands import Array, dense
 from tilewright.semantic.ir.dtypes import F32, I32
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 _LINE = 32
-"""The width of the lines in which the warp-specialized kernel adds up dQ."""
+"""The width of the rows of the buffer in which the warp-specialized kernel accumulates dQ."""
 
 
 def prepare_backward(problem: Problem, operands: Operands, wanted: Collection[str]) -> Callable[[Values], Values]:
-    """What it returns gives the gradients for q, k and v, and for the bias and the sinks if they are `wanted`."""
-    if obstacle := against_gradients(problem):
+    """Returns a function that gives the gradients for q, k and v, and for the bias and the sinks if `wanted`."""
+    if obstacle := why_no_gradients(problem):
         raise LaunchError(obstacle)
     q, rows, choice = problem.q, problem.q.shape[:3], choose_backward(problem)[0]
     known = known_of(problem) | _checked_results(problem, operands)
@@ -79,7 +79,7 @@ def _checked_results(problem: Problem, operands: Operands) -> Values:
         given(operands[name], name).expect((problem.result,), (*rows, problem.v.shape[3]))
     for name in ("lse", "dlse") if operands["dlse"] else ("lse",):
         given(operands[name], name).expect((F32,), rows)
-    return {name: memory_of(operands[name]) for name in ("o", "do", "lse", "dlse")}
+    return {name: info_of(operands[name]) for name in ("o", "do", "lse", "dlse")}
 
 
 def _statistics(problem: Problem, known: Values, simulated: bool = False) -> list[Step]:
@@ -90,7 +90,7 @@ def _statistics(problem: Problem, known: Values, simulated: bool = False) -> lis
     scalars = {
         "blocks": blocks,
         "tiles": tiles,
-        "noise": 2.0**-17 if mixed and problem.q.memory.device is None else 0.0,
+        "noise": 2.0**-17 if mixed and problem.q.info.device is None else 0.0,
     }
     return [
         Step("statistics.prepare", {"FOLDED": problem.folded}, known),
@@ -112,7 +112,7 @@ def _for_queries(problem: Problem, choice: PlainBackward, known: Values, simulat
 def _hopper(
     problem: Problem, choice: HopperBackward, known: Values, makers: dict[str, Callable[[], Array]]
 ) -> list[Step]:
-    """Adds the scratch arrays that its steps need to `makers`."""
+    """The steps of the warp-specialized backward pass. It adds the scratch arrays that they need to `makers`."""
     q, (batch, heads, _, padded) = problem.q, known["statistics"].shape
     width, kv_heads = SLAB if problem.head_size <= SLAB else 2 * SLAB, batch * problem.k.shape[1]
     head_bytes = problem.group * padded * width * (2 * q.dtype.bytes + F32.bytes)
@@ -125,10 +125,10 @@ def _hopper(
         return [*steps, _for_queries(problem, plain_backward(problem), known, simulated=True)]
     flat = dense(F32, batch, heads, padded, width)
     parts = dense(F32, batch, heads, 2 * padded // choice.queries, choice.queries * width // (2 * _LINE), _LINE)
-    makers["sums"] = q.allocator(F32, flat.shape)
+    makers["dq_acc"] = q.allocator(F32, flat.shape)
     sizes = {"BM": choice.queries, "DV": problem.v.shape[3]}
     return [
-        *_statistics(problem, known | {"sums": flat}, simulated=True),
-        Step(kernel, problem.statics | statics, known | {"sums": parts}),
-        Step("hopper_gradients.convert", sizes, known | {"sums": parts}),
+        *_statistics(problem, known | {"dq_acc": flat}, simulated=True),
+        Step(kernel, problem.statics | statics, known | {"dq_acc": parts}),
+        Step("hopper_gradients.convert", sizes, known | {"dq_acc": parts}),
     ]

@@ -1,4 +1,4 @@
-"""`append_kv`: new keys and values go to their pages."""
+"""`append_kv`: writes new keys and values to a paged KV cache."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilewright.library.attentions.keywords import PAGING
 from tilewright.library.attentions.pages import check_pages
 from tilewright.library.attentions.problems import (
     FP8,
-    HALVES,
+    HALF_DTYPES,
     Operands,
     broadcast,
     heads_of,
@@ -20,7 +20,7 @@ from tilewright.library.attentions.problems import (
     tile_count,
 )
 from tilewright.library.attentions.steps import Step, Values, allocator, by_kernel_names
-from tilewright.library.common.launches import Prepared, memory_of
+from tilewright.library.common.launches import Prepared, info_of
 from tilewright.library.common.operands import Array, dense
 from tilewright.semantic.ir.dtypes import F32
 
@@ -65,23 +65,23 @@ def _angles(operands: Operands, size: int) -> Values:
         if cos or sin or operands["q"]:
             raise LaunchError("a rotary embedding needs both `cos` and `sin`, and `q` is only there to be rotated")
         return {}
-    cos.expect((*HALVES, F32))
+    cos.expect((*HALF_DTYPES, F32))
     sin.expect((cos.dtype,), cos.shape)
     if len(cos.shape) != 2 or 2 * cos.shape[1] > size:
         raise LaunchError(f"`cos` must be [positions, pairs], of at most {size // 2} pairs, and is {show(cos.shape)}")
-    return {"cos_table": cos.memory, "sin_table": sin.memory}
+    return {"cos_table": cos.info, "sin_table": sin.info}
 
 
 def _prepare(*arguments: Any) -> Callable[[Values], Array | None]:
     operands, interleaved = dict(zip(_NAMES, arguments)), arguments[-1]
     k, v, k_pages, v_pages = (heads_of(operands, name) for name in _NAMES[:4])
     (batch, heads, length, size), starts = k.shape, operands["starts"]
-    k.expect(HALVES)
+    k.expect(HALF_DTYPES)
     v.expect((k.dtype,), (*k.shape[:3], v.shape[3]))
     k_pages.expect((k.dtype, *FP8), (k_pages.shape[0], heads, k_pages.shape[2], size))
     v_pages.expect((k_pages.dtype,), (*k_pages.shape[:3], v.shape[3]))
     sequences = sequence_count(k, starts)
-    known: Values = {name: memory_of(operands[name]) for name in (*_NAMES[:4], "starts", "q")}
+    known: Values = {name: info_of(operands[name]) for name in (*_NAMES[:4], "starts", "q")}
     known |= page_views(operands, k_pages, sequences) | _angles(operands, size)
     known |= {"tiles": tile_count(length, _ROWS, sequences if starts else None), "heads": heads}
     for name in ("k_scale", "v_scale"):
@@ -91,13 +91,13 @@ def _prepare(*arguments: Any) -> Callable[[Values], Array | None]:
     new_q = None
     if q := operands["q"] and heads_of(operands, "q"):
         q.expect((k.dtype,), (batch, q.shape[1], length, size))
-        known |= {"turned_q": dense(q.dtype, *q.shape), "heads": heads + q.shape[1]}
+        known |= {"rotated_q": dense(q.dtype, *q.shape), "heads": heads + q.shape[1]}
         new_q = allocator(q, q.dtype, q.shape, bool(starts))
     step = Step("cache.append", {"INTERLEAVED": interleaved, "ROWS": _ROWS}, known)
 
     def run(values: Values) -> Array | None:
-        step(values | {"turned_q": (turned := new_q() if new_q else None)})
-        return turned
+        step(values | {"rotated_q": (rotated := new_q() if new_q else None)})
+        return rotated
 
     return run
 

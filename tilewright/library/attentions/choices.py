@@ -11,7 +11,7 @@ BACKWARD_KEYS = 2 * SLAB
 
 
 class Turns(IntEnum):
-    """When a consumer lets the next one use the tensor cores."""
+    """The ping-pong schedule: when a consumer warpgroup lets the next one use the tensor cores."""
 
     NONE = 0
     AFTER_START = 1
@@ -20,7 +20,7 @@ class Turns(IntEnum):
 
 @dataclass(frozen=True)
 class Hopper:
-    """`hopper.forward`."""
+    """The warp-specialized forward kernel, `hopper.forward`."""
 
     consumers: int = 2
     keys: int = 128
@@ -30,12 +30,12 @@ class Hopper:
     staged: bool = True
     turns: int = Turns.AFTER_SCORES.value
     section_megabytes: int = 16
-    """Of keys and values, for the heads whose tiles run side by side."""
+    """The L2 budget for the keys and values of a section: the heads whose tiles run side by side."""
 
 
 @dataclass(frozen=True)
 class Plain:
-    """`plain.forward`."""
+    """The forward kernel for any target, `plain.forward`."""
 
     queries: int = 128
     keys: int = 64
@@ -55,7 +55,7 @@ class Decode:
 
 @dataclass(frozen=True)
 class HopperBackward:
-    """`hopper_gradients.backward`."""
+    """The warp-specialized backward kernel, `hopper_gradients.backward`."""
 
     queries: int = 64
     stages: int = 2

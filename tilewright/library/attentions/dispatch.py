@@ -22,45 +22,45 @@ from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.tma import ALIGNMENT_BYTES, tensor_obstacle
 from tilewright.targets import Feature
 
-_LEAST_SHARE = 256
-"""Of keys for one block of a split decode: fewer would not fill its ring."""
+_MIN_SPLIT_KEYS = 256
+"""The fewest keys for one block of a split decode: fewer would not fill its pipeline stages."""
 _ROOMY_BYTES = 128 << 10
-"""Of shared memory: with less, a ring of 64 wide keys and values does not fit beside the queries."""
+"""With less shared memory than this, the stages of 64 wide keys and values do not fit beside the queries."""
 
 
-def suits_tma(memory: ArrayInfo) -> bool:
-    order = range(len(memory.shape))[::-1]
-    return memory.strides[-1] == 1 and not tensor_obstacle(*memory[:4], order, written=True)
+def suits_tma(info: ArrayInfo) -> bool:
+    order = range(len(info.shape))[::-1]
+    return info.strides[-1] == 1 and not tensor_obstacle(*info[:4], order, written=True)
 
 
-def _against_hopper(problem: Problem) -> str | None:
+def _why_not_hopper(problem: Problem) -> str | None:
     if not (target := problem.q.machine.target).has(Feature.WGMMA):
         return f"{target.name} has no `wgmma`"
     if problem.k.dtype in FP8 or problem.views.keys() & set(SCALES) or problem.result is not problem.q.dtype:
         return "the warp-specialized kernels take f16 or bf16 throughout, with no scales"
     for operand in (problem.q, problem.k, problem.v):
-        if not suits_tma(operand.memory):
+        if not suits_tma(operand.info):
             return f"`{operand.name}` is empty, or its rows are not contiguous and aligned to {ALIGNMENT_BYTES} bytes"
     return None
 
 
-def _against_hopper_backward(problem: Problem) -> str | None:
+def _why_not_hopper_backward(problem: Problem) -> str | None:
     if problem.packed:
         return "TMA would read past the end of a packed sequence"
     if problem.head_size > 2 * SLAB:
         return f"a warpgroup's registers cannot hold dK and dV for heads of {problem.head_size}"
-    return _against_hopper(problem)
+    return _why_not_hopper(problem)
 
 
 def _hopper(problem: Problem) -> Hopper:
     size, by_threads = problem.head_size, bool(problem.packed or problem.page)
     if size > 192:
         choice = Hopper(
-            keys=48 if problem.elaborate or problem.packed else 64 if by_threads else 80, holds_q=False, staged=False
+            keys=48 if problem.score_mods or problem.packed else 64 if by_threads else 80, holds_q=False, staged=False
         )
     elif size > 128:
-        choice = Hopper(keys=64 if problem.elaborate else 96, holds_q=False, staged=False)
-    elif problem.elaborate:
+        choice = Hopper(keys=64 if problem.score_mods else 96, holds_q=False, staged=False)
+    elif problem.score_mods:
         choice = Hopper(keys=64, stages=3, holds_q=False, q_stages=2)
     elif by_threads:
         choice = Hopper(holds_q=False, q_stages=2)
@@ -76,17 +76,17 @@ def _plain(problem: Problem) -> Plain:
     if size > 128:
         return Plain(queries=128 if target.has(Feature.WGMMA) else 64, keys=32)
     cramped = size > 64 and target.shared_bytes < _ROOMY_BYTES
-    return Plain(keys=32 if problem.elaborate or cramped else 64)
+    return Plain(keys=32 if problem.score_mods or cramped else 64)
 
 
 def _decode(problem: Problem, rows: int) -> Decode:
     blocks = max(problem.sequences * problem.k.shape[1], 1)
-    splits = max(1, min(2 * problem.q.machine.num_sms // blocks, problem.typical_keys // _LEAST_SHARE))
+    splits = max(1, min(2 * problem.q.machine.num_sms // blocks, problem.typical_keys // _MIN_SPLIT_KEYS))
     return Decode(splits, 16 if rows <= 16 else SLAB, keys=64 if problem.head_size <= 128 else 32)
 
 
 def choose_forward(problem: Problem) -> tuple[Forward, str]:
-    rows, obstacle, asked = problem.q.shape[2] * problem.group, _against_hopper(problem), problem.options.choice
+    rows, obstacle, asked = problem.q.shape[2] * problem.group, _why_not_hopper(problem), problem.options.choice
     if asked is not None:
         if isinstance(asked, Decode):
             obstacle = "it takes no packed queries" if problem.packed else None
@@ -105,16 +105,16 @@ def choose_forward(problem: Problem) -> tuple[Forward, str]:
 def plain_backward(problem: Problem) -> PlainBackward:
     if problem.head_size > 128:
         return PlainBackward(own=32, step=16 if problem.packed else 32)
-    by_threads = problem.packed or not all(suits_tma(x.memory) for x in (problem.q, problem.k, problem.v))
-    if by_threads and (problem.head_size > 64 or problem.elaborate):
-        return PlainBackward(own=64, warps=4)  # Beside two warpgroups, threads that copy have too few registers.
+    by_threads = problem.packed or not all(suits_tma(x.info) for x in (problem.q, problem.k, problem.v))
+    if by_threads and (problem.head_size > 64 or problem.score_mods):
+        return PlainBackward(own=64, warps=4)  # Beside two warpgroups, copying threads have too few registers.
     target = problem.q.machine.target
-    by_mma = not (target.has(Feature.WGMMA) or target.has(Feature.TCGEN05))  # which holds its operands in registers
-    return PlainBackward(own=64 if by_mma and problem.head_size > 64 else 128, step=16 if problem.elaborate else 32)
+    by_mma = not (target.has(Feature.WGMMA) or target.has(Feature.TCGEN05))  # `mma` holds its operands in registers
+    return PlainBackward(own=64 if by_mma and problem.head_size > 64 else 128, step=16 if problem.score_mods else 32)
 
 
 def choose_backward(problem: Problem) -> tuple[Backward, str]:
-    obstacle, asked = _against_hopper_backward(problem), problem.options.backward_choice
+    obstacle, asked = _why_not_hopper_backward(problem), problem.options.backward_choice
     if asked is not None:
         if not isinstance(asked, Backward):
             raise LaunchError(f"`backward_choice` takes a HopperBackward or a PlainBackward, not {asked!r}")
@@ -124,7 +124,7 @@ def choose_backward(problem: Problem) -> tuple[Backward, str]:
     if obstacle:
         return plain_backward(problem), obstacle
     narrow = problem.head_size <= SLAB
-    if problem.elaborate:
+    if problem.score_mods:
         choice = HopperBackward(queries=64 if narrow else 32, stages=3)
     else:
         choice = HopperBackward(queries=128) if narrow else HopperBackward(stages=3)
@@ -132,7 +132,7 @@ def choose_backward(problem: Problem) -> tuple[Backward, str]:
     return choice, f"the target has `wgmma`, and {how}"
 
 
-def against_gradients(problem: Problem) -> str | None:
+def why_no_gradients(problem: Problem) -> str | None:
     if problem.page:
         return "attention over pages has no gradients"
     if problem.k.dtype in FP8 or problem.views.keys() & set(SCALES) or problem.result is not problem.q.dtype:

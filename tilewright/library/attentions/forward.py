@@ -15,12 +15,12 @@ from tilewright.semantic.ir.dtypes import F32, I32
 
 
 def known_of(problem: Problem) -> Values:
-    inputs = {operand.name: operand.memory for operand in (problem.q, problem.k, problem.v)}
+    inputs = {operand.name: operand.info for operand in (problem.q, problem.k, problem.v)}
     return {**inputs, **problem.views, **problem.scalars, "seed": 0, "group": problem.group}
 
 
 def schedule_of(problem: Problem, heads: int, tiles: int, section: int) -> Values:
-    """For `job_of` in `attention_jobs.tile`. What the host works out takes none of the producer's few registers."""
+    """The arguments of `job_of` in `jobs.tile`. The host computes them, to save the producer's few registers."""
     blocks = min(problem.q.machine.num_sms, heads * tiles)
     order = {"jobs": heads * tiles, "tiles": tiles, "section": section, "short": heads % section}
     return {"counter": dense(I32, 1), "blocks": blocks, **order}
@@ -70,19 +70,19 @@ def _decode(problem: Problem, choice: Decode, statics: Values, known: Values) ->
     if choice.splits == 1:
         whole = {"o": dense(problem.result, *shape), "lse": dense(F32, *shape[:-1]) if wants_lse else None}
         return Step("plain.decode", statics, known | whole)
-    shares = {"o": dense(F32, *shape), "lse": None, "halves": dense(F32, 2, *shape[:-1])}
-    decode = Step("plain.decode", statics, known | shares)
+    partials = {"o": dense(F32, *shape), "lse": None, "lse_parts": dense(F32, 2, *shape[:-1])}
+    decode = Step("plain.decode", statics, known | partials)
     rows, size = prod(shape[1:-1]), shape[-1]
-    flat = {"parts": dense(F32, choice.splits, rows, size), "halves": dense(F32, 2, choice.splits, rows)}
+    flat = {"parts": dense(F32, choice.splits, rows, size), "lse_parts": dense(F32, 2, choice.splits, rows)}
     flat |= {"o": dense(problem.result, rows, size)} | ({"lse": dense(F32, rows)} if wants_lse else {})
-    # Its time is the latency of its loads, so it takes as many shares at once as it can.
+    # The combining kernel is bound by the latency of its loads, so it takes as many splits at once as it can.
     chunk = next((size for size in (8, 16, 32) if size >= choice.splits), 64)
     combine = Step("plain.combine", {"CHUNK": chunk}, flat)
-    new_parts, new_halves = problem.q.allocator(F32, shape), problem.q.allocator(F32, (2, *shape[:-1]))
+    new_parts, new_lse_parts = problem.q.allocator(F32, shape), problem.q.allocator(F32, (2, *shape[:-1]))
 
     def launch(values: Values) -> None:
-        parts, halves = new_parts(), new_halves()
-        decode(values | {"o": parts, "halves": halves})
-        combine(values | {"parts": parts, "halves": halves})
+        parts, lse_parts = new_parts(), new_lse_parts()
+        decode(values | {"o": parts, "lse_parts": lse_parts})
+        combine(values | {"parts": parts, "lse_parts": lse_parts})
 
     return launch

@@ -1,4 +1,4 @@
-"""`attention`, its gradients, and PyTorch's way to them."""
+"""`attention`, its gradients, and their registration with PyTorch's autograd."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import Any, Unpack
 
 from tilewright.lang.errors import LaunchError
 from tilewright.library.attentions.backward import DIFFERENTIABLE, prepare_backward
-from tilewright.library.attentions.dispatch import against_gradients, choose_backward, choose_forward
+from tilewright.library.attentions.dispatch import choose_backward, choose_forward, why_no_gradients
 from tilewright.library.attentions.forward import prepare_forward
-from tilewright.library.attentions.keywords import ARRAYS, Keywords, Options, sort_keywords
+from tilewright.library.attentions.keywords import ARRAYS, CallOptions, Keywords, sort_keywords
 from tilewright.library.attentions.pages import check_pages
 from tilewright.library.attentions.problems import Problem, problem_of
 from tilewright.library.attentions.steps import Values, by_kernel_names
@@ -42,7 +42,7 @@ def attention(q: Array, k: Array, v: Array, **keywords: Unpack[Keywords]) -> Arr
     """
     arrays, options, seed = sort_keywords(q, k, v, keywords)
     if wants_gradients(*arrays.values()):
-        if obstacle := against_gradients(_problem(arrays, options)):
+        if obstacle := why_no_gradients(_problem(arrays, options)):
             raise LaunchError(f"{obstacle}; detach the inputs, or call it under `torch.no_grad()`")
         if constants := [name for name, x in arrays.items() if name not in DIFFERENTIABLE and wants_gradients(x)]:
             raise LaunchError(f"attention has no gradient for `{constants[0]}`; detach it")
@@ -63,24 +63,24 @@ def attention_backward(
 def explain_attention(q: Array, k: Array, v: Array, **keywords: Unpack[Keywords]) -> str:
     """The kernels that `attention` and its gradients would take for this call, and why."""
     problem = _problem(*sort_keywords(q, k, v, keywords)[:2])
-    backward = against_gradients(problem) or "{}, because {}".format(*choose_backward(problem))
+    backward = why_no_gradients(problem) or "{}, because {}".format(*choose_backward(problem))
     return "forward: {}, because {}\nbackward: {}".format(*choose_forward(problem), backward)
 
 
-def _problem(arrays: Values, options: Options) -> Problem:
-    """Only shapes and strides matter, so it looks at tensors that require gradients as at any other."""
+def _problem(arrays: Values, options: CallOptions) -> Problem:
+    """Describes the call. Only shapes and strides matter, so tensors that require gradients are detached."""
     plain = {name: x.detach() if hasattr(x, "detach") else x for name, x in arrays.items()}
     return problem_of({name: None if x is None else Operand.of(name, x) for name, x in plain.items()}, options)
 
 
-def _run_forward(arrays: Values, options: Options, seed: int) -> tuple[Array, Array | None]:
+def _run_forward(arrays: Values, options: CallOptions, seed: int) -> tuple[Array, Array | None]:
     run = _forward(tuple(arrays.values()), options)
     check_pages(arrays, "k")
     return run(by_kernel_names(arrays) | {"seed": seed})
 
 
 def _run_backward(
-    arrays: Values, results: tuple[Array | None, ...], options: Options, seed: int, wanted: Collection[str]
+    arrays: Values, results: tuple[Array | None, ...], options: CallOptions, seed: int, wanted: Collection[str]
 ) -> Values:
     run = _backward((*arrays.values(), *results), options, tuple(wanted))
     return run(by_kernel_names(arrays) | dict(zip(_RESULTS, results), seed=seed))
@@ -103,7 +103,7 @@ _backward = Prepared(_prepare_backward, *ARRAYS, *_RESULTS)
 
 @cache
 def _function(torch: Any) -> Any:
-    def forward(context: Any, options: Options, seed: int, *arrays: Array | None) -> tuple[Array, Array | None]:
+    def forward(context: Any, options: CallOptions, seed: int, *arrays: Array | None) -> tuple[Array, Array | None]:
         o, lse = _run_forward(dict(zip(ARRAYS, arrays)), options._replace(return_lse=True), seed)
         context.options, context.seed = options, seed
         context.save_for_backward(o, lse, *arrays)

@@ -39,7 +39,7 @@ class Keywords(TypedDict, total=False):
     backward_choice: Backward | None
 
 
-class Options(NamedTuple):
+class CallOptions(NamedTuple):
     causal: bool | str = False
     window: tuple[int | None, int | None] | None = None
     align: str | None = None
@@ -58,8 +58,10 @@ SCALES = ("q_scale", "k_scale", "v_scale")
 ARRAYS = ("q", "k", "v", "bias", "alibi", "sinks", "q_starts", "k_starts", *PAGING, *SCALES)
 
 
-def sort_keywords(q: Array, k: Array, v: Array, keywords: Mapping[str, Any]) -> tuple[dict[str, Array], Options, int]:
-    """Each of `ARRAYS` in order, the options, and the seed."""
+def sort_keywords(
+    q: Array, k: Array, v: Array, keywords: Mapping[str, Any]
+) -> tuple[dict[str, Array], CallOptions, int]:
+    """Splits a call into its arrays, in the order of `ARRAYS`, its options, and its seed."""
     if unknown := keywords.keys() - Keywords.__optional_keys__:
         hint = did_you_mean(min(unknown), Keywords.__optional_keys__)
         raise TypeError(f"attention has no keyword `{min(unknown)}`" + (f"; {hint}" if hint else ""))
@@ -67,7 +69,7 @@ def sort_keywords(q: Array, k: Array, v: Array, keywords: Mapping[str, Any]) -> 
     arrays, seed = {name: rest.pop(name, None) for name in ARRAYS}, rest.pop("seed", None)
     if isinstance(rest.get("window"), list):
         rest["window"] = tuple(rest["window"])
-    options = Options(**rest)
+    options = CallOptions(**rest)
     if options.dropout and not isinstance(seed, Integral):
         raise LaunchError(f"`dropout` needs an integer `seed`, not {seed!r}")
     return arrays, options, int(seed) % 2**64 if options.dropout else 0

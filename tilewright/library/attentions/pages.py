@@ -10,8 +10,8 @@ from tilewright.library.common.operands import Array, Operand
 
 
 def check_pages(arrays: Mapping[str, Array | None], pool: str) -> None:
-    """The shapes have been checked. `pool` names the pages of keys."""
-    if arrays["lengths"] is None or (lengths := Operand.of("lengths", arrays["lengths"])).memory.device is not None:
+    """Expects the shapes to be checked already. `pool` names the array that holds the pages of keys."""
+    if arrays["lengths"] is None or (lengths := Operand.of("lengths", arrays["lengths"])).info.device is not None:
         return
     found = {name: Operand.of(name, x).library.to_numpy(x) for name in PAGING if (x := arrays[name]) is not None}
     pages, _, size, _ = Operand.of(pool, arrays[pool]).shape

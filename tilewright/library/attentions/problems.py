@@ -9,19 +9,19 @@ from numbers import Integral, Real
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
-from tilewright.library.attentions.keywords import PAGING, SCALES, Options
+from tilewright.library.attentions.keywords import PAGING, SCALES, CallOptions
 from tilewright.library.common.launches import given
 from tilewright.library.common.operands import Operand, dtype_named, viewed
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.dtypes import BF16, DTYPES, F16, F32, I32, DType
 
 Operands = Mapping[str, Operand | None]
-HALVES = (F16, BF16)
+HALF_DTYPES = (F16, BF16)
 FP8 = (DTYPES["f8e4m3"], DTYPES["f8e5m2"])
 ALIGNMENTS = ("top_left", "bottom_right")
 LARGEST_HEAD = 256
 UNBOUNDED = 1 << 29
-"""No sequence is longer, so that sums of three positions fit in `i32`."""
+"""Every sequence is shorter than this, so that sums of three positions fit in `i32`."""
 
 
 @dataclass(frozen=True)
@@ -29,11 +29,11 @@ class Problem:
     q: Operand
     k: Operand
     v: Operand
-    options: Options
+    options: CallOptions
     result: DType
     sequences: int
     page: int
-    """The keys in a page, or 0."""
+    """The number of keys in a page, or 0 if they are not paged."""
     views: dict[str, ArrayInfo]
     """The other tensors, by the kernels' names for them."""
     scalars: dict[str, float]
@@ -52,13 +52,13 @@ class Problem:
 
     @property
     def folded(self) -> bool:
-        """Whether a logit is only the product times a positive number."""
+        """Whether a logit is only the score `q.k` times a positive number."""
         changed = self.views.keys() & {"bias", "slopes", "q_scale", "k_scale"} or self.options.softcap
         return not changed and 2.0**-64 < self.scalars["scale"] < 2.0**64
 
     @property
-    def elaborate(self) -> bool:
-        """Whether the scores need registers for more than the softmax."""
+    def score_mods(self) -> bool:
+        """Whether the scores get more than a scale and the softmax, which takes more registers."""
         return not self.folded or bool(self.options.dropout)
 
     @property
@@ -67,22 +67,22 @@ class Problem:
 
     @property
     def typical_keys(self) -> int:
-        """Of one sequence, as far as shapes tell."""
+        """The number of keys in one sequence, as far as the shapes tell."""
         if self.page:
             return self.page * math.prod(self.views["table"].shape) // max(self.sequences, 1)
         return self.k.shape[2] // (self.sequences if self.packed else 1)
 
     def tiles(self, operand: Operand, size: int) -> int:
-        """For one head of one entry of the batch."""
+        """The number of tiles for one head of one entry of the batch."""
         return tile_count(operand.shape[2], size, self.sequences if self.packed else None)
 
 
 def tile_count(rows: int, size: int, packed_sequences: int | None) -> int:
-    """As `locate` in `attention_sequences.tile` numbers them."""
+    """The number of tiles, as `locate` in `sequences.tile` numbers them."""
     return -(-rows // size) if packed_sequences is None else rows // size + packed_sequences
 
 
-def problem_of(operands: Operands, options: Options) -> Problem:
+def problem_of(operands: Operands, options: CallOptions) -> Problem:
     q, k, v = (heads_of(operands, name) for name in "qkv")
     present = {name: operand for name, operand in operands.items() if operand}
     paged = bool(present.keys() & set(PAGING))
@@ -95,9 +95,9 @@ def problem_of(operands: Operands, options: Options) -> Problem:
         raise LaunchError("`q_starts` and `k_starts` go together, except that pages take the place of `k_starts`")
     for name in present.keys() & {"q_starts", "k_starts"}:
         present[name].expect((I32,), (sequences + 1,))
-        views[name] = present[name].memory
+        views[name] = present[name].info
     if bias := present.get("bias"):
-        bias.expect((*HALVES, F32))
+        bias.expect((*HALF_DTYPES, F32))
         width = bias.shape[-1] if paged and bias.shape[-1:] > (1,) else UNBOUNDED if paged else k.shape[2]
         views["bias"] = broadcast(bias, (batch, heads, queries, width))
     for name, kernel_name, shape in (
@@ -112,14 +112,14 @@ def problem_of(operands: Operands, options: Options) -> Problem:
     equal = same_starts or (not paged and "q_starts" not in views and queries == k.shape[2])
     scalars = _band(options, equal, "slopes" in views) | _numbers(options, size)
     result = dtype_named("dtype", options.dtype) if options.dtype is not None else BF16 if q.dtype in FP8 else q.dtype
-    if result not in (*HALVES, F32):
+    if result not in (*HALF_DTYPES, F32):
         raise LaunchError(f"`dtype` must be f16, bf16 or f32, not {result}")
     return Problem(q, k, v, options, result, sequences, k.shape[2] if paged else 0, views, scalars)
 
 
 def heads_of(operands: Operands, name: str) -> Operand:
     operand = given(operands[name], name)
-    operand.expect((*HALVES, *FP8))
+    operand.expect((*HALF_DTYPES, *FP8))
     if len(operand.shape) != 4:
         raise LaunchError(f"`{name}` must be [batch, heads, length, dim], and has the shape {show(operand.shape)}")
     if not 0 < operand.shape[3] <= LARGEST_HEAD:
@@ -158,21 +158,21 @@ def page_views(operands: Operands, k: Operand, sequences: int) -> dict[str, Arra
     lengths.expect((I32,), (sequences,))
     if table:
         table.expect((I32,), (sequences, table.shape[-1] if table.shape else 1))
-        return {"lengths": lengths.memory, "table": table.memory}
+        return {"lengths": lengths.info, "table": table.info}
     assert indices and starts
     indices.expect((I32,), (math.prod(indices.shape),))
     starts.expect((I32,), (sequences + 1,))
-    return {"lengths": lengths.memory, "table": broadcast(indices, (1, *indices.shape)), "page_starts": starts.memory}
+    return {"lengths": lengths.info, "table": broadcast(indices, (1, *indices.shape)), "page_starts": starts.info}
 
 
 def broadcast(operand: Operand, shape: Shape) -> ArrayInfo:
     missing = len(shape) - len(operand.shape)
     if missing < 0 or any(own not in (1, wanted) for own, wanted in zip(operand.shape, shape[missing:])):
         raise LaunchError(f"`{operand.name}` has the shape {show(operand.shape)}, and must broadcast to {show(shape)}")
-    return viewed(operand.memory, shape, (0,) * missing + operand.memory.strides)
+    return viewed(operand.info, shape, (0,) * missing + operand.info.strides)
 
 
-def _band(options: Options, equal_lengths: bool, has_alibi: bool) -> dict[str, float]:
+def _band(options: CallOptions, equal_lengths: bool, has_alibi: bool) -> dict[str, float]:
     causal, align, both = options.causal, options.align, " or ".join(map(repr, ALIGNMENTS))
     if causal not in (False, True, *ALIGNMENTS):
         raise LaunchError(f"`causal` is False, True, {both}, not {causal!r}")
@@ -195,7 +195,7 @@ def _band(options: Options, equal_lengths: bool, has_alibi: bool) -> dict[str, f
     return {"left": left, "right": 0 if causal else right, "from_end": int(align == "bottom_right")}
 
 
-def _numbers(options: Options, size: int) -> dict[str, float]:
+def _numbers(options: CallOptions, size: int) -> dict[str, float]:
     scale, cap, rate = size**-0.5 if options.scale is None else options.scale, options.softcap or 0.0, options.dropout
     if not (isinstance(scale, Real) and math.isfinite(scale)):
         raise LaunchError(f"`scale` must be a finite number, not {scale!r}")

@@ -17,7 +17,7 @@ Values = dict[str, Any]
 
 
 class Step:
-    """`known` has a view for each tensor and a number for each scalar. What the kernel does not take is ignored.
+    """One launch. `known` has a view for each tensor and a number for each scalar, and may have more than it needs.
 
     A call gives the arrays, and may replace the numbers.
     """

@@ -13,10 +13,10 @@ from tilewright.targets import Target
 
 PER_THREAD = 40
 """The most elements that a thread holds while more warps could share them."""
-LEAST_WARPS = 4
-MOST_WARPS = 16
+MIN_WARPS = 4
+MAX_WARPS = 16
 WIDEST_PER_THREAD = 64
-"""With the most warps. A row that needs more is read twice."""
+"""The most elements that a thread holds at `MAX_WARPS`. A row that needs more is read twice."""
 LOOP_PER_THREAD = 16
 _ODD_FACTORS = range(1, 16, 2)
 
@@ -39,17 +39,17 @@ class Blocking:
         lanes, vector, warps = target.lanes, CHUNK_BYTES // element_bytes, 1
         if width % vector:  # each element then has a load and a bounds check of its own, which take registers
             widest //= 2
-        if width > lanes * MOST_WARPS * widest:
-            return Blocking(1, lanes * MOST_WARPS * LOOP_PER_THREAD, MOST_WARPS, loop=True)
-        while warps < MOST_WARPS and lanes * warps * most < width:
+        if width > lanes * MAX_WARPS * widest:
+            return Blocking(1, lanes * MAX_WARPS * LOOP_PER_THREAD, MAX_WARPS, loop=True)
+        while warps < MAX_WARPS and lanes * warps * most < width:
             warps *= 2
         if width > lanes * vector:
             # Only the power of two in an extent spreads over threads, and it must give each a whole vector.
-            return Blocking(max(1, LEAST_WARPS // warps), extent_for(width, lanes * warps * vector), max(warps, 4))
+            return Blocking(max(1, MIN_WARPS // warps), extent_for(width, lanes * warps * vector), max(warps, 4))
         unit = min(target.cache.line_bytes // element_bytes, 1 << max(width - 1, 0).bit_length())
         extent = extent_for(width, unit)
         spread = extent & -extent
-        return Blocking(lanes * LEAST_WARPS * vector * (2 if extent == spread else 1) // spread, extent, LEAST_WARPS)
+        return Blocking(lanes * MIN_WARPS * vector * (2 if extent == spread else 1) // spread, extent, MIN_WARPS)
 
     @property
     def statics(self) -> dict[str, object]:
@@ -68,9 +68,9 @@ def check_rows(x: Operand) -> None:
 
 
 def result_rows(x: Operand, out: Operand | None = None) -> ArrayInfo:
-    """Of a result like `x`."""
+    """The view, as rows, of a result like `x`."""
     if out:
         out.expect((x.dtype,), x.shape)
-    if view := as_rows(out.memory if out else dense(x.dtype, *x.shape)):
+    if view := as_rows(out.info if out else dense(x.dtype, *x.shape)):
         return view
     raise LaunchError("the rows of `out` must be evenly spaced in memory; leave it out, or pass a contiguous one")

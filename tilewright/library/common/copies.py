@@ -1,4 +1,4 @@
-"""Row-major copies, for arrays whose leading axes no single stride can walk."""
+"""Row-major copies, for arrays whose leading axes cannot be flattened to one without a copy."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _RANK = 4
 
 
 def _prepare(x: Operand, y: Operand | None) -> Run:
-    views = x.memory, dense(x.dtype, *x.shape)
+    views = x.info, dense(x.dtype, *x.shape)
     if len(x.shape) > _RANK:
 
         def one_by_one(x: Array, y: Array) -> None:
@@ -29,7 +29,7 @@ _prepared = Prepared(_prepare, "x", "y")
 
 
 def _copy(x: Array, y: Array) -> None:
-    """`y` is row-major, and new."""
+    """Copies `x` to `y`, which is row-major and newly allocated."""
     _prepared((x, y))(x, y)
 
 
@@ -44,8 +44,8 @@ def copier(x: Operand) -> Callable[[Array], Array]:
 
 
 def rows_of(x: Operand, kept: int = 1) -> tuple[ArrayInfo, Callable[[Array], Array]]:
-    """A view as in `as_rows`, and what gives the array that it is a view of: the operand itself where that can be."""
-    if view := as_rows(x.memory, kept):
+    """A view as in `as_rows`, and a function that gives the array under that view: the operand itself, or a copy."""
+    if view := as_rows(x.info, kept):
         return view, lambda array: array
     view = as_rows(dense(x.dtype, *x.shape), kept)
     assert view is not None

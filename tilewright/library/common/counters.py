@@ -19,14 +19,14 @@ from tilewright.semantic.ir.dtypes import I32
 COUNT = 1024
 VIEW = dense(I32, COUNT)
 _PER_THREAD_STREAM = 2
-"""One handle for a different stream in each thread."""
+"""CUDA's per-thread default stream: one handle that names a different stream in each thread."""
 
 _kept: dict[Hashable, Array] = {}
 
 
 def counters_beside(operand: Operand) -> Callable[[], Array]:
-    """Returns what gives the counters for a launch that is about to be made."""
-    library, number, allocate = operand.library, operand.memory.device, operand.allocator(I32, (COUNT,))
+    """Returns a function that gives the counters for a launch that is about to be made."""
+    library, number, allocate = operand.library, operand.info.device, operand.allocator(I32, (COUNT,))
 
     def zeroed(counters: Array) -> Array:
         library.fill(counters, np.zeros((), np.int32))

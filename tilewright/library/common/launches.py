@@ -44,7 +44,7 @@ def _source(name: str) -> Source:
 
 @cache
 def kernels(name: str) -> Module:
-    """Those of the file `FAMILY.NAME`, which may import the standard library and the other files of its family."""
+    """The kernels of the file `FAMILY.NAME`, which may import the standard library and the files of its family."""
     family = name.partition(".")[0]
     checked = load_module(_source(name), lambda dotted, _: standard_source(dotted) or _source(f"{family}.{dotted}"))
     return Module(_source(name).name, checked, Settings.of(None, Options()))
@@ -94,7 +94,7 @@ class PreparedLaunch:
         named = dict(zip(self._arguments, values, strict=True))
         for name, view in self._views.items():
             found = Operand.of(name, named[name])
-            if found.memory.device is None:
+            if found.info.device is None:
                 strides = [stride * view.dtype.bytes for stride in view.strides]
                 named[name] = _strided(found.library.to_numpy(named[name]), view.shape, strides)
         call = self.kernel.header.classify((), named | self.statics)
@@ -104,12 +104,12 @@ class PreparedLaunch:
 
 
 def _strided(array: np.ndarray, shape: Sequence[int], strides: Sequence[int]) -> np.ndarray:
-    """By way of integers, since NumPy's array interface cannot name the narrow floats."""
+    """`as_strided` by way of integers, since NumPy's array interface cannot name the narrow floats."""
     return np.lib.stride_tricks.as_strided(array.view(f"u{array.itemsize}"), shape, strides).view(array.dtype)
 
 
 class Prepared:
-    """`prepare` takes an `Operand` or None for each of `names`, and then the options."""
+    """Caches the results of `prepare`, which takes an `Operand` or None for each of `names`, and then the options."""
 
     def __init__(self, prepare: Callable[..., Run], *names: str) -> None:
         self._prepare, self._names = prepare, names
@@ -118,17 +118,17 @@ class Prepared:
     def __call__(self, arrays: Sequence[Array | None], *options: Hashable) -> Run:
         try:
             return self._known[_key(arrays, options)]
-        except (KeyError, TypeError, RuntimeError):  # new, on the host, or faulty: the checks below say how
+        except (KeyError, TypeError, RuntimeError):  # new, on the host, or invalid: the checks below say how
             pass
         first = Operand.of(self._names[0], arrays[0])
         others = [None if x is None else Operand.of(name, x) for name, x in zip(self._names[1:], arrays[1:])]
         for other in others:
-            if other and other.memory.device != first.memory.device:
+            if other and other.info.device != first.info.device:
                 raise LaunchError(
-                    f"`{other.name}` is on {other.memory.place}, and `{first.name}` is on {first.memory.place}"
+                    f"`{other.name}` is on {other.info.place}, and `{first.name}` is on {first.info.place}"
                 )
         run = self._prepare(first, *others, *options)
-        return run if first.memory.device is None else self._known.add(_key(arrays, options), run)
+        return run if first.info.device is None else self._known.add(_key(arrays, options), run)
 
 
 def _key(arrays: Sequence[Array | None], options: Hashable) -> Hashable:
@@ -137,9 +137,9 @@ def _key(arrays: Sequence[Array | None], options: Hashable) -> Hashable:
 
 
 def given(operand: Operand | None, name: str) -> Operand:
-    """For an operand after the first that cannot be left out."""
+    """Raises if a required operand is None. `Prepared` checks only the first."""
     return operand or Operand.of(name, None)
 
 
-def memory_of(operand: Operand | None) -> ArrayInfo | None:
-    return operand.memory if operand else None
+def info_of(operand: Operand | None) -> ArrayInfo | None:
+    return operand.info if operand else None

@@ -22,20 +22,20 @@ Array = Any
 
 
 @dataclass(frozen=True)
-class Machine:
+class TargetMachine:
     target: Target
     num_sms: int
 
 
-SIMULATOR = Machine(DEFAULT_TARGET, NUM_SMS)
+SIMULATOR = TargetMachine(DEFAULT_TARGET, NUM_SMS)
 
 
 @dataclass(frozen=True)
 class Operand:
-    """It holds no array, so that what is prepared from it keeps none alive."""
+    """Describes an array argument. It does not hold the array, so that what is prepared from it keeps none alive."""
 
     name: str
-    memory: ArrayInfo
+    info: ArrayInfo
     library: Library
 
     @staticmethod
@@ -46,22 +46,22 @@ class Operand:
 
     @property
     def shape(self) -> Shape:
-        return self.memory.shape
+        return self.info.shape
 
     @property
     def dtype(self) -> DType:
-        return self.memory.dtype
+        return self.info.dtype
 
     @property
-    def machine(self) -> Machine:
-        if self.memory.device is None:
+    def machine(self) -> TargetMachine:
+        if self.info.device is None:
             return SIMULATOR
-        device = driver.device(self.memory.device)
-        return Machine(device.target or DEFAULT_TARGET, device.num_sms)
+        device = driver.device(self.info.device)
+        return TargetMachine(device.target or DEFAULT_TARGET, device.num_sms)
 
     def allocator(self, dtype: DType, shape: Shape) -> Callable[[], Array]:
-        """Of row-major arrays of this kind, in this place."""
-        return self.library.allocator(dtype, shape, self.memory.device)
+        """A function that allocates row-major arrays in this operand's framework, on its device."""
+        return self.library.allocator(dtype, shape, self.info.device)
 
     def expect(self, dtypes: Sequence[DType], shape: Shape | None = None) -> None:
         if self.dtype not in dtypes:
@@ -76,8 +76,8 @@ def dtype_named(name: str, value: object) -> DType:
     raise LaunchError(f"`{name}` takes a dtype of NumPy or PyTorch, or a name such as 'bf16', not {value!r}")
 
 
-def viewed(memory: ArrayInfo, shape: Shape, strides: Sequence[int]) -> ArrayInfo:
-    return ArrayInfo.of(memory.dtype, shape, tuple(strides), memory.address, memory.device, memory.writable)
+def viewed(info: ArrayInfo, shape: Shape, strides: Sequence[int]) -> ArrayInfo:
+    return ArrayInfo.of(info.dtype, shape, tuple(strides), info.address, info.device, info.writable)
 
 
 def dense(dtype: DType, *shape: int) -> ArrayInfo:
@@ -86,16 +86,16 @@ def dense(dtype: DType, *shape: int) -> ArrayInfo:
 
 
 def merged_stride(shape: Shape, strides: Sequence[int]) -> int | None:
-    """The stride with which one axis walks all of these in order, if there is one."""
+    """The stride of the one axis that these axes flatten to, or None if flattening needs a copy."""
     used = [(extent, stride) for extent, stride in zip(shape, strides) if extent > 1]
     if any(outer != extent * inner for (_, outer), (extent, inner) in zip(used, used[1:])):
         return None
     return used[-1][1] if used else 0
 
 
-def as_rows(memory: ArrayInfo, kept: int = 1) -> ArrayInfo | None:
-    """As a matrix whose rows are the last axis, or with `kept=0` single elements. None if no stride walks the rows."""
-    leading = len(memory.shape) - kept
-    stride = merged_stride(memory.shape[:leading], memory.strides[:leading])
-    width, step = (memory.shape[-1], memory.strides[-1]) if kept else (1, 0)
-    return None if stride is None else viewed(memory, (prod(memory.shape[:leading]), width), (stride, step))
+def as_rows(info: ArrayInfo, kept: int = 1) -> ArrayInfo | None:
+    """A view as a matrix whose rows are the last axis, or with `kept=0` single elements. None if that needs a copy."""
+    leading = len(info.shape) - kept
+    stride = merged_stride(info.shape[:leading], info.strides[:leading])
+    width, step = (info.shape[-1], info.strides[-1]) if kept else (1, 0)
+    return None if stride is None else viewed(info, (prod(info.shape[:leading]), width), (stride, step))

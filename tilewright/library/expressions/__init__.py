@@ -66,7 +66,7 @@ def evaluate(text: str, values: Mapping[str, Any]) -> Any:
     try:
         return kernel(*[values[name] for name in names])
     except LaunchError:
-        translate(text, values)  # It raises the same fault under the user's names, if it is about an argument.
+        translate(text, values)  # It raises the same error under the user's names, if it is about an argument.
         raise
 
 
@@ -74,7 +74,7 @@ def _fingerprint(name: str, value: Any) -> object:
     if type(value) is np.ndarray:
         return value.dtype, value.shape, value.strides
     if library := library_of(value):
-        return (memory := library.memory(name, value))[:3], memory.device
+        return (info := library.memory(name, value))[:3], info.device
     return type(value)
 
 
@@ -87,35 +87,35 @@ def translate(text: str, values: Mapping[str, Any], on_gpu: bool | None = None) 
     mentioned = {inner.name for inner in node.walk() if isinstance(inner, syntax.Name)}
     if "out" in values and "out" not in mentioned:  # Like any unused name it would be ignored, and stay unwritten.
         raise LaunchError("`expr` returns a new array, and takes no `out` to write to")
-    memories = _memories({name: value for name, value in values.items() if name in mentioned})
-    is_double = F64.name in mentioned or any(memory.dtype is F64 for memory in memories.values())
+    infos = _infos({name: value for name, value in values.items() if name in mentioned})
+    is_double = F64.name in mentioned or any(info.dtype is F64 for info in infos.values())
     types: dict[str, tuple[DType, Shape]] = {
-        name: memories[name][:2] if name in memories else (_scalar_dtype(name, value, is_double), ())
+        name: infos[name][:2] if name in infos else (_scalar_dtype(name, value, is_double), ())
         for name, value in values.items()
         if name in mentioned
     }
     names = list(types)
     if on_gpu is None:
-        on_gpu = any(memory.device is not None for memory in memories.values())
+        on_gpu = any(info.device is not None for info in infos.values())
 
     def write(result: Value, arguments: list[Value]) -> str:
         terms = Terms(result, arguments)
-        blocks = choose_blocks(terms, {names.index(name): memory for name, memory in memories.items()}, bool(on_gpu))
-        parameters = [(dtype, shape if name in memories else None) for name, (dtype, shape) in types.items()]
+        blocks = choose_blocks(terms, {names.index(name): info for name, info in infos.items()}, bool(on_gpu))
+        parameters = [(dtype, shape if name in infos else None) for name, (dtype, shape) in types.items()]
         return write_kernel(terms, blocks, parameters)
 
     namespace = _standard() if mentioned - values.keys() - GLOBALS.keys() else Namespace(source)
     return check(node, namespace, types, write, known=values), names
 
 
-def _memories(values: Mapping[str, Any]) -> dict[str, ArrayInfo]:
+def _infos(values: Mapping[str, Any]) -> dict[str, ArrayInfo]:
     found = {name: library.memory(name, value) for name, value in values.items() if (library := library_of(value))}
-    for name, memory in found.items():
-        if memory.device != found[first := next(iter(found))].device:
-            raise LaunchError(f"`{name}` is on {memory.place}, and `{first}` is on {found[first].place}")
-        if len(memory.shape) > limits.TILE_RANK:
-            raise LaunchError(f"`{name}` has {len(memory.shape)} axes, and a tensor has at most {limits.TILE_RANK}")
-        if memory.address % memory.dtype.bytes and not memory.is_empty:
+    for name, info in found.items():
+        if info.device != found[first := next(iter(found))].device:
+            raise LaunchError(f"`{name}` is on {info.place}, and `{first}` is on {found[first].place}")
+        if len(info.shape) > limits.TILE_RANK:
+            raise LaunchError(f"`{name}` has {len(info.shape)} axes, and a tensor has at most {limits.TILE_RANK}")
+        if info.address % info.dtype.bytes and not info.is_empty:
             raise LaunchError(f"the address of `{name}` is not aligned to its elements; pass a copy")
     return found
 

@@ -7,38 +7,38 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.layouts.shapes import next_power_of_two
-from tilewright.library.common.blocking import LEAST_WARPS, PER_THREAD, WIDEST_PER_THREAD, Blocking, extent_for
-from tilewright.library.expressions.terms import Argument, Terms
+from tilewright.library.common.blocking import MIN_WARPS, PER_THREAD, WIDEST_PER_THREAD, Blocking, extent_for
+from tilewright.library.expressions.terms import Input, Terms
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.targets import DEFAULT_TARGET
 
 _GPU_BLOCK_BYTES = 4096
 """Two accesses of 16 bytes for each thread of four warps."""
 _BLOCK = 4096
-"""Elements, on the CPU, or where a block must be wide along two axes."""
+"""The elements of a block on the CPU, or where a block must be wide along two axes."""
 _SIDE = 64
 _CPU_ROW = 1 << 15
 """A few rows this long stay in the second-level cache."""
-_MOST_TILE_AXES = 4
+_MAX_TILE_AXES = 4
 
 
 @dataclass(frozen=True)
 class Blocks:
     sizes: dict[int, int]
-    """For each axis, from the outermost in memory to the innermost."""
+    """The block's size along each axis, from the outermost in memory to the innermost."""
     warps: int
-    spares_passes: bool = False
-    """Another pass over memory costs more than another `exp` of each element."""
+    online_softmax: bool = False
+    """Whether to fuse a maximum with its sum of `exp`: another pass over memory costs more than another `exp`."""
 
 
-def choose_blocks(terms: Terms, memories: Mapping[int, ArrayInfo], on_gpu: bool) -> Blocks:
+def choose_blocks(terms: Terms, infos: Mapping[int, ArrayInfo], on_gpu: bool) -> Blocks:
     """A block takes the whole of a reduced axis if that fits. Blocks share out the axes that are never reduced."""
     extents, reduced = terms.extents, terms.reduced
     if not extents:
         return Blocks({}, 1)
 
-    def strides(load: Argument) -> dict[int, int]:
-        return {axis: abs(step) for axis, step in zip(load.axes, memories[load.number].strides) if axis is not None}
+    def strides(load: Input) -> dict[int, int]:
+        return {axis: abs(step) for axis, step in zip(load.axes, infos[load.number].strides) if axis is not None}
 
     def volume(axes: Iterable[int | None]) -> int:
         return prod(extents[axis] for axis in axes if axis is not None)
@@ -54,7 +54,7 @@ def choose_blocks(terms: Terms, memories: Mapping[int, ArrayInfo], on_gpu: bool)
     second = next((axis for axis in crossing if axis != inner), None)
     element_bytes = [load.dtype.bytes for load in large] or [terms.result.dtype.bytes]
 
-    sizes, warps = dict.fromkeys(reversed(order), 1), LEAST_WARPS
+    sizes, warps = dict.fromkeys(reversed(order), 1), MIN_WARPS
     if inner in reduced:
         row = _gpu_row(extents[inner], element_bytes) if on_gpu else _cpu_row(extents[inner])
         sizes[inner], spare, warps = row.width, row.rows, row.warps
@@ -64,10 +64,10 @@ def choose_blocks(terms: Terms, memories: Mapping[int, ArrayInfo], on_gpu: bool)
         widest = budget if is_flat else _SIDE if on_gpu or second is not None else budget // 16
         sizes[inner] = min(widest, next_power_of_two(extents[inner]) if on_gpu else _snug(extents[inner]))
         spare = budget // next_power_of_two(sizes[inner])
-    for axis in sorted(order[1:], key=lambda axis: (axis not in reduced, axis != second))[: _MOST_TILE_AXES - 1]:
+    for axis in sorted(order[1:], key=lambda axis: (axis not in reduced, axis != second))[: _MAX_TILE_AXES - 1]:
         sizes[axis] = min(spare, next_power_of_two(extents[axis]))
         spare //= sizes[axis]
-    return Blocks(sizes, warps, spares_passes=on_gpu)
+    return Blocks(sizes, warps, online_softmax=on_gpu)
 
 
 def _gpu_row(width: int, element_bytes: list[int]) -> Blocking:
@@ -79,9 +79,9 @@ def _gpu_row(width: int, element_bytes: list[int]) -> Blocking:
 
 def _cpu_row(width: int) -> Blocking:
     size = _snug(width) if width <= _CPU_ROW else _BLOCK
-    return Blocking(max(1, _BLOCK // next_power_of_two(size)), size, LEAST_WARPS)
+    return Blocking(max(1, _BLOCK // next_power_of_two(size)), size, MIN_WARPS)
 
 
 def _snug(extent: int) -> int:
-    """The CPU computes its padding, so there is little. But each size is a build, so there are four to an octave."""
+    """Pads an extent only a little, as the CPU computes its padding. Each size is a build, so an octave has four."""
     return extent_for(max(1, extent), max(1, next_power_of_two(extent) // 8))

@@ -33,13 +33,13 @@ class Term:
 
 
 @dataclass(frozen=True, eq=False)
-class Argument(Term):
+class Input(Term):
     number: int
     axes: Axes
 
 
 @dataclass(frozen=True, eq=False)
-class Constant(Term):
+class Splat(Term):
     value: Number
 
 
@@ -55,7 +55,7 @@ class Mapped(Term):
 
 @dataclass(frozen=True, eq=False)
 class Reduced(Term):
-    """All the results of a reduction. Only `Part` takes it as an input."""
+    """All the results of a reduction. Only `Extract` takes it as an input."""
 
     axis: int
     op: ops.Reduce
@@ -63,12 +63,12 @@ class Reduced(Term):
 
 
 @dataclass(frozen=True, eq=False)
-class Part(Term):
+class Extract(Term):
     number: int
 
 
 class Terms:
-    """Equal terms are one object."""
+    """The terms of an expression, hash-consed so that equal terms are one object."""
 
     def __init__(self, result: Value, arguments: Sequence[Value]) -> None:
         self._arguments = list(arguments)
@@ -79,8 +79,8 @@ class Terms:
         self.result = self._of(result, self.axes)
 
     @property
-    def loads(self) -> list[Argument]:
-        return [term for term in self._made.values() if isinstance(term, Argument) and term.free]
+    def loads(self) -> list[Input]:
+        return [term for term in self._made.values() if isinstance(term, Input) and term.free]
 
     @property
     def reduced(self) -> set[int]:
@@ -94,7 +94,7 @@ class Terms:
             match term:
                 case Reduced(inputs=(Mapped(formula=Formula.EXP, inputs=(Mapped(formula=Formula.SUB) as shift,)),)):
                     t, part = shift.inputs
-                    top = part.inputs[0] if isinstance(part, Part) else None
+                    top = part.inputs[0] if isinstance(part, Extract) else None
                     wanted = (t,), term.axis, (-math.inf,), (0,)
                     if isinstance(top, Reduced) and (top.inputs, top.axis, top.neutral, term.neutral) == wanted:
                         found[top] = term
@@ -120,13 +120,13 @@ class Terms:
         dtype, own = value.dtype, frozenset(axis for axis in axes if axis is not None)
         match op := value.producer:
             case None:
-                return self._one(Argument(dtype, own, (), number := self._arguments.index(value), axes), number, axes)
+                return self._one(Input(dtype, own, (), number := self._arguments.index(value), axes), number, axes)
             case ops.Constant():
-                return self._one(Constant(dtype, frozenset(), (), op.value), repr(op.value))
+                return self._one(Splat(dtype, frozenset(), (), op.value), repr(op.value))
             case ops.Arange():
                 if op.extent > I32.limits[1] + 1:
                     raise _refusal(op, f"a position along an axis of {op.extent:,} does not fit `i32`", Code.LIMIT)
-                return self._one(Counter(dtype, own, ()) if own else Constant(dtype, own, (), 0), "0")
+                return self._one(Counter(dtype, own, ()) if own else Splat(dtype, own, (), 0), "0")
             case ops.Elementwise():
                 inputs = tuple(self._of(x, axes) for x in op.inputs)
                 return self._one(Mapped(dtype, _free_in(inputs), inputs, op.formula), op.formula)
@@ -154,7 +154,7 @@ class Terms:
             return inputs[number]
         free, formulas = _free_in(inputs) - {axis}, tuple(getattr(x, "formula", None) for x in op.combiner.ops)
         whole = self._one(Reduced(inputs[0].dtype, free, inputs, axis, op, neutral), axis, formulas)
-        return self._one(Part(inputs[number].dtype, free, (whole,), number), number)
+        return self._one(Extract(inputs[number].dtype, free, (whole,), number), number)
 
 
 def _free_in(terms: Sequence[Term]) -> frozenset[int]:
@@ -162,7 +162,7 @@ def _free_in(terms: Sequence[Term]) -> frozenset[int]:
 
 
 def _neutral(op: ops.Reduce) -> tuple[tuple[Number, ...], bool]:
-    """What padding must hold so as to take no part, and whether the reduction is undefined for no elements."""
+    """The identity values to pad with, and whether the reduction is undefined for no elements."""
     dtype = op.inputs[0].dtype
     least, greatest = (-math.inf, math.inf) if dtype.is_float else (False, True) if dtype is BOOL else dtype.limits
     match [getattr(inner, "formula", None) for inner in op.combiner.ops], len(op.inputs):

@@ -13,7 +13,7 @@ from itertools import count
 
 from tilewright.layouts.shapes import Shape, show
 from tilewright.library.expressions.blocks import Blocks
-from tilewright.library.expressions.terms import Argument, Constant, Counter, Mapped, Part, Reduced, Term, Terms
+from tilewright.library.expressions.terms import Counter, Extract, Input, Mapped, Reduced, Splat, Term, Terms
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.formulas import CONVERSIONS, Formula
@@ -53,9 +53,9 @@ class _Writer:
         given = dict.fromkeys(n for _, shape in parameters for n in shape or () if n != 1)
         self._dimensions = {extent: f"N{number}" for number, extent in enumerate(given)}
         self._origins = dict.fromkeys(terms.reduced - self._looped, "0")
-        """Where the block stands along each axis. A looped one is here only inside its loop."""
+        """The block's start along each axis. A looped axis has an entry only inside its loop."""
         self._known: ChainMap[object, list[str]] = ChainMap()
-        self._shifted_sums = terms.shifted_sums if blocks.spares_passes else {}
+        self._shifted_sums = terms.shifted_sums if blocks.online_softmax else {}
         self._functions: list[str] = []
         self._lines: list[str] = []
         self._depth, self._numbers = 1, count()
@@ -122,7 +122,7 @@ class _Writer:
         return tuple(self._sizes[axis] if axis in axes else 1 for axis in self._tiled) if axes else ()
 
     def _spread(self, text: str, axes: Sequence[int]) -> str:
-        """From a tile with just these axes, in this order, to one with them all."""
+        """Expands a tile with just these axes, in this order, to one with all the axes."""
         if (ordered := [axis for axis in self._tiled if axis in axes]) != list(axes):
             text = f"permute({text}, {group([axes.index(axis) for axis in ordered])})"
         is_whole = len(axes) in (0, len(self._tiled))
@@ -157,7 +157,7 @@ class _Writer:
         return term, *(self._origins[axis] for axis in sorted(term.free))
 
     def _values(self, term: Term) -> list[str]:
-        if term in self._shifted_sums.values():  # Its maximum comes first, and may bring it along.
+        if term in self._shifted_sums.values():  # Its maximum comes first, and may compute the sum too.
             self._values(next(top for top, total in self._shifted_sums.items() if total is term))
         if (key := self._key(term)) not in self._known:
             self._known[key] = self._reduce(term) if isinstance(term, Reduced) else self._name(self._spell(term))
@@ -165,17 +165,17 @@ class _Writer:
 
     def _spell(self, term: Term) -> str:
         match term:
-            case Argument() if self._parameters[term.number][1] is None:
+            case Input() if self._parameters[term.number][1] is None:
                 return f"a{term.number}"
-            case Argument():
+            case Input():
                 return self._spread(f"load({self._view(f'a{term.number}', term.axes)})", self._tiled_of(term.axes))
-            case Constant():
+            case Splat():
                 return _number(term.value, term.dtype)
             case Counter():
                 return f"({self._origins[(axis := min(term.free))]}).to(i32) + {self._steps(axis)}"
             case Mapped():
                 return _formula(term.formula, list(map(self._value, term.inputs)), term.dtype)
-            case Part():
+            case Extract():
                 return self._values(term.inputs[0])[term.number]
         raise AssertionError(term)
 

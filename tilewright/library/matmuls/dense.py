@@ -12,18 +12,18 @@ import numpy as np
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
 from tilewright.library.common import counters
-from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, memory_of
+from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, info_of
 from tilewright.library.common.operands import (
     Array,
-    Machine,
     Operand,
+    TargetMachine,
     as_rows,
     dense,
     dtype_named,
     merged_stride,
     viewed,
 )
-from tilewright.library.matmuls.tiling import Problem, Schedule, Staging, Tiling, choose
+from tilewright.library.matmuls.tiling import MatmulProblem, SmemPlan, TileSchedule, Tiling, choose
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.analysis.specialization import SMALL, TensorSpecialization
 from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, DType
@@ -50,8 +50,8 @@ def matmul(
 ) -> Array:
     """`activation(scale_a * scale_b * (a @ b) + bias)`, for any strides. Leading axes broadcast, as in NumPy.
 
-    A scale is a number, or an `f32` array with one element, or one for each row of `a` or column of `b`. Sums of fp8
-    products move to `f32` every 128 of K, unless `fast_accumulation`. `tiling` overrides the model's choice.
+    A scale is a number, or an `f32` array with one element, or one for each row of `a` or column of `b`. With fp8, the
+    accumulator is promoted to `f32` every 128 of K, unless `fast_accumulation`. `tiling` overrides the tile model.
     """
     factor = None
     if scale_a is not None and isinstance(scale_a, Real):
@@ -60,13 +60,13 @@ def matmul(
         factor, scale_b = float(scale_b) * (1.0 if factor is None else factor), None
     arrays = a, b, out, scale_a, scale_b, bias
     if not isinstance(tiling, Tiling | None):
-        raise LaunchError(f"`tiling` takes a `tilewright.library.matmuls.tiling.Tiling`, not {tiling!r}")
+        raise LaunchError(f"`tiling` takes a `tilewright.library.tiling.Tiling`, not {tiling!r}")
     run = _prepared(arrays, activation, out_dtype, factor is not None, fast_accumulation, tiling)
     return run(*arrays, 1.0 if factor is None else factor)
 
 
 @dataclass(frozen=True)
-class _Product:
+class _Gemm:
     """In the kernels' terms: `a` is batch by M by K, `b` batch by N by K, and `c` batch by M by N."""
 
     a: ArrayInfo
@@ -108,16 +108,16 @@ def _prepare(
     statics |= {name: bool(s and s.shape != (1,)) for name, s in zip(("ROW_SCALES", "COLUMN_SCALES"), scales)}
     allocate = a.allocator(dtype, shape)
 
-    result = out.memory if out else dense(dtype, *shape)
-    views = _batches(*_matrices(a.memory, b.memory, result), batch, rows_merge=not statics["ROW_SCALES"])
+    result = out.info if out else dense(dtype, *shape)
+    views = _batches(*_matrices(a.info, b.info, result), batch, rows_merge=not statics["ROW_SCALES"])
     if views is None:
         return _one_by_one(allocate, a.shape, b.shape, shape, (activation, None, has_factor, fast, tiling))
-    epilogue = {"scale_a": scales[0], "scale_b": scales[1], "bias": memory_of(bias)}
-    product = _Product(*views, epilogue, statics, promote=a.dtype.is_fp8 and not fast)
-    problem = problem_of(*views, a.machine, product.promote)
+    epilogue = {"scale_a": scales[0], "scale_b": scales[1], "bias": info_of(bias)}
+    gemm = _Gemm(*views, epilogue, statics, promote=a.dtype.is_fp8 and not fast)
+    problem = problem_of(*views, a.machine, gemm.promote)
     if tiling and not problem:
         raise LaunchError("`tiling` is for the specialized kernel, which cannot take these operands on this machine")
-    launch = _specialized(product, problem, tiling or choose(problem), a) if problem else _plain(product, a.machine)
+    launch = _specialized(gemm, problem, tiling or choose(problem), a) if problem else _plain(gemm, a.machine)
 
     def run(a: Array, b: Array, out: Array, scale_a: Array, scale_b: Array, bias: Array, factor: float) -> Array:
         out = allocate() if out is None else out
@@ -133,28 +133,28 @@ _prepared = Prepared(_prepare, "a", "b", "out", "scale_a", "scale_b", "bias")
 def result_dtype(out: Operand | None, asked: object, usual: DType, allowed: tuple[DType, ...], shape: Shape) -> DType:
     dtype = dtype_named("out_dtype", asked) if asked is not None else out.dtype if out else usual
     if dtype not in allowed:
-        raise LaunchError(f"the result of this product can be {' or '.join(map(str, allowed))}, not {dtype}")
+        raise LaunchError(f"the result of this matmul can be {' or '.join(map(str, allowed))}, not {dtype}")
     if out:
         out.expect((dtype,), shape)
     return dtype
 
 
 def check_apart(out: Operand | None, *inputs: Operand | None) -> None:
-    """The launcher refuses every other overlap, but lets a kernel work in place, which a product cannot."""
+    """The launcher refuses every other overlap, but lets a kernel work in place, which a matmul cannot."""
     for x in inputs:
-        if out and x and out.memory.address == x.memory.address and not (out.memory.is_empty or x.memory.is_empty):
-            raise LaunchError(f"`out` overlaps `{x.name}`, and a product cannot be made in place")
+        if out and x and out.info.address == x.info.address and not (out.info.is_empty or x.info.is_empty):
+            raise LaunchError(f"`out` overlaps `{x.name}`, and a matmul cannot work in place")
 
 
 def _shapes(a: Operand, b: Operand) -> tuple[Shape, int, int, Shape]:
     """The batch, M, N and the result's shape."""
-    fault = f"cannot multiply `a` of shape {show(a.shape)} by `b` of shape {show(b.shape)}"
+    prefix = f"cannot multiply `a` of shape {show(a.shape)} by `b` of shape {show(b.shape)}"
     if not (a.shape and b.shape) or a.shape[-1] != b.shape[-2:][0]:
-        raise LaunchError(f"{fault}: the rows of `a` must be as long as the columns of `b`")
+        raise LaunchError(f"{prefix}: the rows of `a` must be as long as the columns of `b`")
     try:
         batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     except ValueError:
-        raise LaunchError(f"{fault}: their leading axes do not broadcast") from None
+        raise LaunchError(f"{prefix}: their leading axes do not broadcast") from None
     rows, cols = a.shape[-2:-1], b.shape[1:][-1:]
     return batch, prod(rows), prod(cols), (*batch, *rows, *cols)
 
@@ -164,11 +164,11 @@ def _scale(scale: Operand | None, count: int, matrix: Shape) -> ArrayInfo | None
         return None
     scale.expect((F32,))
     if prod(scale.shape) == 1:
-        return viewed(scale.memory, (1,), (0,))
+        return viewed(scale.info, (1,), (0,))
     if scale.shape not in ((count,), matrix):
         wanted = f"one element, or the shape {show((count,))} or {show(matrix)}"
         raise LaunchError(f"`{scale.name}` must have {wanted}, and has the shape {show(scale.shape)}")
-    return viewed(scale.memory, (count,), (scale.memory.strides[scale.shape.index(count)],))
+    return viewed(scale.info, (count,), (scale.info.strides[scale.shape.index(count)],))
 
 
 def _matrices(a: ArrayInfo, b: ArrayInfo, c: ArrayInfo) -> tuple[ArrayInfo, ArrayInfo, ArrayInfo]:
@@ -191,7 +191,7 @@ def transposed(x: ArrayInfo) -> ArrayInfo:
 def _batches(
     a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, batch: Shape, rows_merge: bool
 ) -> tuple[ArrayInfo, ArrayInfo, ArrayInfo] | None:
-    """With one axis for the batch, if one will do. Many matrices against one become one tall matrix, if they can."""
+    """Flattens the batch to one axis, if it can. Many matrices against one become one tall matrix, if they can."""
 
     def stacked(x: ArrayInfo) -> ArrayInfo | None:
         stride = merged_stride(batch, (0,) * (len(batch) + 2 - len(x.shape)) + x.strides[:-2])
@@ -209,7 +209,7 @@ def _batches(
 
 
 def _one_by_one(allocate: Callable[[], Array], left: Shape, right: Shape, shape: Shape, options: tuple) -> Run:
-    """Peels the first axis off a batch that no single stride walks."""
+    """Loops over the first axis of a batch that cannot be flattened to one axis without a copy."""
     rank = max(len(left), len(right))
 
     def part(x: Array, shape: Shape, i: int) -> Array:
@@ -226,7 +226,7 @@ def _one_by_one(allocate: Callable[[], Array], left: Shape, right: Shape, shape:
 
 
 def contiguous_axis(x: ArrayInfo) -> int | None:
-    """Of a stack of matrices that TMA can read: 1 or 2."""
+    """The contiguous axis, 1 or 2, of a stack of matrices that TMA can read. None if TMA cannot."""
     inner = TensorSpecialization.of(x.address, x.shape, x.strides, x.dtype.bytes).unit
     if inner is None or inner not in (1, 2) or x.is_empty or max(x.shape) > SMALL:
         return None
@@ -237,14 +237,16 @@ def takes_bulk_stores(c: ArrayInfo) -> bool:
     return contiguous_axis(c) == 2 and not tensor_obstacle(*c[:4], (2, 1, 0), written=True)
 
 
-def problem_of(a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, machine: Machine, promote: bool = False) -> Problem | None:
+def problem_of(
+    a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, machine: TargetMachine, promote: bool = False
+) -> MatmulProblem | None:
     """None where the specialized kernel cannot serve. `wgmma` transposes only operands of 16 bits."""
     axes = contiguous_axis(a), contiguous_axis(b)
     allowed = {1: (2,), 2: (1, 2)}.get(a.dtype.bytes, ())
     if not machine.target.has(Feature.WGMMA) or c.is_empty or not all(axis in allowed for axis in axes):
         return None
     starts = [stride * x.dtype.bytes for x in (a, b) for stride in x.strides if stride != 1]
-    return Problem(
+    return MatmulProblem(
         m=c.shape[1],
         n=c.shape[2],
         k=a.shape[2],
@@ -260,19 +262,19 @@ def problem_of(a: ArrayInfo, b: ArrayInfo, c: ArrayInfo, machine: Machine, promo
     )
 
 
-def _specialized(product: _Product, problem: Problem, tiling: Tiling, beside: Operand) -> Run:
+def _specialized(gemm: _Gemm, problem: MatmulProblem, tiling: Tiling, beside: Operand) -> Run:
     if not 1 <= tiling.splits <= problem.steps:
         raise LaunchError(f"K has {problem.steps} steps, which cannot be split {tiling.splits} ways")
-    schedule, staging = Schedule.of(problem, tiling), Staging.of(tiling, problem.result_bytes, problem.shared_bytes)
-    statics = product.statics | {
+    schedule, smem = TileSchedule.of(problem, tiling), SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes)
+    statics = gemm.statics | {
         "BM": tiling.rows,
         "BN": tiling.cols,
         "CONSUMERS": tiling.consumers,
         "PINGPONG": tiling.pingpong,
         "PAIR": int(tiling.pair),
-        "STAGES": staging.stages,
-        "CHUNK": staging.chunk,
-        "BUFFERS": staging.buffers if takes_bulk_stores(product.c) else 0,
+        "STAGES": smem.stages,
+        "CHUNK": smem.chunk,
+        "BUFFERS": smem.buffers if takes_bulk_stores(gemm.c) else 0,
         "PROMOTE": problem.promote,
         "A_K_MAJOR": problem.a_k_major,
         "B_K_MAJOR": problem.b_k_major,
@@ -281,27 +283,27 @@ def _specialized(product: _Product, problem: Problem, tiling: Tiling, beside: Op
     parts = schedule.jobs - schedule.whole
     if parts and tiling.pair:
         raise LaunchError("a tiling cannot both pair blocks and split tiles")
-    partials = dense(I32 if product.a.dtype is I8 else F32, parts, tiling.rows, tiling.cols)
+    partials = dense(I32 if gemm.a.dtype is I8 else F32, parts, tiling.rows, tiling.cols)
     workspace = {"partials": partials if parts else None, "counters": counters.VIEW if parts else None}
-    scalars = dict.fromkeys(("blocks", "jobs", "band", "whole", "splits"), SCALAR)
-    numbers = schedule.partitions * tiling.team, schedule.jobs, schedule.band, schedule.whole, tiling.splits
-    launch = PreparedLaunch("matmuls.matmul.specialized", statics, **_arguments(product), **workspace, **scalars)
+    scalars = dict.fromkeys(("blocks", "jobs", "group_m", "whole", "splits"), SCALAR)
+    numbers = schedule.clusters * tiling.team, schedule.jobs, schedule.group_m, schedule.whole, tiling.splits
+    launch = PreparedLaunch("matmuls.matmul.specialized", statics, **_arguments(gemm), **workspace, **scalars)
     if not parts:
         return lambda *values: launch(*values, None, None, *numbers)
     allocate, current = beside.allocator(partials.dtype, partials.shape), counters.counters_beside(beside)
     return lambda *values: launch(*values, allocate(), current(), *numbers)
 
 
-def _plain(product: _Product, machine: Machine) -> Run:
-    batch, m, n = product.c.shape
-    size = product.a.dtype.bytes
+def _plain(gemm: _Gemm, machine: TargetMachine) -> Run:
+    batch, m, n = gemm.c.shape
+    size = gemm.a.dtype.bytes
     large = size == 2 and min(m, n) > 64 and batch * m * n >= 128 * 128 * machine.num_sms
     side, warps = (128, 8) if large else (64, 8 if size == 4 else 4)
-    # A target with no fp8 products gets them as `f16` too.
-    promote = product.promote or (product.a.dtype.is_fp8 and not machine.target.has(Feature.FP8_CASTS))
-    statics = product.statics | {"BM": side, "BN": side, "BK": 64 // size, "WARPS": warps, "PROMOTE": promote}
-    return PreparedLaunch("matmuls.matmul.plain", statics, **_arguments(product))
+    # A target with no fp8 MMAs gets its operands as `f16` too.
+    promote = gemm.promote or (gemm.a.dtype.is_fp8 and not machine.target.has(Feature.FP8_CASTS))
+    statics = gemm.statics | {"BM": side, "BN": side, "BK": 64 // size, "WARPS": warps, "PROMOTE": promote}
+    return PreparedLaunch("matmuls.matmul.plain", statics, **_arguments(gemm))
 
 
-def _arguments(product: _Product) -> dict[str, object]:
-    return {"a": product.a, "b": product.b, "c": product.c, "factor": SCALAR, **product.epilogue}
+def _arguments(gemm: _Gemm) -> dict[str, object]:
+    return {"a": gemm.a, "b": gemm.b, "c": gemm.c, "factor": SCALAR, **gemm.epilogue}

@@ -16,7 +16,7 @@ from tilewright.library.matmuls.dense import (
     takes_bulk_stores,
     transposed,
 )
-from tilewright.library.matmuls.tiling import Problem, Staging, Tiling, cycles
+from tilewright.library.matmuls.tiling import MatmulProblem, SmemPlan, Tiling, cycles
 from tilewright.semantic.ir.dtypes import I32, I64
 
 _SHAPES = (Tiling(128, 256), Tiling(128, 128), Tiling(64, 256, consumers=1), Tiling(64, 128, consumers=1))
@@ -40,19 +40,17 @@ def _prepare(a: Operand, right: Operand | None, starts: Operand | None, out: Ope
     shape = a.shape[0], b.shape[2]
     dtype = result_dtype(out, out_dtype, a.dtype, FLOATS, shape)
     check_apart(out, a, b, offsets)
-    result = out.memory if out else dense(dtype, *shape)
-    left, c = (viewed(x, (1, *x.shape), (0, *x.strides)) for x in (a.memory, result))
-    stack = transposed(b.memory)
+    result = out.info if out else dense(dtype, *shape)
+    left, c = (viewed(x, (1, *x.shape), (0, *x.strides)) for x in (a.info, result))
+    stack = transposed(b.info)
     problem = problem_of(left, stack, c, a.machine)
     # A group starts at any row, and TMA can start anywhere only along a strided axis.
     if problem and problem.a_k_major and takes_bulk_stores(c):
         kernel, statics = "matmuls.grouped.specialized", _statics(problem, b.shape[0])
     else:
         kernel, statics = "matmuls.grouped.plain", {}
-    launch, allocate = (
-        PreparedLaunch(kernel, statics, a=left, b=stack, offsets=offsets.memory, c=c),
-        a.allocator(dtype, shape),
-    )
+    launch = PreparedLaunch(kernel, statics, a=left, b=stack, offsets=offsets.info, c=c)
+    allocate = a.allocator(dtype, shape)
 
     def run(a: Array, b: Array, offsets: Array, out: Array) -> Array:
         launch(a, b, offsets, out := allocate() if out is None else out)
@@ -64,10 +62,10 @@ def _prepare(a: Operand, right: Operand | None, starts: Operand | None, out: Ope
 _prepared = Prepared(_prepare, "a", "b", "offsets", "out")
 
 
-def _statics(problem: Problem, groups: int) -> dict[str, int]:
+def _statics(problem: MatmulProblem, groups: int) -> dict[str, int]:
     """The host does not know the groups' sizes, so it plans for equal ones."""
     even = replace(problem, m=-(-problem.m // groups), batch=groups)
     tiling = min(_SHAPES, key=lambda shape: cycles(even, shape))
-    staging = Staging.of(tiling, problem.result_bytes, problem.shared_bytes)
+    smem = SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes)
     shape = {"BM": tiling.rows, "BN": tiling.cols, "CONSUMERS": tiling.consumers}
-    return shape | {"STAGES": staging.stages, "CHUNK": staging.chunk, "BUFFERS": staging.buffers}
+    return shape | {"STAGES": smem.stages, "CHUNK": smem.chunk, "BUFFERS": smem.buffers}

@@ -15,14 +15,14 @@ from math import gcd, sqrt
 from tilewright.library.common.counters import COUNT
 
 STEP_BYTES = 128
-"""Along K, in a stage: the widest swizzle."""
+"""The bytes along K in one stage, which is the widest swizzle."""
 SLAB = 64
 """The rows of one `wgmma`."""
 _RESERVED_BYTES = 1024
-"""Of shared memory, for barriers and the values that roles share."""
-_MOST_STAGES = 10
+"""The shared memory kept for barriers and for the values that roles share."""
+_MAX_STAGES = 10
 _SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
-_LEAST_SPLIT_STEPS = 4
+_MIN_SPLIT_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Costs:
     outputs_per_cycle: float = 32
     """How many outputs the tensor cores take through one step, whatever the dtype."""
     shared_rate: float = 210
-    """Of one SM, for what `wgmma` reads and TMA writes together."""
+    """The shared-memory bandwidth of one SM, for what `wgmma` reads and TMA writes together."""
     intake_rate: float = 150
-    """From L2 into one SM."""
+    """The bandwidth from L2 into one SM."""
     l2_rate: float = 11200
     dram_rate: float = 1730
     l2_bytes: float = 17e6
@@ -42,18 +42,18 @@ class Costs:
     straddle: float = 2.5
     """How much more L2 works when rows do not start on its lines."""
     latency: float = 1430
-    """Of a copy. The stages in flight have to cover it."""
+    """The latency of a copy. The stages in flight have to cover it."""
     lone_step: float = 10
-    """The bubble in each step when no second warpgroup has products waiting."""
+    """The bubble in each step when no second warpgroup has MMAs waiting."""
     promotion: float = 1.16
     epilogue_start: float = 330
     epilogue_rate: float = 21
-    """Of one warpgroup."""
+    """The rate at which one warpgroup writes results."""
     launch: float = 9700
     pair_launch: float = 1500
     split_start: float = 830
     split_rate: float = 28
-    """At which one SM writes and reads partial sums."""
+    """The rate at which one SM writes and reads the partial sums of split-K."""
     sharpness: float = 3.8
     """Limits that are near each other add up in part: they combine as a norm of this order."""
 
@@ -70,7 +70,7 @@ class Pair(IntEnum):
 
 
 @dataclass(frozen=True)
-class Problem:
+class MatmulProblem:
     m: int
     n: int
     k: int
@@ -98,11 +98,11 @@ class Tiling:
     pingpong: bool = False
     pair: Pair = Pair.ALONE
     splits: int = 1
-    """Into how many jobs along K each tile of the last, partial wave is cut."""
+    """Split-K: into how many jobs along K each tile of the last, partial wave is cut."""
     stages: int = 0
-    """0 is as many as fit."""
+    """The number of pipeline stages. 0 means as many as fit."""
     band: int = 0
-    """The height of the bands in which tiles are walked. 0 makes each wave about square."""
+    """The rows of tiles in a tile group, like Triton's `GROUP_M`. 0 makes each wave about square."""
 
     def __str__(self) -> str:
         words = [f"{self.rows}x{self.cols}", "pingpong" if self.pingpong else f"c{self.consumers}"]
@@ -111,54 +111,55 @@ class Tiling:
 
     @property
     def team(self) -> int:
+        """The cluster size: the blocks that work on a tile together."""
         return 2 if self.pair else 1
 
     @property
     def span(self) -> tuple[int, int]:
-        """Of what a block, or a pair, makes at a time."""
+        """The rows and columns that a block, or a pair of blocks, computes at a time."""
         return self.rows << (self.pair is Pair.SHARE_B), self.cols << (self.pair is Pair.SHARE_A)
 
 
 @dataclass(frozen=True)
-class Staging:
-    """How shared memory is spent."""
+class SmemPlan:
+    """How shared memory is divided between the pipeline's stages and the epilogue's buffers."""
 
     stages: int
     chunk: int
     """The columns of the result that leave in one copy."""
     buffers: int
-    """For chunks, in each consumer."""
+    """The number of buffers for such chunks in each consumer."""
 
     @staticmethod
-    def of(tiling: Tiling, result_bytes: int, shared_bytes: int) -> Staging:
+    def of(tiling: Tiling, result_bytes: int, shared_bytes: int) -> SmemPlan:
         """Two buffers for each consumer come first, then the stages, and what is left goes to more buffers."""
         chunk = gcd(tiling.cols, min(STEP_BYTES // result_bytes, 64))
         stage_bytes = (tiling.rows + tiling.cols) * STEP_BYTES
         buffer_bytes = tiling.consumers * SLAB * chunk * result_bytes
         room = shared_bytes - _RESERVED_BYTES
-        stages = tiling.stages or min((room - 2 * buffer_bytes) // stage_bytes, _MOST_STAGES)
+        stages = tiling.stages or min((room - 2 * buffer_bytes) // stage_bytes, _MAX_STAGES)
         chunks = tiling.rows * tiling.cols // (SLAB * chunk * (1 if tiling.pingpong else tiling.consumers))
-        return Staging(stages, chunk, min((room - stages * stage_bytes) // buffer_bytes, chunks))
+        return SmemPlan(stages, chunk, min((room - stages * stage_bytes) // buffer_bytes, chunks))
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """As in matmul.tile. A team is a block or a pair."""
+class TileSchedule:
+    """The arguments of `Schedule` in matmul.tile. A cluster is one block or a pair."""
 
-    partitions: int
+    clusters: int
     jobs: int
     whole: int
-    band: int
+    group_m: int
 
     @staticmethod
-    def of(problem: Problem, tiling: Tiling) -> Schedule:
+    def of(problem: MatmulProblem, tiling: Tiling) -> TileSchedule:
         height, width = tiling.span
         rows, room = _cdiv(problem.m, height), problem.num_sms // tiling.team
         tiles = problem.batch * rows * _cdiv(problem.n, width)
         whole = tiles - tiles % room if tiling.splits > 1 else tiles
         jobs = whole + (tiles - whole) * tiling.splits
-        bands = max(1, round(rows / sqrt(room * width / height)))
-        return Schedule(min(jobs, room), jobs, whole, min(rows, tiling.band) or _cdiv(rows, bands))
+        groups = max(1, round(rows / sqrt(room * width / height)))
+        return TileSchedule(min(jobs, room), jobs, whole, min(rows, tiling.band) or _cdiv(rows, groups))
 
 
 SHAPES = (
@@ -170,8 +171,8 @@ SHAPES = (
 _PROMOTING_REGISTERS = 192
 
 
-def candidates(problem: Problem) -> Iterator[Tiling]:
-    """Those that the kernel can run for this problem."""
+def candidates(problem: MatmulProblem) -> Iterator[Tiling]:
+    """The tilings that the kernel can run for this problem."""
     for shape in SHAPES:
         held = (shape.rows // shape.consumers + SLAB) * shape.cols // 128
         if problem.promote and (shape.pingpong or held > _PROMOTING_REGISTERS):
@@ -187,18 +188,18 @@ def candidates(problem: Problem) -> Iterator[Tiling]:
         tail = problem.batch * _cdiv(problem.m, shape.rows) * _cdiv(problem.n, shape.cols) % problem.num_sms
         for splits in _SPLITS:
             fits = 0 < tail * splits <= 2 * problem.num_sms and tail * shape.consumers <= COUNT
-            if fits and problem.steps >= splits * _LEAST_SPLIT_STEPS and not shape.pingpong and shape.rows < 256:
+            if fits and problem.steps >= splits * _MIN_SPLIT_STEPS and not shape.pingpong and shape.rows < 256:
                 yield replace(shape, splits=splits)
 
 
-def cycles(problem: Problem, tiling: Tiling, costs: Costs = COSTS) -> float:
-    schedule = Schedule.of(problem, tiling)
+def cycles(problem: MatmulProblem, tiling: Tiling, costs: Costs = COSTS) -> float:
+    schedule = TileSchedule.of(problem, tiling)
     parts = schedule.jobs - schedule.whole
-    waves, part_waves = _cdiv(schedule.whole, schedule.partitions), _cdiv(parts, schedule.partitions)
+    waves, part_waves = _cdiv(schedule.whole, schedule.clusters), _cdiv(parts, schedule.clusters)
     step = _step_cycles(problem, tiling, schedule.jobs * tiling.team / (waves + part_waves), costs)
     steps = waves * problem.steps + part_waves * _cdiv(problem.steps, tiling.splits)
     outputs, writers = tiling.rows * tiling.cols, 1 if tiling.pingpong else tiling.consumers
-    chunk = Staging.of(tiling, problem.result_bytes, problem.shared_bytes).chunk
+    chunk = SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes).chunk
     epilogue = costs.epilogue_start + outputs * problem.result_bytes / (
         writers * costs.epilogue_rate * sqrt(chunk / 64)
     )
@@ -209,7 +210,7 @@ def cycles(problem: Problem, tiling: Tiling, costs: Costs = COSTS) -> float:
     return costs.launch + costs.pair_launch * bool(tiling.pair) + _slowest(costs, busy, dram) + tail
 
 
-def _step_cycles(problem: Problem, tiling: Tiling, blocks: float, costs: Costs) -> float:
+def _step_cycles(problem: MatmulProblem, tiling: Tiling, blocks: float, costs: Costs) -> float:
     rows, cols = tiling.rows, tiling.cols
     tensor = rows * cols / costs.outputs_per_cycle
     if problem.promote:
@@ -219,18 +220,18 @@ def _step_cycles(problem: Problem, tiling: Tiling, blocks: float, costs: Costs) 
     shared = (rows // SLAB * (SLAB + cols) + rows + cols) * STEP_BYTES / costs.shared_rate
     fetched = sum(tiling.span) * STEP_BYTES / tiling.team * (1 if problem.on_lines else costs.straddle)
     intake = (rows + cols) * STEP_BYTES / costs.intake_rate
-    latency = costs.latency / (Staging.of(tiling, problem.result_bytes, problem.shared_bytes).stages - 1)
+    latency = costs.latency / (SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes).stages - 1)
     return _slowest(costs, tensor, shared, intake, fetched * blocks / costs.l2_rate, latency)
 
 
-def _dram_bytes(problem: Problem, tiling: Tiling, schedule: Schedule, costs: Costs) -> float:
-    """Each band reads all of `b`, and each wave its band of `a`, unless they are still in L2."""
-    line_bytes, band_rows = problem.k * problem.operand_bytes, schedule.band * tiling.span[0]
+def _dram_bytes(problem: MatmulProblem, tiling: Tiling, schedule: TileSchedule, costs: Costs) -> float:
+    """Each tile group reads all of `b`, and each wave its group's rows of `a`, unless they are still in L2."""
+    line_bytes, group_rows = problem.k * problem.operand_bytes, schedule.group_m * tiling.span[0]
     a, b = problem.m * line_bytes, problem.n * line_bytes
     if a + b > costs.l2_bytes:
-        b *= _cdiv(problem.m, band_rows)
-    if band_rows * line_bytes > costs.l2_bytes:
-        a *= _cdiv(schedule.band * _cdiv(problem.n, tiling.span[1]), schedule.partitions)
+        b *= _cdiv(problem.m, group_rows)
+    if group_rows * line_bytes > costs.l2_bytes:
+        a *= _cdiv(schedule.group_m * _cdiv(problem.n, tiling.span[1]), schedule.clusters)
     return problem.batch * (a + b + problem.m * problem.n * problem.result_bytes)
 
 
@@ -238,12 +239,12 @@ def _slowest(costs: Costs, *limits: float) -> float:
     return float(sum(limit**costs.sharpness for limit in limits) ** (1 / costs.sharpness))
 
 
-def ranked(problem: Problem, costs: Costs = COSTS) -> list[Tiling]:
+def ranked(problem: MatmulProblem, costs: Costs = COSTS) -> list[Tiling]:
     return sorted(candidates(problem), key=lambda tiling: cycles(problem, tiling, costs))
 
 
 @lru_cache(maxsize=4096)
-def choose(problem: Problem) -> Tiling:
+def choose(problem: MatmulProblem) -> Tiling:
     return ranked(problem)[0]
 
 

@@ -8,7 +8,7 @@ from tilewright.lang.errors import LaunchError
 from tilewright.library.common.autograd import differentiable, wants_gradients
 from tilewright.library.common.blocking import Blocking, check_rows, result_rows
 from tilewright.library.common.copies import rows_of
-from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, memory_of
+from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, info_of
 from tilewright.library.common.operands import Array, Operand, dense
 from tilewright.semantic.ir.dtypes import BF16, F16, F32
 
@@ -79,13 +79,13 @@ def _check(x: Operand, *vectors: Operand | None) -> None:
 
 
 def _prepare_forward(
-    x: Operand, weight: Operand | None, bias: Operand | None, out: Operand | None, center: bool, cut: Blocking | None
+    x: Operand, weight: Operand | None, bias: Operand | None, out: Operand | None, center: bool, asked: Blocking | None
 ) -> Run:
     _check(x, weight, bias)
     (rows, arrange), allocate = rows_of(x), x.allocator(x.dtype, x.shape)
-    cut = cut or Blocking.of(x.machine.target, x.shape[-1], x.dtype.bytes, widest=FORWARD_WIDEST_PER_THREAD)
-    statics = cut.statics | {"CENTER": center, "FULL": cut.width == x.shape[-1]}
-    views = {"x": rows, "weight": memory_of(weight), "bias": memory_of(bias), "y": result_rows(x, out)}
+    blocking = asked or Blocking.of(x.machine.target, x.shape[-1], x.dtype.bytes, widest=FORWARD_WIDEST_PER_THREAD)
+    statics = blocking.statics | {"CENTER": center, "FULL": blocking.width == x.shape[-1]}
+    views = {"x": rows, "weight": info_of(weight), "bias": info_of(bias), "y": result_rows(x, out)}
     launch = PreparedLaunch("norms.norms.forward", statics, **views, eps=SCALAR)
 
     def run(x: Array, weight: Array, bias: Array, out: Array, eps: float) -> Array:
@@ -103,20 +103,20 @@ def _prepare_backward(
     grad.expect((x.dtype,), x.shape)
     (rows, arrange), (grads, arrange_grad) = rows_of(x), rows_of(grad)
     count, width = rows.shape
-    cut = Blocking.of(x.machine.target, width, x.dtype.bytes, BACKWARD_PER_THREAD, BACKWARD_PER_THREAD)
-    blocks = min(-(-count // cut.rows), x.machine.num_sms * BACKWARD_WARPS_PER_SM // cut.warps)
+    blocking = Blocking.of(x.machine.target, width, x.dtype.bytes, BACKWARD_PER_THREAD, BACKWARD_PER_THREAD)
+    blocks = min(-(-count // blocking.rows), x.machine.num_sms * BACKWARD_WARPS_PER_SM // blocking.warps)
     sums = dense(F32, 2, blocks, width)
-    shape = {"ROWS": cut.rows, "BLOCK": cut.width, "WARPS": cut.warps, "FULL": cut.width == width}
-    kernel, statics = ("norms.norms.backward_wide", _WIDE) if cut.loop else ("norms.norms.backward", shape)
-    views = {"dy": grads, "x": rows, "weight": memory_of(weight), "dx": result_rows(x), "partials": sums}
+    shape = {"ROWS": blocking.rows, "BLOCK": blocking.width, "WARPS": blocking.warps, "FULL": blocking.width == width}
+    kernel, statics = ("norms.norms.backward_wide", _WIDE) if blocking.loop else ("norms.norms.backward", shape)
+    views = {"dy": grads, "x": rows, "weight": info_of(weight), "dx": result_rows(x), "partials": sums}
     launch = PreparedLaunch(kernel, {**statics, "CENTER": center}, **views, eps=SCALAR)
     results = [dense(vector.dtype, width) if vector else None for vector in (weight, bias)]
     finish = PreparedLaunch("norms.norms.add_partials", {}, partials=sums, dweight=results[0], dbias=results[1])
     allocators = [x.allocator(view.dtype, view.shape) if view else None for view in results]
-    new_dx, new_sums = x.allocator(x.dtype, x.shape), x.allocator(F32, sums.shape)
+    new_dx, new_partials = x.allocator(x.dtype, x.shape), x.allocator(F32, sums.shape)
 
     def run(grad: Array, x: Array, weight: Array, eps: float) -> tuple[Array | None, ...]:
-        launch(arrange_grad(grad), arrange(x), weight, dx := new_dx(), partials := new_sums(), eps)
+        launch(arrange_grad(grad), arrange(x), weight, dx := new_dx(), partials := new_partials(), eps)
         vectors = [allocate() if allocate else None for allocate in allocators]
         if any(allocators):
             finish(partials, *vectors)

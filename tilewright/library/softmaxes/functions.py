@@ -16,7 +16,7 @@ REDUCTIONS = ("mean", "sum", "none")
 
 
 def softmax(x: Array, *, out: Array | None = None, blocking: Blocking | None = None) -> Array:
-    """Along the last axis. A row of nothing but `-inf` gives NaN. `out` may be `x`."""
+    """Softmax along the last axis. A row of nothing but `-inf` gives NaN. `out` may be `x`."""
     return _softmax((x, out), blocking)(x, out)
 
 
