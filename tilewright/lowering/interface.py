@@ -35,7 +35,7 @@ class Wiring:
 
 def check_bulk_copies(analyses: Analyses) -> None:
     """What TMA asks of a tensor's view, whatever the buffer."""
-    for op, _ in analyses.places():
+    for op, _ in analyses.op_contexts():
         if not isinstance(op, BulkTransfer):
             continue
         view, name, unit = op.view, analyses.names[op.view.memory], analyses.tensors[op.view.memory].unit
@@ -52,7 +52,7 @@ def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: boo
     maps: dict[TensorMap, int] = {}
     sites: list[Site] = []
     quantities = set()
-    for op, place in analyses.places():
+    for op, place in analyses.op_contexts():
         if isinstance(op, BulkTransfer):
             assert (window := place.window(op.buffer)) is not None
             plan = op.plan(window, place)

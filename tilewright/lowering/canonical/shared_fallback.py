@@ -25,7 +25,7 @@ _FEW_REGISTERS = 32
 
 
 def expand_shared_fallbacks(analyses: Analyses) -> bool:
-    threads = {op: place.target.lanes * place.warps for op, place in analyses.places()}
+    threads = {op: place.target.lanes * place.warps for op, place in analyses.op_contexts()}
 
     def expand(op: Op, build: Builder) -> Sequence[Value] | None:
         match op:

@@ -26,7 +26,7 @@ def shared_plan(op: Transfer, view: View, layout: RegisterLayout, place: OpConte
         return plan
 
     def keeps_mask(basis: Sequence[int]) -> bool:
-        return all(x < place.sameness(op.mask, axis) for axis, x in enumerate(basis))
+        return all(x < place.constancy(op.mask, axis) for axis, x in enumerate(basis))
 
     return replace(plan, group=tuple(takewhile(keeps_mask, plan.group)))
 

@@ -65,7 +65,7 @@ def suits_wgmma(op: ops.Dot, warps: int, target: Target) -> bool:
 
 def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> bool:
     """A product whose operands take more than `staging_bytes` is done in parts."""
-    program, target, places = analyses.program, analyses.program.target, dict(analyses.places())
+    program, target, places = analyses.program, analyses.program.target, dict(analyses.op_contexts())
     # The user's own groups are counted by their waits, so ours must not join them.
     warpgroups = target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in places)
     computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()

@@ -102,7 +102,7 @@ class _Flow:
         self._finished_by: dict[Completion, set[MemoryAccess]] = defaultdict(set)
         for op, effect in every:
             self._finished_by[effect.completion].add(_anywhere(self._touch(op, effect)))
-        self._copies_signal = {op.barrier.memory for op, _ in analyses.places() if isinstance(op, ops.CopyArrive)}
+        self._copies_signal = {op.barrier.memory for op, _ in analyses.op_contexts() if isinstance(op, ops.CopyArrive)}
 
     def run(self, body: Region) -> None:
         """What came round a loop before the latest insertions is out of date, and must not call for more."""

@@ -52,7 +52,7 @@ class Hazards:
     def __init__(self, analyses: Analyses) -> None:
         self._ranges = analyses.ranges
         self._depths: dict[Value, int] = {}
-        for op, place in analyses.places():
+        for op, place in analyses.op_contexts():
             self._depths.update(dict.fromkeys(op.results, place.loops))
             if isinstance(op, ops.Loop):
                 self._depths.update(dict.fromkeys(op.body.arguments, place.loops + 1))

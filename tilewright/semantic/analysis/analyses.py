@@ -1,4 +1,4 @@
-"""All that is known of a program's values and memory, as layout rules, passes and the emitter ask for it."""
+"""The cached analyses of a program's values and memory, which layout rules, passes and the emitter query."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tilewright.layouts.global_access import Contiguity
+from tilewright.layouts.global_access import Contiguity, coalesced
 from tilewright.layouts.memory import SharedLayout
-from tilewright.layouts.shapes import linear_part, next_power_of_two
+from tilewright.layouts.registers import RegisterLayout
+from tilewright.layouts.shapes import Shape, linear_part, next_power_of_two
 from tilewright.layouts.shared_access import Window
 from tilewright.layouts.tensor_memory import TmemWindow
 from tilewright.semantic.analysis.axis_info import AxisInfoAnalysis
@@ -44,7 +45,7 @@ class Analyses:
         return AxisInfoAnalysis(self.program.body, self.ranges)
 
     def run_all(self) -> None:
-        """For a pass that asks while the program is half rewritten."""
+        """Runs every analysis now, for a pass that will query them while the program is half rewritten."""
         _ = self.axis_info
 
     def invalidate(self) -> None:
@@ -56,7 +57,7 @@ class Analyses:
         return self.tensors[tensor].same_as or self.names[tensor]
 
     def contiguity(self, view: View) -> Contiguity:
-        """A window's vectors may cross the tensor's far edge, unless `edge_multiple` covers them."""
+        """How a tensor's view vectorizes. A window's vector may cross the far edge, if wider than `edge_multiple`."""
         specialization, size = self.tensors[view.memory], view.dtype.bytes
         if specialization.unit is None or not view.shape:
             return Contiguity(size, None, 1)
@@ -67,23 +68,20 @@ class Analyses:
             limits += [self.ranges[index.origin].alignment]
         elif index.origin.is_tile:
             gathered = [axis for axis in range(len(view.shape)) if axis not in view.axes]
-            counting, axis = max((self.axis_info.along(index.origin, axis).counting, axis) for axis in gathered)
-            limits += [self.axis_info.along(other.origin, axis).same for other in view.indices if other is not index]
-            limits += [counting, self.edge_multiple(view)]
+            run, axis = max((self.axis_info.along(index.origin, axis).contiguity, axis) for axis in gathered)
+            limits += [self.axis_info.along(x.origin, axis).constancy for x in view.indices if x is not index]
+            limits += [run, self.edge_multiple(view)]
         else:
             return Contiguity(size, None, 1)
-        return Contiguity(
-            size, axis, max(1, min(specialization.aligned_bytes // size, linear_part(view.shape[axis]), *limits))
-        )
+        vector = min(specialization.aligned_bytes // size, linear_part(view.shape[axis]), *limits)
+        return Contiguity(size, axis, max(1, vector))
 
     def edge_multiple(self, view: View) -> int:
         """A power of two that divides the view's upper bound along the tensor's contiguous dimension."""
-        specialization = self.tensors[view.memory]
-        assert specialization.unit is not None
-        high = view.indices[specialization.unit].high
-        extent = max(
-            specialization.extent_bytes // view.dtype.bytes, self.ranges[view.extents[specialization.unit]].alignment
-        )
+        tensor = self.tensors[view.memory]
+        assert tensor.unit is not None
+        high = view.indices[tensor.unit].high
+        extent = max(tensor.extent_bytes // view.dtype.bytes, self.ranges[view.extents[tensor.unit]].alignment)
         return min(extent, self.ranges[high].alignment) if high else extent
 
     def window(self, view: View, layout: SharedLayout) -> Window:
@@ -93,14 +91,14 @@ class Analyses:
         )
         return Window(layout, view.dtype.bytes, view.shape, view.axes, multiples)
 
-    def places(self) -> Iterator[tuple[Op, OpContext]]:
-        """Every op, in program order."""
+    def op_contexts(self) -> Iterator[tuple[Op, OpContext]]:
+        """Every op with its context, in program order."""
         return _walk(self.program.body, OpContext(self, self.program.warps))
 
 
 @dataclass(frozen=True)
 class OpContext:
-    """Where an op stands. This is the `Setting` that its layout rule sees."""
+    """What surrounds an op: its role, warps and loop depth. It is the `RuleContext` that its layout rule sees."""
 
     analyses: Analyses
     warps: int
@@ -119,36 +117,37 @@ class OpContext:
     def inside(self, role: ops.Role) -> OpContext:
         return replace(self, warps=role.warps or self.warps, role=role)
 
+    def default_layout(self, shape: Shape) -> RegisterLayout:
+        return coalesced(shape, self.warps, self.target.lanes)
+
     def contiguity(self, view: View) -> Contiguity:
         return self.analyses.contiguity(view)
 
-    def sameness(self, mask: Value | None, axis: int) -> int:
-        return self.analyses.axis_info.along(mask, axis).same if mask else 1 << 30
+    def constancy(self, mask: Value | None, axis: int) -> int:
+        return self.analyses.axis_info.along(mask, axis).constancy if mask else 1 << 30
 
     def window(self, view: View) -> Window | None:
         layout = view.memory.shared_layout
         return None if layout is None or view.is_gather else self.analyses.window(view, layout)
 
     def tmem_window(self, view: View) -> TmemWindow:
-        """A window that would leave the buffer is the simulator's to report."""
+        """Origins that would take the window outside the buffer are ignored here. The simulator reports them."""
         assert (layout := view.memory.tmem_layout) is not None
         origins = []
         for index, extent in zip(view.indices, layout.shape):
-            known, last = (
-                self.analyses.ranges[index.origin],
-                extent - (1 if index.axis is None else view.shape[index.axis]),
-            )
+            known = self.analyses.ranges[index.origin]
+            last = extent - (1 if index.axis is None else view.shape[index.axis])
             step = known.multiple or 1
             origins.append(range(-(-max(known.low, 0) // step) * step, min(known.high, last) + 1, step) or range(1))
         return TmemWindow(layout, view.shape, view.axes, tuple(origins))
 
 
-def _walk(region: Region, place: OpContext) -> Iterator[tuple[Op, OpContext]]:
+def _walk(region: Region, context: OpContext) -> Iterator[tuple[Op, OpContext]]:
     for op in region.ops:
-        yield op, place
+        yield op, context
         if isinstance(op, ops.Specialize):
             for role in op.roles:
-                yield from _walk(role.body, place.inside(role))
+                yield from _walk(role.body, context.inside(role))
         else:
             for inner in op.regions:
-                yield from _walk(inner, replace(place, loops=place.loops + isinstance(op, ops.Loop)))
+                yield from _walk(inner, replace(context, loops=context.loops + isinstance(op, ops.Loop)))

@@ -1,7 +1,7 @@
 """How a tile of indices or a mask varies along one axis, so that gathers and masked accesses can use vectors.
 
-With `at` and `N` multiples of 4, `at + arange(1024)` counts up in aligned runs of 4, and so `at + arange(1024) < N` is
-the same throughout each run. All lengths are powers of two, and runs start at their multiples.
+This follows Triton's `AxisInfo`. With `at` and `N` multiples of 4, `at + arange(1024)` has contiguity 4, and so
+`at + arange(1024) < N` has constancy 4. Both are lengths of runs: powers of two, and each run is aligned to its length.
 """
 
 from __future__ import annotations
@@ -19,35 +19,35 @@ _LONGEST = 16
 
 @dataclass(frozen=True)
 class AxisInfo:
-    same: int = 1
+    constancy: int = 1
     """The length of the runs of one value."""
-    counting: int = 1
+    contiguity: int = 1
     """The length of the runs that count up by one from a multiple of that length."""
 
 
 class AxisInfoAnalysis:
     def __init__(self, body: Region, ranges: Ranges) -> None:
         self._ranges = ranges
-        self._runs: dict[Value, tuple[AxisInfo, ...]] = {}
+        self._info: dict[Value, tuple[AxisInfo, ...]] = {}
         for op in body.walk():
             if op.pure and len(op.results) == 1 and op.result.is_tile and not op.result.dtype.is_float:
-                self._runs[op.result] = tuple(self._infer(op.result, axis) for axis in range(len(op.result.shape)))
+                self._info[op.result] = tuple(self._infer(op.result, axis) for axis in range(len(op.result.shape)))
 
     def along(self, value: Value, axis: int) -> AxisInfo:
         if value.is_scalar:
-            return AxisInfo(same=_LONGEST)
-        return self._runs[value][axis] if value in self._runs else AxisInfo()
+            return AxisInfo(constancy=_LONGEST)
+        return self._info[value][axis] if value in self._info else AxisInfo()
 
     def _infer(self, value: Value, axis: int) -> AxisInfo:
         most, op = min(_LONGEST, linear_part(value.shape[axis])), value.producer
         found = AxisInfo()
         match op:
             case ops.Constant():
-                found = AxisInfo(same=most)
+                found = AxisInfo(constancy=most)
             case ops.Arange():
-                found = AxisInfo(counting=most)
+                found = AxisInfo(contiguity=most)
             case ops.Broadcast():
-                found = AxisInfo(same=most) if op.x.is_scalar or op.x.shape[axis] == 1 else self.along(op.x, axis)
+                found = AxisInfo(constancy=most) if op.x.is_scalar or op.x.shape[axis] == 1 else self.along(op.x, axis)
             case ops.FixLayout() | ops.ConvertLayout():
                 found = self.along(op.x, axis)
             case ops.Permute():
@@ -58,32 +58,32 @@ class AxisInfoAnalysis:
                     found = self.along(op.x, old[new.index(axis)])
             case ops.Elementwise():
                 found = self._elementwise(op, axis)
-        return AxisInfo(min(found.same, most), min(found.counting, most))
+        return AxisInfo(min(found.constancy, most), min(found.contiguity, most))
 
     def _elementwise(self, op: ops.Elementwise, axis: int) -> AxisInfo:
         inputs = [self.along(value, axis) for value in op.inputs]
-        same = min(runs.same for runs in inputs)
+        constancy = min(info.constancy for info in inputs)
         if not op.inputs[0].dtype.is_integer:
-            return AxisInfo(same)
+            return AxisInfo(constancy)
 
-        def beside(counter: int) -> int:
-            """The runs in which one input counts, and the other stays at a multiple of their length."""
+        def aligned_run(counter: int) -> int:
+            """The length of the runs in which input `counter` is contiguous, and the other is constant and aligned."""
             other = 1 - counter
-            return min(inputs[counter].counting, inputs[other].same, self._ranges[op.inputs[other]].alignment)
+            return min(inputs[counter].contiguity, inputs[other].constancy, self._ranges[op.inputs[other]].alignment)
 
         match op.formula:
             case Formula.CAST if op.dtype.is_integer:
                 return inputs[0]
             case Formula.ADD:
-                return AxisInfo(same, max(beside(0), beside(1)))
+                return AxisInfo(constancy, max(aligned_run(0), aligned_run(1)))
             case Formula.SUB:
-                return AxisInfo(same, beside(0))
+                return AxisInfo(constancy, aligned_run(0))
             case Formula.LT | Formula.GE:
-                return AxisInfo(max(same, beside(0)))
+                return AxisInfo(max(constancy, aligned_run(0)))
             case Formula.GT | Formula.LE:
-                return AxisInfo(max(same, beside(1)))
+                return AxisInfo(max(constancy, aligned_run(1)))
             case Formula.FLOOR_DIV if self._ranges[op.inputs[1]].low > 0:
-                return AxisInfo(max(same, beside(0)))
+                return AxisInfo(max(constancy, aligned_run(0)))
             case Formula.MOD if self._ranges[op.inputs[1]].low > 0:
-                return AxisInfo(same, beside(0))
-        return AxisInfo(same)
+                return AxisInfo(constancy, aligned_run(0))
+        return AxisInfo(constancy)

@@ -1,4 +1,4 @@
-"""The range and divisibility of every integer value. It serves narrowing, vector widths and masks.
+"""The range and divisibility of every integer value. They decide 32-bit arithmetic, vector widths and masks.
 
 With `N` at most 2**30 and `at = program_id(0) * 1024` under `grid=cdiv(N, 1024)`, `at` is a multiple of 1024 from 0 to
 2**30 - 1024. So it is computed in 32 bits, and a window that starts there is aligned.
@@ -23,11 +23,11 @@ from tilewright.semantic.ir.types import Tile
 
 _MOST_SMS = 1 << 16
 _SMALL_STEP = 1 << 8
-_LIFETIME = 1 << 58
+_COUNTER_BOUND = 1 << 58
 """A counter that moves by small steps would take weeks to get this far."""
-_PATIENCE = 3
-_FIRST_GUESS = 1 << 10
-"""A value that keeps growing may be a stage of a ring, which stays below this."""
+_WIDEN_AFTER = 3
+_WIDENING_THRESHOLD = 1 << 10
+"""Widening tries this bound first, since a value that keeps growing may be the stage index of a ring buffer."""
 _MOST_PASSES = 12
 
 
@@ -36,7 +36,7 @@ class Range:
     low: int
     high: int
     multiple: int = 1
-    """Divides the value. It is 0 for a value that is always 0."""
+    """A known divisor of the value. It is 0 for a value that is always 0."""
 
     @staticmethod
     def of(dtype: DType) -> Range:
@@ -75,13 +75,13 @@ class Ranges:
     """A tile's range covers all its elements. A `bool` is 0 or 1."""
 
     def __init__(self, program: Program, specialization: Specialization) -> None:
-        self._program, self._facts = program, specialization
+        self._program, self._specialization = program, specialization
         self._ranges: dict[Value, Range] = {}
-        self._promised: dict[Value, Range] = {}
+        self._assumed: dict[Value, Range] = {}
         self._carried: dict[Value, tuple[Range, int]] = {}
         self._copies = 1
         for region in program.body.regions():
-            self._gather_promises(region)
+            self._gather_assumptions(region)
         self._seed()
         for passes in range(_MOST_PASSES + 1):
             self._changed, self._gave_up = False, passes == _MOST_PASSES
@@ -94,19 +94,19 @@ class Ranges:
 
     def _set(self, value: Value, found: Range) -> None:
         if isinstance(value.type, Tile) and not value.dtype.is_float:
-            if promised := self._promised.get(value):
-                multiple = found.multiple * promised.multiple // (gcd(found.multiple, promised.multiple) or 1)
-                low, high = max(found.low, promised.low), min(found.high, promised.high)
+            if assumed := self._assumed.get(value):
+                multiple = found.multiple * assumed.multiple // (gcd(found.multiple, assumed.multiple) or 1)
+                low, high = max(found.low, assumed.low), min(found.high, assumed.high)
                 found = Range(low, high, multiple) if low <= high else found
             self._ranges[value] = found
 
     def _seed(self) -> None:
-        program, largest = self._program, SMALL if self._facts.small else I64.limits[1]
+        program, largest = self._program, SMALL if self._specialization.small else I64.limits[1]
         multiples = dict.fromkeys(program.dimensions, 1)
         for parameter in program.parameters:
             if parameter.value.is_scalar:
                 self._set(parameter.value, Range.of(parameter.value.dtype))
-            elif (known := self._facts[parameter.name]).unit is not None:
+            elif (known := self._specialization[parameter.name]).unit is not None:
                 name = parameter.extents[known.unit]
                 if isinstance(name, str) and name in multiples:
                     multiples[name] = max(multiples[name], known.extent_bytes // parameter.value.dtype.bytes)
@@ -118,9 +118,9 @@ class Ranges:
         def leaf(x: Atom) -> Range:
             if isinstance(x, str) and x in self._program.dimensions:
                 return self[self._program.dimensions[x]]
-            return (
-                Range.exactly(int(x)) if isinstance(x, int) else Range(1, _MOST_SMS) if x == NUM_SMS else Range.of(I64)
-            )
+            if isinstance(x, int):
+                return Range.exactly(int(x))
+            return Range(1, _MOST_SMS) if x == NUM_SMS else Range.of(I64)
 
         def apply(node: Apply[Atom], operands: Iterator[Range]) -> Range:
             is_tracked = node.dtype is I64 and node.formula not in CONVERSIONS
@@ -128,7 +128,7 @@ class Ranges:
 
         return fold(expression, leaf, apply)
 
-    def _gather_promises(self, region: Region) -> None:
+    def _gather_assumptions(self, region: Region) -> None:
         """A region always runs to its end, so what it assumes of its own values holds wherever they are seen."""
         own = {*region.arguments, *(value for op in region.ops for value in op.results)}
         conditions = [op.condition for op in region.ops if isinstance(op, ops.Assume)]
@@ -137,12 +137,12 @@ class Ranges:
                 case ops.Elementwise(formula=Formula.AND, inputs=inputs):
                     conditions += inputs
                 case ops.Elementwise(formula=formula, inputs=(left, right)) if formula in COMPARISONS:
-                    for value, promised in _promises(formula, left, right):
+                    for value, assumed in _assumed_ranges(formula, left, right):
                         if value in own:
-                            old = self._promised.get(value, Range.of(value.dtype))
-                            multiple = old.multiple * promised.multiple // gcd(old.multiple, promised.multiple)
-                            low, high = max(old.low, promised.low), min(old.high, promised.high)
-                            self._promised[value] = Range(low, high, multiple)
+                            old = self._assumed.get(value, Range.of(value.dtype))
+                            multiple = old.multiple * assumed.multiple // gcd(old.multiple, assumed.multiple)
+                            low, high = max(old.low, assumed.low), min(old.high, assumed.high)
+                            self._assumed[value] = Range(low, high, multiple)
 
     def _visit(self, region: Region) -> None:
         for op in region.ops:
@@ -191,16 +191,12 @@ class Ranges:
 
     def _visit_loop(self, op: ops.Loop) -> None:
         self._set(op.counter, self._counter(op))
-        carries = [
-            (first, inside, following, result)
-            for first, inside, following, result in op.ties()
-            if not inside.dtype.is_float
-        ]
+        carries = [tied for tied in op.ties() if not tied[1].dtype.is_float]
         guesses = {}
         for first, inside, following, _ in carries:
             known = self[first]
             if inside.dtype is I64 and (steps := _steps(following, inside, 0)) is not None:
-                known = Range(known.low, known.high + _LIFETIME, gcd(known.multiple, steps)).wrapped(I64)
+                known = Range(known.low, known.high + _COUNTER_BOUND, gcd(known.multiple, steps)).wrapped(I64)
             elif self._gave_up:
                 known = Range.of(inside.dtype)
             else:
@@ -214,9 +210,9 @@ class Ranges:
 
     def _widen(self, value: Value, old: Range, new: Range) -> None:
         times = self._carried[value][1] + 1 if value in self._carried else 1
-        if times >= _PATIENCE:
+        if times >= _WIDEN_AFTER:
             low, high = value.dtype.limits
-            high = _FIRST_GUESS if new.high <= _FIRST_GUESS < high else high
+            high = _WIDENING_THRESHOLD if new.high <= _WIDENING_THRESHOLD < high else high
             new = Range(low if new.low < old.low else new.low, high if new.high > old.high else new.high, new.multiple)
         self._carried[value], self._changed = (new, times), True
 
@@ -225,7 +221,7 @@ class Ranges:
         multiple = gcd(start.multiple, step.multiple)
         if op.stop is None:
             small = 0 <= step.low <= step.high <= _SMALL_STEP
-            return Range(start.low, start.high + _LIFETIME, multiple).wrapped(I64) if small else Range.of(I64)
+            return Range(start.low, start.high + _COUNTER_BOUND, multiple).wrapped(I64) if small else Range.of(I64)
         stop = self[op.stop]
         low = start.low if step.low >= 0 else min(start.low, stop.low + 1)
         high = start.high if step.high <= 0 else stop.high - 1 if step.low >= 0 else max(start.high, stop.high - 1)
@@ -260,7 +256,7 @@ def _steps(value: Value, base: Value, depth: int) -> int | None:
     return None if None in parts else gcd(*filter(None, parts))
 
 
-def _promises(formula: Formula, left: Value, right: Value) -> list[tuple[Value, Range]]:
+def _assumed_ranges(formula: Formula, left: Value, right: Value) -> list[tuple[Value, Range]]:
     if constant_of(right) is None:
         mirrored = {Formula.LT: Formula.GT, Formula.LE: Formula.GE, Formula.GT: Formula.LT, Formula.GE: Formula.LE}
         formula, left, right = mirrored.get(formula, formula), right, left
@@ -300,7 +296,7 @@ def _compare(formula: Formula, a: Range, b: Range) -> Range:
 
 
 def _unwrapped(formula: Formula, inputs: Sequence[Range], bits: int) -> Range | None:
-    """As if integers had no limit."""
+    """The range of the formula's result, ignoring overflow."""
     a, b = inputs[0], inputs[-1]
     common, shift = gcd(a.multiple, b.multiple), b.constant if b.constant is not None and 0 <= b.low < bits else None
     match formula:

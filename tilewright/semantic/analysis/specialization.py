@@ -1,4 +1,4 @@
-"""What a build assumes of its arguments. The launcher works these out for each call, and builds are keyed on them."""
+"""What a build assumes of its arguments. The launcher computes this for each call, and builds are keyed on it."""
 
 from __future__ import annotations
 
@@ -30,11 +30,10 @@ class TensorSpecialization:
 
     @staticmethod
     def of(address: int, shape: Sequence[int], strides: Sequence[int], element_bytes: int) -> TensorSpecialization:
-        """Strides count elements. That of a dimension of extent 1 or 0 is never used, so it may be anything."""
+        """Strides count elements. A dimension of extent 1 or 0 never uses its stride, so that may be anything."""
         dimensions = range(len(shape) - 1, -1, -1)
-        candidates = [d for d in dimensions if strides[d] == 1 and shape[d] > 1] + [
-            d for d in dimensions if shape[d] <= 1
-        ]
+        candidates = [d for d in dimensions if strides[d] == 1 and shape[d] > 1]
+        candidates += [d for d in dimensions if shape[d] <= 1]
         unit = candidates[0] if candidates else None
         others = [strides[d] * element_bytes for d in dimensions if d != unit and shape[d] > 1]
         extent = element_bytes * (1 if unit is None else shape[unit])
@@ -48,7 +47,7 @@ class Specialization:
     small: bool = True
     """Every dimension, every extent and each side of the grid is at most `SMALL`."""
     folded: bool = False
-    """A side of the grid is past CUDA's limit, so blocks are numbered in one row and `program_id` is worked out."""
+    """A side of the grid is past CUDA's limit, so the launch is one-dimensional and `program_id` is computed."""
     pairable: tuple[int, ...] = ()
     """The axes of the grid along which it pays for two blocks to share their loads. See `pairable_axes`."""
 
@@ -60,9 +59,8 @@ class Specialization:
             if isinstance(kind := parameter.value.type, Tensor):
                 last = kind.shape[-1] if kind.shape else 1
                 extent = ALIGNED_BYTES if last == DYNAMIC else gcd(ALIGNED_BYTES, last * kind.dtype.bytes)
-                tensors.append(
-                    (parameter.name, TensorSpecialization(len(kind.shape) - 1 if kind.shape else None, extent, extent))
-                )
+                unit = len(kind.shape) - 1 if kind.shape else None
+                tensors.append((parameter.name, TensorSpecialization(unit, extent, extent)))
         return Specialization(tuple(tensors))
 
     def __getitem__(self, name: str) -> TensorSpecialization:
@@ -70,7 +68,7 @@ class Specialization:
 
 
 def pairable_axes(program: Program, grid: Sequence[int], strides_bytes: Iterable[int]) -> tuple[int, ...]:
-    """The even sides of the grid, for a kernel of products whose inputs have rows that straddle cache lines.
+    """The even sides of the grid, for a kernel with `dot` whose inputs have rows that straddle cache lines.
 
     Each row of a window then touches an extra line, and L2 cannot keep up unless neighbours share what they fetch.
     """

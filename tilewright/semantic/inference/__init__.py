@@ -1,19 +1,19 @@
-"""Layout inference. Ops state what they can work with (`rules`), and this package alone chooses.
+"""Layout inference. Ops state the layouts that they accept (`ir/layout_rules.py`), and this package alone chooses.
 
-1. `fixed` spreads the layouts that the user wrote or an explicit instruction needs, and reports conflicts.
-2. `choice` settles the other tiles by cost.
-3. `rewriting` inserts the conversions that the choices call for, and recomputes cheap values in each layout needed.
+1. `fixed` propagates the layouts that the user wrote or an explicit instruction needs, and reports conflicts.
+2. `choice` picks the layouts of the other tiles by a cost model.
+3. `rewriting` inserts the conversions that the choices need, and rematerializes constants and indices in each layout.
 4. `buffers` lays out shared memory to suit the accesses.
 
-Before them all, `tensor_memory` lays out the buffers there.
+Before all of these, `tensor_memory` lays out the buffers in tensor memory.
 """
 
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.inference.buffers import lay_out_buffers, settle_written_buffers
+from tilewright.semantic.inference.buffers import lay_out_buffers, record_written_layouts
 from tilewright.semantic.inference.choice import choose
-from tilewright.semantic.inference.fixed import spread_fixed
+from tilewright.semantic.inference.fixed import propagate_fixed
 from tilewright.semantic.inference.graph import Graph
-from tilewright.semantic.inference.rewriting import apply_choices, isolate_cheap_uses, isolate_chosen_products
+from tilewright.semantic.inference.rewriting import apply_choices, isolate_chosen_mmas, isolate_remat_uses
 from tilewright.semantic.inference.tensor_memory import check_fixed_transfers, lay_out_tensor_memory
 
 
@@ -21,11 +21,11 @@ def infer_layouts(analyses: Analyses) -> None:
     """Gives every tile and buffer of the program a layout. Raises `CompileError` where fixed layouts conflict."""
     program = analyses.program
     analyses.run_all()
-    settle_written_buffers(program)
+    record_written_layouts(program)
     lay_out_tensor_memory(analyses)
-    isolate_chosen_products(program.body)
-    graph = Graph(analyses, isolate_cheap_uses(program.body))
-    spread_fixed(graph)
+    isolate_chosen_mmas(program.body)
+    graph = Graph(analyses, isolate_remat_uses(program.body))
+    propagate_fixed(graph)
     check_fixed_transfers(graph)
     choose(graph)
     apply_choices(graph)

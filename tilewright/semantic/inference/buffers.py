@@ -39,11 +39,11 @@ _DERIVED = 6
 class _Use:
     op: UsesShared
     view: View
-    place: OpContext
+    context: OpContext
 
 
-def settle_written_buffers(program: Program) -> None:
-    """These are known before the tiles' layouts are chosen, and so have a say in them."""
+def record_written_layouts(program: Program) -> None:
+    """Records the buffer layouts that the user wrote. They are known first, and so influence the tiles' layouts."""
     for op in program.body.walk():
         if isinstance(op, (ops.Shared, ops.Alias)):
             op.result.shared_layout = op.layout
@@ -52,8 +52,8 @@ def settle_written_buffers(program: Program) -> None:
 def lay_out_buffers(analyses: Analyses) -> None:
     uses: dict[Value, list[_Use]] = defaultdict(list)
     aliases: dict[Value, list[ops.Alias]] = defaultdict(list)
-    buffers, faults = [], []
-    for op, place in analyses.places():
+    buffers, errors = [], []
+    for op, context in analyses.op_contexts():
         if isinstance(op, ops.Shared):
             buffers.append(op)
         elif isinstance(op, ops.Alias):
@@ -61,14 +61,14 @@ def lay_out_buffers(analyses: Analyses) -> None:
         elif isinstance(op, UsesShared):
             for effect in effects_of(op):
                 if not effect.view.is_global and not effect.view.is_gather:
-                    uses[root_buffer(effect.view.memory)].append(_Use(op, effect.view, place))
+                    uses[root_buffer(effect.view.memory)].append(_Use(op, effect.view, context))
     for buffer in buffers:
         try:
             _lay_out(buffer, aliases[buffer.result], uses[buffer.result])
         except CompileError as failure:
-            faults += failure.diagnostics
-    if faults:
-        raise CompileError(faults)
+            errors += failure.diagnostics
+    if errors:
+        raise CompileError(errors)
 
 
 def _lay_out(buffer: ops.Shared, aliases: Sequence[ops.Alias], uses: Sequence[_Use]) -> None:
@@ -97,15 +97,14 @@ def _lay_out(buffer: ops.Shared, aliases: Sequence[ops.Alias], uses: Sequence[_U
 
 def _cost(use: _Use, layout: SharedLayout, buffer: ops.Shared) -> int:
     try:
-        return use.op.window_cost(use.view, use.place.analyses.window(use.view, layout), use.place) * use.place.weight
+        window = use.context.analyses.window(use.view, layout)
+        return use.op.window_cost(use.view, window, use.context) * use.context.weight
     except LayoutError as failure:
         name = f"`{buffer.result.name}`" if buffer.result.name else "the buffer"
         code = Code.TMA if isinstance(use.op, BulkTransfer) else Code.INSTRUCTION
         if buffer.layout:
-            message, advice = (
-                f"`{use.op.name}` cannot use {name} in its layout",
-                "leave `layout=` out to have it inferred",
-            )
+            message = f"`{use.op.name}` cannot use {name} in its layout"
+            advice = "leave `layout=` out to have it inferred"
         else:
             message, advice = f"no layout of {name} suits this `{use.op.name}` and the buffer's other uses", None
         related = [Label(buffer.span, "declared here")]
@@ -124,10 +123,10 @@ def _candidates(buffer: ops.Shared, aliases: Sequence[ops.Alias], uses: Sequence
             for layout in _hardware_layouts(alias.type, range(len(alias.type.shape))[::-1][:2]):
                 if slab := _as_type(layout, alias.type, alias.source.tile):
                     yield slab.stacked(leading)
-    layouts = list(filter(None, map(_over_slab, sorted(own, key=lambda use: -use.place.loops))))
+    layouts = list(filter(None, map(_over_slab, sorted(own, key=lambda use: -use.context.loops))))
     if distinct := [layout for layout in dict.fromkeys(layouts) if layout.shape == layouts[0].shape]:
         leading = kind.shape[: len(kind.shape) - len(distinct[0].shape)]
-        banks = own[0].place.target.banks
+        banks = own[0].context.target.banks
         for slab in islice(swizzles(distinct[0], distinct[:2][-1], kind.dtype.bytes, banks), _DERIVED):
             yield slab.stacked(leading)
 
@@ -168,13 +167,13 @@ def _with_aliases(buffer: ops.Shared, layout: SharedLayout, aliases: Sequence[op
 
 
 def _as_type(layout: SharedLayout, old: Type, new: Type) -> SharedLayout | None:
-    """The layout under which `new` finds each byte, counted in row-major order, where `old` has it."""
+    """A layout for `new` that puts each byte, counted in row-major order, where `layout` puts it for `old`."""
     if layout == SharedLayout.row_major(old.shape):
         return SharedLayout.row_major(new.shape)
     if old.dtype.bytes == new.dtype.bytes and old.bytes == new.bytes and (reshaped := layout.reshaped(new.shape)):
         return reshaped
-    places = (layout.offsets().reshape(-1, 1) * old.dtype.bytes + np.arange(old.dtype.bytes)).ravel()[: new.bytes]
-    wanted = places.reshape(*new.shape, new.dtype.bytes)
+    addresses = (layout.offsets().reshape(-1, 1) * old.dtype.bytes + np.arange(old.dtype.bytes)).ravel()[: new.bytes]
+    wanted = addresses.reshape(*new.shape, new.dtype.bytes)
     guesses = [*_linear_fit(wanted[..., 0] // new.dtype.bytes, new.shape)]
     for guess in (*guesses, *_hardware_layouts(new, range(len(new.shape))[::-1][:2])):
         if np.array_equal(guess.offsets()[..., None] * new.dtype.bytes + np.arange(new.dtype.bytes), wanted):

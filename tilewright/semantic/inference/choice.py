@@ -1,7 +1,7 @@
 """Chooses the layouts that nothing fixes.
 
-Groups are settled one at a time: those of matrix instructions first, and then the largest. Each of a few candidates,
-offered by the group's own rules, is tried together with all that follows from it, and the cheapest is kept.
+Groups get their layouts one at a time: the accumulators of MMAs first, and then the rest from the largest down. The
+group's rules offer a few candidates. Each is propagated through the graph on trial, and the cheapest is kept.
 """
 
 from __future__ import annotations
@@ -14,31 +14,31 @@ from tilewright.layouts.conversion import within_warp
 from tilewright.layouts.global_access import coalesced
 from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.semantic.inference.graph import Graph, Group, Rule
+from tilewright.semantic.inference.graph import Graph, LayoutGroup, Rule
 from tilewright.semantic.ir.layout_rules import Option
 
 _CANDIDATES = 8
 _FIXED_PENALTY = 1000
 """A tile whose layout the user chose is converted only where there is no other way."""
-_ROUND_TRIP = 64
+_SHARED_MEMORY_COST = 64
 
 
 def choose(graph: Graph) -> None:
-    _follow(graph, [rule for rule in graph.rules if any(graph.known(rule))])
+    _propagate(graph, [rule for rule in graph.rules if any(graph.known(rule))])
     instructions = [rule for rule in graph.rules if rule.op.is_instruction]
-    accumulators = [graph.groups_of(rule)[-1] for rule in sorted(instructions, key=lambda rule: -rule.place.loops)]
-    by_size = sorted(graph.groups(), key=lambda group: (-prod(group.members[0].shape), -group.place.loops))
+    accumulators = [graph.groups_of(rule)[-1] for rule in sorted(instructions, key=lambda rule: -rule.context.loops)]
+    by_size = sorted(graph.groups(), key=lambda group: (-prod(group.members[0].shape), -group.context.loops))
     for group in (*accumulators, *by_size):
         if group and group.layout is None:
             candidates = _candidates(graph, group)
             best = min(candidates, key=lambda x: _trial_cost(graph, group, x) if len(candidates) > 1 else 0)
             graph.assign(group, best)
-            group.cause, group.rivals = candidates[best], len(candidates)
-            _follow(graph, group.rules)
+            group.cause, group.candidates = candidates[best], len(candidates)
+            _propagate(graph, group.rules)
 
 
 def best_option(graph: Graph, rule: Rule) -> tuple[int, Option]:
-    """With the cost of converting the ports that are known to what it takes."""
+    """The rule's cheapest option and its cost, which includes converting the ports that already have a layout."""
     known, groups, inputs = graph.known(rule), graph.groups_of(rule), len(rule.ports) - len(rule.op.results)
 
     def cost(option: Option) -> int:
@@ -54,16 +54,16 @@ def best_option(graph: Graph, rule: Rule) -> tuple[int, Option]:
 
 @lru_cache(maxsize=4096)
 def conversion_cost(source: RegisterLayout, destination: RegisterLayout, element_bytes: int) -> int:
-    """An estimate that is far quicker than the plan. Through shared memory, 16 bytes take about five units."""
-    far = _ROUND_TRIP + (source.size + destination.size) * max(element_bytes, 2) * 8 // CHUNK_BYTES
+    """Estimates a conversion's cost without planning it. Through shared memory, 16 bytes cost about five units."""
+    far = _SHARED_MEMORY_COST + (source.size + destination.size) * max(element_bytes, 2) * 8 // CHUNK_BYTES
     near = within_warp(source, destination, element_bytes)
     return 1 + min(far, near.cost) if near else far
 
 
-def _candidates(graph: Graph, group: Group) -> dict[RegisterLayout, Rule | None]:
-    """With the rule that first offered each. Each rule's first offer comes before any rule's second."""
+def _candidates(graph: Graph, group: LayoutGroup) -> dict[RegisterLayout, Rule | None]:
+    """The layouts to try, each with the rule that first offered it. All first offers rank before any second."""
     offers = []
-    rules = sorted(dict.fromkeys(group.rules), key=lambda rule: (not rule.op.is_instruction, -rule.place.loops))
+    rules = sorted(dict.fromkeys(group.rules), key=lambda rule: (not rule.op.is_instruction, -rule.context.loops))
     for rule in rules[: 4 * _CANDIDATES]:
         port, known = graph.groups_of(rule).index(group), graph.known(rule)
         informed = any(known) or rule.op.is_instruction or not rule.op.pure
@@ -72,12 +72,12 @@ def _candidates(graph: Graph, group: Group) -> dict[RegisterLayout, Rule | None]
     for _, layout, rule in sorted(offers, key=lambda offer: offer[0]):
         ranked.setdefault(layout, rule)
     usable = [layout for layout in ranked if _needs_no_conversion_in_flight(graph, group, layout)]
-    usable = usable or [coalesced(group.members[0].shape, group.place.warps, group.place.target.lanes)]
+    usable = usable or [coalesced(group.members[0].shape, group.context.warps, group.context.target.lanes)]
     return {x: ranked.get(x) for x in usable[:_CANDIDATES]}
 
 
-def _needs_no_conversion_in_flight(graph: Graph, group: Group, layout: RegisterLayout) -> bool:
-    """Nothing may read a pending result, so whatever starts it must give this very layout."""
+def _needs_no_conversion_in_flight(graph: Graph, group: LayoutGroup, layout: RegisterLayout) -> bool:
+    """A result of `wgmma` cannot be converted while in flight, so the op must produce exactly this layout."""
     for rule in group.rules:
         if rule.ports[-1].pending and graph.groups_of(rule)[-1] is group:
             known = (*graph.known(rule)[:-1], layout)
@@ -86,20 +86,20 @@ def _needs_no_conversion_in_flight(graph: Graph, group: Group, layout: RegisterL
     return True
 
 
-def _trial_cost(graph: Graph, group: Group, layout: RegisterLayout) -> int:
+def _trial_cost(graph: Graph, group: LayoutGroup, layout: RegisterLayout) -> int:
     with graph.trial():
         graph.assign(group, layout)
-        settled = [group, *_follow(graph, group.rules)]
+        settled = [group, *_propagate(graph, group.rules)]
         rules = dict.fromkeys(rule for each in settled for rule in each.rules)
-        work = sum(each.layout.size * len(each.members) * each.place.weight for each in settled if each.layout)
-        return work // 2 + sum(best_option(graph, rule)[0] * rule.place.weight for rule in rules)
+        work = sum(each.layout.size * len(each.members) * each.context.weight for each in settled if each.layout)
+        return work // 2 + sum(best_option(graph, rule)[0] * rule.context.weight for rule in rules)
 
 
-def _follow(graph: Graph, rules: list[Rule]) -> list[Group]:
-    """Settles what the known layouts lead to, and returns those groups."""
-    waiting, settled = deque(rules), []
-    while waiting:
-        rule = waiting.popleft()
+def _propagate(graph: Graph, rules: list[Rule]) -> list[LayoutGroup]:
+    """Propagates the known layouts through the rules, and returns the groups that get a layout from that."""
+    worklist, settled = deque(rules), []
+    while worklist:
+        rule = worklist.popleft()
         groups = graph.groups_of(rule)
         if all(group is None or group.layout for group in groups):
             continue
@@ -109,11 +109,11 @@ def _follow(graph: Graph, rules: list[Rule]) -> list[Group]:
                     graph.assign(group, layout)
                     group.cause = rule
                     settled.append(group)
-                    waiting += group.rules
+                    worklist += group.rules
     return settled
 
 
-def _awaits_instruction(graph: Graph, group: Group, asking: Rule) -> bool:
-    """An accumulator takes a layout that its instruction offers, whatever else it meets."""
-    makers = [rule for rule in group.rules if rule.op.is_instruction and graph.groups_of(rule)[-1] is group]
-    return bool(makers) and asking not in makers
+def _awaits_instruction(graph: Graph, group: LayoutGroup, asking: Rule) -> bool:
+    """An accumulator takes a layout that its instruction offers, never one that another op propagates to it."""
+    producers = [rule for rule in group.rules if rule.op.is_instruction and graph.groups_of(rule)[-1] is group]
+    return bool(producers) and asking not in producers

@@ -1,4 +1,4 @@
-"""Builds the groups, spreads the fixed layouts through them, and reports where two meet."""
+"""Builds the groups, propagates the fixed layouts through them, and reports where two conflict."""
 
 from __future__ import annotations
 
@@ -12,33 +12,33 @@ from tilewright.lang.limits import REPORTED_ERRORS
 from tilewright.layouts.conversion import plan_conversion
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.semantic.analysis.analyses import OpContext
-from tilewright.semantic.inference.graph import Graph, Group, Rule
+from tilewright.semantic.inference.graph import Graph, LayoutGroup, Rule
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.layout_rules import Option, Ruled, Tied
 
 
-def spread_fixed(graph: Graph) -> None:
-    """Written layouts spread in program order, so that a conflict is found at the op where the two meet."""
-    faults: list[Diagnostic] = []
-    places = dict(graph.analyses.places())
-    for op, place in ((op, places[op]) for op in _inner_first(graph.analyses.program.body)):
-        if op.results and op.results[0] in graph.cheap:
+def propagate_fixed(graph: Graph) -> None:
+    """Written layouts propagate in program order, so that a conflict is found at the op where the two meet."""
+    errors: list[Diagnostic] = []
+    contexts = dict(graph.analyses.op_contexts())
+    for op, context in ((op, contexts[op]) for op in _inner_first(graph.analyses.program.body)):
+        if op.results and op.results[0] in graph.remat:
             continue
         if isinstance(op, ops.FixLayout):
             origin = Label(op.span, f"fixed to {op.spelled} here")
-            graph.assign(graph.group(op.result, place), op.layout, origin)
+            graph.assign(graph.group(op.result, context), op.layout, origin)
         if isinstance(op, Tied):
             for values in op.ties():
-                faults += _tie(graph, [value for value in values if value.is_tile], op, place)
+                errors += _tie(graph, [value for value in values if value.is_tile], op, context)
         elif isinstance(op, Ruled) and op.ports:
-            faults += _spread(graph, [graph.add_rule(op, place)], instructions=False)
+            errors += _propagate(graph, [graph.add_rule(op, context)], instructions=False)
     explicit = [rule for rule in graph.rules if rule.op.is_explicit]
     for rule in sorted(explicit, key=lambda rule: not any(graph.known(rule))):
-        if not faults:
-            faults += _settle_instruction(graph, rule)
-    if faults:
-        raise CompileError(list({fault.primary.span: fault for fault in faults}.values())[:REPORTED_ERRORS])
+        if not errors:
+            errors += _settle_instruction(graph, rule)
+    if errors:
+        raise CompileError(list({error.primary.span: error for error in errors}.values())[:REPORTED_ERRORS])
 
 
 def _inner_first(region: Region) -> Iterator[Op]:
@@ -48,52 +48,52 @@ def _inner_first(region: Region) -> Iterator[Op]:
         yield op
 
 
-def _tie(graph: Graph, values: Sequence[Value], op: Op, place: OpContext) -> list[Diagnostic]:
-    faults = []
+def _tie(graph: Graph, values: Sequence[Value], op: Op, context: OpContext) -> list[Diagnostic]:
+    errors = []
     for value in values[1:]:
-        first, second = graph.group(values[0], place), graph.group(value, place)
+        first, second = graph.group(values[0], context), graph.group(value, context)
         if first is second:
             continue
         if first.layout and second.layout and first.layout != second.layout:
             assert second.origin is not None
             return [_conflict(op, values[0], first, second.layout, second.origin)]
         one_is_fixed = (first.layout is None) != (second.layout is None)
-        woken = list(second.rules if first.layout else first.rules) if one_is_fixed else []
+        worklist = list(second.rules if first.layout else first.rules) if one_is_fixed else []
         graph.merge(first, second)
-        faults += _spread(graph, woken, instructions=False)
+        errors += _propagate(graph, worklist, instructions=False)
     if values:
-        graph.group(values[0], place)
-    return faults
+        graph.group(values[0], context)
+    return errors
 
 
 def _settle_instruction(graph: Graph, rule: Rule) -> list[Diagnostic]:
-    """Takes the first of its options that leads to no conflict."""
+    """Gives an explicit instruction the first of its options that leads to no conflict."""
     known = graph.known(rule)
     if all(group is None or group.layout for group in graph.groups_of(rule)):
-        return _spread(graph, [rule], instructions=True)
+        return _propagate(graph, [rule], instructions=True)
     for option in rule.options(known):
         if _agrees(option, known):
             with graph.trial():
-                clean = not _spread(graph, [*_adopt(graph, rule, option), rule], instructions=True)
+                clean = not _propagate(graph, [*_adopt(graph, rule, option), rule], instructions=True)
             if clean:
-                return _spread(graph, _adopt(graph, rule, option), instructions=True)
-    return _spread(graph, [rule], instructions=True)
+                return _propagate(graph, _adopt(graph, rule, option), instructions=True)
+    return _propagate(graph, [rule], instructions=True)
 
 
-def _spread(graph: Graph, rules: Iterable[Rule], instructions: bool) -> list[Diagnostic]:
-    waiting = list(rules)
-    while waiting:
-        rule = waiting.pop()
+def _propagate(graph: Graph, rules: Iterable[Rule], instructions: bool) -> list[Diagnostic]:
+    worklist = list(rules)
+    while worklist:
+        rule = worklist.pop()
         known, groups = graph.known(rule), graph.groups_of(rule)
         drivers = [port for port, layout in enumerate(known) if layout and rule.op.fixes(port)]
         if not (instructions if rule.op.is_explicit else drivers):
             continue
         options = rule.options(known)
         if option := next((option for option in options if _agrees(option, known)), None):
-            waiting += _adopt(graph, rule, option)
+            worklist += _adopt(graph, rule, option)
             continue
         fitting = [x for x in options if rule.op.is_explicit or x.layouts[drivers[0]] == known[drivers[0]]]
-        if fitting:  # Otherwise the op cannot work in that layout at all, and a conversion will stand before it.
+        if fitting:  # Otherwise the op cannot work in that layout at all, and a conversion is inserted before it.
             option = max(fitting, key=lambda x: sum(mine == theirs for mine, theirs in zip(x.layouts, known)))
             port = next(i for i, layout in enumerate(known) if layout and layout != option.layouts[i])
             group = groups[port]
@@ -114,19 +114,19 @@ def _origin(graph: Graph, rule: Rule) -> Label:
 
 
 def _adopt(graph: Graph, rule: Rule, option: Option) -> list[Rule]:
-    """Fixes the rule's free ports, and returns the rules that this concerns."""
-    woken, origin = [], _origin(graph, rule)
+    """Fixes the rule's free ports, and returns the rules that must be visited again."""
+    worklist, origin = [], _origin(graph, rule)
     for group, layout in zip(graph.groups_of(rule), option.layouts):
         if group and group.layout is None:
             graph.assign(group, layout, origin)
-            woken += group.rules
-    return woken
+            worklist += group.rules
+    return worklist
 
 
-def _conflict(op: Op, value: Value, group: Group, needed: RegisterLayout, cause: Label) -> Diagnostic:
+def _conflict(op: Op, value: Value, group: LayoutGroup, needed: RegisterLayout, cause: Label) -> Diagnostic:
     assert group.layout is not None and group.origin is not None
     name = value.name or group.name
-    route = plan_conversion(group.layout, needed, value.dtype.bytes, group.place.target.banks).route
+    route = plan_conversion(group.layout, needed, value.dtype.bytes, group.context.target.banks).route
     primary = Label(op.span, "the two meet here")
     related = [label for label in dict.fromkeys((group.origin, cause)) if label.span != op.span]
     if len(related) < 2:

@@ -14,17 +14,17 @@ from tilewright.semantic.ir.layout_rules import Option, Ruled
 
 
 @dataclass(eq=False)
-class Group:
+class LayoutGroup:
     members: list[Value]
-    place: OpContext
+    context: OpContext
     rules: list[Rule] = field(default_factory=list)
     layout: RegisterLayout | None = None
     origin: Label | None = None
     """What fixed the layout, if it is fixed."""
     cause: Rule | None = None
-    """Otherwise the rule that offered it, or that led to it from another group."""
-    rivals: int = 0
-    """How many candidates were weighed: none, where it followed from another group."""
+    """For a layout that is not fixed, the rule that offered it or propagated it from another group."""
+    candidates: int = 0
+    """How many layouts were compared. It is 0 if the layout was propagated from another group."""
 
     @property
     def name(self) -> str | None:
@@ -34,64 +34,64 @@ class Group:
 @dataclass(eq=False)
 class Rule:
     op: Ruled
-    place: OpContext
+    context: OpContext
     ports: list[Value]
     _options: dict[tuple[RegisterLayout | None, ...], list[Option]] = field(default_factory=dict)
 
     def options(self, known: tuple[RegisterLayout | None, ...]) -> list[Option]:
         if known not in self._options:
-            self._options[known] = self.op.options(known, self.place)
+            self._options[known] = self.op.options(known, self.context)
         return self._options[known]
 
 
 class Graph:
-    """Cheap values belong to no group, as they take whatever layout each use wants."""
+    """The values in `remat` are rematerializable. They belong to no group, as each use gets a copy in its layout."""
 
-    def __init__(self, analyses: Analyses, cheap: set[Value]) -> None:
-        self.analyses, self.cheap = analyses, cheap
+    def __init__(self, analyses: Analyses, remat: set[Value]) -> None:
+        self.analyses, self.remat = analyses, remat
         self.rules: list[Rule] = []
-        self._groups: dict[Value, Group] = {}
-        self._trail: list[Group] = []
+        self._groups: dict[Value, LayoutGroup] = {}
+        self._trail: list[LayoutGroup] = []
 
-    def group(self, value: Value, place: OpContext) -> Group:
+    def group(self, value: Value, context: OpContext) -> LayoutGroup:
         if value not in self._groups:
-            self._groups[value] = Group([value], place)
+            self._groups[value] = LayoutGroup([value], context)
         return self._groups[value]
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[LayoutGroup]:
         return list(dict.fromkeys(self._groups.values()))
 
-    def groups_of(self, rule: Rule) -> list[Group | None]:
+    def groups_of(self, rule: Rule) -> list[LayoutGroup | None]:
         return [self._groups.get(value) for value in rule.ports]
 
     def known(self, rule: Rule) -> tuple[RegisterLayout | None, ...]:
         return tuple(group.layout if group else None for group in self.groups_of(rule))
 
-    def add_rule(self, op: Ruled, place: OpContext) -> Rule:
-        self.rules.append(rule := Rule(op, place, op.ports))
+    def add_rule(self, op: Ruled, context: OpContext) -> Rule:
+        self.rules.append(rule := Rule(op, context, op.ports))
         for value in rule.ports:
-            if value not in self.cheap:
-                self.group(value, place).rules.append(rule)
+            if value not in self.remat:
+                self.group(value, context).rules.append(rule)
         return rule
 
-    def merge(self, first: Group, second: Group) -> Group:
+    def merge(self, first: LayoutGroup, second: LayoutGroup) -> LayoutGroup:
         if len(first.members) < len(second.members):
             first, second = second, first
         first.members += second.members
         first.rules += second.rules
-        first.place = max(first.place, second.place, key=lambda place: place.loops)
+        first.context = max(first.context, second.context, key=lambda context: context.loops)
         if first.layout is None:
             first.layout, first.origin = second.layout, second.origin
         self._groups.update(dict.fromkeys(second.members, first))
         return first
 
-    def assign(self, group: Group, layout: RegisterLayout, origin: Label | None = None) -> None:
+    def assign(self, group: LayoutGroup, layout: RegisterLayout, origin: Label | None = None) -> None:
         group.layout, group.origin = layout, origin
         self._trail.append(group)
 
     @contextmanager
     def trial(self) -> Iterator[None]:
-        """Takes back what is assigned inside it."""
+        """Rolls back the layouts that are assigned inside it."""
         mark = len(self._trail)
         try:
             yield

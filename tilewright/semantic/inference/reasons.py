@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tilewright.semantic.inference.graph import Graph, Group
+from tilewright.semantic.inference.graph import Graph, LayoutGroup
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Reason
 from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 
 
-def of_group(graph: Graph, group: Group) -> Reason:
+def of_group(graph: Graph, group: LayoutGroup) -> Reason:
     if group.origin:
         return Reason(_fixed(group), group.origin.span, fixed=True)
     if (rule := group.cause) is None:
@@ -20,16 +20,16 @@ def of_group(graph: Graph, group: Group) -> Reason:
     if isinstance(rule.op, (ops.Mma, ops.Wgmma)):
         part = "the accumulator" if groups[-1] is group else "an operand"
         text = f"{part} of {_subject(rule.op)}"
-    elif group.rivals:
+    elif group.candidates:
         text = f"chosen for {_subject(rule.op)}"
     else:
         names = (other.name for other in groups if other and other is not group)
         name = next((name for name in names if name and name != group.name), None)
         text = f"follows{f' `{name}`' if name else ''} through {_subject(rule.op)}"
-    return Reason(text, rule.op.span, candidates=max(1, group.rivals))
+    return Reason(text, rule.op.span, candidates=max(1, group.candidates))
 
 
-def _fixed(group: Group) -> str:
+def _fixed(group: LayoutGroup) -> str:
     if any(isinstance(value.producer, ops.FixLayout) for value in group.members):
         return "fixed as written"
     origin = group.origin and group.origin.span
@@ -45,7 +45,7 @@ def given_by(op: Op) -> Reason:
     return Reason(f"as {_subject(op)} gives it", op.span)
 
 
-RECOMPUTED = Reason("cheap, so it is computed in each layout that needs it")
+REMATERIALIZED = Reason("rematerialized in each layout that needs it")
 
 
 def of_buffer(buffer: ops.Shared | ops.Tmem | ops.TmemAlias, users: Iterable[Op], candidates: int = 1) -> Reason:

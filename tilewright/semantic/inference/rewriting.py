@@ -1,4 +1,4 @@
-"""Writes the chosen layouts into the IR, with the conversions and the recomputed values that they need."""
+"""Writes the chosen layouts into the IR, with the conversions and the rematerialized values that they need."""
 
 from __future__ import annotations
 
@@ -14,19 +14,19 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.layout_rules import Option, Ruled
 
-_DEEPEST_CHEAP = 48
-"""A longer chain of arithmetic is no longer cheap to do again."""
+_MAX_REMAT_DEPTH = 48
+"""A longer chain of arithmetic costs too much to rematerialize."""
 
 
-def isolate_cheap_uses(body: Region) -> set[Value]:
-    """Finds the cheap tiles, and puts a conversion before each use that would tie one to other tiles."""
+def isolate_remat_uses(body: Region) -> set[Value]:
+    """Finds the rematerializable tiles, and puts a conversion before each use that would tie one to other tiles."""
     depths: dict[Value, int] = {}
     for op in body.walk():
         tiles = [value for value in op.operands if value.is_tile]
         if (
             op.rematerializable
             and op.result.is_tile
-            and all(depths.get(value, _DEEPEST_CHEAP) < _DEEPEST_CHEAP for value in tiles)
+            and all(depths.get(value, _MAX_REMAT_DEPTH) < _MAX_REMAT_DEPTH for value in tiles)
         ):
             depths[op.result] = 1 + max((depths[value] for value in tiles), default=0)
 
@@ -51,10 +51,10 @@ def isolate_cheap_uses(body: Region) -> set[Value]:
     return set(depths)
 
 
-def isolate_chosen_products(body: Region) -> None:
+def isolate_chosen_mmas(body: Region) -> None:
     """Keeps fixed layouts off the accumulator of a `wgmma` that the compiler chose: it cannot be converted in flight.
 
-    A conversion stands wherever a tile becomes pending or stops being so. Those that are not needed come to nothing.
+    A conversion goes wherever a tile starts or stops being pending. Between equal layouts it emits no code.
     """
     chosen = any(isinstance(op, ops.Wgmma) and not op.explicit for op in body.walk())
     fixing = (isinstance(op, ops.FixLayout) or (isinstance(op, Ruled) and op.is_explicit) for op in body.walk())
@@ -100,11 +100,11 @@ def apply_choices(graph: Graph) -> None:
 
 class _Rewriter:
     def __init__(self, graph: Graph) -> None:
-        self._cheap = graph.cheap
+        self._remat = graph.remat
         self._chosen: dict[Op, tuple[Option, OpContext]] = {
-            rule.op: (best_option(graph, rule)[1], rule.place) for rule in graph.rules
+            rule.op: (best_option(graph, rule)[1], rule.context) for rule in graph.rules
         }
-        self._recomputed: dict[Value, dict[RegisterLayout, Op]] = defaultdict(dict)
+        self._copies: dict[Value, dict[RegisterLayout, Op]] = defaultdict(dict)
         self.renamed: dict[Value, Value] = {}
 
     def rewrite(self, region: Region, converted: dict[tuple[Value, RegisterLayout], Value]) -> None:
@@ -112,9 +112,9 @@ class _Rewriter:
         for op in region.ops:
             for inner in op.regions:
                 self.rewrite(inner, dict(converted))
-            if isinstance(op, ops.ConvertLayout) and op.x in self._cheap:
+            if isinstance(op, ops.ConvertLayout) and op.x in self._remat:
                 assert op.result.layout is not None
-                self.renamed[op.result] = self._recompute(op.x, op.result.layout, self._chosen[op][1])
+                self.renamed[op.result] = self._rematerialize(op.x, op.result.layout, self._chosen[op][1])
             elif op in self._chosen and not isinstance(op, ops.ConvertLayout):
                 self._fit(op, rewritten, converted)
             else:
@@ -122,18 +122,18 @@ class _Rewriter:
         region.ops = rewritten
 
     def replacements(self, op: Op) -> list[Op]:
-        """A cheap op gives way to its copies, one for each layout that is needed."""
-        return list(self._recomputed[op.result].values()) if op.results and op.results[0] in self._cheap else [op]
+        """A rematerializable op is replaced by its copies, one for each layout that is needed."""
+        return list(self._copies[op.result].values()) if op.results and op.results[0] in self._remat else [op]
 
     def _fit(self, op: Op, into: list[Op], converted: dict[tuple[Value, RegisterLayout], Value]) -> None:
-        option, place = self._chosen[op]
+        option, context = self._chosen[op]
         layouts = iter(option.layouts)
 
         def fit(value: Value) -> Value:
             if not value.is_tile or (layout := next(layouts)) == value.layout:
                 return value
-            if value in self._cheap:
-                return self._recompute(value, layout, place)
+            if value in self._remat:
+                return self._rematerialize(value, layout, context)
             if (value, layout) not in converted:
                 into.append(conversion := ops.ConvertLayout(value, reason=f"`{op.name}` takes it so", span=op.span))
                 conversion.result.layout, conversion.result.name = layout, value.name
@@ -150,15 +150,15 @@ class _Rewriter:
                 into.append(conversion := ops.ConvertLayout(op.results[i], reason=reason, span=op.span))
                 conversion.results, value.producer = [value], conversion
 
-    def _recompute(self, value: Value, layout: RegisterLayout, place: OpContext) -> Value:
-        copies, op = self._recomputed[value], value.producer
+    def _rematerialize(self, value: Value, layout: RegisterLayout, context: OpContext) -> Value:
+        copies, op = self._copies[value], value.producer
         assert op is not None
         if layout not in copies:
             needed = [layout] * len(op.operands)
             if isinstance(op, Ruled):
-                options = op.options([*[None] * (len(op.ports) - 1), layout], place)
+                options = op.options([*[None] * (len(op.ports) - 1), layout], context)
                 needed = list(next(option for option in options if option.layouts[-1] == layout).layouts)
-            layouts, twin = iter(needed), op.clone({})
-            twin.map_operands(lambda x: self._recompute(x, next(layouts), place) if x.is_tile else x)
-            twin.result.layout, twin.result.why, copies[layout] = layout, reasons.RECOMPUTED, twin
+            layouts, clone = iter(needed), op.clone({})
+            clone.map_operands(lambda x: self._rematerialize(x, next(layouts), context) if x.is_tile else x)
+            clone.result.layout, clone.result.why, copies[layout] = layout, reasons.REMATERIALIZED, clone
         return copies[layout].result

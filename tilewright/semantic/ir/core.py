@@ -27,10 +27,10 @@ class Reason:
 
     text: str
     span: Span | None = None
-    """Of what fixed the layout, offered it or led to it."""
+    """The location of the op that fixed, offered or propagated the layout."""
     fixed: bool = False
     candidates: int = 1
-    """How many layouts were weighed."""
+    """How many layouts were compared."""
 
 
 @dataclass(eq=False, repr=False)
@@ -41,15 +41,15 @@ class Value:
     producer: Op | None = None
     """None for a region's argument."""
     layout: RegisterLayout | None = None
-    """Of a tile with axes, once inferred. Always canonical."""
+    """The layout of a tile with axes, once inferred. It is always canonical."""
     shared_layout: SharedLayout | None = None
-    """Of a buffer, once inferred."""
+    """The layout of a buffer in shared memory, once inferred."""
     tmem_layout: TmemLayout | None = None
-    """Of a buffer in tensor memory, once inferred."""
+    """The layout of a buffer in tensor memory, once inferred."""
     pending: bool = False
     """A `wgmma` may still be writing it. Such a value is only chained, carried or waited for."""
     why: Reason | None = None
-    """Set together with its layout."""
+    """The reason for its layout, which is set together with the layout."""
 
     @property
     def dtype(self) -> DType:
@@ -114,7 +114,7 @@ class Part:
 @dataclass(eq=False, repr=False)
 class Op:
     name: ClassVar[str]
-    """As the printed IR calls it."""
+    """The op's name in the printed IR."""
     pure: ClassVar[bool] = False
     """Its results depend on its operands alone, and it does nothing else. Its regions are pure too."""
     rematerializable: ClassVar[bool] = False
@@ -141,7 +141,7 @@ class Op:
 
     @property
     def operands(self) -> list[Value]:
-        """In the order of the fields. What its regions use is not among them."""
+        """The operands, in the order of the fields. Values that only its regions use are not included."""
         return _collect(self, Value, [])
 
     @property
@@ -221,7 +221,7 @@ field_names: Callable[[Any], tuple[str, ...]] = cache(_field_names)
 
 @cache
 def _can_hold_regions(kind: Any) -> bool:
-    """By the declared types of an op's fields, through tuples, unions and `Part`s. Most ops need no search."""
+    """Whether the declared type includes a `Region`, through tuples, unions and `Part`s. For most ops it does not."""
     if isinstance(kind, type) and issubclass(kind, (Op, Part)):
         return any(map(_can_hold_regions, map(get_type_hints(kind).get, field_names(kind))))
     return kind is Region or any(map(_can_hold_regions, get_args(kind)))

@@ -30,9 +30,9 @@ class DType:
     kind: Kind
     numpy_name: str
     bytes: int
-    """In memory. A `bool` takes one."""
+    """The size in memory. A `bool` takes one byte."""
     mantissa_bits: int = 0
-    """Of a float, without the leading one."""
+    """The bits of a float's mantissa, without the implicit leading one."""
     largest: float = 0.0
     """The greatest finite value of a float."""
 
@@ -74,7 +74,7 @@ class DType:
 
 
 class _FromNumPy(dict[np.dtype, DType]):
-    """Learns a narrow float when it first meets one."""
+    """Maps NumPy's dtypes to ours. A narrow float is added on first use, so that `ml_dtypes` loads lazily."""
 
     def __missing__(self, key: np.dtype) -> DType:
         found = _NARROW.get(key.name)

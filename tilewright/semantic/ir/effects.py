@@ -1,4 +1,4 @@
-"""What ops do to memory and to each other's order. Barriers, fences and liveness all follow from these."""
+"""The memory effects of ops, and their ordering. Barriers, fences and liveness all follow from these."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Effect:
     async_proxy: bool = False
     """Made by TMA or the tensor cores, which see the threads' own writes only after a proxy fence."""
     tile: Value | None = None
-    """The tile whose layout says which thread touches which element. Without one, any thread's element may be meant."""
+    """The tile whose layout says which thread touches which element. Without one, any thread may touch any."""
 
 
 class Order(Flag):

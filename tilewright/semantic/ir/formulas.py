@@ -47,7 +47,7 @@ class Formula(Enum):
     INVERT = "~", 1, Takes.BITS
     SHIFT_LEFT = "<<", 2, Takes.INTEGER
     SHIFT_RIGHT = ">>", 2, Takes.INTEGER
-    """A negative count is past the width."""
+    """A negative count acts as one greater than the width."""
     POPCOUNT = "popcount", 1, Takes.INTEGER
     CLZ = "clz", 1, Takes.INTEGER
     CTZ = "ctz", 1, Takes.INTEGER

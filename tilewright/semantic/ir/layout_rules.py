@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tilewright.layouts.global_access import Contiguity, coalesced
+from tilewright.layouts.global_access import Contiguity
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Shape
@@ -19,8 +19,8 @@ from tilewright.targets import Target
 Known = Sequence[RegisterLayout | None]
 
 
-class Setting(Protocol):
-    """What a rule may ask about the place where its op stands."""
+class RuleContext(Protocol):
+    """What a rule may ask about its op's surroundings. `OpContext` implements it."""
 
     @property
     def warps(self) -> int: ...
@@ -28,21 +28,20 @@ class Setting(Protocol):
     @property
     def target(self) -> Target: ...
 
-    def contiguity(self, view: View) -> Contiguity:
-        """Of a view of a tensor."""
+    def default_layout(self, shape: Shape) -> RegisterLayout:
+        """The coalesced row-major layout, for a tile that nothing else constrains."""
 
-    def sameness(self, mask: Value | None, axis: int) -> int:
+    def contiguity(self, view: View) -> Contiguity:
+        """The axis and width of the vectors in which a view of a tensor can be accessed."""
+
+    def constancy(self, mask: Value | None, axis: int) -> int:
         """The length of the aligned runs along the axis in which a mask is sure not to change."""
 
     def window(self, view: View) -> Window | None:
-        """Of a view of a buffer, if the buffer's layout is settled and the view is no gather."""
+        """Where a view lies in its buffer. It is None for a gather, or while the buffer has no layout."""
 
     def tmem_window(self, view: View) -> TmemWindow:
-        """Of a view of tensor memory, whose layouts are settled before all others."""
-
-
-def coalesced_layout(shape: Shape, setting: Setting, axis: int | None = None, vector: int = 1) -> RegisterLayout:
-    return coalesced(shape, setting.warps, setting.target.lanes, axis, vector)
+        """Where a view lies in tensor memory, whose layouts are chosen before all others."""
 
 
 @dataclass(frozen=True)
@@ -67,12 +66,12 @@ class Ruled(Op):
     def ports(self) -> list[Value]:
         return [value for value in (*self.operands, *self.results) if value.is_tile]
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
-        """At least one, the preferred first. Wherever the op can take a known layout as it is, one option must."""
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        """One or more options, the best first. If the op can use a known layout unconverted, one option must do so."""
         raise NotImplementedError
 
     def leads(self, port: int) -> bool:
-        """Whether this port's layout settles the others', so that there is nothing to weigh."""
+        """Whether this port's layout determines the others', so that it propagates with no search."""
         return False
 
     def fixes(self, port: int) -> bool:
@@ -81,30 +80,40 @@ class Ruled(Op):
 
     @property
     def is_instruction(self) -> bool:
-        """It works only in layouts of its own, so it is settled before the ops around it."""
+        """Whether the hardware dictates its layouts, so that they are chosen before those of the ops around it."""
         return False
 
     @property
     def is_explicit(self) -> bool:
-        """The user asked for this very instruction, so its layouts are fixed."""
+        """Whether the user wrote this instruction, so that its layouts are fixed."""
         return False
 
 
-class UsesShared(Op):
-    """An op that has a say in the layout of a buffer."""
+class Propagates(Ruled):
+    """An op where the layout of any one port determines those of all the others."""
 
-    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
+    def leads(self, port: int) -> bool:
+        return True
+
+    def fixes(self, port: int) -> bool:
+        return True
+
+
+class UsesShared(Op):
+    """An op that constrains the layout of a buffer in shared memory."""
+
+    def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
         """Raises `LayoutError` if the op cannot use the view so laid out."""
         raise NotImplementedError
 
     def proposed_layouts(self, shape: Shape) -> Iterable[SharedLayout]:
-        """For a buffer of that shape, any that it may need besides the usual candidates."""
+        """The layouts that the op may need for a buffer of that shape, besides the usual candidates."""
         return ()
 
 
 class UsesTmem(Op):
-    """An op that has a say in the layout of a buffer in tensor memory."""
+    """An op that constrains the layout of a buffer in tensor memory."""
 
-    def check_tmem(self, view: View, window: TmemWindow, setting: Setting) -> None:
+    def check_tmem(self, view: View, window: TmemWindow, context: RuleContext) -> None:
         """Raises `LayoutError` if the op cannot use the view so laid out."""
         raise NotImplementedError

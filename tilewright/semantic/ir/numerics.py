@@ -35,7 +35,7 @@ ON_UNBOUNDED_INTEGERS: dict[Formula, Callable[..., Any]] = {
     Formula.GT: operator.gt,
     Formula.GE: operator.ge,
 }
-"""The binary formulas whose value, before wrapping, does not depend on the width. Python does these far sooner."""
+"""The binary formulas whose value, before wrapping, does not depend on the width. Python computes them faster."""
 
 
 def evaluate(formula: Formula, operands: Sequence[Array], dtype: DType) -> Array:
@@ -101,7 +101,7 @@ def _saturate(x: Array, dtype: DType) -> Array:
 
 
 def _sticky_double(x: Array) -> Array:
-    """As `f64`. Bits of a 64-bit integer that would not fit leave a mark in the lowest one that does."""
+    """Converts to `f64`. The bits of a 64-bit integer that do not fit are ORed into a sticky bit."""
     if x.dtype.kind not in "iu" or x.dtype.itemsize < 8:
         return x.astype(np.float64)
     size, low = np.abs(x).astype(np.uint64), np.uint64(0x7FF)
@@ -110,7 +110,7 @@ def _sticky_double(x: Array) -> Array:
 
 
 def _round_to_odd(x: Array) -> Array:
-    """`f64` as `f32`, so that rounding again to a narrower float gives what rounding once would."""
+    """Rounds `f64` to odd in `f32`, so that rounding again to a narrower float gives what rounding once would."""
     near = x.astype(np.float32)
     bits = near.view(np.uint32) - (np.abs(near) > np.abs(x)).astype(np.uint32)
     return np.asarray(bits | ((near != x) & ~np.isnan(x)).astype(np.uint32)).view(np.float32)
@@ -156,7 +156,7 @@ def _mulhi(a: Array, b: Array) -> Array:
 
 
 def _smeared(x: Array) -> Array:
-    """With every bit below the highest one set."""
+    """Sets every bit below the highest set bit."""
     x = _unsigned(x)
     for step in (1, 2, 4, 8, 16, 32)[: (8 * x.dtype.itemsize).bit_length() - 1]:
         x = x | x >> step

@@ -1,4 +1,4 @@
-"""Checks the IR's own invariants. A failure here is a fault in the compiler, never in the user's program."""
+"""Checks the IR's own invariants. A failure here is a bug in the compiler, never in the user's program."""
 
 from __future__ import annotations
 

@@ -16,7 +16,7 @@ from tilewright.semantic.ir.types import Tensor, Tile, TmemBuffer
 
 @dataclass(frozen=True)
 class Index(Part):
-    """Where a view stands along one dimension of its memory."""
+    """A view's position along one dimension of its memory."""
 
     origin: Value
     """An `i64` scalar. For a gather, an `i64` tile of the view's whole shape, constant along every window's axis."""

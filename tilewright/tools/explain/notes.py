@@ -32,7 +32,7 @@ def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list
     own = {op.span for op in written.body.walk() if isinstance(op, _SYNC_OPS)}
     neighbours = _neighbours(lowered.program)
     conversions = list(lowered.conversions)
-    for op, context in lowered.analyses.places():
+    for op, context in lowered.analyses.op_contexts():
         if isinstance(op, _SYNC_OPS) and op.span not in own:
             notes.append(_inserted(op, neighbours[op]))
         notes += _of_op(op, context, lowered, catalogue)

@@ -55,7 +55,7 @@ def _load_global(
     (space, policy), memory = _hints(op, context), op.contiguity(place)
 
     def move(vector: Bases) -> Registers:
-        values, even = list(others), place.sameness(op.mask, memory.axis or 0) >= 1 << len(vector)
+        values, even = list(others), place.constancy(op.mask, memory.axis or 0) >= 1 << len(vector)
         for group in register_groups(layout, vector):
             (address, inside), wanted = access.element(group[0]), mask[group[0]]
             for register in () if even else group[1:]:

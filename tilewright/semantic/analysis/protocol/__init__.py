@@ -1,9 +1,9 @@
-"""The faults of a barrier protocol that show without the kernel's data. The simulator finds the rest."""
+"""The errors in a barrier protocol that can be found without the kernel's data. The simulator finds the rest."""
 
 from __future__ import annotations
 
 from tilewright.lang.errors import CompileError
-from tilewright.semantic.analysis.protocol.partial_evaluation import rehearse
+from tilewright.semantic.analysis.protocol.partial_evaluation import evaluate_protocol
 from tilewright.semantic.analysis.protocol.signals import unsignalled_waits
 from tilewright.semantic.ir.ops import MBarriers
 from tilewright.semantic.ir.program import Program
@@ -13,5 +13,5 @@ def check_protocol(program: Program) -> None:
     """Raises `CompileError` for a wait that nothing signals, a wrong byte total, or a count that cannot be met."""
     if not any(isinstance(op, MBarriers) for op in program.body.walk()):
         return
-    if faults := unsignalled_waits(program) or rehearse(program):
-        raise CompileError(faults)
+    if errors := unsignalled_waits(program) or evaluate_protocol(program):
+        raise CompileError(errors)

@@ -28,11 +28,11 @@ def fold(op: ops.Elementwise, numbers: Sequence[int]) -> int:
 
 @lru_cache(maxsize=4096)
 def _folded(formula: Formula, dtype: DType, numbers: tuple[int, ...], dtypes: tuple[DType, ...]) -> int:
-    """A ring's stages and parities come round again and again."""
+    """Cached, because the stages and parities of a ring buffer repeat."""
     return int(numerics.evaluate(formula, list(map(numerics.from_number, numbers, dtypes)), dtype))
 
 
-def is_whole_scalar(value: Value) -> bool:
+def is_integer_scalar(value: Value) -> bool:
     return value.is_scalar and not value.dtype.is_float
 
 
@@ -51,14 +51,14 @@ def unsignalled_waits(program: Program) -> list[Diagnostic]:
     for op in everything:
         if isinstance(op, traits.Arrives):
             signalled.setdefault(op.barrier.memory, set()).update(indices(op.barrier))
-    faults: dict[Value, Diagnostic] = {}
+    errors: dict[Value, Diagnostic] = {}
     for op in everything:
         if isinstance(op, ops.Wait) and not all(parity & 1 for parity in candidates.get(op.parity, [0])):
             row, awaited = op.barrier.memory, indices(op.barrier)
-            if awaited and not awaited & signalled.get(row, set()) and row not in faults:
+            if awaited and not awaited & signalled.get(row, set()) and row not in errors:
                 copies = [x for x in everything if isinstance(x, ops.TmaLoad) and x.barrier.memory is row]
-                faults[row] = _never_signalled(op, awaited, [x for x in copies if indices(x.barrier) & awaited])
-    return list(faults.values())
+                errors[row] = _never_signalled(op, awaited, [x for x in copies if indices(x.barrier) & awaited])
+    return list(errors.values())
 
 
 def _never_signalled(wait: ops.Wait, awaited: frozenset[int], copies: list[ops.TmaLoad]) -> Diagnostic:
@@ -75,13 +75,13 @@ def _never_signalled(wait: ops.Wait, awaited: frozenset[int], copies: list[ops.T
 def _candidates(program: Program) -> Candidates:
     found: Candidates = {}
     for op in program.body.walk():
-        if isinstance(op, ops.Constant) and is_whole_scalar(op.result):
+        if isinstance(op, ops.Constant) and is_integer_scalar(op.result):
             found[op.result] = frozenset([int(op.value)])
         elif isinstance(op, ops.Loop) and op.stop:
             start, stop, step = (constant_of(value) for value in (op.start, op.stop, op.step))
             if start is not None and stop is not None and step and abs(stop - start) <= _MOST_VALUES * abs(step):
                 found[op.counter] = frozenset(range(int(start), int(stop), int(step)))
-        elif isinstance(op, ops.Elementwise) and is_whole_scalar(op.result):
+        elif isinstance(op, ops.Elementwise) and is_integer_scalar(op.result):
             inputs = [found[value] for value in op.inputs if value in found]
             if len(inputs) == len(op.inputs) and prod(map(len, inputs)) <= _MOST_VALUES:
                 found[op.result] = frozenset(fold(op, numbers) for numbers in product(*inputs))

@@ -1,4 +1,4 @@
-"""Barriers, and the copies that run beside the threads. A `barrier` operand is a view of one mbarrier."""
+"""Barriers and asynchronous copies. A `barrier` operand is a view of one mbarrier."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.dtypes import BOOL, I64, U64
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order
-from tilewright.semantic.ir.layout_rules import Setting, UsesShared
+from tilewright.semantic.ir.layout_rules import RuleContext, UsesShared
 from tilewright.semantic.ir.ops.memory import AtomicKind, Transfer
 from tilewright.semantic.ir.types import Barriers, Buffer, Tile, Type
 from tilewright.semantic.ir.views import View
@@ -36,7 +36,7 @@ class Arrive(Effectful, traits.Arrives):
     expected: Value | None = None
 
     def verify(self) -> None:
-        _verify_barrier(self.barrier)
+        verify_barrier(self.barrier)
         assert self.expected is None or self.expected.type == Tile(I64)
 
     def order(self) -> Order:
@@ -51,7 +51,7 @@ class Wait(Effectful):
     parity: Value
 
     def verify(self) -> None:
-        _verify_barrier(self.barrier)
+        verify_barrier(self.barrier)
         assert self.parity.type == Tile(I64) and self.barrier.peer is None
 
     def order(self) -> Order:
@@ -68,25 +68,24 @@ class BulkTransfer(Effectful, UsesShared, traits.IssuedByOneThread):
         for view in (self.buffer, self.view):
             view.verify()
             assert not view.is_gather and view.shape
-        assert (
-            self.view.is_global and isinstance(self.buffer.memory.type, Buffer) and self.buffer.tile == self.view.tile
-        )
+        assert self.view.is_global and isinstance(self.buffer.memory.type, Buffer)
+        assert self.buffer.tile == self.view.tile
 
-    def plan(self, window: Window, setting: Setting) -> BulkCopy:
-        inner = setting.contiguity(self.view).axis
+    def plan(self, window: Window, context: RuleContext) -> BulkCopy:
+        inner = context.contiguity(self.view).axis
         if inner is None:
             raise LayoutError("the window does not run along the tensor's contiguous axis")
         return plan_bulk_copy(window, inner)
 
-    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
-        return 8 * len(self.plan(window, setting).corners)
+    def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
+        return 8 * len(self.plan(window, context).corners)
 
 
 @op("tma_load")
 class TmaLoad(BulkTransfer):
     """Fills the buffer, with zero outside the tensor, and counts its bytes on the barrier.
 
-    `multicast` is an `i64` mask of cluster ranks, each of which gets the data and the bytes at the same place. Without
+    `multicast` is an `i64` mask of cluster ranks, each of which gets the data and the bytes at the same offset. Without
     it, the buffer and the barrier belong to one block, which may be a peer.
     """
 
@@ -97,7 +96,7 @@ class TmaLoad(BulkTransfer):
 
     def verify(self) -> None:
         super().verify()
-        _verify_barrier(self.barrier)
+        verify_barrier(self.barrier)
         assert (self.buffer.peer is None) == (self.barrier.peer is None)
         assert self.multicast is None or (self.multicast.type == Tile(I64) and self.buffer.peer is None)
 
@@ -174,7 +173,7 @@ class CopyArrive(Effectful, traits.Arrives, traits.TracksCopies):
     barrier: View
 
     def verify(self) -> None:
-        _verify_barrier(self.barrier)
+        verify_barrier(self.barrier)
         assert self.barrier.peer is None
 
 
@@ -201,6 +200,6 @@ class ProxyFence(Effectful):
     global_too: bool = False
 
 
-def _verify_barrier(view: View) -> None:
+def verify_barrier(view: View) -> None:
     view.verify()
     assert isinstance(view.memory.type, Barriers) and view.shape == ()

@@ -32,10 +32,10 @@ class If(traits.ControlFlow):
 
 @op("loop", portable=True)
 class Loop(traits.ControlFlow):
-    """Counts as Python's `range` does, in `i64`; without `stop` it has no end, and with a step of 0 no trips.
+    """Counts as Python's `range` does, in `i64`; without `stop` it is endless, and with a step of 0 it is empty.
 
     The body takes the counter and the carried values. It returns a `bool` that says whether to leave now, and then
-    their next values. The results are the last of those, or `initial` after no trips.
+    their next values. The results are the last of those, or `initial` if there is no iteration.
     """
 
     start: Value
@@ -44,7 +44,7 @@ class Loop(traits.ControlFlow):
     initial: tuple[Value, ...]
     body: Region
     stages: int | None = None
-    """The user's choice of how many trips' loads may be under way at once."""
+    """The user's choice of how many iterations' loads may be in flight at once."""
     unroll: int = 1
 
     def result_types(self) -> Sequence[Type]:
@@ -75,7 +75,7 @@ class Loop(traits.ControlFlow):
 class Role(Part):
     name: str
     warps: int | None
-    """For each copy. The role without any runs on the kernel's own warps: only it uses outer tiles, or has results."""
+    """Warps per copy. With None it runs on the kernel's own warps: only that role uses outer tiles or has results."""
     registers: int | None
     copies: int
     body: Region

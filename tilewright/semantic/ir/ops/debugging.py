@@ -1,16 +1,16 @@
-"""Ops that report or promise something."""
+"""Ops for printing, assertions and assumptions."""
 
 from __future__ import annotations
 
 from tilewright.semantic.ir.core import Op, Value, op
 from tilewright.semantic.ir.dtypes import BOOL
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, coalesced_layout
+from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Ruled
 from tilewright.semantic.ir.types import Tile
 
 
 class _InAnyLayout(Ruled):
-    def options(self, known: Known, setting: Setting) -> list[Option]:
-        return [Option(tuple(layout or coalesced_layout(x.shape, setting) for layout, x in zip(known, self.ports)))]
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        return [Option(tuple(layout or context.default_layout(x.shape) for layout, x in zip(known, self.ports)))]
 
 
 @op("print")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 
-from tilewright.layouts.global_access import Contiguity, access_cost
+from tilewright.layouts.global_access import Contiguity, access_cost, coalesced
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import powers_below
@@ -16,7 +16,7 @@ from tilewright.semantic.ir.core import Value, op, types_of
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.effects import Access, Effect, Effectful, Order
 from tilewright.semantic.ir.formulas import Formula, Takes
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, UsesShared, coalesced_layout
+from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Ruled, UsesShared
 from tilewright.semantic.ir.types import Buffer, Tile, Type
 from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature
@@ -71,41 +71,41 @@ class Transfer(Ruled, Effectful, UsesShared):
     def layout(self) -> RegisterLayout | None:
         return next((port.layout for port in self.ports), None)
 
-    def contiguity(self, setting: Setting) -> Contiguity:
+    def contiguity(self, context: RuleContext) -> Contiguity:
         """A vector is moved whole or not at all, so it ends where the mask may change."""
-        memory = setting.contiguity(self.view)
-        return replace(memory, vector=min(memory.vector, setting.sameness(self.mask, memory.axis or 0)))
+        memory = context.contiguity(self.view)
+        return replace(memory, vector=min(memory.vector, context.constancy(self.mask, memory.axis or 0)))
 
     def fixes(self, port: int) -> bool:
         return True
 
-    def can_use_matrices(self, setting: Setting) -> bool:
+    def can_use_matrices(self, context: RuleContext) -> bool:
         return False
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
         shape, size = self.view.shape, self.view.dtype.bytes
-        layouts = [layout for layout in known if layout]
+        layouts, warps, lanes = [layout for layout in known if layout], context.warps, context.target.lanes
         if self.view.is_global:
-            memory = self.contiguity(setting)
-            layouts += [coalesced_layout(shape, setting, memory.axis, n) for n in powers_below(2 * memory.vector)[::-1]]
-            costs = [access_cost(layout, memory, setting.target.cache) for layout in layouts]
+            memory = self.contiguity(context)
+            layouts += [coalesced(shape, warps, lanes, memory.axis, n) for n in powers_below(2 * memory.vector)[::-1]]
+            costs = [access_cost(layout, memory, context.target.cache) for layout in layouts]
         else:
-            window = setting.window(self.view)
+            window = context.window(self.view)
             axes = [axis for axis in reversed(self.view.axes) if axis is not None] or [len(shape) - 1]
             layouts += [
-                coalesced_layout(shape, setting, axis, CHUNK_BYTES // size) for axis in axes[: 2 if window else 1]
+                coalesced(shape, warps, lanes, axis, CHUNK_BYTES // size) for axis in axes[: 2 if window else 1]
             ]
-            matrices = self.can_use_matrices(setting)
+            matrices = self.can_use_matrices(context)
             costs = [
-                plan_shared_access(x, window, setting.target.banks, matrices).cost if window else x.size * size // 4
+                plan_shared_access(x, window, context.target.banks, matrices).cost if window else x.size * size // 4
                 for x in layouts
             ]
         return sorted((Option((x,) * len(known), cost) for x, cost in zip(layouts, costs)), key=lambda x: x.cost)
 
-    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
-        layout = self.layout
-        banks, matrices = setting.target.banks, self.can_use_matrices(setting)
-        return plan_shared_access(layout, window, banks, matrices).cost if layout else 0
+    def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
+        if (layout := self.layout) is None:
+            return 0
+        return plan_shared_access(layout, window, context.target.banks, self.can_use_matrices(context)).cost
 
 
 @op("load", portable=True)
@@ -129,11 +129,11 @@ class Load(Transfer):
     def effects(self) -> Sequence[Effect]:
         return [Effect(self.view, Access.READ, tile=self.result)]
 
-    def contiguity(self, setting: Setting) -> Contiguity:
-        """Whatever the mask: elements that are in bounds can be read and then dropped."""
-        return setting.contiguity(self.view)
+    def contiguity(self, context: RuleContext) -> Contiguity:
+        """The mask does not limit a load's vectors: elements that are in bounds can be read and then dropped."""
+        return context.contiguity(self.view)
 
-    def can_use_matrices(self, setting: Setting) -> bool:
+    def can_use_matrices(self, context: RuleContext) -> bool:
         return self.mask is None and self.view.peer is None
 
 
@@ -155,8 +155,8 @@ class Store(Transfer):
     def effects(self) -> Sequence[Effect]:
         return [Effect(self.view, Access.WRITE, tile=self.value)]
 
-    def can_use_matrices(self, setting: Setting) -> bool:
-        return self.mask is None and self.view.peer is None and setting.target.has(Feature.STMATRIX)
+    def can_use_matrices(self, context: RuleContext) -> bool:
+        return self.mask is None and self.view.peer is None and context.target.has(Feature.STMATRIX)
 
 
 class AtomicKind(Enum):
@@ -209,8 +209,8 @@ class Atomic(Transfer):
         both = Order.ACQUIRE | Order.RELEASE
         return dict(zip(ORDERS, (Order.NONE, Order.ACQUIRE, Order.RELEASE, both)))[self.ordering]
 
-    def contiguity(self, setting: Setting) -> Contiguity:
-        return replace(setting.contiguity(self.view), vector=1)
+    def contiguity(self, context: RuleContext) -> Contiguity:
+        return replace(context.contiguity(self.view), vector=1)
 
 
 def root_buffer(memory: Value) -> Value:

@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Matrix multiplication: `dot`, and the MMA instructions whose accumulators are in registers."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op, types_of
 from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied, UsesShared
+from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Ruled, Tied, UsesShared
 from tilewright.semantic.ir.types import Type
 from tilewright.semantic.ir.views import View
 from tilewright.targets.nvidia import MMA, WGMMA
@@ -28,7 +28,7 @@ ACCUMULATORS: dict[DType, tuple[DType, ...]] = {
     I8: (I32,),
     U8: (I32,),
 }
-"""What the tensor cores multiply, and what they can add it to. They read `f32` as tf32, ignoring its low 13 bits."""
+"""The tensor cores' accumulator dtypes for each input dtype. They read `f32` as tf32, ignoring its low 13 bits."""
 
 
 def fits_tensor_cores(a: DType, b: DType, accumulator: DType) -> bool:
@@ -58,7 +58,7 @@ class Dot(traits.MultipliesInRegisters):
 
 
 class _Instruction(Ruled):
-    """Its last two ports are the accumulator and the result, whose layout settles the operands'."""
+    """Its last two ports are the accumulator and the result, whose layout determines the operands'."""
 
     explicit: bool
 
@@ -90,13 +90,13 @@ class Mma(_Instruction, traits.MultipliesInRegisters):
         return [self.acc.type]
 
     def verify(self) -> None:
-        _verify_product(self.a, self.b, self.acc, warpgroup=False)
+        _verify_mma(self.a, self.b, self.acc, warpgroup=False)
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
         shape, depth = self.acc.shape, self.a.shape[1]
         accumulators = [x for x in known[2:] if x and fragments.is_accumulator(x, warpgroup=False)]
         accumulators += _accumulators_for(known[0], known[1], self.acc, warpgroup=False)
-        accumulators += fragments.warp_accumulators(shape, setting.warps)
+        accumulators += fragments.warp_accumulators(shape, context.warps)
         natural = fragments.natural_k_width(self.a.dtype.bytes)
         given = [max(layout.lane[0]) for layout in known[:2] if layout]
         widths = [natural, *(n for n in given if n in powers_below(linear_part(depth) // 2, natural))]
@@ -121,7 +121,7 @@ class Wgmma(_Instruction, Effectful, UsesShared):
         return [self.acc.type]
 
     def verify(self) -> None:
-        _verify_product(self.a, self.b, self.acc, warpgroup=True)
+        _verify_mma(self.a, self.b, self.acc, warpgroup=True)
         for view in self.views:
             view.verify()
             assert not view.is_global and not view.is_gather and view.peer is None
@@ -133,11 +133,11 @@ class Wgmma(_Instruction, Effectful, UsesShared):
     def effects(self) -> Sequence[Effect]:
         return [Effect(view, Access.READ, Completion.WGMMA, async_proxy=True) for view in self.views]
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
         accumulators = [x for x in known[-2:] if x and fragments.is_accumulator(x, warpgroup=True)]
         if isinstance(self.a, Value):
             accumulators += _accumulators_for(known[0], None, self.acc, warpgroup=True)
-        accumulators.append(fragments.warpgroup_accumulator(self.acc.shape, setting.warps))
+        accumulators.append(fragments.warpgroup_accumulator(self.acc.shape, context.warps))
         width = fragments.natural_k_width(self.a.dtype.bytes)
         options = [(fragments.operand_layout(acc, 0, self.a.shape[1], width), acc, acc) for acc in accumulators]
         return [Option(layouts[-len(known) :]) for layouts in dict.fromkeys(options)]
@@ -149,7 +149,7 @@ class Wgmma(_Instruction, Effectful, UsesShared):
     def operand_plan(self, index: int, window: Window) -> MatrixOperand:
         return plan_matrix_operand(window, 1 - index, self.tiling().width if index else WGMMA.rows)
 
-    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
+    def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
         plans = [self.operand_plan(index, window) for index, x in enumerate((self.a, self.b)) if x is view]
         return sum(view.tile.bytes // plan.memory.width_bytes for plan in plans)
 
@@ -178,7 +178,7 @@ class WgmmaWait(Tied, Effectful):
         return (Completion.WGMMA, self.in_flight) if self.in_flight < self.ANY_NUMBER else None
 
 
-def _verify_product(a: Value | View, b: Value | View, acc: Value, warpgroup: bool) -> None:
+def _verify_mma(a: Value | View, b: Value | View, acc: Value, warpgroup: bool) -> None:
     (rows, columns), depth = acc.shape, a.shape[1]
     assert a.shape == (rows, depth) and b.shape == (depth, columns)
     assert fits_tensor_cores(a.dtype, b.dtype, acc.dtype)

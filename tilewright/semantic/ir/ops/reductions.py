@@ -11,7 +11,7 @@ from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Op, Region, Value, op, types_of
 from tilewright.semantic.ir.dtypes import BOOL, I32, I64
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, coalesced_layout
+from tilewright.semantic.ir.layout_rules import Known, Option, Propagates, RuleContext, Ruled
 from tilewright.semantic.ir.types import Tile, Type
 
 _SHUFFLE_COST = 2
@@ -36,7 +36,7 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
     def verify(self) -> None:
         _verify_combiner(self.inputs, self.axis, self.combiner)
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
         count, shape = len(self.inputs), self.inputs[0].shape
         layouts = [layout.as_permutation() for layout in known[:count] if layout]
         for result in filter(None, known[count:]):
@@ -45,7 +45,7 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
             threads = [b if any(b) or not spare else spare.pop() for b in threads]
             layouts.append(RegisterLayout.from_threads(shape, threads, result.lanes))
         options = []
-        for layout in layouts or [coalesced_layout(shape, setting)]:
+        for layout in layouts or [context.default_layout(shape)]:
             result = layout.reduced(self.axis).canonical()
             cost = _crossing_cost(layout, self.axis, result.size)
             options.append(Option((layout,) * count + (result,) * (len(known) - count), cost))
@@ -61,27 +61,19 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
         return [plan_reduction(layout, self.axis).gathering]
 
 
-class _AlongAxis(Ruled):
-    """Every port has the same layout, which is a permutation of bits."""
+class _AlongAxis(Propagates):
+    """All ports share one layout, in the form that `RegisterLayout.tidied` gives."""
 
     axis: int
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
-        layouts = [layout.as_permutation() for layout in known if layout] or [
-            coalesced_layout(self.results[0].shape, setting)
-        ]
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        layouts = [layout.as_permutation() for layout in known if layout] or [context.default_layout(self.results[0].shape)]
         return [Option((layout,) * len(known), _crossing_cost(layout, self.axis, layout.size)) for layout in layouts]
-
-    def leads(self, port: int) -> bool:
-        return True
-
-    def fixes(self, port: int) -> bool:
-        return True
 
 
 @op("scan", pure=True, portable=True)
 class Scan(_AlongAxis, traits.Combines, traits.CrossesThreads):
-    """Inclusive, in any grouping. The combiner is as `Reduce`'s; what the scan met earlier is its first operand."""
+    """Inclusive, in any grouping. The combiner is as `Reduce`'s; its first operand comes earlier in the scan."""
 
     shorthands = {Formula.ADD: "cumsum"}
     inputs: tuple[Value, ...]

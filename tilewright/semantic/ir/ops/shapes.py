@@ -1,4 +1,4 @@
-"""Ops that renumber a tile's elements, or move them between threads."""
+"""Ops that rearrange a tile's elements, or move them between threads."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from tilewright.layouts.shapes import (
 )
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, Tied, coalesced_layout
+from tilewright.semantic.ir.layout_rules import Known, Option, Propagates, RuleContext, Ruled, Tied
 from tilewright.semantic.ir.types import Tile, Type
 
 
@@ -35,12 +35,12 @@ class Broadcast(Ruled, traits.Rearranges):
         assert len(self.x.shape) in (0, len(self.shape)) and self.shape
         assert all(old in (1, new) for old, new in zip(self.x.shape, self.shape))
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
         results = [known[-1]] if known[-1] else []
         if self.x.is_tile and known[0]:
             free = [bit for bit in coordinate_bits(self.shape) if any(x and n == 1 for x, n in zip(bit, self.x.shape))]
             results.append(_with_threads(self.shape, known[0], free))
-        results = results or [coalesced_layout(self.shape, setting)]
+        results = results or [context.default_layout(self.shape)]
         if self.x.is_scalar:
             return [Option((layout,)) for layout in results]
         return [Option((layout.clipped(self.x.shape).canonical(), layout)) for layout in results]
@@ -50,8 +50,8 @@ class Broadcast(Ruled, traits.Rearranges):
 
 
 @op("reshape", pure=True, rematerializable=True, portable=True)
-class Reshape(Ruled, traits.Rearranges):
-    """Renumbers in row-major order. One that moves an odd repeat is expanded through shared memory before inference."""
+class Reshape(Propagates, traits.Rearranges):
+    """Keeps row-major order. A reshape that moves an odd repeat is lowered through shared memory before inference."""
 
     x: Value
     shape: Shape
@@ -62,24 +62,18 @@ class Reshape(Ruled, traits.Rearranges):
     def verify(self) -> None:
         assert self.x.is_tile and prod(self.x.shape) == prod(self.shape)
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
         sources = [known[0], known[1].reshaped(self.x.shape) if self.shape and known[1] else None]
         options = []
-        for source in [layout for layout in sources if layout] or [coalesced_layout(self.x.shape, setting)]:
+        for source in [layout for layout in sources if layout] or [context.default_layout(self.x.shape)]:
             result = source.reshaped(self.shape)
             assert result is not None
             options.append(Option((source.canonical(), result.canonical())[: len(known)]))
         return options
 
-    def leads(self, port: int) -> bool:
-        return True
-
-    def fixes(self, port: int) -> bool:
-        return True
-
 
 @op("permute", pure=True, rematerializable=True, portable=True)
-class Permute(Ruled, traits.Rearranges):
+class Permute(Propagates, traits.Rearranges):
     """Axis `i` of the result is axis `order[i]`. No data moves between threads."""
 
     x: Value
@@ -91,16 +85,10 @@ class Permute(Ruled, traits.Rearranges):
     def verify(self) -> None:
         assert self.x.is_tile and sorted(self.order) == list(range(len(self.x.shape)))
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
         sources = [known[0], known[1] and known[1].permuted(inverse_order(self.order)).canonical()]
-        sources = [layout for layout in sources if layout] or [coalesced_layout(self.x.shape, setting)]
+        sources = [layout for layout in sources if layout] or [context.default_layout(self.x.shape)]
         return [Option((source, source.permuted(self.order).canonical())) for source in sources if source]
-
-    def leads(self, port: int) -> bool:
-        return True
-
-    def fixes(self, port: int) -> bool:
-        return True
 
 
 @op("slice", pure=True, portable=True)
@@ -123,8 +111,8 @@ class Slice(Ruled, traits.Rearranges):
         """The largest box that tiles both the source and the slice."""
         return tuple(linear_part(start | n | whole) for start, n, whole in zip(self.starts, self.shape, self.x.shape))
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
-        return _aligned_options(self.ports, self.common_box, known, setting)
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        return _aligned_options(self.ports, self.common_box, known, context)
 
     def leads(self, port: int) -> bool:
         return port == 0
@@ -149,8 +137,8 @@ class Concat(Ruled):
         """The largest box that tiles every part."""
         return tuple(min(extents) for extents in zip(*(linear_shape(x.shape) for x in self.parts)))
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
-        return _aligned_options(self.ports, self.common_box, known, setting)
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        return _aligned_options(self.ports, self.common_box, known, context)
 
     def leads(self, port: int) -> bool:
         return True
@@ -182,8 +170,8 @@ class ConvertLayout(Ruled, traits.Rearranges):
     def result_types(self) -> Sequence[Type]:
         return [self.x.type]
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
-        layouts = [layout for layout in known if layout] or [coalesced_layout(self.x.shape, setting)]
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        layouts = [layout for layout in known if layout] or [context.default_layout(self.x.shape)]
         return [Option((layout, layout)) for layout in layouts]
 
 
@@ -194,10 +182,10 @@ def _with_threads(shape: Shape, layout: RegisterLayout, free: Sequence[Coordinat
     return RegisterLayout.from_threads(shape, threads, layout.lanes)
 
 
-def _aligned_options(ports: Sequence[Value], common: Shape, known: Known, setting: Setting) -> list[Option]:
+def _aligned_options(ports: Sequence[Value], common: Shape, known: Known, context: RuleContext) -> list[Option]:
     """All ports have the same thread bases, which stay inside a box that tiles each of them."""
     options = []
-    for layout in [layout for layout in known if layout] or [coalesced_layout(common, setting)]:
+    for layout in [layout for layout in known if layout] or [context.default_layout(common)]:
         threads = layout.as_permutation().threads
         kept = [b if all(x < n for x, n in zip(b, common)) else (0,) * len(b) for b in threads]
         spare = [bit for bit in coordinate_bits(common) if bit not in kept]

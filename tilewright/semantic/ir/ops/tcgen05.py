@@ -1,6 +1,6 @@
-"""What one thread starts on Blackwell's tensor cores: products, copies, and the commit that tells of their end.
+"""The `tcgen05` ops, which one thread issues: MMAs, copies, and the commit that signals their completion.
 
-In one role copy's order, a product may follow a copy into what it uses, or a product into the very same accumulator,
+In one role copy's order, an MMA may follow a copy to its operands, or another MMA into the same accumulator,
 with no wait (PTX manual, "Pipelined tcgen05 Instructions"). Anything else must wait for a commit.
 """
 
@@ -29,10 +29,11 @@ from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F8E4M3, F8E5M2, F16, F32, I8, I32, I64, U8, DType
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order
-from tilewright.semantic.ir.layout_rules import Setting, UsesShared, UsesTmem
+from tilewright.semantic.ir.layout_rules import RuleContext, UsesShared, UsesTmem
+from tilewright.semantic.ir.ops.asynchronous import verify_barrier
 from tilewright.semantic.ir.ops.mma import fits_tensor_cores
 from tilewright.semantic.ir.ops.tensor_memory import verify_matrix
-from tilewright.semantic.ir.types import Barriers, Buffer, Tile
+from tilewright.semantic.ir.types import Buffer, Tile
 from tilewright.semantic.ir.views import View
 
 _OPERAND_TYPES = {
@@ -44,7 +45,7 @@ _OPERAND_TYPES = {
     U8: ("i8", 0),
     I8: ("i8", 1),
 }
-_SUM_TYPES = {F16: 0, F32: 1, I32: 2}
+_ACCUMULATOR_TYPES = {F16: 0, F32: 1, I32: 2}
 _E2M1 = 1
 
 
@@ -65,7 +66,7 @@ class Scaling(Enum):
 
 
 def column_step(rows: int, dtype: DType, scaled: bool = False, pair: bool = False) -> int:
-    """Of the N of an instruction. Where releases of the manual differ, this is the stricter."""
+    """An MMA's N is a multiple of this. Where releases of the manual differ, this is the stricter."""
     return FULL_ROWS if scaled else 32 if pair else 16 if rows % FULL_ROWS == 0 or dtype.is_integer else 8
 
 
@@ -118,7 +119,7 @@ class Tcgen05Mma(Tcgen05, UsesShared, UsesTmem):
     def kind(self) -> MmaKind:
         (spelling, a_type), (_, b_type) = _OPERAND_TYPES[self.a.dtype], _OPERAND_TYPES[self.b.dtype]
         if (scaling := self.scaling) is None:
-            return MmaKind(spelling, a_type, b_type, _SUM_TYPES[self.acc.dtype])
+            return MmaKind(spelling, a_type, b_type, _ACCUMULATOR_TYPES[self.acc.dtype])
         types = (a_type, b_type) if scaling is Scaling.MXFP8 else (_E2M1, _E2M1)
         return MmaKind(scaling.spelling, *types, 0, int(scaling.scale_dtype is U8), K_BYTES // scaling.block_bytes)
 
@@ -129,18 +130,18 @@ class Tcgen05Mma(Tcgen05, UsesShared, UsesTmem):
         widths = (self.acc.shape[1],) if self.pair else tuple(range(step, WIDEST_MMA + 1, step))
         return plan_accumulator(window, widths)
 
-    def part_shape(self, setting: Setting) -> tuple[int, int]:
-        """Of the accumulator of one instruction."""
-        return self.accumulator_plan(setting.tmem_window(self.acc)).shape
+    def part_shape(self, context: RuleContext) -> tuple[int, int]:
+        """The shape of the part of the accumulator that one instruction covers."""
+        return self.accumulator_plan(context.tmem_window(self.acc)).shape
 
-    def operand_plan(self, index: int, window: Window, setting: Setting) -> MatrixOperand:
-        return plan_matrix_operand(window, 1 - index, self.part_shape(setting)[index] >> (self.pair and index))
+    def operand_plan(self, index: int, window: Window, context: RuleContext) -> MatrixOperand:
+        return plan_matrix_operand(window, 1 - index, self.part_shape(context)[index] >> (self.pair and index))
 
-    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
-        plans = [self.operand_plan(index, window, setting) for index, x in enumerate((self.a, self.b)) if x is view]
+    def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
+        plans = [self.operand_plan(index, window, context) for index, x in enumerate((self.a, self.b)) if x is view]
         return sum(view.tile.bytes // plan.memory.width_bytes for plan in plans)
 
-    def check_tmem(self, view: View, window: TmemWindow, setting: Setting) -> None:
+    def check_tmem(self, view: View, window: TmemWindow, context: RuleContext) -> None:
         if view is self.acc:
             self.accumulator_plan(window)
         elif view is self.a:
@@ -164,17 +165,17 @@ class Tcgen05Copy(Tcgen05, UsesShared, UsesTmem):
     def effects(self) -> Sequence[Effect]:
         return [_effect(self.source, Access.READ), _effect(self.target, Access.WRITE)]
 
-    def check_tmem(self, view: View, window: TmemWindow, setting: Setting) -> None:
+    def check_tmem(self, view: View, window: TmemWindow, context: RuleContext) -> None:
         plan_scales(window, FULL_ROWS) if window.layout.is_replicated else plan_packed_rows(window)
 
     def source_plan(self, window: Window) -> MatrixOperand:
-        """Unless it copies block scales."""
+        """The plan for reading the source, unless it holds block scales."""
         if (plan := plan_matrix_operand(window, 1, FULL_ROWS)).transposed:
             raise LayoutError("the rows of the source must be contiguous")
         return plan
 
-    def window_cost(self, view: View, window: Window, setting: Setting) -> int:
-        if setting.tmem_window(self.target).layout.is_replicated:
+    def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
+        if context.tmem_window(self.target).layout.is_replicated:
             return len(plan_scale_source(window))
         return view.tile.bytes // self.source_plan(window).memory.width_bytes
 
@@ -185,17 +186,17 @@ class Tcgen05Copy(Tcgen05, UsesShared, UsesTmem):
 
 @op("tcgen05_commit")
 class Tcgen05Commit(Tcgen05, traits.Arrives):
-    """One arrival on the block's own barrier, when all the role copy's earlier products and copies have ended.
+    """One arrival on the block's own barrier, when all the role copy's earlier MMAs and copies have ended.
 
-    `multicast` is an `i64` mask of cluster ranks, each of which gets the arrival at the same place.
+    `multicast` is an `i64` mask of cluster ranks, each of which gets the arrival at the same offset.
     """
 
     barrier: View
     multicast: Value | None = None
 
     def verify(self) -> None:
-        self.barrier.verify()
-        assert isinstance(self.barrier.memory.type, Barriers) and self.barrier.shape == () and not self.barrier.peer
+        verify_barrier(self.barrier)
+        assert self.barrier.peer is None
         assert self.multicast is None or self.multicast.type == Tile(I64)
 
     def order(self) -> Order:

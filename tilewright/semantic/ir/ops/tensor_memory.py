@@ -17,7 +17,7 @@ from tilewright.layouts.tensor_memory import TmemLayout, TmemWindow
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.effects import Access, Effect, Effectful
-from tilewright.semantic.ir.layout_rules import Known, Option, Ruled, Setting, UsesTmem
+from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Ruled, UsesTmem
 from tilewright.semantic.ir.types import TmemBuffer, Type
 from tilewright.semantic.ir.views import View
 
@@ -54,7 +54,7 @@ class TmemAlias(traits.AliasesBuffer):
 
 
 def verify_matrix(view: View) -> None:
-    """A window on the last two dimensions of a buffer in tensor memory."""
+    """Asserts that the view is a window on the last two dimensions of a buffer in tensor memory."""
     view.verify()
     assert view.in_tmem and not view.is_gather and view.peer is None
     assert len(view.shape) == 2 and set(view.axes[-2:]) == {0, 1}
@@ -73,24 +73,24 @@ class TmemTransfer(Ruled, Effectful, UsesTmem):
     def is_instruction(self) -> bool:
         return True
 
-    def plan(self, layout: RegisterLayout, setting: Setting) -> TmemAccess:
-        return plan_tmem_access(layout, setting.tmem_window(self.view))
+    def plan(self, layout: RegisterLayout, context: RuleContext) -> TmemAccess:
+        return plan_tmem_access(layout, context.tmem_window(self.view))
 
-    def options(self, known: Known, setting: Setting) -> list[Option]:
-        offered, options = workable_layouts(setting.tmem_window(self.view), setting.warps), []
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        offered, options = workable_layouts(context.tmem_window(self.view), context.warps), []
         for layout in dict.fromkeys([*filter(None, known), *offered.values()]):
             with suppress(LayoutError):
-                options.append(Option((layout,), self.plan(layout, setting).cost))
+                options.append(Option((layout,), self.plan(layout, context).cost))
         return options
 
-    def check_tmem(self, view: View, window: TmemWindow, setting: Setting) -> None:
-        if not workable_layouts(window, setting.warps):  # The plainest shape has the plainest reason.
-            plan_tmem_access(register_layout(window, setting.warps, "32x32b").canonical(), window)
+    def check_tmem(self, view: View, window: TmemWindow, context: RuleContext) -> None:
+        if not workable_layouts(window, context.warps):  # The simplest variant gives the clearest error.
+            plan_tmem_access(register_layout(window, context.warps, "32x32b").canonical(), window)
 
 
 @op("load")
 class TmemLoad(TmemTransfer):
-    """What the window holds."""
+    """Reads the whole window."""
 
     view: View
 

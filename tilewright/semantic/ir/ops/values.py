@@ -50,7 +50,7 @@ class Quantity(Enum):
 
 @op("position", pure=True, portable=True)
 class Position(Op):
-    """Where this role copy stands in the launch, as an `i64`. `ROLE_ID` stands only inside a role."""
+    """This role copy's position in the launch, as an `i64`. `ROLE_ID` is valid only inside a role."""
 
     quantity: Quantity
     axis: int = 0

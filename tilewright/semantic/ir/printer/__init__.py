@@ -134,7 +134,7 @@ class _Printer(Scope):
         return lines
 
     def _inlined(self, region: Region) -> set[Op]:
-        """The ops that can be written where their one use is. A tile's does not move past an effect."""
+        """The ops that can be written where their one use is. An op on tiles does not move past an effect."""
         found: set[Op] = set()
         nearby = dict.fromkeys(region.results, True)
         """The values used further on, and whether that use has the same name."""
@@ -187,7 +187,7 @@ class _Printer(Scope):
         names = [self._name(argument, argument.name or result.name) for argument, result in zip(carried, op.results)]
         self.texts |= {result: Text(name) for result, name in zip(op.results, names)}
         lines = [line for name, value in zip(names, op.initial) for line in self._assign([name], [value])]
-        counter = self._name(op.counter, op.counter.name or "trip")
+        counter = self._name(op.counter, op.counter.name or "iteration")
         body, ending = self._block(op.body), self._assign(names, op.body.results[1:])
         if op.stop:
             bounds = [str(self.bare(value)) for value in (op.start, op.stop, op.step)]

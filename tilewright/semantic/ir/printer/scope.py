@@ -66,7 +66,7 @@ class Scope(ABC):
         return self.texts[value] if number is None else self.number(number, value.dtype)
 
     def bare(self, value: Value) -> Text:
-        """For a place that gives a literal the value's dtype."""
+        """The value's text, with a constant as a bare literal. Use it where the context implies the dtype."""
         number = constant_of(value) if value.is_scalar else None
         return self.texts[value] if number is None else self.number(number)
 

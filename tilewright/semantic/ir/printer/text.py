@@ -25,7 +25,7 @@ class Text:
         return self.text if self.precedence > precedence else f"({self.text})"
 
     def then(self, suffix: str) -> Text:
-        """With an attribute, a method call or an index after it."""
+        """Appends an attribute, a method call or an index."""
         return Text((f"({self})" if self.text[0].isdigit() else self.above(_UNARY)) + suffix)
 
 
@@ -49,7 +49,7 @@ def group(items: Sequence[object]) -> str:
 
 
 def operator_form(formula: Formula, operands: Sequence[Text]) -> Text | None:
-    """None for a formula that is written as a call."""
+    """Returns None for a formula that is written as a call."""
     if formula in (Formula.NEG, Formula.INVERT):
         return Text(("-" if formula is Formula.NEG else "~") + operands[0].above(_UNARY), _UNARY)
     return infix(formula.spelling, *operands) if formula in COMPARISONS or formula.spelling in _PRECEDENCE else None

@@ -1,4 +1,4 @@
-"""One barrier's account of arrivals and bytes during a rehearsal, and the diagnostics for one that does not balance."""
+"""The state of one mbarrier during partial evaluation, and the diagnostics for counts that do not add up."""
 
 from __future__ import annotations
 
@@ -14,28 +14,28 @@ from tilewright.semantic.ir.core import Op, Value
 
 
 class Undecided(Exception):
-    """The rest is for the simulator to judge."""
+    """Partial evaluation cannot go further, so any error is left for the simulator to find."""
 
 
 @dataclass(frozen=True)
 class BarrierEvent:
     op: Op
-    player: Hashable
+    agent: Hashable
     path: Hashable
-    """Equal for two entries that come together whatever the sizes are."""
+    """The size-dependent control flow around the event. Events with equal paths occur together at any size."""
     arrivals: int = 0
     expected: int = 0
     copied: int = 0
 
 
 @dataclass(eq=False)
-class Ledger:
-    """Copies land as late as they can, when someone waits, so that a phase is charged with all that were started."""
+class BarrierState:
+    """One mbarrier. Copies complete as late as possible, at a wait, so that a phase counts all that were started."""
 
     row: Value
     index: int
     phase: int = 0
-    entries: list[BarrierEvent] = field(default_factory=list)
+    events: list[BarrierEvent] = field(default_factory=list)
     arrivals: int = 0
     expected: int = 0
     copied: int = 0
@@ -45,11 +45,11 @@ class Ledger:
         assert isinstance(self.row.producer, ops.MBarriers)
         return self.row.producer
 
-    def add(self, entry: BarrierEvent) -> None:
-        self.entries.append(entry)
-        self.arrivals += entry.arrivals
-        self.expected += entry.expected
-        self.copied += entry.copied
+    def add(self, event: BarrierEvent) -> None:
+        self.events.append(event)
+        self.arrivals += event.arrivals
+        self.expected += event.expected
+        self.copied += event.copied
         if self.arrivals > self.declaration.count:
             raise Undecided
         if not self.expected:
@@ -58,7 +58,7 @@ class Ledger:
     def try_to_complete(self) -> bool:
         if self.arrivals < self.declaration.count or self.expected != self.copied:
             return False
-        self.phase, self.entries, self.arrivals, self.expected, self.copied = self.phase + 1, [], 0, 0, 0
+        self.phase, self.events, self.arrivals, self.expected, self.copied = self.phase + 1, [], 0, 0, 0
         return True
 
     def surplus_bytes(self) -> Diagnostic | None:
@@ -68,13 +68,13 @@ class Ledger:
         return self._wrong_bytes(Label(wait.span, "so this would wait for ever")) if self.copied else None
 
     def _wrong_bytes(self, *consequence: Label) -> Diagnostic | None:
-        sized = [entry for entry in self.entries if entry.expected or entry.copied]
-        # After the first phase, another player's share may be early or late because of some other fault.
-        blameable = self.phase == 0 or len({entry.player for entry in sized}) == 1
-        if self.arrivals < self.declaration.count or len({entry.path for entry in sized}) != 1 or not blameable:
+        sized = [event for event in self.events if event.expected or event.copied]
+        # After the first phase, another role's bytes may be early or late because of some other error.
+        blameable = self.phase == 0 or len({event.agent for event in sized}) == 1
+        if self.arrivals < self.declaration.count or len({event.path for event in sized}) != 1 or not blameable:
             return None
-        first = next((x for x in sized if x.expected), None) or next(x for x in self.entries if x.arrivals)
-        copies = Counter((entry.op.span, entry.copied) for entry in sized if entry.copied)
+        first = next((x for x in sized if x.expected), None) or next(x for x in self.events if x.arrivals)
+        copies = Counter((event.op.span, event.copied) for event in sized if event.copied)
         related = [
             Label(span, f"copies {size:,} bytes" + (f", {times} times" if times > 1 else ""))
             for (span, size), times in copies.items()
@@ -87,11 +87,11 @@ class Ledger:
             "expect the sum of `.bytes` over the buffers that the phase's copies fill, a peer's multicasts included",
         )
 
-    def short_of_arrivals(self, wait: ops.Wait, all_came: bool) -> Diagnostic | None:
+    def short_of_arrivals(self, wait: ops.Wait, all_arrived: bool) -> Diagnostic | None:
         count = self.declaration.count
-        if self.phase or not all_came or not 0 < self.arrivals < count:
+        if self.phase or not all_arrived or not 0 < self.arrivals < count:
             return None
-        arrivals = Counter(entry.op.span for entry in self.entries if entry.arrivals)
+        arrivals = Counter(event.op.span for event in self.events if event.arrivals)
         related = [Label(span, plural(times, "arrival")) for span, times in arrivals.items()]
         return Diagnostic(
             Code.ARRIVAL_COUNT,
