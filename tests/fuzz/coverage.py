@@ -22,7 +22,7 @@ from tilewright.semantic.ir.core import Region, field_names
 _ANALYSES = {
     "check_bulk_copies",
     "check_trivial_conversions",
-    "hidden_work",
+    "overlapped_work",
     "list_conversions",
     "plan_fusion",
     "plan_interface",
@@ -41,7 +41,7 @@ _BUFFER_REASONS = {
     *shared_fallback.CONVERSIONS,
     "the source of `gather`",
     "the counts of `histogram`",
-    "the sums of `dot`",
+    "a `dot` accumulator",
 }
 """Each shared-memory fallback, and a `dot` that goes through tensor memory, leaves a buffer with one of these."""
 _MMAS = (ops.Wgmma, ops.Mma)
@@ -98,7 +98,7 @@ def _evident_in(lowered):
             found.add(op.reason)
         if isinstance(op, _MMAS) and not op.explicit:
             found.add(type(op).__name__)
-    if lowered.fusion.apart:
+    if lowered.fusion.unfused:
         found.add(_UNFUSED)
     if any(fold.factor for fold in lowered.fusion.folds.values()):
         found.add(FOLDED_SCALE)

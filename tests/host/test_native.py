@@ -14,7 +14,7 @@ from mlir import ir
 
 import tilewright as tw
 from tilewright.lang.codes import Code
-from tilewright.lowering.backends.cpu.plan import Machine
+from tilewright.lowering.backends.cpu.plan import CpuFeatures
 from tilewright.runtime.devices.cpu import processor
 from tilewright.tools.cli import tile
 
@@ -132,7 +132,7 @@ kernel k(x: &f32[4, 4], n: i64) -> (y: f32[4, 4]):
 
 
 def test_a_processor_with_few_features_converts_halves_and_multiplies(monkeypatch):
-    monkeypatch.setattr(processor, "machine", Machine)
+    monkeypatch.setattr(processor, "features", CpuFeatures)
     text = """
 kernel k[A: dtype, B: dtype](x: &A[N]) -> (y: B[N]):
     launch grid=cdiv(N, 1024)

@@ -75,7 +75,7 @@ def test_attention_computes_its_softmax_while_an_mma_runs():
     assert [build.lowered.fusion.folds[op].factor.name for op in loop.body.ops if op in build.lowered.fusion.folds] == [
         "scale"
     ]
-    assert build.lowered.hidden_work[steps[-1]] and "bra stay" in build.ptx
+    assert build.lowered.overlapped_work[steps[-1]] and "bra stay" in build.ptx
 
 
 @pytest.mark.parametrize(

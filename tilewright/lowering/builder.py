@@ -32,7 +32,7 @@ class Builder:
         return self.add(ops.Constant(exact, Tile(dtype, shape), span=self.span)).result
 
     def apply(self, formula: Formula, *inputs: Value | int) -> Value:
-        """A number takes the dtype of the first input."""
+        """Adds an elementwise op. A Python number takes the dtype of the first input."""
         assert isinstance(first := inputs[0], Value)
         values = tuple(x if isinstance(x, Value) else self.constant(x, first.dtype) for x in inputs)
         dtype = BOOL if formula in COMPARISONS else values[-1].dtype
@@ -77,7 +77,7 @@ class Builder:
         return self.add(ops.Load(view, self.constant(0, view.dtype), mask, span=self.span)).result
 
     def staged(self, x: Value, reason: str) -> Value:
-        """A new buffer that holds the tile."""
+        """Stores the tile in a new buffer, and returns the buffer."""
         buffer = self.buffer(x.dtype, x.shape, reason)
         self.store(self.view(buffer), x)
         return buffer
@@ -89,7 +89,7 @@ def replace_ops(
     following: Mapping[Op, Sequence[Op]] | None = None,
     inner_first: bool = False,
 ) -> bool:
-    """Where `expand` returns results for an op, what it built takes the op's place. Returns whether any was replaced.
+    """Where `expand` returns results for an op, what it built replaces that op. Returns whether any was replaced.
 
     `following` has ops to put after others, and `expand` may add to it.
     """

@@ -19,22 +19,22 @@ from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 
 
 @dataclass
-class Wiring:
+class OpResources:
     """Which tensor map and which log site each op uses, and what the barriers need."""
 
     copies: dict[Op, tuple[int, BulkCopy]] = field(default_factory=dict)
     sites: dict[Op, int] = field(default_factory=dict)
     barriers: list[ops.MBarriers] = field(default_factory=list)
     cluster_scope: set[Value] = field(default_factory=set)
-    """The barriers through which a block may publish its threads' accesses to another, which takes a slow fence."""
-    touches_peers: bool = False
+    """The mbarriers through which a block may publish its threads' accesses to a peer. They take a slow fence."""
+    accesses_peers: bool = False
     """Whether anything but an arrival names another block's memory. A proxy fence must then reach that far."""
     pairs: bool = False
     """Whether each `tcgen05_mma` works on two blocks."""
 
 
 def check_bulk_copies(analyses: Analyses) -> None:
-    """What TMA asks of a tensor's view, whatever the buffer."""
+    """Rejects the TMA copies whose view of a tensor breaks a rule of TMA, whatever the buffer."""
     for op, _ in analyses.op_contexts():
         if not isinstance(op, BulkTransfer):
             continue
@@ -42,34 +42,33 @@ def check_bulk_copies(analyses: Analyses) -> None:
         if obstacle := tma.window_obstacle(view, analyses.program.target, unit, lambda x: analyses.ranges[x].alignment):
             raise error(Code.TMA, f"TMA cannot copy `{name}` here: {obstacle.reason}", op.span, help=obstacle.help)
         if isinstance(op, ops.TmaStore) and any(analyses.ranges[index.origin].high < 0 for index in view.indices):
-            raise error(
-                Code.TMA, f"a TMA store cannot start at a negative index of `{name}`", op.span, help="use `store`"
-            )
+            message = f"a TMA store cannot start at a negative index of `{name}`"
+            raise error(Code.TMA, message, op.span, help="use `store`")
 
 
-def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: bool) -> tuple[Interface, Wiring]:
-    program, wiring = analyses.program, Wiring()
+def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: bool) -> tuple[Interface, OpResources]:
+    program, resources = analyses.program, OpResources()
     maps: dict[TensorMap, int] = {}
     sites: list[Site] = []
     quantities = set()
-    for op, place in analyses.op_contexts():
+    for op, op_context in analyses.op_contexts():
         if isinstance(op, BulkTransfer):
-            assert (window := place.window(op.buffer)) is not None
-            plan = op.plan(window, place)
-            wiring.copies[op] = maps.setdefault(_tensor_map(op, plan, analyses), len(maps)), plan
+            assert (window := op_context.window(op.buffer)) is not None
+            plan = op.plan(window, op_context)
+            resources.copies[op] = maps.setdefault(_tensor_map(op, plan, analyses), len(maps)), plan
         elif isinstance(op, ops.MBarriers):
-            wiring.barriers.append(op)
+            resources.barriers.append(op)
         elif isinstance(op, ops.Position):
             quantities.add(op.quantity)
-        elif site := _site(op, place, debug):
-            wiring.sites[op] = len(sites)
+        elif site := _site(op, op_context, debug):
+            resources.sites[op] = len(sites)
             sites.append(site)
-    wiring.pairs = works_in_pairs(program)
-    if wiring.pairs or _threads_share_across_blocks(analyses):
-        wiring.cluster_scope = {
+    resources.pairs = works_in_pairs(program)
+    if resources.pairs or _threads_share_across_blocks(analyses):
+        resources.cluster_scope = {
             op.barrier.memory for op in program.body.walk() if isinstance(op, ops.Arrive) and op.barrier.peer
         }
-    wiring.touches_peers = wiring.pairs or any(
+    resources.accesses_peers = resources.pairs or any(
         effect.view.peer for op in program.body.walk() if not isinstance(op, ops.Arrive) for effect in effects_of(op)
     )
     used = used_values(program.body)
@@ -87,11 +86,11 @@ def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: boo
     slots += [Slot(SlotKind.LOG)] * bool(sites)
     symbol = "tile_" + "".join(c if c.isascii() else f"u{ord(c):x}" for c in program.name)
     described = tuple(slots), tuple(maps), tuple(sites)
-    return Interface(symbol, program.target.lanes * warps, shared_bytes, *described, program.blocks_per_sm), wiring
+    return Interface(symbol, program.target.lanes * warps, shared_bytes, *described, program.blocks_per_sm), resources
 
 
 def _threads_share_across_blocks(analyses: Analyses) -> bool:
-    """Whether threads touch a peer's buffer, or a tensor that is also written elsewhere in the kernel."""
+    """Whether threads access a peer's buffer, or a tensor that is also written elsewhere in the kernel."""
     effects = [effect for op in analyses.program.body.walk() for effect in effects_of(op)]
     uses: dict[str, list[Effect]] = {}
     for effect in effects:
@@ -113,14 +112,12 @@ def _tensor_map(op: BulkTransfer, plan: BulkCopy, analyses: Analyses) -> TensorM
     return TensorMap(analyses.names[op.view.memory], op.view.dtype.name, (*windows, *others), box, swizzle_bytes)
 
 
-def _site(op: Op, place: OpContext, debug: bool) -> Site | None:
+def _site(op: Op, op_context: OpContext, debug: bool) -> Site | None:
     items: tuple[str | Printed, ...]
     match op:
         case ops.Print():
-            kind, items = (
-                SiteKind.PRINT,
-                tuple(x if isinstance(x, str) else Printed(x.dtype.name, x.shape) for x in op.items),
-            )
+            kind = SiteKind.PRINT
+            items = tuple(x if isinstance(x, str) else Printed(x.dtype.name, x.shape) for x in op.items)
         case ops.Assert():
             kind, items = SiteKind.ASSERT, (op.message,)
         case ops.Wait() if debug:
@@ -129,4 +126,4 @@ def _site(op: Op, place: OpContext, debug: bool) -> Site | None:
             return None
     span = op.span.in_user_code()
     text = span.source.line_text(span.line).strip()
-    return Site(kind, span.source.name, span.line, text, place.role.name if place.role else None, items)
+    return Site(kind, span.source.name, span.line, text, op_context.role.name if op_context.role else None, items)

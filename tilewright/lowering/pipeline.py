@@ -11,19 +11,19 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, error
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.lowering.abi import Interface
-from tilewright.lowering.canonical.cleanup import drop_slack_bounds, eliminate_common_scalars, remove_dead, used_values
+from tilewright.lowering.canonical.cleanup import drop_loose_bounds, eliminate_common_scalars, remove_dead, used_values
 from tilewright.lowering.canonical.fusion import Fusion, plan_fusion
-from tilewright.lowering.canonical.loops import delay_scalars, peel_masked_iterations, unroll_loops
+from tilewright.lowering.canonical.loops import peel_masked_iterations, sink_scalars, unroll_loops
 from tilewright.lowering.canonical.maxima import scale_maxima_once
 from tilewright.lowering.canonical.shared_fallback import expand_shared_fallbacks
-from tilewright.lowering.interface import Wiring, check_bulk_copies, plan_interface
+from tilewright.lowering.interface import OpResources, check_bulk_copies, plan_interface
 from tilewright.lowering.memory.allocation import MemoryPlan, plan_memory
 from tilewright.lowering.memory.conversions import ListedConversion, check_trivial_conversions, list_conversions
 from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.remarks import Remark
 from tilewright.lowering.schedule.accumulators import accumulate_loops
-from tilewright.lowering.schedule.mma_selection import Staging, select_mmas
-from tilewright.lowering.schedule.overlap import hidden_work, overlap_mmas
+from tilewright.lowering.schedule.mma_selection import StagedOperands, select_mmas
+from tilewright.lowering.schedule.overlap import overlap_mmas, overlapped_work
 from tilewright.lowering.schedule.prefetch import prefetch_loops
 from tilewright.lowering.schedule.roles import RolePlan, plan_roles
 from tilewright.lowering.schedule.warp_specialization import pipeline_loops
@@ -62,11 +62,11 @@ class Lowered:
     conversions: list[ListedConversion]
     remarks: list[Remark]
     interface: Interface
-    wiring: Wiring
+    resources: OpResources
 
     @cached_property
-    def hidden_work(self) -> dict[Op, list[Value]]:
-        return hidden_work(self.program.body)
+    def overlapped_work(self) -> dict[Op, list[Value]]:
+        return overlapped_work(self.program.body)
 
     @cached_property
     def tensor_orders(self) -> Order:
@@ -79,14 +79,14 @@ class Lowered:
 
 @dataclass(frozen=True)
 class _Budget:
-    """In bytes of shared memory. What the compiler stages shrinks until the kernel fits."""
+    """Bytes of shared memory that the compiler may use for itself. Smaller budgets are tried until the kernel fits."""
 
     staging: int
-    """For the operands of one `dot`."""
+    """The most for staging the operands of one `dot`."""
     scratch: int
-    """For one conversion."""
+    """The most for one layout conversion."""
     reserve: int = 0
-    """What the rings of a pipelined loop leave for these two."""
+    """What the rings of a pipelined loop must leave free for staging and scratch."""
 
 
 _BUDGETS = (_Budget(96 << 10, SCRATCH_BYTES), _Budget(24 << 10, 8 << 10), _Budget(4 << 10, 1 << 10))
@@ -94,7 +94,7 @@ _PIPELINED_BUDGETS = tuple(_Budget(96 << 10, 16 << 10, kilobytes << 10) for kilo
 
 
 def lower(program: Program, specialization: Specialization, options: Options | None = None) -> Lowered:
-    """Leaves the program as it is. Raises `CompileError`."""
+    """Runs every pass on a copy of the program. Raises `CompileError`."""
     check_protocol(program)
     options, remarks = options or Options(), list[Remark]()
     with_roles = accumulate_loops if program.target.has(Feature.TCGEN05) else pipeline_loops
@@ -103,7 +103,7 @@ def lower(program: Program, specialization: Specialization, options: Options | N
             return lowered
     for budget in _BUDGETS:
         try:
-            return _finish(_prepare(program, specialization), options, budget, Staging(), list(remarks))
+            return _finish(_prepare(program, specialization), options, budget, StagedOperands(), list(remarks))
         except CompileError as failure:
             if failure.diagnostics[0].code is not Code.SHARED_MEMORY or budget is _BUDGETS[-1]:
                 raise
@@ -111,25 +111,25 @@ def lower(program: Program, specialization: Specialization, options: Options | N
 
 
 def _pipelined(
-    rewrite: Callable[[Analyses, int, list[Remark]], Staging | None],
+    rewrite: Callable[[Analyses, int, list[Remark]], StagedOperands | None],
     program: Program,
     specialization: Specialization,
     options: Options,
     remarks: list[Remark],
 ) -> Lowered | None:
-    """Where the rewrite does not apply or its result does not fit, adds the reason to `remarks`."""
+    """Lowers with a pipelining rewrite. If it does not apply or fit, returns None and says why in `remarks`."""
     for budget in _PIPELINED_BUDGETS:
         analyses, found = _prepare(program, specialization), list[Remark]()
-        if (staging := rewrite(analyses, budget.reserve, found)) is None:
+        if (staged := rewrite(analyses, budget.reserve, found)) is None:
             break
         folded = specialization.folded and not analyses.program.blocks_per_sm
         rewritten = Analyses(analyses.program, replace(specialization, folded=folded))
         try:
-            return _finish(rewritten, options, budget, staging, remarks + found)
-        except CompileError as failure:  # If the fault is the user's, it comes up again without the rewrite.
-            fault = failure.diagnostics[0]
-            found = [Remark(fault.primary.span, f"a pipelined form was given up: {fault.message}")]
-            if fault.code is not Code.SHARED_MEMORY:
+            return _finish(rewritten, options, budget, staged, remarks + found)
+        except CompileError as failure:  # If the error is the user's, it comes up again without the rewrite.
+            diagnostic = failure.diagnostics[0]
+            found = [Remark(diagnostic.primary.span, f"a pipelined form was given up: {diagnostic.message}")]
+            if diagnostic.code is not Code.SHARED_MEMORY:
                 break
     remarks += [remark for remark in found if remark not in remarks]
     return None
@@ -140,25 +140,27 @@ def _prepare(original: Program, specialization: Specialization) -> Analyses:
     remove_dead(program.body, keep_ops=True)
     eliminate_common_scalars(program.body)
     analyses = Analyses(program, specialization)
-    drop_slack_bounds(program.body, analyses.ranges)
+    drop_loose_bounds(program.body, analyses.ranges)
     check_bulk_copies(analyses)
     verify(program)
     return analyses
 
 
-def _finish(analyses: Analyses, options: Options, budget: _Budget, staging: Staging, remarks: list[Remark]) -> Lowered:
+def _finish(
+    analyses: Analyses, options: Options, budget: _Budget, staged: StagedOperands, remarks: list[Remark]
+) -> Lowered:
     program, body, scratch_bytes = analyses.program, analyses.program.body, budget.scratch
     threads = program.target.lanes * program.warps
     # Each returns whether it changed the program.
     passes: list[Callable[[], bool]] = [
-        lambda: select_mmas(analyses, staging, budget.staging, remarks),
+        lambda: select_mmas(analyses, staged, budget.staging, remarks),
         lambda: expand_shared_fallbacks(analyses),
         lambda: peel_masked_iterations(analyses, remarks),
         lambda: program.blocks_per_sm > 0 and overlap_mmas(body, analyses.ranges, threads, remarks),
         lambda: scale_maxima_once(body, remarks),
         lambda: unroll_loops(analyses, remarks),
         lambda: eliminate_common_scalars(body),
-        lambda: delay_scalars(body),
+        lambda: sink_scalars(body),
         lambda: track_pending(analyses),
     ]
     for run in passes:
@@ -179,10 +181,10 @@ def _finish(analyses: Analyses, options: Options, budget: _Budget, staging: Stag
     memory = plan_memory(program, roles, exchanges, frugal=budget in _BUDGETS[1:])
     insert_barriers(analyses, roles, memory)
     verify(program)
-    interface, wiring = plan_interface(analyses, roles.warps, memory.total_bytes, options.debug)
+    interface, resources = plan_interface(analyses, roles.warps, memory.total_bytes, options.debug)
     fusion = plan_fusion(body, remarks)
     remarks = list(dict.fromkeys(remarks))
-    return Lowered(analyses, options, roles, exchanges, memory, fusion, conversions, remarks, interface, wiring)
+    return Lowered(analyses, options, roles, exchanges, memory, fusion, conversions, remarks, interface, resources)
 
 
 def _check_tile_sizes(program: Program) -> None:
@@ -191,6 +193,5 @@ def _check_tile_sizes(program: Program) -> None:
             if value.layout and (size := value.layout.size) > limits.ELEMENTS_PER_THREAD:
                 message = f"each thread would hold {size:,} elements of this {value.type} tile"
                 note = f"the limit is {limits.ELEMENTS_PER_THREAD:,}, and only about 200 fit in registers"
-                raise error(
-                    Code.LIMIT, message, op.span, notes=[note], help="use more warps, or loop over smaller tiles"
-                )
+                advice = "use more warps, or loop over smaller tiles"
+                raise error(Code.LIMIT, message, op.span, notes=[note], help=advice)

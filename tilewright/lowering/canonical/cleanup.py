@@ -1,4 +1,4 @@
-"""Removes what nothing needs: repeated scalar arithmetic, bounds that cannot bite, and dead values."""
+"""Removes what nothing needs: repeated scalar arithmetic, redundant bounds, and dead values."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tilewright.semantic.ir.layout_rules import Tied
 from tilewright.semantic.ir.views import View
 
 Users = dict[Value, list[Op | None]]
-"""None stands for the end of a region that passes the value on."""
+"""The ops that use each value. None stands for a region that yields the value."""
 
 
 def eliminate_common_scalars(body: Region) -> bool:
@@ -38,7 +38,7 @@ def eliminate_common_scalars(body: Region) -> bool:
     return bool(renamed)
 
 
-def drop_slack_bounds(body: Region, ranges: Ranges) -> None:
+def drop_loose_bounds(body: Region, ranges: Ranges) -> None:
     """Forgets a view's own bounds where its window is sure to lie inside them."""
 
     def tighten(view: View) -> View:
@@ -75,20 +75,17 @@ def dependencies(body: Region, with_controls: bool = False) -> dict[Value, list[
 
 
 def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) -> None:
-    """With `keep_ops`, only what loops and branches pass on in vain: ops that nothing uses are still to be checked.
+    """Dead code elimination. `keep_ops` removes only unused results of loops and branches, so every op is checked.
 
     Unused loads, loops and branches stay, for the simulator to check their bounds and races, unless `thorough`.
     """
     sources, needed = dependencies(body, with_controls=True), set[Op]()
+    removable = (traits.AllocatesBuffer, ops.Load, traits.ControlFlow) if thorough else traits.AllocatesBuffer
 
     def mark(op: Op) -> bool:
-        holds_needed = (
-            [mark(inner) for region in op.regions for inner in region.ops] if isinstance(op, traits.ControlFlow) else []
-        )
-        idle = op.pure or isinstance(
-            op, (traits.AllocatesBuffer, ops.Load, traits.ControlFlow) if thorough else traits.AllocatesBuffer
-        )
-        if keep_ops or not idle or any(holds_needed):
+        regions = op.regions if isinstance(op, traits.ControlFlow) else ()
+        holds_needed = [mark(inner) for region in regions for inner in region.ops]
+        if keep_ops or not (op.pure or isinstance(op, removable)) or any(holds_needed):
             needed.add(op)
         return op in needed
 
@@ -131,7 +128,7 @@ def _prune(op: Tied, keep: list[bool]) -> None:
 
 
 def users_in(body: Region) -> Users:
-    """In program order."""
+    """The users of each value, in program order."""
     users: Users = defaultdict(list)
 
     def visit(region: Region) -> None:

@@ -1,8 +1,8 @@
 """Decides which multiplies join an addition in one fused multiply-add. The emitter follows this.
 
 A softmax counts on `t - max(t)` being exactly 0 for the greatest `t`. With `t = s * c`, a fused multiply-subtract gives
-the rounding error of `t` instead, and past 10^8 the exponential of that is 0 or infinite. So a product stays apart if
-its rounded value is used as well. So does a sum with a maximum or a minimum in it, and the last difference before an
+the rounding error of `t` instead, and past 10^8 the exponential of that is 0 or infinite. So a multiply is not fused if
+its rounded value is used as well. Nor is a sum with a maximum or a minimum in it, or the last difference before an
 exponential, whose maximum may come from another kernel.
 
 That would leave three instructions in `exp(s * c - m)` before the exponential itself. Where `s` comes from a `wgmma`,
@@ -24,7 +24,7 @@ from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of, formula_of
 
 FOLD_LIMIT = 256.0
-"""Up to here, the roundings of the folded form change the exponential by less than 2^-14 of it."""
+"""For offsets up to this size, the folded form's rounding changes the exponential by less than 2^-14 of it."""
 EXPONENTIALS = (Formula.EXP, Formula.EXP2)
 _SUMS = (Formula.ADD, Formula.SUB)
 _EXTREMES = (Formula.MAXIMUM, Formula.MINIMUM)
@@ -37,46 +37,46 @@ class Fold:
 
     x: Value
     factor: Value | None
-    """A scalar."""
+    """A scalar, or None for 1."""
     offset: Value
 
 
 @dataclass(frozen=True)
 class Fusion:
-    apart: frozenset[Op]
-    """These are rounded by themselves."""
+    unfused: frozenset[Op]
+    """The multiplies and additions that must be rounded separately."""
     folds: dict[Op, Fold]
 
 
 def plan_fusion(body: Region, remarks: list[Remark]) -> Fusion:
-    """For a program whose layouts are inferred."""
+    """The program's layouts must already be inferred."""
     users, sources = users_in(body), dependencies(body)
 
     def uses(value: Value) -> list[Op | None]:
-        """Past the ops that only move elements."""
+        """The users of a value, looking through the ops that only rearrange elements."""
         return [
             x for user in users[value] for x in (uses(user.result) if isinstance(user, traits.Rearranges) else [user])
         ]
 
-    apart, folds, from_wgmma = set[Op](), dict[Op, Fold](), set[Value]()
+    unfused, folds, from_wgmma = set[Op](), dict[Op, Fold](), set[Value]()
     for op in body.walk():
         if isinstance(op, ops.WgmmaWait) or (isinstance(op, ops.Elementwise) and from_wgmma.intersection(op.inputs)):
             from_wgmma.update(op.results)
         if not (isinstance(op, ops.Elementwise) and op.dtype.is_float):
             continue
         if op.formula is Formula.MUL and not all(formula_of(user) in _SUMS for user in uses(op.result)):
-            apart.add(op)
+            unfused.add(op)
         if op.formula in _SUMS and _takes_an_extreme(op, sources):
-            apart.add(op)
+            unfused.add(op)
         if op.formula in EXPONENTIALS:
-            apart.update(_last_differences(op.inputs[0], sources))
+            unfused.update(_last_differences(op.inputs[0], sources))
             if op.dtype is F32 and op.inputs[0] in from_wgmma and (fold := _fold(op, users, remarks)):
                 folds[op] = fold
-    return Fusion(frozenset(apart), folds)
+    return Fusion(frozenset(unfused), folds)
 
 
 def _reaching(wanted: list[Value], sources: _Sources, passes: Callable[[Op], bool]) -> set[Op]:
-    """The nearest ops behind these floats that do not pass them on. Moves, branches and loops always do."""
+    """Walks back from these floats, through rearrangements, control flow and what `passes`, to the first other ops."""
     found, seen = set[Op](), set[Value]()
     while wanted:
         if (value := wanted.pop()) in seen or not value.dtype.is_float:
@@ -90,7 +90,7 @@ def _reaching(wanted: list[Value], sources: _Sources, passes: Callable[[Op], boo
 
 
 def _last_differences(argument: Value, sources: _Sources) -> set[Op]:
-    """Of an exponential's argument. What comes before them is the logit, which must round as it does elsewhere."""
+    """The last subtractions before an exponential. Their input, the logit, must round as it does elsewhere."""
 
     def passes(op: Op) -> bool:
         return isinstance(op, ops.Elementwise) and op.formula not in EXPONENTIALS and not _is_difference(op)

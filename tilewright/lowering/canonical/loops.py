@@ -1,4 +1,4 @@
-"""Splits and unrolls loops, and moves work out of their way."""
+"""Peels and unrolls loops, and sinks scalar arithmetic below them."""
 
 from __future__ import annotations
 
@@ -21,14 +21,14 @@ _MOST_TERMS = 32
 
 
 def is_counted(loop: ops.Loop, ranges: Ranges) -> bool:
-    """It counts up to its end, and never leaves early."""
+    """Whether the loop counts up to a bound, never leaves early, and keeps its counter far from overflow."""
     if loop.stop is None or constant_of(loop.leave) is not False or ranges[loop.step].low <= 0:
         return False
     return all(ranges[x].low > -_SAFE and ranges[x].high < _SAFE for x in (loop.start, loop.stop, loop.step))
 
 
 def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
-    """Gives the first trips of a loop of products, whose masks are true throughout, a copy of it with no masks.
+    """Peels the first iterations of an MMA loop, whose masks are all true, into a copy of the loop with no masks.
 
     `col + arange(128) < S` holds throughout while `col < S - 127`. So that copy runs up to there, and the loop itself
     runs the rest.
@@ -42,9 +42,8 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
             return None
         ranges = analyses.ranges
         if not (op.stop and is_counted(op, ranges)) or any(isinstance(x, ops.Loop) for x in inner):
-            remarks.append(
-                Remark(op.span, "every trip keeps its masks: it may leave early, count down, or hold a loop")
-            )
+            text = "every iteration keeps its masks: the loop may leave early, count down, or hold another loop"
+            remarks.append(Remark(op.span, text))
             return None
         inside, split, masks = {*op.body.arguments, *(value for x in inner for value in x.results)}, op.stop, []
         for mask in comparisons:
@@ -52,30 +51,31 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
                 split = build.apply(Formula.MINIMUM, split, limit)
                 masks.append(mask.result)
             else:
-                text = "every trip keeps this mask: it is not the counter, plus a bounded tile, below a bound"
+                text = "every iteration keeps this mask: it is not the counter, plus a bounded tile, below a bound"
                 remarks.append(Remark(mask.span, text))
         if not masks:
             return None
-        twins: dict[Value, Value] = {}
-        first = ops.Loop(
-            op.start, split, op.step, op.initial, clone_region(op.body, twins), unroll=op.unroll, span=op.span
-        )
-        known = {twins[mask] for mask in masks}
+        value_map: dict[Value, Value] = {}
+        body = clone_region(op.body, value_map)
+        first = ops.Loop(op.start, split, op.step, op.initial, body, unroll=op.unroll, span=op.span)
+        known = {value_map[mask] for mask in masks}
         replace_ops(
             first.body, lambda x, b: [b.constant(True, BOOL, x.result.shape)] if known.intersection(x.results) else None
         )
         replace_ops(first.body, _without_mask)
-        trips = build.apply(
-            Formula.MAXIMUM, build.apply(Formula.CEIL_DIV, build.apply(Formula.SUB, split, op.start), op.step), 0
-        )
-        resume = build.apply(Formula.ADD, op.start, build.apply(Formula.MUL, trips, op.step))
-        text = "the trips whose masks are true throughout run in a loop without them"
+        resume = build.apply(Formula.ADD, op.start, build.apply(Formula.MUL, _iterations(op, split, build), op.step))
+        text = "the iterations whose masks are true throughout run in a loop without them"
         remarks.append(Remark(op.span, text, Rewrite.MASK_PEELING))
-        return build.add(
-            ops.Loop(resume, op.stop, op.step, tuple(build.add(first).results), op.body, span=op.span)
-        ).results
+        peeled = tuple(build.add(first).results)
+        return build.add(ops.Loop(resume, op.stop, op.step, peeled, op.body, span=op.span)).results
 
     return replace_ops(analyses.program.body, peel)
+
+
+def _iterations(loop: ops.Loop, stop: Value, build: Builder) -> Value:
+    """How many iterations a counted loop runs before its counter reaches `stop`."""
+    distance = build.apply(Formula.SUB, stop, loop.start)
+    return build.apply(Formula.MAXIMUM, build.apply(Formula.CEIL_DIV, distance, loop.step), 0)
 
 
 def _without_mask(op: Op, build: Builder) -> list[Value] | None:
@@ -98,7 +98,7 @@ def _orders_integer_tiles(op: Op) -> TypeGuard[ops.Elementwise]:
 def _holds_below(
     op: ops.Elementwise, counter: Value, inside: set[Value], ranges: Ranges, build: Builder
 ) -> Value | None:
-    """For a comparison of tiles, a limit such that it holds throughout while the counter is below."""
+    """Returns a limit such that the comparison is true in every element while the counter is below it, or None."""
     small, large = op.inputs if op.formula in (Formula.LT, Formula.LE) else op.inputs[::-1]
     if not (terms := _terms_of_difference(small, large, inside, ranges)):
         return None
@@ -121,7 +121,7 @@ def _holds_below(
 
 
 def _terms_of_difference(left: Value, right: Value, inside: set[Value], ranges: Ranges) -> list[tuple[Value, int]]:
-    """`left - right` as values with their signs. It is empty unless they are too few and small for a sum to wrap."""
+    """`left - right` as a list of signed terms. It is empty if they are so many or so large that their sum may wrap."""
     terms, wanted = list[tuple[Value, int]](), [(left, 1), (right, -1)]
     while wanted and len(terms) + len(wanted) <= _MOST_TERMS:
         value, sign = wanted.pop()
@@ -134,7 +134,7 @@ def _terms_of_difference(left: Value, right: Value, inside: set[Value], ranges: 
 
 
 def _summands(value: Value, ranges: Ranges) -> list[tuple[Value, int]] | None:
-    """What each element is the sum of, though not which element of a tile: broadcasts and reshapes are passed over."""
+    """The signed terms that a value is the sum of. Broadcasts and reshapes are ignored, so positions are lost."""
     match op := value.producer:
         case ops.Broadcast() | ops.Reshape() | ops.FixLayout():
             return [(op.x, 1)]
@@ -146,29 +146,27 @@ def _summands(value: Value, ranges: Ranges) -> list[tuple[Value, int]] | None:
 
 
 def unroll_loops(analyses: Analyses, remarks: list[Remark]) -> bool:
-    """As `range(..., unroll=)` asks: whole rounds of trips in one loop, and what is left in another."""
+    """Unrolls as `range(..., unroll=)` asks, into an unrolled loop and a remainder loop."""
 
     def unroll(op: Op, build: Builder) -> list[Value] | None:
         if not isinstance(op, ops.Loop) or op.unroll == 1:
             return None
         count, op.unroll, ranges = op.unroll, 1, analyses.ranges
         if not (op.stop and is_counted(op, ranges) and ranges[op.step].high * count < _SAFE):
-            remarks.append(
-                Remark(op.span, "not unrolled: it may leave early, count down, or count near the end of `i64`")
-            )
+            text = "not unrolled: it may leave early, count down, or count near the end of `i64`"
+            remarks.append(Remark(op.span, text))
             return None
         remarks.append(Remark(op.span, f"unrolled {count} times", Rewrite.UNROLL))
-        trips = build.apply(Formula.CEIL_DIV, build.apply(Formula.SUB, op.stop, op.start), op.step)
-        rounds = build.apply(Formula.FLOOR_DIV, build.apply(Formula.MAXIMUM, trips, 0), count)
+        rounds = build.apply(Formula.FLOOR_DIV, _iterations(op, op.stop, build), count)
         stride = build.apply(Formula.MUL, op.step, count)
         resume = build.apply(Formula.ADD, op.start, build.apply(Formula.MUL, rounds, stride))
         inner, arguments = Builder(op.span), [Value(value.type, value.name) for value in op.body.arguments]
         carried = arguments[1:]
         for i in range(count):
             counter = inner.apply(Formula.ADD, arguments[0], inner.apply(Formula.MUL, op.step, i))
-            twins = dict(zip(op.body.arguments, (counter, *carried)))
-            inner.ops += [each.clone(twins) for each in op.body.ops]
-            carried = [twins.get(value, value) for value in op.body.results[1:]]
+            value_map = dict(zip(op.body.arguments, (counter, *carried)))
+            inner.ops += [each.clone(value_map) for each in op.body.ops]
+            carried = [value_map.get(value, value) for value in op.body.results[1:]]
         region = Region(arguments, inner.ops, [inner.constant(False, BOOL), *carried])
         first = build.add(ops.Loop(op.start, resume, stride, op.initial, region, span=op.span))
         return build.add(ops.Loop(resume, op.stop, op.step, tuple(first.results), op.body, span=op.span)).results
@@ -176,14 +174,14 @@ def unroll_loops(analyses: Analyses, remarks: list[Remark]) -> bool:
     return replace_ops(analyses.program.body, unroll, inner_first=True)
 
 
-def delay_scalars(body: Region) -> bool:
-    """Scalar arithmetic that a loop of products does not need moves to just after it.
+def sink_scalars(body: Region) -> bool:
+    """Sinks the scalar arithmetic that an MMA loop does not need to just after that loop.
 
-    There it hides behind the last products, where before the loop it would leave the tensor cores idle.
+    There it overlaps the last MMAs, whereas before the loop it would leave the tensor cores idle.
     """
     changed = False
     for region in list(body.regions()):
-        loops = [i for i, op in enumerate(region.ops) if isinstance(op, ops.Loop) and _starts_products(op)]
+        loops = [i for i, op in enumerate(region.ops) if isinstance(op, ops.Loop) and _issues_wgmma(op)]
         if len(loops) != 1:
             continue
         loop, kept, delayed = region.ops[loops[0]], list[Op](), list[Op]()
@@ -200,5 +198,5 @@ def delay_scalars(body: Region) -> bool:
     return changed
 
 
-def _starts_products(loop: ops.Loop) -> bool:
+def _issues_wgmma(loop: ops.Loop) -> bool:
     return any(isinstance(op, ops.Wgmma) for op in loop.body.ops)

@@ -1,7 +1,7 @@
 """Takes the scale out of a softmax's maximum: `max(s * c)` becomes `max(s) * c` where `c` is positive and finite.
 
-Rounding keeps the order of the products, so the value is the same. Then only the exponential needs `s * c`, and there
-the multiply folds into the exponent (`fusion.py`).
+Rounding keeps the order of the scaled elements, so the value is the same. Then only the exponential needs `s * c`, and
+there the multiply folds into the exponent (`fusion.py`).
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Sends through shared memory what threads cannot do in their own registers."""
+"""The shared-memory fallback: rewrites as stores and loads the ops that threads cannot do in their own registers."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ _FEW_REGISTERS = 32
 
 
 def expand_shared_fallbacks(analyses: Analyses) -> bool:
-    threads = {op: place.target.lanes * place.warps for op, place in analyses.op_contexts()}
+    threads = {op: op_context.target.lanes * op_context.warps for op, op_context in analyses.op_contexts()}
 
     def expand(op: Op, build: Builder) -> Sequence[Value] | None:
         match op:
@@ -33,9 +33,9 @@ def expand_shared_fallbacks(analyses: Analyses) -> bool:
                 source = build.view(build.staged(op.x, RESHAPE))
                 alias = build.add(ops.Alias(source, Buffer(op.x.dtype, op.shape), span=op.span)).result
                 return [build.load(build.view(alias))]
-            case ops.Slice() if _crowds(op.x.shape, op.common_box, threads[op]):
+            case ops.Slice() if _needs_too_many_registers(op.x.shape, op.common_box, threads[op]):
                 return [build.load(build.view(build.staged(op.x, SLICE), op.starts, op.shape))]
-            case ops.Concat() if _crowds(op.result.shape, op.common_box, threads[op]):
+            case ops.Concat() if _needs_too_many_registers(op.result.shape, op.common_box, threads[op]):
                 return [_concat(op, build)]
             case ops.Gather():
                 return [_gather(op, build)]
@@ -46,7 +46,7 @@ def expand_shared_fallbacks(analyses: Analyses) -> bool:
     return replace_ops(analyses.program.body, expand)
 
 
-def _crowds(shape: Shape, box: Shape, threads: int) -> bool:
+def _needs_too_many_registers(shape: Shape, box: Shape, threads: int) -> bool:
     """Whether keeping the threads inside the box would leave each with many more elements than it need hold."""
     held, least = (prod(shape) // min(threads, prod(spread)) for spread in (box, linear_shape(shape)))
     return held > max(_FEW_REGISTERS, least)

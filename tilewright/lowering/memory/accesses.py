@@ -15,24 +15,24 @@ from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.views import View
 
 LEAST_ASYNC_BYTES = 4
-"""The hardware has no asynchronous copy of fewer."""
+"""The smallest size that `cp.async` copies."""
 
 
-def shared_plan(op: Transfer, view: View, layout: RegisterLayout, place: OpContext) -> SharedAccess:
-    """A vector is moved whole or not at all, so it ends where the mask may change."""
-    assert (window := place.window(view)) is not None
-    plan = plan_shared_access(layout, window, place.target.banks, op.can_use_matrices(place))
+def shared_plan(op: Transfer, view: View, layout: RegisterLayout, op_context: OpContext) -> SharedAccess:
+    """Plans an access to a buffer. A vector is moved whole or not at all, so it ends where the mask may change."""
+    assert (window := op_context.window(view)) is not None
+    plan = plan_shared_access(layout, window, op_context.target.banks, op.can_use_matrices(op_context))
     if plan.instruction is not Instruction.VECTOR:
         return plan
 
     def keeps_mask(basis: Sequence[int]) -> bool:
-        return all(x < place.constancy(op.mask, axis) for axis, x in enumerate(basis))
+        return all(x < op_context.constancy(op.mask, axis) for axis, x in enumerate(basis))
 
     return replace(plan, group=tuple(takewhile(keeps_mask, plan.group)))
 
 
 def edge_vector(view: View, layout: RegisterLayout, memory: Contiguity, analyses: Analyses) -> Bases | None:
-    """The narrower vector for a window whose widest ones the tensor's far edge may cut, or None where it cannot."""
+    """The narrower vector to use where the tensor's far edge may cut the widest one, or None if no edge can."""
     wide, unit = vector_bases(layout, memory), analyses.tensors[view.memory].unit
     if not wide or unit is None or view.axes[unit] is None:
         return None
@@ -40,7 +40,7 @@ def edge_vector(view: View, layout: RegisterLayout, memory: Contiguity, analyses
     return vector_bases(layout, replace(memory, vector=multiple)) if multiple < 1 << len(wide) else None
 
 
-def copied_vector(op: ops.CopyAsync, vector: Bases, layout: RegisterLayout, place: OpContext) -> Bases:
+def copied_vector(op: ops.CopyAsync, vector: Bases, layout: RegisterLayout, op_context: OpContext) -> Bases:
     """The part of a vector of the tensor that is also one run of the buffer."""
-    run = () if op.buffer.is_gather else shared_plan(op, op.buffer, layout, place).group
+    run = () if op.buffer.is_gather else shared_plan(op, op.buffer, layout, op_context).group
     return tuple(ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(vector, run)))

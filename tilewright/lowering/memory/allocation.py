@@ -42,7 +42,7 @@ class Allocation:
     name: str
     span: Span
     copy_bytes: int
-    """For one copy of the role that it is in."""
+    """The size for one copy of the role that allocates it."""
     copies: int
     alignment: int
     first: int
@@ -50,7 +50,7 @@ class Allocation:
     role: tuple[Op, Region] | None = None
     offset_bytes: int = 0
     in_tmem: bool = False
-    """Its bytes are those of each lane of tensor memory."""
+    """Whether it is in tensor memory, where sizes and offsets count the bytes of one lane."""
 
     @property
     def stride_bytes(self) -> int:
@@ -65,11 +65,11 @@ class Allocation:
         return self.offset_bytes + self.size_bytes
 
     def overlaps(self, other: Allocation) -> bool:
-        meets = self.offset_bytes < other.end_bytes and other.offset_bytes < self.end_bytes
-        return meets and self.in_tmem == other.in_tmem
+        intersects = self.offset_bytes < other.end_bytes and other.offset_bytes < self.end_bytes
+        return intersects and self.in_tmem == other.in_tmem
 
     def is_live_with(self, other: Allocation) -> bool:
-        """The copies of a role run side by side too, so they reuse space only copy for copy."""
+        """Roles run concurrently, and so do the copies of a role, which can reuse space only at equal strides."""
         beside = self.role and other.role and self.role[0] is other.role[0]
         if beside and (self.role != other.role or (self.copies > 1 and self.stride_bytes != other.stride_bytes)):
             return True
@@ -80,20 +80,20 @@ class Allocation:
 class MemoryPlan:
     buffers: dict[Value, Allocation] = field(default_factory=dict)
     scratch: dict[Op, Allocation] = field(default_factory=dict)
-    mailbox: Allocation | None = None
+    capture_buffer: Allocation | None = None
     tmem: dict[Value, Allocation] = field(default_factory=dict)
     tmem_slot: Allocation | None = None
-    """Where in shared memory the block learns the address of its columns."""
+    """The word of shared memory that receives the address of the block's tensor memory."""
     tmem_columns: int = 0
     least_bytes: int = 0
 
-    def home_of(self, memory: Value) -> Allocation:
+    def allocation_of(self, memory: Value) -> Allocation:
         return self.tmem.get(root := root_buffer(memory)) or self.buffers[root]
 
     @property
     def allocations(self) -> list[Allocation]:
-        """Those in shared memory."""
-        return [*self.buffers.values(), *self.scratch.values(), *filter(None, (self.mailbox, self.tmem_slot))]
+        """All the allocations in shared memory."""
+        return [*self.buffers.values(), *self.scratch.values(), *filter(None, (self.capture_buffer, self.tmem_slot))]
 
     @property
     def total_bytes(self) -> int:
@@ -101,19 +101,20 @@ class MemoryPlan:
 
 
 @dataclass(frozen=True)
-class _Site:
+class _ProgramPoint:
     number: int
-    around: tuple[Op, ...]
+    ancestors: tuple[Op, ...]
     regions: tuple[Region, ...]
-    team: WarpPartition
+    partition: WarpPartition
     role: tuple[Op, Region] | None
 
 
 def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal: bool) -> MemoryPlan:
     barrier_bytes, line_bytes = program.target.mbarrier_bytes, program.target.banks.line_bytes
     timeline, plan = _Timeline(program.body, roles), MemoryPlan()
-    forever, spare = (0, len(timeline.sites)), 0 if frugal else _SPARE_BYTES
-    for op, site in timeline.sites.items():
+    forever, spare = timeline.forever, 0 if frugal else _SPARE_BYTES
+    for op, point in timeline.points.items():
+        copies = point.partition.copies
         if isinstance(op, ops.MBarriers):
             name = op.result.name or "mbarriers"
             plan.buffers[op.result] = Allocation(name, op.span, op.result.type.bytes, 1, barrier_bytes, *forever)
@@ -123,61 +124,65 @@ def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal:
             alignment = CHUNK_BYTES if size < line_bytes else line_bytes
             alignment = PATTERN_BYTES if any(effect.async_proxy for _, effect in uses) else alignment
             name, life = op.result.name or op.reason or "a buffer", timeline.life(op, uses)
-            plan.buffers[op.result] = Allocation(name, op.span, size, site.team.copies, alignment, *life, site.role)
-        elif not site.team.elected and (size := exchanges.scratch_bytes(op, site.team.warps)):
-            life = site.number, site.number
-            if size <= _SMALL_SCRATCH_BYTES and (spare := spare - size * site.team.copies) >= 0:
+            plan.buffers[op.result] = Allocation(name, op.span, size, copies, alignment, *life, point.role)
+        elif not point.partition.elected and (size := exchanges.scratch_bytes(op, point.partition.warps)):
+            life = point.number, point.number
+            if size <= _SMALL_SCRATCH_BYTES and (spare := spare - size * copies) >= 0:
                 life = forever
             name = f"scratch for `{op.name}`"
-            plan.scratch[op] = Allocation(name, op.span, size, site.team.copies, line_bytes, *life, site.role)
-    if roles.mailbox_bytes:
-        plan.mailbox = Allocation("values for the roles", program.span, roles.mailbox_bytes, 1, 8, *forever)
+            plan.scratch[op] = Allocation(name, op.span, size, copies, line_bytes, *life, point.role)
+    if roles.capture_bytes:
+        plan.capture_buffer = Allocation("values for the roles", program.span, roles.capture_bytes, 1, 8, *forever)
     _plan_columns(program, timeline, plan)
     _pack(plan.allocations)
     if plan.total_bytes > program.target.shared_bytes:
-        raise _overflow(program, plan)
+        target, total = program.target, plan.total_bytes
+        message = f"the kernel needs {total:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
+        raise _overflow(Code.SHARED_MEMORY, message, plan.allocations, total, "use smaller tiles or fewer stages")
     return plan
 
 
 def _plan_columns(program: Program, timeline: _Timeline, plan: MemoryPlan) -> None:
-    for op, site in timeline.sites.items():
+    for op, point in timeline.points.items():
         if isinstance(op, ops.Tmem):
             assert (layout := op.result.tmem_layout) is not None
             name, size = op.result.name or op.reason or "a buffer", layout.columns * COLUMN_BYTES
             alignment = min(max(next_power_of_two(size), OPERAND_ALIGNMENT_BYTES), _WIDE_TMEM_ALIGNMENT_BYTES)
-            place = site.team.copies, alignment, *timeline.life(op, timeline.uses[op.result]), site.role
-            plan.tmem[op.result] = Allocation(name, op.span, size, *place, in_tmem=True)
+            details = point.partition.copies, alignment, *timeline.life(op, timeline.uses[op.result]), point.role
+            plan.tmem[op.result] = Allocation(name, op.span, size, *details, in_tmem=True)
     if not plan.tmem:
         return
     _pack(allocations := list(plan.tmem.values()))
-    if (used := max(each.end_bytes for each in allocations) // COLUMN_BYTES) > program.target.tmem_columns:
-        stack = [(each.name, each.size_bytes // COLUMN_BYTES, each.span) for each in _tallest_stack(allocations)]
-        raise tmem_columns.overflow(stack[::-1], used, program.target)
+    if (used := max(each.end_bytes for each in allocations) // COLUMN_BYTES) > (most := program.target.tmem_columns):
+        message = f"the kernel needs {used:,} columns of tensor memory at once, and a block has {most}"
+        advice = "use narrower tiles or fewer stages, or end one buffer's uses before the next one's begin"
+        raise _overflow(Code.TENSOR_MEMORY, message, allocations, used, advice)
     plan.tmem_columns = tmem_columns.columns_to_allocate(used, program.target)
     plan.least_bytes = tmem_columns.least_shared_bytes(program, plan.tmem_columns)
-    plan.tmem_slot = Allocation("the address of tensor memory", program.span, 4, 1, CHUNK_BYTES, 0, len(timeline.sites))
+    plan.tmem_slot = Allocation("the address of tensor memory", program.span, 4, 1, CHUNK_BYTES, *timeline.forever)
 
 
 class _Timeline:
     def __init__(self, body: Region, roles: RolePlan) -> None:
-        self.sites: dict[Op, _Site] = {}
+        self.points: dict[Op, _ProgramPoint] = {}
         self.uses: dict[Value, list[tuple[Op, Effect]]] = defaultdict(list)
         self._ends: dict[Op, int] = {}
         self._waits: list[Effectful] = []
         self._commits: list[Op] = []
-        self._roles = roles
+        self._partitions = roles.partitions
         self._number(body, (), (body,), roles.partitions[body], None)
+        self.forever = 0, len(self.points)
 
     def _number(
         self,
         region: Region,
-        around: tuple[Op, ...],
+        ancestors: tuple[Op, ...],
         path: tuple[Region, ...],
-        team: WarpPartition,
+        partition: WarpPartition,
         role: tuple[Op, Region] | None,
     ) -> None:
         for op in region.ops:
-            self.sites[op] = _Site(len(self.sites), around, path, team, role)
+            self.points[op] = _ProgramPoint(len(self.points), ancestors, path, partition, role)
             for effect in effects_of(op):
                 self.uses[root_buffer(effect.view.memory)].append((op, effect))
             if isinstance(op, ops.Wait) or (isinstance(op, Effectful) and op.awaits()):
@@ -186,56 +191,55 @@ class _Timeline:
                 self._commits.append(op)
             for inner in op.regions:
                 within = (op, inner) if isinstance(op, ops.Specialize) else role
-                self._number(inner, (*around, op), (*path, inner), self._roles.partitions.get(inner, team), within)
-            self._ends[op] = len(self.sites) - 1
+                self._number(inner, (*ancestors, op), (*path, inner), self._partitions.get(inner, partition), within)
+            self._ends[op] = len(self.points) - 1
 
     def life(self, buffer: Op, uses: Sequence[tuple[Op, Effect]]) -> tuple[int, int]:
-        """From its first use to the end of its last. Other blocks may reach it at any time."""
-        home, end = self.sites[buffer], len(self.sites)
+        """A buffer's live range, from its first use to the end of its last. One that peers reach is always live."""
+        declared, end = self.points[buffer], len(self.points)
         if any(effect.view.peer or getattr(op, "multicast", None) or getattr(op, "pair", None) for op, effect in uses):
             return 0, end
-        numbers = [] if uses else [home.number]
+        numbers = [] if uses else [declared.number]
         for op, effect in uses:
             finish = op if effect.completion is Completion.AT_ONCE else self._finish(op, effect)
             if finish is None:
-                numbers += [end, *(self.sites[outer].number for outer in home.around[:1])]
+                numbers += [end, *(self.points[outer].number for outer in declared.ancestors[:1])]
             for each in (op, finish or op):
-                site = self.sites[each]
-                apart = [x for x in (*site.around, *home.around) if (x in site.around) != (x in home.around)]
-                crossed = [x for x in apart if not isinstance(x, ops.If)]
-                numbers += [site.number, *(n for x in crossed for n in (self.sites[x].number, self._ends[x]))]
+                point = self.points[each]
+                crossed = [x for x in {*point.ancestors} ^ {*declared.ancestors} if not isinstance(x, ops.If)]
+                numbers += [point.number, *(n for x in crossed for n in (self.points[x].number, self._ends[x]))]
         return min(numbers), max(numbers)
 
     def _finish(self, op: Op, effect: Effect) -> Op | None:
-        """An op by which an asynchronous access is over, if the user's waits are right."""
-        site = self.sites[op]
+        """The op by which an asynchronous access has finished, if the user's waits are right. None if there is none."""
+        point = self.points[op]
         if isinstance(op, ops.TmaLoad):
             waits = [x for x in self._waits if isinstance(x, ops.Wait) and x.barrier.memory is op.barrier.memory]
-            return max((op, *waits), key=lambda x: self.sites[x].number) if waits else None
+            return max((op, *waits), key=lambda x: self.points[x].number) if waits else None
         if isinstance(op, Tcgen05):
             return self._finish_tcgen05(op)
-        later = [wait for wait in self._waits if self.sites[wait].number > site.number]
+        later = [wait for wait in self._waits if self.points[wait].number > point.number]
         drains = (wait for wait in later if wait.awaits() == (effect.completion, 0))
-        drain = next((wait for wait in drains if self.sites[wait].regions[-1] in site.regions), None)
-        if effect.completion is Completion.COPY and not (drain and self._is_committed(site, self.sites[drain])):
+        drain = next((wait for wait in drains if self.points[wait].regions[-1] in point.regions), None)
+        if effect.completion is Completion.COPY and not (drain and self._is_committed(point, self.points[drain])):
             return later[-1] if later else None
         return drain
 
     def _finish_tcgen05(self, op: Op) -> Op | None:
-        """A load from the accumulator shows that the product is over. Failing that, the last wait for a commit does."""
-        site = self.sites[op]
+        """A load of the accumulator shows that the MMA has finished. Failing that, the last mbarrier wait does."""
+        point = self.points[op]
         if isinstance(op, ops.Tcgen05Mma) and op.acc.shape == op.acc.memory.shape:
             for other, _ in self.uses[root_buffer(op.acc.memory)]:
-                follows = self.sites[other].number > site.number and self.sites[other].regions[-1] in site.regions
+                follows = self.points[other].number > point.number and self.points[other].regions[-1] in point.regions
                 if follows and isinstance(other, ops.TmemLoad) and other.view.memory is op.acc.memory:
                     return other
         # Another role may pass on what it has seen, so any wait can be the one.
         waits = [x for x in self._waits if isinstance(x, ops.Wait)]
-        return max((op, *waits), key=lambda x: self.sites[x].number) if waits else None
+        return max((op, *waits), key=lambda x: self.points[x].number) if waits else None
 
-    def _is_committed(self, copy: _Site, wait: _Site) -> bool:
+    def _is_committed(self, copy: _ProgramPoint, wait: _ProgramPoint) -> bool:
         """Whether a commit surely comes between a copy and a wait."""
-        commits = (self.sites[op] for op in self._commits)
+        commits = (self.points[op] for op in self._commits)
         return any(copy.number < x.number < wait.number and x.regions[-1] in copy.regions for x in commits)
 
 
@@ -247,32 +251,28 @@ def _pack(allocations: Sequence[Allocation]) -> None:
         while start != allocation.offset_bytes:
             start = allocation.offset_bytes
             for other in placed:
-                if _clash(allocation, other):
+                if _conflicts(allocation, other):
                     allocation.offset_bytes = -(-other.end_bytes // allocation.alignment) * allocation.alignment
         insort(placed, allocation, key=lambda each: each.offset_bytes)
 
 
-def _clash(new: Allocation, old: Allocation) -> bool:
-    askew = new.copies > 1 and new.role == old.role and new.offset_bytes != old.offset_bytes
-    return new.overlaps(old) and (askew or new.is_live_with(old))
+def _conflicts(new: Allocation, old: Allocation) -> bool:
+    misaligned = new.copies > 1 and new.role == old.role and new.offset_bytes != old.offset_bytes
+    return new.overlaps(old) and (misaligned or new.is_live_with(old))
 
 
-def _overflow(program: Program, plan: MemoryPlan) -> CompileError:
-    chain = list(_tallest_stack(plan.allocations))[::-1]
-    width = max(len(each.name) for each in chain)
-    rows = [f"{each.name:<{width}}  {each.size_bytes:>9,}  line {each.span.in_user_code().line}" for each in chain]
-    if padding := plan.total_bytes - sum(each.size_bytes for each in chain):
-        rows.append(f"{'alignment':<{width}}  {padding:>9,}")
-    largest, target = max(chain, key=lambda each: each.size_bytes), program.target
-    return error(
-        Code.SHARED_MEMORY,
-        f"the kernel needs {plan.total_bytes:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}",
-        largest.span,
-        f"{largest.size_bytes:,} bytes",
-        related=[Label(each.span, f"{each.size_bytes:,} bytes") for each in chain[:6] if each.span != largest.span],
-        notes=["in bytes:\n" + "\n".join([*rows, f"{'total':<{width}}  {plan.total_bytes:>9,}"])],
-        help="use smaller tiles or fewer stages",
-    )
+def _overflow(code: Code, message: str, allocations: Sequence[Allocation], total: int, advice: str) -> CompileError:
+    """The error for a memory that is too small, with a table of what fills it. Tensor memory is counted in columns."""
+    unit, unit_bytes, digits = ("columns", COLUMN_BYTES, 5) if allocations[0].in_tmem else ("bytes", 1, 9)
+    stack = [(each.name, each.size_bytes // unit_bytes, each.span) for each in _tallest_stack(allocations)][::-1]
+    width = max(len("alignment"), *(len(name) for name, _, _ in stack))
+    rows = [f"{name:<{width}}  {size:>{digits},}  line {span.in_user_code().line}" for name, size, span in stack]
+    if padding := total - sum(size for _, size, _ in stack):
+        rows.append(f"{'alignment':<{width}}  {padding:>{digits},}")
+    table = "\n".join([f"in {unit}:", *rows, f"{'total':<{width}}  {total:>{digits},}"])
+    _, most, largest = max(stack, key=lambda each: each[1])
+    related = [Label(span, f"{size:,} {unit}") for _, size, span in stack[:6] if span != largest]
+    return error(code, message, largest, f"{most:,} {unit}", related=related, notes=[table], help=advice)
 
 
 def _tallest_stack(allocations: Sequence[Allocation]) -> Iterator[Allocation]:

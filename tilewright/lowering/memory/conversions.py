@@ -29,19 +29,18 @@ class ListedConversion:
 
 
 def check_trivial_conversions(body: Region, exchanges: Exchanges) -> None:
-    faults = []
+    errors = []
     for op in body.walk():
         if isinstance(op, ops.ConvertLayout) and op.assert_trivial and not is_trivial(*_ends(op)):
             listed = _listed(op, exchanges)
-            faults.append(
-                _fault(listed, f"this conversion is not trivial: data crosses threads, by {listed.route}", None)
-            )
-    if faults:
-        raise CompileError(faults)
+            message = f"this conversion is not trivial: data crosses threads, by {listed.route}"
+            errors.append(_diagnostic(listed, message, None))
+    if errors:
+        raise CompileError(errors)
 
 
 def list_conversions(body: Region, exchanges: Exchanges, strict: bool) -> list[ListedConversion]:
-    """An inserted one that only renames registers costs nothing, and is left out."""
+    """A conversion that the compiler inserted and that only renames registers costs nothing, and is left out."""
     listed, stored = [], dict[Value, Value]()
     for op in body.walk():
         if isinstance(op, ops.ConvertLayout) and not (op.reason and is_trivial(*_ends(op))):
@@ -58,7 +57,7 @@ def list_conversions(body: Region, exchanges: Exchanges, strict: bool) -> list[L
     if strict and (inserted := [each for each in listed if each.reason]):
         advice = "write the `convert_layout` yourself, or give layouts that agree"
         message = "strict mode forbids the conversion that this needs, by {0.route}: {0.reason}"
-        raise CompileError(_fault(each, message.format(each), advice) for each in inserted)
+        raise CompileError(_diagnostic(each, message.format(each), advice) for each in inserted)
     return listed
 
 
@@ -72,6 +71,6 @@ def _listed(op: ops.ConvertLayout, exchanges: Exchanges) -> ListedConversion:
     return ListedConversion(op.span, op.x.name or op.result.name, *_ends(op), route, op.reason)
 
 
-def _fault(conversion: ListedConversion, message: str, advice: str | None) -> Diagnostic:
+def _diagnostic(conversion: ListedConversion, message: str, advice: str | None) -> Diagnostic:
     notes = f"from {conversion.source}", f"to   {conversion.destination}"
     return Diagnostic(Code.CONVERSION, message, Label(conversion.span), help=advice, notes=notes)

@@ -27,14 +27,16 @@ class Exchanges:
         )
 
     def sharing(self, layout: RegisterLayout, dtype: DType) -> ThroughShared | None:
-        """How an atomic's results get from the one holder that ran it to the others, unless shuffles can do that."""
+        """Plans how an atomic's results reach the other threads that hold its element. None if shuffles are enough."""
         if layout.replica_bits < layout.lanes and (layout.is_permutation or not layout.replica_bits):
             return None
         return through_shared(layout, layout, dtype.bytes, self.target.banks, False, self.largest_scratch_bytes)
 
     def scratch_bytes(self, op: Op, warps: int) -> int:
-        """Each move has a part of its own, so that no barrier is needed between them."""
-        return sum(room(plan, self.target) for plan in self._plans(op, warps) if isinstance(plan, ThroughShared))
+        """The op's scratch space. Each conversion has a part of its own, so that no barrier is needed between them."""
+        return sum(
+            padded_bytes(plan, self.target) for plan in self._plans(op, warps) if isinstance(plan, ThroughShared)
+        )
 
     def _plans(self, op: Op, warps: int) -> list[Conversion | None]:
         gatherings: Sequence[Gathering | None] = []
@@ -50,10 +52,10 @@ class Exchanges:
 
 
 def layout_of(value: Value, warps: int, lanes: int) -> RegisterLayout:
-    """A scalar is one element that every thread holds."""
+    """A value's register layout. A scalar counts as one element that every thread holds."""
     assert value.layout or value.is_scalar, value
     return value.layout or RegisterLayout.spread((), [], warps, lanes)
 
 
-def room(plan: ThroughShared, target: Target) -> int:
+def padded_bytes(plan: ThroughShared, target: Target) -> int:
     return -(-plan.scratch_bytes // target.banks.line_bytes) * target.banks.line_bytes

@@ -1,12 +1,12 @@
-"""Pipelines a plain kernel for Blackwell, where a product is one thread's work and adds up in tensor memory.
+"""Pipelines a plain kernel for Blackwell, where one thread issues each MMA and the accumulators are in tensor memory.
 
     role producer:    as on Hopper
-    role multiplier:  for each tile: wait(taken[t])
-                        for each k: wait(filled[s]); tcgen05_mma(..., sums[t]); tcgen05_commit(drained[s])
-                        tcgen05_commit(summed[t])
-    role consumer:    for each tile: wait(summed[t]); acc = load(sums[t]); arrive(taken[t]); the user's own code
+    role multiplier:  for each tile: wait(acc_empty[t])
+                        for each k: wait(full[s]); tcgen05_mma(..., accumulators[t]); tcgen05_commit(empty[s])
+                        tcgen05_commit(acc_full[t])
+    role consumer:    for each tile: wait(acc_full[t]); acc = load(accumulators[t]); arrive(acc_empty[t]); user code
 
-With room for two sets of sums, the products of one tile run during the consumer's work on the last.
+With room for two sets of accumulators, one tile's MMAs overlap the consumer's epilogue for the tile before.
 """
 
 from __future__ import annotations
@@ -19,20 +19,20 @@ from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
-from tilewright.lowering.schedule.mma_selection import Staging, suits_wgmma
+from tilewright.lowering.schedule.mma_selection import StagedOperands, suits_wgmma
 from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, pair_tiles
 from tilewright.lowering.schedule.persistence import make_persistent
 from tilewright.lowering.schedule.rings import (
     Counts,
+    RingRewriter,
     Rings,
-    Weaver,
     barrier_at,
     position_of,
     slot_of,
 )
-from tilewright.lowering.schedule.streams import Group, Survey, size_rings
+from tilewright.lowering.schedule.streams import LoadGroup, PipelineAnalysis, size_rings
 from tilewright.lowering.schedule.tcgen05_selection import fits_tcgen05
-from tilewright.lowering.schedule.warp_specialization import count_sums, helper_role
+from tilewright.lowering.schedule.warp_specialization import count_accumulators, helper_role
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
@@ -44,53 +44,53 @@ from tilewright.semantic.ir.types import TmemBuffer
 from tilewright.targets import Target
 
 
-def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
+def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> StagedOperands | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
     program, found = analyses.program, list[Remark]()
-    survey = _TensorSurvey(analyses, found)
-    if survey.groups and (reason := survey.why_not_tensor_memory()):
-        remarks.append(Remark(survey.span, f"no producer role: {reason}"))
+    pipeline = _TmemPipelineAnalysis(analyses, found)
+    if pipeline.groups and (reason := pipeline.why_not_tensor_memory()):
+        remarks.append(Remark(pipeline.span, f"no producer role: {reason}"))
         return None
     remarks += found
-    outputs = find_outputs(analyses, survey, remarks) if survey.groups else []
+    outputs = find_outputs(analyses, pipeline, remarks) if pipeline.groups else []
     reserve_bytes += sum(output.staging_bytes for output in outputs)
-    if not (blocks_per_sm := size_rings(survey, program, reserve_bytes, remarks)):
+    if not (blocks_per_sm := size_rings(pipeline, program, reserve_bytes, remarks)):
         return None
-    sets = 2 if 2 * survey.columns * blocks_per_sm <= program.target.tmem_columns else 1
-    where = f"added up by `tcgen05_mma` in tensor memory, which has {sets} set{'s' * (sets > 1)} of sums"
-    remarks += [Remark(dot.span, where, Rewrite.TENSOR_MEMORY) for dots in survey.deferred.values() for dot in dots]
-    head, sums = Builder(survey.span), count_sums(program.body)
-    work = make_persistent(analyses, survey, blocks_per_sm, pair_tiles(analyses, survey, remarks), head, remarks)
-    rings = _TensorRings(survey, head, work, sets)
+    sets = 2 if 2 * pipeline.columns * blocks_per_sm <= program.target.tmem_columns else 1
+    where = f"accumulated by `tcgen05_mma` in tensor memory, which has {sets} set{'s' * (sets > 1)} of accumulators"
+    remarks += [Remark(x.span, where, Rewrite.TENSOR_MEMORY) for dots in pipeline.in_flight_dots.values() for x in dots]
+    head, acc_elements = Builder(pipeline.span), count_accumulators(program.body)
+    work = make_persistent(analyses, pipeline, blocks_per_sm, pair_tiles(analyses, pipeline, remarks), head, remarks)
+    rings = _TmemRings(pipeline, head, work, sets)
     helpers = {"producer": rings.producer(work), "multiplier": rings.multiplier(work)}
-    rings.take_sums(work)
+    rings.load_accumulators(work)
     stage_outputs(work, outputs, head)
-    roles = [helper_role(name, body, program, sums, survey.span) for name, body in helpers.items()]
-    roles.append(ops.Role("consumer", None, None, 1, work, survey.span))
-    program.body.ops = [*head.ops, ops.Specialize(tuple(roles), span=survey.span)]
-    return Staging()
+    roles = [helper_role(name, body, program, acc_elements, pipeline.span) for name, body in helpers.items()]
+    roles.append(ops.Role("consumer", None, None, 1, work, pipeline.span))
+    program.body.ops = [*head.ops, ops.Specialize(tuple(roles), span=pipeline.span)]
+    return StagedOperands()
 
 
 def _suits_tcgen05(dot: ops.Dot, target: Target) -> bool:
     return suits_wgmma(dot, target.warpgroup_warps, target) and fits_tcgen05(dot.acc.shape, dot.a.dtype, target)
 
 
-class _TensorSurvey(Survey):
+class _TmemPipelineAnalysis(PipelineAnalysis):
     def _obstacle(self, program: Program, dots: list[ops.Dot]) -> str | None:
-        if any(isinstance(op, ops.Tmem) for op in self.around):
+        if any(isinstance(op, ops.Tmem) for op in self.ancestors):
             return "the kernel uses tensor memory of its own"
         if not all(_suits_tcgen05(dot, self.target) for dot in dots):
-            return "a product has dtypes or extents that `tcgen05_mma` does not take (64, 128 or 256 rows)"
+            return "a `dot` has dtypes or extents that `tcgen05_mma` does not take (64, 128 or 256 rows)"
         return self.obstacle_to_roles(program)
 
     def _reads_in_place(self, dot: ops.Dot, index: int, contiguous: int | None) -> bool:
         return dot.a.dtype.bytes == 2 or contiguous == 1 - index
 
     def chains(self, loop: ops.Loop) -> dict[int, list[ops.Dot]]:
-        """The products that add to each of the loop's carried values, by its number."""
+        """For the index of each value that the loop carries, the chain of `dot`s that accumulate into it."""
         found: dict[int, list[ops.Dot]] = {}
         for number, value in enumerate(loop.body.arguments[1:]):
-            for dot in self.deferred[loop]:
+            for dot in self.in_flight_dots[loop]:
                 if dot.acc is value:
                     found.setdefault(number, []).append(dot)
                     value = dot.result
@@ -98,130 +98,130 @@ class _TensorSurvey(Survey):
 
     @property
     def columns(self) -> int:
-        """Of one set of sums, with what alignment may add."""
-        shapes = [dots[0].acc.shape for loop in self.deferred for dots in self.chains(loop).values()]
+        """The columns of tensor memory that one set of accumulators takes, with padding for alignment."""
+        shapes = [dots[0].acc.shape for loop in self.in_flight_dots for dots in self.chains(loop).values()]
         least = self.target.tmem_least_columns
         return sum(-(-n * -(-m // FULL_ROWS) // least) * least for m, n in shapes)
 
     def why_not_tensor_memory(self) -> str | None:
-        if sum(map(len, self.deferred.values())) < sum(isinstance(op, ops.Dot) for op in self.around):
-            return "not every product just adds loaded operands, other than fp8, to what its loop carries"
+        if sum(map(len, self.in_flight_dots.values())) < sum(isinstance(op, ops.Dot) for op in self.ancestors):
+            return "not every `dot` just accumulates loaded operands, other than fp8, into what its loop carries"
         for stream in (stream for group in self.groups for stream in group.streams):
-            values = [stream.load.result, *(turn.result for turn in stream.turns)]
-            if sum(len(self._users[value]) for value in values) > len(stream.direct) + len(stream.turns):
-                return "an operand of a product is also needed in registers"
-        if any(len({dot.a.dtype for dot in dots}) > 1 for x in self.deferred for dots in self.chains(x).values()):
-            return "products of different dtypes add to one accumulator"
+            values = [stream.load.result, *(transpose.result for transpose in stream.transposes)]
+            if sum(len(self._users[value]) for value in values) > len(stream.direct) + len(stream.transposes):
+                return "an operand of a `dot` is also needed in registers"
+        if any(len({dot.a.dtype for dot in dots}) > 1 for x in self.in_flight_dots for dots in self.chains(x).values()):
+            return "`dot`s of different dtypes add to one accumulator"
         if self.columns > (most := self.target.tmem_columns):
             return f"the accumulators take {self.columns} columns of tensor memory, and a block has {most}"
         return None
 
 
 @dataclass(frozen=True)
-class _Sums:
+class _Accumulators:
     """A loop's accumulators, as a ring from the multiplier to the consumer."""
 
     loop: ops.Loop
-    group: Group
+    group: LoadGroup
     chains: dict[int, list[ops.Dot]]
     buffers: dict[int, Value]
-    summed: Value
-    taken: Value
+    full: Value
+    empty: Value
 
 
-class _TensorRings(Rings):
-    def __init__(self, survey: _TensorSurvey, head: Builder, work: Region, sets: int) -> None:
-        super().__init__(survey, head)
-        self._sums: list[_Sums] = []
-        homes = {op: region for region in work.regions() for op in region.ops}
-        for loop in survey.deferred:
-            chains, buffers = survey.chains(loop), {}
+class _TmemRings(Rings):
+    def __init__(self, pipeline: _TmemPipelineAnalysis, head: Builder, work: Region, sets: int) -> None:
+        super().__init__(pipeline, head)
+        self._accumulators: list[_Accumulators] = []
+        parents = {op: region for region in work.regions() for op in region.ops}
+        for loop in pipeline.in_flight_dots:
+            chains, buffers = pipeline.chains(loop), {}
             for number, (dot, *_) in chains.items():
                 kind = TmemBuffer(dot.acc.dtype, (sets, *dot.acc.shape))
-                buffers[number] = head.add(ops.Tmem(kind, reason="the sums of a loop", span=dot.span)).result
-                buffers[number].name = "sums"
-            summed, taken = (head.add(ops.MBarriers(sets, 1, span=head.span)).result for _ in range(2))
-            summed.name, taken.name = "summed", "taken"
-            group = Group(homes[loop], None, loop, loop, stages=sets)
-            self._sums.append(_Sums(loop, group, chains, buffers, summed, taken))
+                buffers[number] = head.add(ops.Tmem(kind, reason="a loop's accumulators", span=dot.span)).result
+                buffers[number].name = "accumulators"
+            full, empty = (head.add(ops.MBarriers(sets, 1, span=head.span)).result for _ in range(2))
+            full.name, empty.name = "acc_full", "acc_empty"
+            group = LoadGroup(parents[loop], None, loop, loop, stages=sets)
+            self._accumulators.append(_Accumulators(loop, group, chains, buffers, full, empty))
 
-    def _weave(self, weaver: Weaver, work: Region) -> None:
-        groups = [*self._rings, *(sums.group for sums in self._sums)]
-        weaver.weave(work, dict.fromkeys(groups, self._start), Builder(self._survey.span))
+    def _rewrite(self, rewriter: RingRewriter, work: Region) -> None:
+        groups = [*self._rings, *(accs.group for accs in self._accumulators)]
+        rewriter.rewrite(work, dict.fromkeys(groups, self._start), Builder(self._pipeline.span))
 
     def multiplier(self, work: Region) -> Region:
-        """A copy of the kernel's loops with nothing left in them but the products, and what those depend on."""
-        region, weaver, staging = clone_region(work, {}), Weaver(), Staging()
-        twins: dict[Op, Op] = dict(zip(work.walk(), region.walk()))
+        """The MMA role's body: a copy of the kernel's loops with only the MMAs, and what those depend on."""
+        region, rewriter, staged = clone_region(work, {}), RingRewriter(), StagedOperands()
+        clones: dict[Op, Op] = dict(zip(work.walk(), region.walk()))
         regions = dict(zip(work.regions(), region.regions()))
         for old, new in regions.items():
-            new.ops = [twins[op] for op in old.ops if self._is_for_producer(op)]
+            new.ops = [clones[op] for op in old.ops if self._is_for_producer(op)]
         for group in self._rings:
-            weaver.advanced[regions[group.region]].append(group)
-            weaver.before[twins[group.first_use]].append(partial(self._take, group, staging))
-            weaver.after[twins[group.last_use]].append(partial(self._free, group))
-        for sums in self._sums:
-            loop = twins[sums.loop]
+            rewriter.advanced[regions[group.region]].append(group)
+            rewriter.before[clones[group.first_use]].append(partial(self._take, group, staged))
+            rewriter.after[clones[group.last_use]].append(partial(self._free, group))
+        for accs in self._accumulators:
+            loop = clones[accs.loop]
             assert isinstance(loop, ops.Loop)
-            weaver.advanced[regions[sums.group.region]].append(sums.group)
-            weaver.before[loop].append(partial(_wait, sums.taken, sums.group, 1))
-            weaver.after[loop].append(partial(_commit, sums))
-            for number, dots in sums.chains.items():
+            rewriter.advanced[regions[accs.group.region]].append(accs.group)
+            rewriter.before[loop].append(partial(_wait, accs.empty, accs.group, 1))
+            rewriter.after[loop].append(partial(_commit, accs))
+            for number, dots in accs.chains.items():
                 for dot in dots:
-                    weaver.before[twins[dot]].append(partial(_multiply, sums, number, dot, loop, staging))
-        self._weave(weaver, region)
+                    rewriter.before[clones[dot]].append(partial(_multiply, accs, number, dot, loop, staged))
+        self._rewrite(rewriter, region)
         remove_dead(region, thorough=True)
         return region
 
-    def _free(self, group: Group, build: Builder, counts: Counts) -> None:
-        drained = barrier_at(self._rings[group].drained, position_of(group, counts[group], build)[0])
-        build.add(ops.Tcgen05Commit(drained, build.constant(BOTH_BLOCKS) if group.multicast else None, span=build.span))
+    def _free(self, group: LoadGroup, build: Builder, counts: Counts) -> None:
+        empty = barrier_at(self._rings[group].empty, position_of(group, counts[group], build)[0])
+        build.add(ops.Tcgen05Commit(empty, build.constant(BOTH_BLOCKS) if group.multicast else None, span=build.span))
 
-    def take_sums(self, work: Region) -> None:
-        """Rewrites the kernel's own code to load each loop's results. That leaves its products and their loads dead."""
-        weaver, renamed = Weaver(), dict[Value, Value]()
-        for sums in self._sums:
-            weaver.advanced[sums.group.region].append(sums.group)
-            weaver.after[sums.loop].append(partial(_load, sums, renamed))
-        self._weave(weaver, work)
+    def load_accumulators(self, work: Region) -> None:
+        """Rewrites the kernel's own code to load each loop's results. That leaves its `dot`s and their loads dead."""
+        rewriter, renamed = RingRewriter(), dict[Value, Value]()
+        for accs in self._accumulators:
+            rewriter.advanced[accs.group.region].append(accs.group)
+            rewriter.after[accs.loop].append(partial(_load, accs, renamed))
+        self._rewrite(rewriter, work)
         work.substitute(renamed)
         remove_dead(work, thorough=True)
 
 
-def _wait(barriers: Value, group: Group, flip: int, build: Builder, counts: Counts) -> None:
+def _wait(barriers: Value, group: LoadGroup, flip: int, build: Builder, counts: Counts) -> None:
     stage, parity = position_of(group, counts[group], build)
     parity = build.apply(Formula.XOR, parity, flip) if flip else parity
     build.add(ops.Wait(barrier_at(barriers, stage), parity, span=build.span))
 
 
-def _stage(sums: _Sums, build: Builder, counts: Counts) -> Value:
-    return position_of(sums.group, counts[sums.group], build)[0]
+def _stage(accs: _Accumulators, build: Builder, counts: Counts) -> Value:
+    return position_of(accs.group, counts[accs.group], build)[0]
 
 
-def _commit(sums: _Sums, build: Builder, counts: Counts) -> None:
-    build.add(ops.Tcgen05Commit(barrier_at(sums.summed, _stage(sums, build, counts)), span=build.span))
+def _commit(accs: _Accumulators, build: Builder, counts: Counts) -> None:
+    build.add(ops.Tcgen05Commit(barrier_at(accs.full, _stage(accs, build, counts)), span=build.span))
 
 
 def _multiply(
-    sums: _Sums, number: int, dot: ops.Dot, loop: ops.Loop, staging: Staging, build: Builder, counts: Counts
+    accs: _Accumulators, key: int, dot: ops.Dot, loop: ops.Loop, staged: StagedOperands, build: Builder, counts: Counts
 ) -> None:
-    is_first = dot is sums.chains[number][0]
+    is_first = dot is accs.chains[key][0]
     adds = build.apply(Formula.NE, loop.counter, loop.start) if is_first else build.constant(True, BOOL)
-    acc = slot_of(sums.buffers[number], _stage(sums, build, counts), build)
-    build.add(ops.Tcgen05Mma(staging.operands[dot, 0], staging.operands[dot, 1], acc, adds, span=dot.span))
+    acc = slot_of(accs.buffers[key], _stage(accs, build, counts), build)
+    build.add(ops.Tcgen05Mma(staged.operands[dot, 0], staged.operands[dot, 1], acc, adds, span=dot.span))
 
 
-def _load(sums: _Sums, renamed: dict[Value, Value], build: Builder, counts: Counts) -> None:
-    """The products start from nothing, so a loop's first value is added afterwards. With no trips, that is all."""
-    loop, stage, inner = sums.loop, _stage(sums, build, counts), Builder(build.span)
+def _load(accs: _Accumulators, renamed: dict[Value, Value], build: Builder, counts: Counts) -> None:
+    """The MMAs start from zero, so the loop's initial value is added here. With no iterations, it is the result."""
+    loop, stage, inner = accs.loop, _stage(accs, build, counts), Builder(build.span)
     assert loop.stop is not None
-    _wait(sums.summed, sums.group, 0, build, counts)
-    firsts, totals = [loop.initial[number] for number in sums.buffers], []
-    for first, buffer in zip(firsts, sums.buffers.values()):
+    _wait(accs.full, accs.group, 0, build, counts)
+    firsts, totals = [loop.initial[number] for number in accs.buffers], []
+    for first, buffer in zip(firsts, accs.buffers.values()):
         loaded = inner.add(ops.TmemLoad(slot_of(buffer, stage, inner), span=build.span)).result
         totals.append(loaded if constant_of(first) == 0 else inner.apply(Formula.ADD, first, loaded))
     ran = build.apply(Formula.LT, loop.start, loop.stop)
     branch = build.add(ops.If(ran, Region([], inner.ops, totals), Region([], [], firsts), span=build.span))
-    build.add(ops.Arrive(barrier_at(sums.taken, stage), span=build.span))
-    for number, result in zip(sums.buffers, branch.results):
+    build.add(ops.Arrive(barrier_at(accs.empty, stage), span=build.span))
+    for number, result in zip(accs.buffers, branch.results):
         renamed[loop.results[number]], result.name = result, loop.results[number].name

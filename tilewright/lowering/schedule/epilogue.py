@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.streams import Survey, why_not_tma
+from tilewright.lowering.schedule.streams import PipelineAnalysis, why_not_tma
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Region
@@ -23,7 +23,7 @@ _LEAST_COLUMNS = 16
 class Output:
     store: ops.Store
     axis: int
-    """The one along which a thread's registers hold the accumulator's columns."""
+    """The axis along which the tile is cut into parts: the one that holds the accumulator's columns."""
     width: int
 
     @property
@@ -35,21 +35,21 @@ class Output:
         return self.store.view.tile.bytes // self.parts * min(2, self.parts)
 
 
-def find_outputs(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> list[Output]:
-    views = [effect.view for op in survey.around for effect in effects_of(op) if effect.view.is_global]
+def find_outputs(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Remark]) -> list[Output]:
+    views = [effect.view for op in pipeline.ancestors for effect in effects_of(op) if effect.view.is_global]
     accesses, outputs = Counter(analyses.storage(view.memory) for view in views), []
-    for op in survey.around:
+    for op in pipeline.ancestors:
         if not (isinstance(op, ops.Store) and op.view.is_global and len(op.view.shape) == 2):
             continue
-        made = survey.closure([op.value])
+        made = pipeline.backward_slice([op.value])
         if not any(isinstance(value.producer, ops.Dot) for value in made) or min(map(linear_part, op.view.shape)) < 16:
             continue
         reason = why_not_tma(op.view, analyses)
         if op.mask or op.cache or op.evict:
             reason = "it has a mask or a cache hint"
-        elif survey.loop_of(op) or accesses[analyses.storage(op.view.memory)] > 1:
+        elif pipeline.loop_of(op) or accesses[analyses.storage(op.view.memory)] > 1:
             reason = "it must stay in order with the kernel's other accesses to this tensor"
-        elif survey.order.releases_after(op):
+        elif pipeline.order.releases_after(op):
             reason = "a release must wait for it"
         elif analyses.tensors[op.view.memory].extent_bytes < tma.ALIGNMENT_BYTES:
             reason = "the tensor's rows are no multiple of 16 bytes"
@@ -81,11 +81,11 @@ def stage_outputs(work: Region, outputs: list[Output], head: Builder) -> None:
         if not isinstance(op, ops.Store) or not (output := planned.get(op)):
             return None
         shape = with_item(op.view.shape, output.axis, output.width)
-        buffer = head.buffer(op.view.dtype, (min(2, output.parts), *shape), "a result on its way out")
+        buffer = head.buffer(op.view.dtype, (min(2, output.parts), *shape), "a result staged for a TMA store")
         buffer.name, zero = f"{op.view.memory.name}_staging", build.constant(0)
         for part in range(output.parts):
             start = part * output.width
-            if part != 1:  # The last tile's stores ended long ago, so waiting for them all costs nothing.
+            if part != 1:  # The previous tile's stores ended long ago, so waiting for them all costs nothing.
                 build.add(ops.TmaStoreWait(min(part, 1), span=op.span))
             slot = View(buffer, (Index(build.constant(part % 2)), Index(zero, 0), Index(zero, 1)), shape)
             build.store(slot, build.slice(op.value, output.axis, start, output.width))

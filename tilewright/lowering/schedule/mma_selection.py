@@ -13,7 +13,7 @@ from math import prod
 from tilewright.layouts.shapes import linear_part, repeat_of, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.tcgen05_selection import TensorProducts
+from tilewright.lowering.schedule.tcgen05_selection import Tcgen05Dots
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -26,30 +26,30 @@ from tilewright.targets import Feature, Target
 
 _REASON = "an operand of `dot`"
 _LARGEST_BATCH = 16
-_FMA_PER_TRIP = 512
+_FMA_PER_ITERATION = 512
 
 
 @dataclass
-class Staging:
-    """What pipelining has arranged for the products."""
+class StagedOperands:
+    """The `dot` operands that pipelining has put in shared memory, and the `dot`s whose waits it has placed itself."""
 
     operands: dict[tuple[ops.Dot, int], View] = field(default_factory=dict)
-    """These lie in shared memory, and the tile that the op names stands only for their type."""
+    """The view for operand 0 or 1 of a `dot`. The op's own operand is then a placeholder that gives only the type."""
     left_in_flight: set[ops.Dot] = field(default_factory=set)
 
 
 def _operand_dtype(dtype: DType) -> DType:
-    """Hopper adds up fp8 products in fewer bits than `f32` has, and `f16` holds every fp8 value."""
+    """fp8 is widened to `f16`, which is exact, because Hopper's fp8 MMAs accumulate in fewer bits than `f32` has."""
     return F16 if dtype.is_fp8 else dtype
 
 
-def _sum_dtype(dtype: DType) -> DType:
+def _acc_dtype(dtype: DType) -> DType:
     return F32 if dtype.is_float and dtype.bytes < F32.bytes else dtype
 
 
 def _suits_tensor_cores(op: ops.Dot, target: Target) -> bool:
     a, b, (rows, columns) = _operand_dtype(op.a.dtype), _operand_dtype(op.b.dtype), op.acc.shape[-2:]
-    suits = fits_tensor_cores(a, b, _sum_dtype(op.acc.dtype)) and (a is not F32 or op.tf32)
+    suits = fits_tensor_cores(a, b, _acc_dtype(op.acc.dtype)) and (a is not F32 or op.tf32)
     return suits and target.warp_mma.divides(rows, columns, op.a.shape[-1] * a.bytes)
 
 
@@ -63,23 +63,23 @@ def suits_wgmma(op: ops.Dot, warps: int, target: Target) -> bool:
     return len(op.acc.shape) == 2 and _suits_tensor_cores(op, target) and _fills_warpgroups(op.acc.shape, warps, target)
 
 
-def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remarks: list[Remark]) -> bool:
-    """A product whose operands take more than `staging_bytes` is done in parts."""
-    program, target, places = analyses.program, analyses.program.target, dict(analyses.op_contexts())
-    # The user's own groups are counted by their waits, so ours must not join them.
-    warpgroups = target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in places)
+def select_mmas(analyses: Analyses, staged: StagedOperands, staging_bytes: int, remarks: list[Remark]) -> bool:
+    """Replaces each `dot`. One whose operands take more than `staging_bytes` is split along K."""
+    program, target, op_contexts = analyses.program, analyses.program.target, dict(analyses.op_contexts())
+    # The user's `wgmma_wait`s count the groups in flight, so a kernel with its own `wgmma` gets none from the compiler.
+    warpgroups = target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in op_contexts)
     computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()
     hoisted: dict[Value, View] = {}
-    tensor = TensorProducts(program, staging_bytes)
+    tcgen05 = Tcgen05Dots(program, staging_bytes)
 
     def operand(op: ops.Dot, index: int, builder: Builder) -> Value | View:
-        value, place = (op.a, op.b)[index], places[op]
-        if view := staging.operands.get((op, index)):
+        value, op_context = (op.a, op.b)[index], op_contexts[op]
+        if view := staged.operands.get((op, index)):
             return view
         made = value.producer
-        outside = made and places[made].loops < place.loops and places[made].role is place.role
+        outside = made and op_contexts[made].loops < op_context.loops and op_contexts[made].role is op_context.role
         if made and outside and len(value.shape) == 2 and 2 * value.type.bytes <= staging_bytes:
-            if value not in hoisted:  # It is the same on every trip, so it is staged once.
+            if value not in hoisted:  # It is loop-invariant, so it is staged once.
                 before = Builder(op.span)
                 hoisted[value] = before.view(before.staged(before.cast(value, _operand_dtype(value.dtype)), _REASON))
                 early.setdefault(made, []).extend(before.ops)
@@ -91,36 +91,33 @@ def select_mmas(analyses: Analyses, staging: Staging, staging_bytes: int, remark
     def expand(op: Op, builder: Builder) -> Sequence[Value] | None:
         if not isinstance(op, ops.Dot):
             return None
-        tensor_cores = _suits_tensor_cores(op, target)
-        product = _Product(builder, target, places[op].warps, warpgroups, staging_bytes, tensor_cores, op.a in computed)
-        a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _sum_dtype(op.acc.dtype))
-        if places[op].loops and product.tensor_cores and tensor.takes(a, b, acc):
-            return [builder.cast(tensor.multiply(a, b, acc, builder), op.acc.dtype)]
+        tensor_cores, warps = _suits_tensor_cores(op, target), op_contexts[op].warps
+        expansion = _DotExpansion(builder, target, warps, warpgroups, staging_bytes, tensor_cores, op.a in computed)
+        a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _acc_dtype(op.acc.dtype))
+        if op_contexts[op].loops and expansion.tensor_cores and tcgen05.takes(a, b, acc):
+            return [builder.cast(tcgen05.multiply(a, b, acc, builder), op.acc.dtype)]
         if isinstance(a, Value) and isinstance(b, Value):
-            return [builder.cast(product.multiply(a, b, acc), op.acc.dtype)]
-        return [builder.cast(product.in_one_piece(a, b, acc, waits=op not in staging.left_in_flight), op.acc.dtype)]
+            return [builder.cast(expansion.multiply(a, b, acc), op.acc.dtype)]
+        return [builder.cast(expansion.in_one_piece(a, b, acc, waits=op not in staged.left_in_flight), op.acc.dtype)]
 
     changed = replace_ops(program.body, expand, early)
-    tensor.declare_barrier()
+    tcgen05.declare_barrier()
     return changed
 
 
 def _computed_tiles(body: Region) -> set[Value]:
-    """Those that come from a product, which leaves them as the next one takes them, or from shared memory."""
+    """The tiles best used from registers: MMA results, whose layout suits the next MMA, and loads of shared memory."""
     made: set[Value] = set()
     for op in body.walk():
         passes_on = isinstance(op, (ops.Elementwise, ops.FixLayout)) and made.intersection(op.operands)
-        if (
-            passes_on
-            or isinstance(op, traits.MultipliesInRegisters)
-            or (isinstance(op, ops.Load) and not op.view.is_global)
-        ):
+        loads_shared = isinstance(op, ops.Load) and not op.view.is_global
+        if passes_on or loads_shared or isinstance(op, traits.MultipliesInRegisters):
             made.add(op.result)
     return made
 
 
 @dataclass(frozen=True)
-class _Product:
+class _DotExpansion:
     build: Builder
     target: Target
     warps: int
@@ -169,15 +166,14 @@ class _Product:
         build, step = self.build, self.target.warp_mma.depth_bytes // a.dtype.bytes
         for k in range(0, a.shape[1], step):
             x = build.load(build.part(a, 1, k, step)) if isinstance(a, View) else build.slice(a, 1, k, step)
-            acc = build.add(
-                ops.Mma(x, build.load(build.part(b, 0, k, step)), acc, explicit=False, span=build.span)
-            ).result
+            y = build.load(build.part(b, 0, k, step))
+            acc = build.add(ops.Mma(x, y, acc, explicit=False, span=build.span)).result
         return acc
 
     def _by_fma(self, a: View, b: View, acc: Value) -> Value:
         build, depth, rank = self.build, a.shape[-1], len(acc.shape)
         each_step = max(1, prod(acc.shape) // (self.target.lanes * self.warps))
-        unrolled = max(n for n in range(1, 17) if depth % n == 0 and (n == 1 or n * each_step <= _FMA_PER_TRIP))
+        unrolled = max(n for n in range(1, 17) if depth % n == 0 and (n == 1 or n * each_step <= _FMA_PER_ITERATION))
         body, counter, carried = Builder(build.span), Value(Tile(I64)), Value(acc.type, acc.name)
         total = carried
         for i in range(unrolled):

@@ -1,11 +1,11 @@
-"""Hides the arithmetic between a trip's two products behind the second product of the trip before.
+"""Overlaps the arithmetic between an iteration's two MMAs with the second MMA of the iteration before.
 
     s = wgmma(q, k[i]); wait(0)             s = wgmma(q, k[i])
     p = softmax(s)                          acc = wgmma(p, v[i - 1], acc); wait(1)
     acc = wgmma(p, v[i], acc * decay)       e = softmax(s); wait(0)
     wait(0)                                 p, acc = e.to(f16), acc * decay
 
-The first trip's first part runs before the loop, and the last trip's second product after it.
+The first iteration's first MMA and arithmetic run before the loop, and the last iteration's second MMA after it.
 """
 
 from __future__ import annotations
@@ -24,38 +24,38 @@ from tilewright.semantic.ir.dtypes import BOOL, F32
 from tilewright.semantic.ir.formulas import Formula
 
 _MOST_REGISTERS = 176
-"""For each thread, in both accumulators and the operand between them."""
-Twins = dict[Value, Value]
+"""The most registers that a thread may need for both accumulators and the operand between them."""
+ValueMap = dict[Value, Value]
 
 
 @dataclass(frozen=True)
 class _Parts:
-    """Of a loop's body."""
+    """A loop's body, cut into the parts that the rotation reorders."""
 
     first: list[Op]
-    """Up to the start of the first product."""
+    """The ops up to and including the first MMA."""
     middle: list[Op]
     late: list[Op]
-    """What needs the second product's last result, or would overwrite its operand."""
+    """The ops that need the second MMA's previous result, or would overwrite its operand."""
     second: list[Op]
-    """The wait for its operand, and the product."""
+    """The wait for the second MMA's operand, and that MMA."""
     release: list[Op]
     slot: int
-    """Of the loop's carried values, the one that is the second product's result."""
+    """The index of the carried value that is the second MMA's result."""
 
 
 def overlap_mmas(body: Region, ranges: Ranges, threads: int, remarks: list[Remark]) -> bool:
-    """For the loops of a consumer that the compiler made. Of a loop that was split, only the first part is worth it."""
+    """Rotates the loops of a consumer that the compiler made. Of a peeled loop, only the first part is rotated."""
     done = set()
 
     def rotate(op: Op, build: Builder) -> Sequence[Value] | None:
         if not isinstance(op, ops.Loop) or op.span in done or not is_counted(op, ranges):
             return None
-        if not (parts := _divide(op, threads)):
+        if not (parts := _split_body(op, threads)):
             return None
         assert op.stop is not None
         done.add(op.span)
-        text = "each trip's second product overlaps the arithmetic of the next trip"
+        text = "each iteration's second MMA overlaps the arithmetic of the next iteration"
         remarks.append(Remark(op.span, text, Rewrite.OVERLAP))
         arms = _rotated(op, parts), Region([], [], list(op.initial))
         return build.add(ops.If(build.apply(Formula.LT, op.start, op.stop), *arms, span=op.span)).results
@@ -63,7 +63,7 @@ def overlap_mmas(body: Region, ranges: Ranges, threads: int, remarks: list[Remar
     return replace_ops(body, rotate)
 
 
-def _divide(loop: ops.Loop, threads: int) -> _Parts | None:
+def _split_body(loop: ops.Loop, threads: int) -> _Parts | None:
     steps = [op for op in loop.body.ops if not op.pure]
     if [type(op) for op in steps] != [ops.Wait, ops.Wgmma, ops.WgmmaWait, ops.Arrive] * 2:
         return None
@@ -89,14 +89,14 @@ def _divide(loop: ops.Loop, threads: int) -> _Parts | None:
 
 
 def _rotated(loop: ops.Loop, parts: _Parts) -> Region:
-    span, arguments, product = loop.span, loop.body.arguments, parts.second[-1].result
+    span, arguments, second_result = loop.span, loop.body.arguments, parts.second[-1].result
     local = {*arguments, *(value for op in loop.body.ops for value in op.results)}
-    owed = [x for x in dict.fromkeys(x for op in (*parts.second, *parts.release) for x in op.operands) if x in local]
+    delayed = [x for x in dict.fromkeys(x for op in (*parts.second, *parts.release) for x in op.operands) if x in local]
     others = [i for i in range(len(loop.initial)) if i != parts.slot]
-    passed = [*owed, *(loop.body.results[i + 1] for i in others)]
+    passed = [*delayed, *(loop.body.results[i + 1] for i in others)]
 
-    def run(chosen: list[Op], twins: Twins, build: Builder, then_wait: int | None = None) -> None:
-        build.ops += [op.clone(twins) for op in chosen]
+    def run(chosen: list[Op], value_map: ValueMap, build: Builder, then_wait: int | None = None) -> None:
+        build.ops += [op.clone(value_map) for op in chosen]
         if then_wait is not None:
             build.add(ops.WgmmaWait(then_wait, span=span))
 
@@ -105,27 +105,27 @@ def _rotated(loop: ops.Loop, parts: _Parts) -> Region:
     run(parts.middle + parts.late, opening, outer)
 
     inner, inside = Builder(span), [Value(x.type, x.name) for x in (loop.counter, *passed)]
-    earlier = dict(zip(owed, inside[1:]))
-    current = dict(zip((loop.counter, *(arguments[i + 1] for i in others)), (inside[0], *inside[1 + len(owed) :])))
+    earlier = dict(zip(delayed, inside[1:]))
+    current = dict(zip((loop.counter, *(arguments[i + 1] for i in others)), (inside[0], *inside[1 + len(delayed) :])))
     run(parts.first, current, inner)
     run(parts.second, earlier, inner, then_wait=1)
     run(parts.middle, current, inner, then_wait=0)
     run(parts.release, earlier, inner)
-    current[arguments[parts.slot + 1]] = earlier[product]
+    current[arguments[parts.slot + 1]] = earlier[second_result]
     run(parts.late, current, inner)
 
     region = Region(inside, inner.ops, [inner.constant(False, BOOL), *(current.get(x, x) for x in passed)])
     start, initial = outer.apply(Formula.ADD, loop.start, loop.step), tuple(opening.get(x, x) for x in passed)
     last = outer.add(ops.Loop(start, loop.stop, loop.step, initial, region, unroll=loop.unroll, span=span)).results
-    closing = dict(zip(owed, last))
+    closing = dict(zip(delayed, last))
     run(parts.second, closing, outer, then_wait=0)
     run(parts.release, closing, outer)
-    results = last[len(owed) :]
-    return Region([], outer.ops, [*results[: parts.slot], closing[product], *results[parts.slot :]])
+    results = last[len(delayed) :]
+    return Region([], outer.ops, [*results[: parts.slot], closing[second_result], *results[parts.slot :]])
 
 
-def hidden_work(body: Region) -> dict[Op, list[Value]]:
-    """For each `wgmma_wait`, the tiles computed just before it and needed after it, while products may be running.
+def overlapped_work(body: Region) -> dict[Op, list[Value]]:
+    """For each `wgmma_wait`, the tiles computed just before it and needed after it, while MMAs may be running.
 
     LLVM and ptxas would otherwise move the wait above that arithmetic, and so undo the overlap.
     """

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.streams import Stream, Survey
+from tilewright.lowering.schedule.streams import PipelineAnalysis, StreamedLoad
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
@@ -16,20 +16,20 @@ from tilewright.targets import Target
 BOTH_BLOCKS = 0b11
 
 
-def pair_tiles(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> int | None:
-    """Marks the streams that neighbours along one axis of the grid have in common, and returns that axis."""
-    if any(effect.view.peer for op in survey.around for effect in effects_of(op)):
+def pair_tiles(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Remark]) -> int | None:
+    """Marks for multicast the loads that neighbours along one grid axis have in common, and returns that axis."""
+    if any(effect.view.peer for op in pipeline.ancestors for effect in effects_of(op)):
         return None
-    looping = [stream for group in survey.groups if group.loop for stream in group.streams]
-    streams = [stream for stream in looping if _can_be_halved(stream, survey.target)]
+    looping = [stream for group in pipeline.groups if group.loop for stream in group.streams]
+    streams = [stream for stream in looping if _can_be_halved(stream, pipeline.target)]
     common = {
-        axis: [x for x in streams if axis not in survey.grid_axes(x)] for axis in analyses.specialization.pairable
+        axis: [x for x in streams if axis not in pipeline.grid_axes(x)] for axis in analyses.specialization.pairable
     }
     axis = max(common, key=lambda axis: sum(x.load.result.type.bytes for x in common[axis]), default=None)
     if axis is None or not common[axis]:
         return None
-    if _may_wait_on_other_blocks(survey):
-        remarks.append(Remark(survey.span, "no multicast: a block that spins on an atomic would hold up its neighbour"))
+    if _may_wait_on_other_blocks(pipeline):
+        remarks.append(Remark(pipeline.span, "no multicast: a block that spins on an atomic would stall its neighbour"))
         return None
     for stream in common[axis]:
         stream.multicast = True
@@ -38,18 +38,18 @@ def pair_tiles(analyses: Analyses, survey: Survey, remarks: list[Remark]) -> int
     return axis
 
 
-def _may_wait_on_other_blocks(survey: Survey) -> bool:
-    exits = [op.leave for op in survey.around if isinstance(op, ops.Loop)]
-    return any(isinstance(value.producer, ops.Atomic) for value in survey.closure(exits))
+def _may_wait_on_other_blocks(pipeline: PipelineAnalysis) -> bool:
+    exits = [op.leave for op in pipeline.ancestors if isinstance(op, ops.Loop)]
+    return any(isinstance(value.producer, ops.Atomic) for value in pipeline.backward_slice(exits))
 
 
-def _can_be_halved(stream: Stream, target: Target) -> bool:
+def _can_be_halved(stream: StreamedLoad, target: Target) -> bool:
     view = stream.load.view
     return stream.by_tma and max(view.shape) * view.dtype.bytes % (2 * target.banks.line_bytes) == 0
 
 
 def half_of(view: View, rank: Value, build: Builder) -> View:
-    """Along its longer axis."""
+    """The half of a view, cut along its longer axis, that the block of this cluster rank fetches."""
     axis = view.shape.index(max(view.shape))
     size = view.shape[axis] // 2
     return build.part(view, axis, build.apply(Formula.MUL, rank, size), size)

@@ -10,7 +10,7 @@ from itertools import combinations
 
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.streams import Survey
+from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -21,45 +21,51 @@ from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.size_expressions import NUM_SMS, Apply, Atom, Expression, fold
 from tilewright.semantic.ir.types import Tile
 
-_BAND = 16
-"""Tiles are taken in bands of this many rows, so that those in flight together share their operands in L2."""
+_GROUP_ROWS = 16
+"""The height of a tile group (Triton's `GROUP_M`). Tiles that are in flight together then share operands in L2."""
 
 
 def make_persistent(
-    analyses: Analyses, survey: Survey, blocks_per_sm: int, paired: int | None, head: Builder, remarks: list[Remark]
+    analyses: Analyses,
+    pipeline: PipelineAnalysis,
+    blocks_per_sm: int,
+    paired: int | None,
+    head: Builder,
+    remarks: list[Remark],
 ) -> Region:
-    """What is the same for every tile goes into `head`. Returns a region that holds the loop over tiles."""
-    program, steady, varying = analyses.program, set(analyses.program.body.arguments), list[Op]()
+    """Hoists the ops that are the same for every tile into `head`. Returns a region that holds the loop over tiles."""
+    program, invariant, varying = analyses.program, set(analyses.program.body.arguments), list[Op]()
     for op in program.body.ops:
-        if _is_steady(op, steady):
-            steady.update(head.add(op).results)
+        if _is_invariant(op, invariant):
+            invariant.update(head.add(op).results)
         else:
             varying.append(op)
     sides = [head.apply(Formula.MAXIMUM, _on_device(side, I64, program, head), 0) for side in program.grid]
     total = head.apply(Formula.MUL, head.apply(Formula.MUL, sides[0], sides[1]), sides[2])
     body, tile = Builder(head.span), Value(Tile(I64), "tile")
-    remarks.append(Remark(survey.span, "a producer role loads ahead, in persistent blocks", Rewrite.PRODUCER))
-    if banded := _banded_axes(survey):
-        text = f"blocks walk axis {banded[0]} of the grid in groups of {_BAND} tiles, to share operands in L2"
-        remarks.append(Remark(survey.span, text, Rewrite.TILE_GROUPS))
+    remarks.append(Remark(pipeline.span, "a producer role loads ahead, in persistent blocks", Rewrite.PRODUCER))
+    if grouped := _grouped_axes(pipeline):
+        text = f"blocks walk axis {grouped[0]} of the grid in groups of {_GROUP_ROWS} tiles, to share operands in L2"
+        remarks.append(Remark(pipeline.span, text, Rewrite.TILE_GROUPS))
     if paired is None:
-        place = _place_of(tile, sides, banded, _BAND, body)
+        ids = _program_ids(tile, sides, grouped, _GROUP_ROWS, body)
     else:  # The blocks of a cluster take an even tile and the next.
         pair = body.apply(Formula.FLOOR_DIV, tile, 2)
         halved = [head.apply(Formula.FLOOR_DIV, side, 1 + (axis == paired)) for axis, side in enumerate(sides)]
-        place = _place_of(pair, halved, banded, _BAND // 2 if banded and banded[0] == paired else _BAND, body)
-        first = body.apply(Formula.MUL, place[paired], 2)
-        place[paired] = body.apply(Formula.ADD, first, body.apply(Formula.MOD, tile, 2))
-    _promise_inside(place, analyses, body)
+        rows = _GROUP_ROWS // 2 if grouped and grouped[0] == paired else _GROUP_ROWS
+        ids = _program_ids(pair, halved, grouped, rows, body)
+        first = body.apply(Formula.MUL, ids[paired], 2)
+        ids[paired] = body.apply(Formula.ADD, first, body.apply(Formula.MOD, tile, 2))
+    _assume_in_grid(ids, analyses, body)
     region = Region([tile], [*body.ops, *varying], [])
-    for group in survey.groups:
+    for group in pipeline.groups:
         group.region = region if group.region is program.body else group.region
 
     def renumber(op: Op, build: Builder) -> list[Value] | None:
         if isinstance(op, ops.Position) and op.quantity is ops.Quantity.CLUSTER_RANK:
             return [build.constant(0)]
         if isinstance(op, ops.Position) and op.quantity in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS):
-            return [(place if op.quantity is ops.Quantity.PROGRAM_ID else sides)[op.axis]]
+            return [(ids if op.quantity is ops.Quantity.PROGRAM_ID else sides)[op.axis]]
         return None
 
     replace_ops(region, renumber)
@@ -71,18 +77,18 @@ def make_persistent(
     return Region([], [ops.Loop(first, total, stride, (), region, span=head.span)], [])
 
 
-def _promise_inside(place: list[Value], analyses: Analyses, build: Builder) -> None:
-    """So that the new numbers have the ranges that `program_id` had."""
-    for axis, value in enumerate(place):
+def _assume_in_grid(ids: list[Value], analyses: Analyses, build: Builder) -> None:
+    """Adds `assume`s that give the computed program ids the ranges that `program_id` had."""
+    for axis, value in enumerate(ids):
         build.assume(build.apply(Formula.GE, value, 0))
         build.assume(build.apply(Formula.LT, value, analyses.ranges.grid[axis]))
 
 
-def _is_steady(op: Op, steady: set[Value]) -> bool:
+def _is_invariant(op: Op, invariant: set[Value]) -> bool:
     if isinstance(op, ops.Position):
         return op.quantity is ops.Quantity.NUM_SMS
     is_arithmetic = isinstance(op, (ops.Constant, ops.Elementwise)) and op.result.is_scalar
-    return (is_arithmetic or isinstance(op, ops.Assume)) and steady.issuperset(op.operands)
+    return (is_arithmetic or isinstance(op, ops.Assume)) and invariant.issuperset(op.operands)
 
 
 def _on_device(expression: Expression, dtype: DType, program: Program, build: Builder) -> Value:
@@ -117,32 +123,32 @@ def _relaunch(program: Program, blocks_per_sm: int, cluster: int) -> None:
     program.blocks_per_sm, program.cluster = blocks_per_sm, (cluster, 1, 1)
 
 
-def _banded_axes(survey: Survey) -> tuple[int, int] | None:
+def _grouped_axes(pipeline: PipelineAnalysis) -> tuple[int, int] | None:
     """Two axes of the grid such that each has an operand that does not change along the other."""
-    followed = [survey.grid_axes(stream) for group in survey.groups if group.loop for stream in group.streams]
+    followed = [pipeline.grid_axes(stream) for group in pipeline.groups if group.loop for stream in group.streams]
     for pair in combinations(range(3), 2):
         if all(any(axes & set(pair) == {axis} for axes in followed) for axis in pair):
             return pair
     return None
 
 
-def _place_of(
-    tile: Value, sides: list[Value], banded: tuple[int, int] | None, tall: int, build: Builder
+def _program_ids(
+    tile: Value, sides: list[Value], grouped: tuple[int, int] | None, group_rows: int, build: Builder
 ) -> list[Value]:
-    sides, place = [build.apply(Formula.MAXIMUM, side, 1) for side in sides], dict[int, Value]()
+    sides, ids = [build.apply(Formula.MAXIMUM, side, 1) for side in sides], dict[int, Value]()
 
     def split(number: Value, size: Value) -> tuple[Value, Value]:
         return build.apply(Formula.FLOOR_DIV, number, size), build.apply(Formula.MOD, number, size)
 
-    if banded:
-        rows, columns = (sides[axis] for axis in banded)
-        place[3 - sum(banded)], tile = split(tile, build.apply(Formula.MUL, rows, columns))
-        band, within = split(tile, build.apply(Formula.MUL, columns, tall))
-        top = build.apply(Formula.MUL, band, tall)
-        height = build.apply(Formula.MINIMUM, build.apply(Formula.SUB, rows, top), tall)
-        place[banded[1]], row = split(within, build.apply(Formula.MAXIMUM, height, 1))
-        place[banded[0]] = build.apply(Formula.ADD, top, row)
+    if grouped:
+        rows, columns = (sides[axis] for axis in grouped)
+        ids[3 - sum(grouped)], tile = split(tile, build.apply(Formula.MUL, rows, columns))
+        tile_group, within = split(tile, build.apply(Formula.MUL, columns, group_rows))
+        top = build.apply(Formula.MUL, tile_group, group_rows)
+        height = build.apply(Formula.MINIMUM, build.apply(Formula.SUB, rows, top), group_rows)
+        ids[grouped[1]], row = split(within, build.apply(Formula.MAXIMUM, height, 1))
+        ids[grouped[0]] = build.apply(Formula.ADD, top, row)
     else:
-        tile, place[0] = split(tile, sides[0])
-        place[2], place[1] = split(tile, sides[1])
-    return [place[axis] for axis in range(3)]
+        tile, ids[0] = split(tile, sides[0])
+        ids[2], ids[1] = split(tile, sides[1])
+    return [ids[axis] for axis in range(3)]

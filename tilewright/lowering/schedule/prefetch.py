@@ -1,13 +1,13 @@
-"""Pipelines a loop with no second role: each trip starts the `copy_async`s of a later one. This needs only Ampere.
+"""Pipelines a loop without roles: each iteration starts the `copy_async`s of a later one. This needs only Ampere.
 
-    copy(trip 0); copy(trip 1)          with three stages
+    copy(0); copy(1)                    iterations 0 and 1, with three stages
     for k in range(0, K, BK):
         copy_wait(1)
         acc = dot(ring[s], ..., acc)
-        copy(trip k + 2)                masked off past the end
+        copy(k + 2 * BK)                masked off past the end
 
-It serves the targets that have no `wgmma`, and the products that `wgmma` does not take. Where only one stage fits,
-each trip copies its own operands and waits for them, which still keeps them out of registers.
+It serves the targets that have no `wgmma`, and the `dot`s that `wgmma` does not take. Where only one stage fits,
+each iteration copies its own operands and waits for them, which still keeps them out of registers.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from collections import defaultdict
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.loops import is_counted
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.mma_selection import Staging
+from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.rings import detach_operands, read_from_slot, slot_of
-from tilewright.lowering.schedule.streams import BOOKKEEPING_BYTES, Stream, Survey
+from tilewright.lowering.schedule.streams import BOOKKEEPING_BYTES, PipelineAnalysis, StreamedLoad
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -31,77 +31,77 @@ _USUAL_STAGES = 3
 _MOST_STAGES = 4
 
 
-def prefetch_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
+def prefetch_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> StagedOperands | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
-    program, survey = analyses.program, Survey(analyses, remarks, with_roles=False)
-    loops: dict[ops.Loop, list[Stream]] = defaultdict(list)
-    for group in survey.groups:
+    program, pipeline = analyses.program, PipelineAnalysis(analyses, remarks, with_roles=False)
+    loops: dict[ops.Loop, list[StreamedLoad]] = defaultdict(list)
+    for group in pipeline.groups:
         if (loop := group.loop) and group.region is loop.body and is_counted(loop, analyses.ranges):
-            loops[loop] += [stream for stream in group.streams if _recipe(stream, loop, survey) is not None]
+            loops[loop] += [stream for stream in group.streams if _address_ops(stream, loop, pipeline) is not None]
     own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
-    room, staging, done = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes, Staging(), []
+    room, staged, done = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes, StagedOperands(), []
     for loop, streams in loops.items():
         if not streams or any(isinstance(op, ops.Loop) and loops.get(op) for op in loop.body.walk()):
-            continue  # Waits count the latest groups, so an inner loop's would take in the outer one's.
+            continue  # Waits count the latest groups, so an inner loop's waits would also cover the outer's copies.
         size = sum(stream.load.result.type.bytes for stream in streams)
         stages = loop.stages or min(room // size, max(_USUAL_STAGES, min(_MOST_STAGES, room // 2 // size)))
         if stages < 2 or stages * size > room:
             remarks.append(Remark(loop.span, "not pipelined: two stages of its operands do not fit in shared memory"))
             if loop.stages or stages < 1:
                 continue
-        prefetcher = _Prefetcher(loop, streams, stages, survey)
+        prefetcher = _Prefetcher(loop, streams, stages, pipeline)
         if stages == 1:
-            prefetcher.rewrite_in_place(program.body, staging)
+            prefetcher.rewrite_in_place(program.body, staged)
             rewrite, text = Rewrite.SINGLE_STAGE, f"copied by `copy_async` into one stage of {size:,} bytes"
         else:
-            prefetcher.rewrite(program.body, staging)
+            prefetcher.rewrite(program.body, staged)
             rewrite = Rewrite.PREFETCH
             text = f"prefetched by `copy_async` through a ring of {stages} stages of {size:,} bytes"
         remarks += [Remark(stream.load.span, text, rewrite) for stream in streams]
         done += streams
     detach_operands(program.body, done)
-    return staging if done else None
+    return staged if done else None
 
 
-def _recipe(stream: Stream, loop: ops.Loop, survey: Survey) -> list[Op] | None:
-    """The ops of the loop that say what to load, if they need nothing from the trip before."""
-    needed = survey.closure(stream.load.operands)
-    recipe = [op for op in loop.body.ops if needed.intersection(op.results)]
-    return None if needed.intersection(loop.body.arguments[1:]) or any(op.regions for op in recipe) else recipe
+def _address_ops(stream: StreamedLoad, loop: ops.Loop, pipeline: PipelineAnalysis) -> list[Op] | None:
+    """The loop's ops that compute a load's indices and mask, or None if they depend on the iteration before."""
+    needed = pipeline.backward_slice(stream.load.operands)
+    found = [op for op in loop.body.ops if needed.intersection(op.results)]
+    return None if needed.intersection(loop.body.arguments[1:]) or any(op.regions for op in found) else found
 
 
 class _Prefetcher:
-    def __init__(self, loop: ops.Loop, streams: list[Stream], stages: int, survey: Survey) -> None:
+    def __init__(self, loop: ops.Loop, streams: list[StreamedLoad], stages: int, pipeline: PipelineAnalysis) -> None:
         self._loop, self._streams, self._stages = loop, streams, stages
-        needed = {op for stream in streams for op in _recipe(stream, loop, survey) or ()}
-        self._recipe = [op for op in loop.body.ops if op in needed]
-        self._rings: dict[Stream, Value] = {}
+        needed = {op for stream in streams for op in _address_ops(stream, loop, pipeline) or ()}
+        self._address_ops = [op for op in loop.body.ops if op in needed]
+        self._rings: dict[StreamedLoad, Value] = {}
 
-    def rewrite(self, body: Region, staging: Staging) -> None:
+    def rewrite(self, body: Region, staged: StagedOperands) -> None:
         loop, ahead = self._loop, self._stages - 1
         before, first, copies, after = (Builder(loop.span) for _ in range(4))
         self._declare_rings(before)
-        for trip in range(ahead):
-            self._copy(loop.start, trip, before.constant(trip), before)
+        for iteration in range(ahead):
+            self._copy(loop.start, iteration, before.constant(iteration), before)
         stage = Value(Tile(I64), "stage")
         self._copy(loop.counter, ahead, self._after(stage, ahead, copies), copies)
         first.add(ops.CopyWait(ahead - 1, span=loop.span))
         for stream in self._streams:
-            read_from_slot(stream, slot_of(self._rings[stream], stage, first), staging)
+            read_from_slot(stream, slot_of(self._rings[stream], stage, first), staged)
         loop.initial += (before.constant(0),)
         loop.body.arguments.append(stage)
         loop.body.results.append(self._after(stage, 1, first))
         loop.results.append(Value(stage.type, producer=loop))
-        # Started last, the copies hide behind the products. With two stages they would then have no time to land.
+        # Started last, the copies overlap the MMAs. With two stages they would then have no time to land.
         loop.body.ops = [*first.ops, *(loop.body.ops + copies.ops if ahead > 1 else copies.ops + loop.body.ops)]
         after.add(ops.CopyWait(0, span=loop.span))
         self._surround(body, before.ops, after.ops)
 
-    def rewrite_in_place(self, body: Region, staging: Staging) -> None:
-        """With one stage, a trip starts all its own copies, and waits for each where it loaded that operand."""
+    def rewrite_in_place(self, body: Region, staged: StagedOperands) -> None:
+        """With one stage, an iteration starts all its own copies, and waits for each where the load stood."""
         loop, before, copies = self._loop, Builder(self._loop.span), Builder(self._loop.span)
         self._declare_rings(before)
-        work = [op for op in loop.body.ops if op not in self._recipe]
+        work = [op for op in loop.body.ops if op not in self._address_ops]
         streams = sorted(self._streams, key=lambda stream: work.index(stream.load))
         for started, stream in enumerate(streams, 1):
             load, slot = stream.load, slot_of(self._rings[stream], copies.constant(0), copies)
@@ -109,8 +109,8 @@ class _Prefetcher:
             copies.add(ops.CopyAsync(slot, load.view, mask, span=load.span))
             copies.add(ops.CopyCommit(span=load.span))
             work.insert(work.index(load), ops.CopyWait(len(streams) - started, span=load.span))
-            read_from_slot(stream, slot, staging)
-        loop.body.ops = [*self._recipe, *copies.ops, *work]
+            read_from_slot(stream, slot, staged)
+        loop.body.ops = [*self._address_ops, *copies.ops, *work]
         self._surround(body, before.ops, [])
 
     def _declare_rings(self, build: Builder) -> None:
@@ -123,18 +123,18 @@ class _Prefetcher:
         for region in list(body.regions()):
             region.ops = [x for op in region.ops for x in ((*before, op, *after) if op is self._loop else (op,))]
 
-    def _after(self, stage: Value, trips: int, build: Builder) -> Value:
-        return build.apply(Formula.MOD, build.apply(Formula.ADD, stage, trips), self._stages)
+    def _after(self, stage: Value, iterations: int, build: Builder) -> Value:
+        return build.apply(Formula.MOD, build.apply(Formula.ADD, stage, iterations), self._stages)
 
-    def _copy(self, counter: Value, trips: int, stage: Value, build: Builder) -> None:
-        """What the loop will load that many trips after this count."""
+    def _copy(self, counter: Value, iterations: int, stage: Value, build: Builder) -> None:
+        """Starts the copies for what the loop loads that many iterations after the one with this counter."""
         loop = self._loop
         assert loop.stop is not None
-        later = build.apply(Formula.ADD, counter, build.apply(Formula.MUL, loop.step, trips))
-        exists, twins = build.apply(Formula.LT, later, loop.stop), {loop.counter: later}
-        build.ops += [op.clone(twins) for op in self._recipe]
+        later = build.apply(Formula.ADD, counter, build.apply(Formula.MUL, loop.step, iterations))
+        exists, value_map = build.apply(Formula.LT, later, loop.stop), {loop.counter: later}
+        build.ops += [op.clone(value_map) for op in self._address_ops]
         for stream in self._streams:
-            load = stream.load.clone(dict(twins))
+            load = stream.load.clone(dict(value_map))
             assert isinstance(load, ops.Load)
             slot = slot_of(self._rings[stream], stage, build)
             mask = build.apply(Formula.AND, load.mask, exists) if load.mask else exists

@@ -31,7 +31,7 @@ class WarpPartition:
     barrier: int = OWN_BARRIER
     """The named barrier of the first copy."""
     elected: bool = False
-    """It has no tiles, so one thread of each copy runs it."""
+    """Whether one elected thread of each copy runs the role, which is possible when it has no tiles."""
 
     @property
     def span(self) -> range:
@@ -43,39 +43,39 @@ class WarpPartition:
 
 @dataclass
 class Captures:
-    """How the workers come by the outer values that their roles use."""
+    """How the workers get the outer values that their roles use: by recomputing them, or through shared memory."""
 
-    recomputed: list[Op] = field(default_factory=list)
-    mailed: list[Value] = field(default_factory=list)
+    rematerialized: list[Op] = field(default_factory=list)
+    via_shared: list[Value] = field(default_factory=list)
 
 
 @dataclass
 class RolePlan:
     warps: int
-    """Of the whole block."""
+    """The warps of the whole block, workers included."""
     partitions: dict[Region, WarpPartition]
-    """By the body of each role, and of the kernel."""
-    handovers: dict[Op, Captures] = field(default_factory=dict)
+    """The partition that runs each role's body, and the kernel's."""
+    captures: dict[Op, Captures] = field(default_factory=dict)
     launch_registers: int | None = None
     registers: dict[Op, list[int]] = field(default_factory=dict)
-    """For each `specialize` that sets any, those of a thread in each warpgroup."""
+    """For each `specialize` that sets `registers=`, the registers of a thread in each warpgroup."""
     resting_registers: list[int] = field(default_factory=list)
-    """Likewise outside the roles."""
+    """The registers of a thread in each warpgroup while it is outside the roles."""
     group_arrivals: dict[Value, int] = field(default_factory=dict)
-    """The barriers on which each of so many warpgroups arrives for itself, so that they need not meet first."""
+    """The mbarriers on which each warpgroup arrives separately, saving a block barrier, and how many warpgroups do."""
 
     @property
-    def mailbox_bytes(self) -> int:
-        """Eight for what to do next, and eight for each value."""
-        return 8 + 8 * max(len(each.mailed) for each in self.handovers.values()) if self.handovers else 0
+    def capture_bytes(self) -> int:
+        """The shared memory for captures: eight bytes for the number of the next event, and eight for each value."""
+        return 8 + 8 * max(len(each.via_shared) for each in self.captures.values()) if self.captures else 0
 
 
 def plan_roles(program: Program) -> RolePlan:
     target, plan = program.target, RolePlan(program.warps, {program.body: WarpPartition(0, program.warps)})
-    blocks = [op for op in program.body.walk() if isinstance(op, ops.Specialize)]
-    budgeted = [op for op in blocks if any(role.registers for role in op.roles)]
-    for op in blocks:
-        _place(op, program, plan)
+    specialize_ops = [op for op in program.body.walk() if isinstance(op, ops.Specialize)]
+    budgeted = [op for op in specialize_ops if any(role.registers for role in op.roles)]
+    for op in specialize_ops:
+        _assign_warps(op, program, plan)
     if budgeted and not program.target.has(Feature.SETMAXNREG):
         role = next(role for role in budgeted[0].roles if role.registers)
         message = f"{program.target.name} cannot give each role its own `registers=`"
@@ -87,23 +87,23 @@ def plan_roles(program: Program) -> RolePlan:
         plan.registers = {op: _share_registers(op, plan, plan.launch_registers, target) for op in budgeted}
         plan.resting_registers = [plan.launch_registers] * (plan.warps // target.warpgroup_warps)
         if program.warps < target.warpgroup_warps:
-            _fix_first_group(blocks, plan, plan.launch_registers, target)
-    for op in blocks if plan.warps > program.warps else ():
+            _fix_first_group(specialize_ops, plan, plan.launch_registers, target)
+    for op in specialize_ops if plan.warps > program.warps else ():
         workers = [role.body for role in op.roles if plan.partitions[role.body].first_warp >= program.warps]
-        plan.handovers[op] = _hand_over(workers, program)
+        plan.captures[op] = _plan_captures(workers, program)
     plan.group_arrivals = _group_arrivals(program, plan)
     return plan
 
 
 def _group_arrivals(program: Program, plan: RolePlan) -> dict[Value, int]:
-    """A warpgroup cannot run a phase ahead: between its role's arrivals for two phases there must be a wait."""
+    """No warpgroup can arrive a phase ahead of the others, as a role must wait between its arrivals for two phases."""
     groups: dict[Value, set[int]] = {}
-    for body, team in plan.partitions.items():
+    for body, partition in plan.partitions.items():
         own = list(body.walk())
         if body is program.body:
             inside = {op for other in plan.partitions if other is not body for op in other.walk()}
             own = [op for op in own if op not in inside]
-        count = team.warps // program.target.warpgroup_warps if any(isinstance(op, ops.Wgmma) for op in own) else 1
+        count = partition.warps // program.target.warpgroup_warps if any(isinstance(op, ops.Wgmma) for op in own) else 1
         for op in own:
             if isinstance(op, (ops.Arrive, ops.CopyArrive)):
                 is_plain = isinstance(op, ops.Arrive) and op.expected is None
@@ -118,7 +118,7 @@ def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
+def _assign_warps(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
     target = program.target
     own, extra, barrier = program.warps if op.own_role else 0, program.warps, OWN_BARRIER + 1
     for role in sorted(op.roles, key=lambda role: -(role.warps or 0)):
@@ -129,9 +129,8 @@ def _place(op: ops.Specialize, program: Program, plan: RolePlan) -> None:
             outside = _stores(program.body) - sum(_stores(each.body) for each in op.roles)
             # Likewise each thread commits and awaits only its own part of a `copy_async` from outside.
             inherits_copies = any(isinstance(x, traits.TracksCopies) for x in role.body.walk())
-            plan.partitions[role.body] = WarpPartition(
-                0, program.warps, elected=elected and not outside and not inherits_copies
-            )
+            elected = elected and not outside and not inherits_copies
+            plan.partitions[role.body] = WarpPartition(0, program.warps, elected=elected)
             continue
         count = role.warps * role.copies
         if own + count <= program.warps:
@@ -161,14 +160,14 @@ def _is_scalar(body: Region) -> bool:
 
 
 def _share_registers(op: ops.Specialize, plan: RolePlan, at_launch: int, target: Target) -> list[int]:
-    """A warpgroup has one count. Roles that name none share what is left."""
+    """Returns the register count of each warpgroup. Roles without `registers=` share what the others leave."""
     groups, partitions = plan.warps // target.warpgroup_warps, [plan.partitions[role.body] for role in op.roles]
     counts, threads, step = [0] * groups, target.warpgroup_threads, target.role_registers.step
-    for role, team in zip(op.roles, partitions):
-        for group in team.warpgroups(target):
+    for role, partition in zip(op.roles, partitions):
+        for group in partition.warpgroups(target):
             counts[group] = max(counts[group], role.registers or 0)
-    _level(counts, partitions, target)
-    open_groups = {group for team in partitions for group in team.warpgroups(target) if not counts[group]}
+    _equalize(counts, partitions, target)
+    open_groups = {group for partition in partitions for group in partition.warpgroups(target) if not counts[group]}
     counts = [count or target.role_registers[0] for count in counts]
     if (asked := threads * sum(counts)) > (limit := threads * groups * at_launch):
         terms = " + ".join(f"{threads * counts.count(n)} x {n}" for n in dict.fromkeys(counts))
@@ -189,14 +188,14 @@ def _share_registers(op: ops.Specialize, plan: RolePlan, at_launch: int, target:
     return counts
 
 
-def _fix_first_group(blocks: Sequence[ops.Specialize], plan: RolePlan, at_launch: int, target: Target) -> None:
+def _fix_first_group(specialize_ops: Sequence[ops.Specialize], plan: RolePlan, at_launch: int, target: Target) -> None:
     """Gives one count, for the whole kernel, to a warpgroup that holds both the kernel's own warps and workers.
 
     All the warps of a warpgroup must run the very same `setmaxnreg`, and these have only the kernel's start in common.
     They get the most that they ever need, as far as every `specialize` can spare it.
     """
     total, others = sum(plan.resting_registers), len(plan.resting_registers) - 1
-    shares = [plan.registers.get(op, plan.resting_registers) for op in blocks]
+    shares = [plan.registers.get(op, plan.resting_registers) for op in specialize_ops]
     needed = max(at_launch, *(counts[0] for counts in shares))
     first = min(needed, *(total - sum(counts[1:]) for counts in shares))
     for counts in plan.registers.values():
@@ -206,26 +205,26 @@ def _fix_first_group(blocks: Sequence[ops.Specialize], plan: RolePlan, at_launch
     plan.resting_registers = [first] + [rest] * others
 
 
-def _level(counts: list[int], partitions: Sequence[WarpPartition], target: Target) -> None:
+def _equalize(counts: list[int], partitions: Sequence[WarpPartition], target: Target) -> None:
     """All the warpgroups of one role run the same code, so they get the same count."""
     for _ in partitions:
-        for team in partitions:
-            most = max(counts[group] for group in team.warpgroups(target))
-            for group in team.warpgroups(target):
+        for partition in partitions:
+            most = max(counts[group] for group in partition.warpgroups(target))
+            for group in partition.warpgroups(target):
                 counts[group] = most
 
 
-def _hand_over(bodies: Sequence[Region], program: Program) -> Captures:
+def _plan_captures(bodies: Sequence[Region], program: Program) -> Captures:
     wanted, seen = [value for body in bodies for value in captured(body)], set(program.body.arguments)
-    recomputed, mailed = set[Op](), []
+    rematerialized, via_shared = set[Op](), []
     while wanted:
         if (value := wanted.pop()) in seen:
             continue
         seen.add(value)
         op = value.producer
         if op and (isinstance(op, traits.Allocates) or op.pure) and not any(x.is_tile for x in op.operands):
-            recomputed.add(op)
+            rematerialized.add(op)
             wanted += op.operands
         else:
-            mailed.append(value)
-    return Captures([op for op in program.body.walk() if op in recomputed], mailed)
+            via_shared.append(value)
+    return Captures([op for op in program.body.walk() if op in rematerialized], via_shared)

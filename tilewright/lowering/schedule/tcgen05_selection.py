@@ -1,9 +1,9 @@
-"""Runs a `dot` of a loop on Blackwell's tensor cores, in step with the code around it.
+"""Runs a `dot` of a loop on Blackwell's tensor cores, and waits for it at once.
 
-    store(sums, acc); tcgen05_mma(a, b, sums); tcgen05_commit(done); wait(done, 0)
-    tcgen05_commit(done); acc = load(sums); wait(done, 1)
+    store(buffer, acc); tcgen05_mma(a, b, buffer); tcgen05_commit(done); wait(done, 0)
+    tcgen05_commit(done); acc = load(buffer); wait(done, 1)
 
-The second commit has nothing to wait for. It brings the barrier back to where it was, so that no parity need be carried
+The second commit has nothing to wait for. It returns the barrier to its first parity, so that no parity need be carried
 through the kernel's loops and branches.
 """
 
@@ -26,7 +26,7 @@ _REASON = "an operand of `dot`"
 
 
 def fits_tcgen05(shape: Shape, operands: DType, target: Target) -> bool:
-    """Of an accumulator."""
+    """Whether `tcgen05_mma` takes an accumulator of this shape, and tensor memory holds it."""
     if len(shape) != 2 or shape[0] % HALF_ROWS or not is_power_of_two(shape[0] // HALF_ROWS):
         return False
     return (
@@ -34,18 +34,18 @@ def fits_tcgen05(shape: Shape, operands: DType, target: Target) -> bool:
     )
 
 
-class TensorProducts:
+class Tcgen05Dots:
     def __init__(self, program: Program, staging_bytes: int) -> None:
-        """Only where the compiler has the columns to itself, and no block waits for another."""
+        """This applies only where the kernel uses no tensor memory of its own, and no block waits for another."""
         self._program, self._staging_bytes = program, staging_bytes
         self._done = ops.MBarriers(1, 1, span=program.span)
-        self._done.result.name = "multiplied"
+        self._done.result.name = "mma_done"
         alone = program.cluster_size == 1 and not program.resident and program.warps >= program.target.warpgroup_warps
         shared = any(isinstance(op, (ops.Specialize, ops.Tmem, Tcgen05)) for op in program.body.walk())
         self._is_possible = program.target.has(Feature.TCGEN05) and alone and not shared
 
     def takes(self, a: Value | View, b: Value | View, acc: Value) -> bool:
-        """What lies in a ring already may run either way, and only 16-bit operands can be transposed."""
+        """An operand that is already in a ring may be in either order, and only 16-bit operands can be transposed."""
         in_place = all(isinstance(x, Value) or x.dtype.bytes == 2 for x in (a, b))
         fits = sum(x.type.bytes for x in (a, b) if isinstance(x, Value)) <= self._staging_bytes
         return self._is_possible and in_place and fits and fits_tcgen05(acc.shape, a.dtype, self._program.target)
@@ -53,19 +53,19 @@ class TensorProducts:
     def multiply(self, a: Value | View, b: Value | View, acc: Value, build: Builder) -> Value:
         span, adds = build.span, constant_of(acc) != 0
         left, right = (x if isinstance(x, View) else build.view(build.staged(x, _REASON)) for x in (a, b))
-        buffer = build.add(ops.Tmem(TmemBuffer(acc.dtype, acc.shape), reason="the sums of `dot`", span=span)).result
-        sums, done = build.view(buffer), View(self._done.result, (Index(build.constant(0)),), ())
+        buffer = build.add(ops.Tmem(TmemBuffer(acc.dtype, acc.shape), reason="a `dot` accumulator", span=span)).result
+        accumulator, done = build.view(buffer), View(self._done.result, (Index(build.constant(0)),), ())
         if adds:
-            build.add(ops.TmemStore(sums, acc, span=span))
-        build.add(ops.Tcgen05Mma(left, right, sums, build.constant(adds, BOOL), span=span))
+            build.add(ops.TmemStore(accumulator, acc, span=span))
+        build.add(ops.Tcgen05Mma(left, right, accumulator, build.constant(adds, BOOL), span=span))
         build.add(ops.Tcgen05Commit(done, span=span))
         build.add(ops.Wait(done, build.constant(0), span=span))
         build.add(ops.Tcgen05Commit(done, span=span))
-        result = build.add(ops.TmemLoad(sums, span=span)).result
+        result = build.add(ops.TmemLoad(accumulator, span=span)).result
         build.add(ops.Wait(done, build.constant(1), span=span))
         return result
 
     def declare_barrier(self) -> None:
-        """Once all the products are in place."""
+        """Declares the mbarrier if any MMA uses it. Call this after every `dot` has been replaced."""
         if any(self._done.result in op.operands for op in self._program.body.walk()):
             self._program.body.ops.insert(0, self._done)

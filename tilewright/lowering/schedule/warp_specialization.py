@@ -2,9 +2,9 @@
 
     for k in range(0, K, BK):                     specialize:
         acc = dot(load(a[...]),                       role producer: for each tile, for each k:
-                  load(b[...]), acc)                      wait(drained[s]); tma_load(ring[s], a[...], filled[s]); ...
+                  load(b[...]), acc)                      wait(empty[s]); tma_load(ring[s], a[...], full[s]); ...
     store(c[...], acc.to(T))                          role consumer: for each tile, for each k:
-                                                          wait(filled[s]); acc = wgmma(...); arrive(drained[s - 1])
+                                                          wait(full[s]); acc = wgmma(...); arrive(empty[s - 1])
                                                         store(staging, ...); tma_store(c[...], staging)
 
 `streams` finds the loads that can run ahead, `persistence` makes each block loop over tiles, `rings` connects the two
@@ -19,59 +19,60 @@ from tilewright.lang.source import Span
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
-from tilewright.lowering.schedule.mma_selection import Staging
+from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.pairing import pair_tiles
 from tilewright.lowering.schedule.persistence import make_persistent
 from tilewright.lowering.schedule.rings import Rings
-from tilewright.lowering.schedule.streams import Survey, size_rings
+from tilewright.lowering.schedule.streams import PipelineAnalysis, size_rings
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
 from tilewright.semantic.ir.program import Program
 
 _HELPER_REGISTERS = {True: 40, False: 56}
-"""By whether one thread does its work."""
-_GATHERING_REGISTERS, _FEW_SUMS = 152, 64
-"""What a producer with many indices gets, beside two warpgroups with at most so many sums in each thread."""
+"""Registers for a producer: fewer when a single thread issues all its copies."""
+_GATHERING_REGISTERS, _FEW_ACCUMULATORS = 152, 64
+"""Registers for a producer with many indices, if its two consumer warpgroups hold so few accumulators a thread."""
 
 
-def pipeline_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> Staging | None:
+def pipeline_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> StagedOperands | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
-    program, survey = analyses.program, Survey(analyses, remarks)
-    outputs = find_outputs(analyses, survey, remarks) if survey.groups else []
+    program, pipeline = analyses.program, PipelineAnalysis(analyses, remarks)
+    outputs = find_outputs(analyses, pipeline, remarks) if pipeline.groups else []
     reserve_bytes += sum(output.staging_bytes for output in outputs)
-    if not (blocks_per_sm := size_rings(survey, program, reserve_bytes, remarks)):
+    if not (blocks_per_sm := size_rings(pipeline, program, reserve_bytes, remarks)):
         return None
-    head = Builder(survey.span)
-    work = make_persistent(analyses, survey, blocks_per_sm, pair_tiles(analyses, survey, remarks), head, remarks)
-    for loop in survey.deferred:
+    head = Builder(pipeline.span)
+    work = make_persistent(analyses, pipeline, blocks_per_sm, pair_tiles(analyses, pipeline, remarks), head, remarks)
+    for loop in pipeline.in_flight_dots:
         remarks.append(Remark(loop.span, "each iteration's MMAs run on into the next", Rewrite.MMAS_IN_FLIGHT))
-    rings = Rings(survey, head)
-    producing, staging = rings.producer(work), rings.consumer(work)
+    rings = Rings(pipeline, head)
+    producing, staged = rings.producer(work), rings.consumer(work)
     stage_outputs(work, outputs, head)
     roles = (
-        helper_role("producer", producing, program, count_sums(work), survey.span),
-        ops.Role("consumer", None, None, 1, work, survey.span),
+        helper_role("producer", producing, program, count_accumulators(work), pipeline.span),
+        ops.Role("consumer", None, None, 1, work, pipeline.span),
     )
-    program.body.ops = [*head.ops, ops.Specialize(roles, span=survey.span)]
-    return staging
+    program.body.ops = [*head.ops, ops.Specialize(roles, span=pipeline.span)]
+    return staged
 
 
-def count_sums(body: Region) -> int:
+def count_accumulators(body: Region) -> int:
     return sum(prod(op.acc.shape) for op in body.walk() if isinstance(op, ops.Dot))
 
 
-def helper_role(name: str, body: Region, program: Program, sums: int, span: Span) -> ops.Role:
-    """One that works for a consumer of the program's warps, whose products have so many elements in all."""
+def helper_role(name: str, body: Region, program: Program, accumulators: int, span: Span) -> ops.Role:
+    """A producer or MMA role, for a consumer with this many warps and this many accumulator elements in all."""
     warps, target = program.warps, program.target
     alone = not any(value.is_tile for op in body.walk() for value in op.results)
     registers = _HELPER_REGISTERS[alone] if warps > target.warpgroup_warps else None
-    if warps == 2 * target.warpgroup_warps and sums <= _FEW_SUMS * target.lanes * warps and _has_many_indices(body):
+    are_few = accumulators <= _FEW_ACCUMULATORS * target.lanes * warps
+    if warps == 2 * target.warpgroup_warps and are_few and _has_many_indices(body):
         registers = _GATHERING_REGISTERS
     return ops.Role(name, 1 if alone else target.warpgroup_warps, registers, 1, body, span)
 
 
 def _has_many_indices(body: Region) -> bool:
-    """As for a convolution's windows. Each tile of indices stays in registers throughout the loop."""
+    """Whether a copy gathers by several index tiles, as a convolution does. Each stays in registers during the loop."""
     copies = (op for op in body.walk() if isinstance(op, ops.CopyAsync))
     return any(sum(index.origin.is_tile for index in op.view.indices) > 1 for op in copies)

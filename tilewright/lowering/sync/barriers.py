@@ -7,7 +7,7 @@
       sync_threads()           and the leader waits for them all
     tma_store(c[...], out)
 
-The pass follows, along every path, what the role has touched since its threads last met.
+The pass is a forward data-flow analysis of the accesses that a role has made since its last barrier.
 """
 
 from __future__ import annotations
@@ -28,43 +28,48 @@ from tilewright.semantic.ir.core import Op, Region
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order, effects_of, order_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 
-_MOST_TOUCHES = 64
+_MOST_ACCESSES = 64
 
 
 class _Stragglers(IntEnum):
-    """Whether a thread may still be at a `wait`. An arrival could let that barrier move on a phase before it looks."""
+    """Which threads may still be at a `wait`. An arrival could move that mbarrier on a phase before they see it."""
 
     NONE = 0
     OTHER_WARPGROUPS = 1
-    BEFORE_PRODUCT = 2
-    """The warpgroup has since started a `wgmma`, so waiting for products brings it together."""
+    BEFORE_MMA = 2
+    """The warpgroup has since started a `wgmma`, so a `wgmma_wait` synchronizes its threads."""
     SOME = 3
 
 
 @dataclass(frozen=True)
 class _State:
-    unmet: frozenset[MemoryAccess] = frozenset()
-    """Since the threads last met."""
+    unsynchronized: frozenset[MemoryAccess] = frozenset()
+    """The accesses since the role's last barrier."""
     unfenced: frozenset[MemoryAccess] = frozenset()
-    """Of memory that TMA or `wgmma` also uses, since the last proxy fence."""
+    """The accesses since the last proxy fence to memory that TMA or `wgmma` also uses."""
     straggling: _Stragglers = _Stragglers.NONE
 
-    def join(self, other: _State) -> _State:
-        return _State(self.unmet | other.unmet, self.unfenced | other.unfenced, max(self.straggling, other.straggling))
+    @property
+    def needs_global_fence(self) -> bool:
+        return any(isinstance(access.storage, str) for access in self.unfenced)
 
-    def met(self) -> _State:
+    def join(self, other: _State) -> _State:
+        straggling = max(self.straggling, other.straggling)
+        return _State(self.unsynchronized | other.unsynchronized, self.unfenced | other.unfenced, straggling)
+
+    def synchronized(self) -> _State:
         return _State(unfenced=self.unfenced)
 
     def fenced(self) -> _State:
         """A fence counts as part of the accesses before it, so other threads have yet to wait for it."""
-        return _State(self.unmet | self.unfenced, frozenset(), self.straggling)
+        return _State(self.unsynchronized | self.unfenced, frozenset(), self.straggling)
 
-    def after_trip(self, depth: int) -> _State:
-        return replace(self, unmet=frozenset(_aged(touch, depth) for touch in self.unmet))
+    def after_iteration(self, depth: int) -> _State:
+        return replace(self, unsynchronized=frozenset(_aged(access, depth) for access in self.unsynchronized))
 
 
 def insert_barriers(analyses: Analyses, roles: RolePlan, memory: MemoryPlan) -> None:
-    body, flow = analyses.program.body, _Flow(analyses, roles, memory)
+    body, flow = analyses.program.body, _BarrierAnalysis(analyses, roles, memory)
     while flow.changed:
         flow.run(body)
     # An acquire makes the writes of others visible to the threads. TMA sees them only after a proxy fence.
@@ -82,30 +87,30 @@ def insert_barriers(analyses: Analyses, roles: RolePlan, memory: MemoryPlan) -> 
         region.ops = rewritten
 
 
-class _Flow:
+class _BarrierAnalysis:
     def __init__(self, analyses: Analyses, roles: RolePlan, memory: MemoryPlan) -> None:
-        self._knowledge, self._roles, self._memory, self._hazards = analyses, roles, memory, Hazards(analyses)
+        self._analyses, self._roles, self._memory, self._hazards = analyses, roles, memory, Hazards(analyses)
         self._used = used_values(analyses.program.body)
         self._back_edges: dict[Op, _State] = {}
         self._loops: list[tuple[Op, frozenset[MemoryAccess]]] = []
-        """Those around the current op, outermost first, each with what was unmet on the way in."""
+        """The loops around the current op, outermost first, each with the accesses unsynchronized at its entry."""
         self.fences: dict[Op | Region, bool] = {}
         self.barriers: set[Op] = set()
         self.barriers_after: set[Op] = set()
         self.changed = True
         every = [(op, effect) for op in analyses.program.body.walk() for effect in effects_of(op)]
-        self._written = {self._touch(op, e).storage for op, e in every if e.access is not Access.READ}
-        self._by_other_proxy = {_anywhere(self._touch(op, e)) for op, e in every if e.async_proxy}
+        self._written = {self._access_of(op, e).storage for op, e in every if e.access is not Access.READ}
+        self._by_other_proxy = {_anywhere(self._access_of(op, e)) for op, e in every if e.async_proxy}
         # Atomics with an order let others write the tensors that this kernel only reads.
         if tensor_orders(analyses.program.body):
-            self._written |= {self._touch(op, e).storage for op, e in every if e.view.is_global}
+            self._written |= {self._access_of(op, e).storage for op, e in every if e.view.is_global}
         self._finished_by: dict[Completion, set[MemoryAccess]] = defaultdict(set)
         for op, effect in every:
-            self._finished_by[effect.completion].add(_anywhere(self._touch(op, effect)))
+            self._finished_by[effect.completion].add(_anywhere(self._access_of(op, effect)))
         self._copies_signal = {op.barrier.memory for op, _ in analyses.op_contexts() if isinstance(op, ops.CopyArrive)}
 
     def run(self, body: Region) -> None:
-        """What came round a loop before the latest insertions is out of date, and must not call for more."""
+        """One pass over the body. After an insertion the old back-edge states are stale, so they are not joined in."""
         before, self._tails = len(self.fences) + len(self.barriers), dict[Op, _State]()
         self._visit(body, _State(), self._roles.partitions[body], 0)
         inserted = len(self.fences) + len(self.barriers) > before
@@ -113,30 +118,28 @@ class _Flow:
             self._tails = {op: tail.join(self._back_edges.get(op, tail)) for op, tail in self._tails.items()}
         self.changed, self._back_edges = inserted or self._tails != self._back_edges, self._tails
 
-    def _touch(self, op: Op, effect: Effect) -> MemoryAccess:
-        view, threads = effect.view, effect.tile and effect.tile.layout
-        storage = self._knowledge.storage(view.memory) if view.is_global else self._memory.home_of(view.memory)
-        alone = isinstance(op, traits.IssuedByOneThread) or (not view.shape and effect.access is not Access.READ)
+    def _access_of(self, op: Op, effect: Effect) -> MemoryAccess:
+        view, layout = effect.view, effect.tile and effect.tile.layout
+        storage = self._analyses.storage(view.memory) if view.is_global else self._memory.allocation_of(view.memory)
+        one = isinstance(op, traits.IssuedByOneThread) or (not view.shape and effect.access is not Access.READ)
         unordered = None
         if isinstance(op, ops.Atomic) and op.kind.formula and not self._used.intersection(op.results):
             unordered = op.kind
-        return MemoryAccess(
-            storage, view, effect.access, threads or (Threads.LEADER if alone else Threads.ANY), unordered
-        )
+        return MemoryAccess(storage, view, effect.access, layout or (Threads.LEADER if one else Threads.ANY), unordered)
 
-    def _visit(self, region: Region, state: _State, team: WarpPartition, depth: int) -> _State:
+    def _visit(self, region: Region, state: _State, partition: WarpPartition, depth: int) -> _State:
         for op in region.ops:
             match op:
                 case ops.If():
-                    first, second = (self._visit(inner, state, team, depth) for inner in op.regions)
+                    first, second = (self._visit(inner, state, partition, depth) for inner in op.regions)
                     state = first.join(second)
                 case ops.Loop():
-                    state = state.met() if op in self.barriers else state
+                    state = state.synchronized() if op in self.barriers else state
                     head = state.join(self._back_edges.get(op, state))
-                    self._loops.append((op, frozenset(_aged(touch, 0) for touch in state.unmet)))
-                    tail = self._tails[op] = self._visit(op.body, head, team, depth + 1).after_trip(depth + 1)
+                    self._loops.append((op, frozenset(_aged(access, 0) for access in state.unsynchronized)))
+                    tail = self._tails[op] = self._visit(op.body, head, partition, depth + 1).after_iteration(depth + 1)
                     self._loops.pop()
-                    state = tail if self._knowledge.ranges.always_runs(op) else tail.join(state)
+                    state = tail if self._analyses.ranges.always_runs(op) else tail.join(state)
                 case ops.Specialize():
                     self._fence(op, state, bool(state.unfenced))
                     outer, self._loops = self._loops, []
@@ -145,94 +148,91 @@ class _Flow:
                         self._fence(role.body, end, bool(end.unfenced))
                     state, self._loops = _State(), outer
                 case _ if isinstance(op, Effectful) or op in self._memory.scratch:
-                    state = self._step(op, state, team)
+                    state = self._step(op, state, partition)
         return state
 
     def _fence(self, before: Op | Region, state: _State, needed: bool) -> _State:
         if needed or before in self.fences:
-            global_too = any(isinstance(touch.storage, str) for touch in state.unfenced)
-            self.fences[before] = self.fences.get(before, False) or global_too
+            self.fences[before] = self.fences.get(before, False) or state.needs_global_fence
         return state.fenced() if before in self.fences else state
 
-    def _step(self, op: Op, state: _State, team: WarpPartition) -> _State:
+    def _step(self, op: Op, state: _State, partition: WarpPartition) -> _State:
         order, scratch = order_of(op), self._memory.scratch.get(op)
-        effects = [(effect, self._touch(op, effect)) for effect in effects_of(op)]
-        effects = [(effect, touch) for effect, touch in effects if touch.storage in self._written]
-        touches = [touch for _, touch in effects] + (
-            [MemoryAccess(scratch, None, Access.WRITE, Threads.ANY)] if scratch else []
-        )
-        crosses = any(e.async_proxy and touch.may_clash(old) for e, touch in effects for old in state.unfenced)
+        effects = [(effect, self._access_of(op, effect)) for effect in effects_of(op)]
+        effects = [(effect, access) for effect, access in effects if access.storage in self._written]
+        accesses = [access for _, access in effects]
+        accesses += [MemoryAccess(scratch, None, Access.WRITE, Threads.ANY)] if scratch else []
+        crosses = any(e.async_proxy and access.may_conflict(old) for e, access in effects for old in state.unfenced)
         state = self._fence(op, state, crosses or (Order.RELEASE in order and bool(state.unfenced)))
-        if not team.elected and Order.RENDEZVOUS not in order and self._must_meet(op, touches, state):
-            self.barriers.add(place := self._place_for_barrier(op, touches, state))
-            state = state if place is op else state.met()
+        if not partition.elected and Order.RENDEZVOUS not in order and self._needs_barrier(op, accesses, state):
+            self.barriers.add(position := self._barrier_position(op, accesses, state))
+            state = state if position is op else state.synchronized()
         if op in self.barriers or Order.RENDEZVOUS in order:
-            state = state.met()
-        state = self._touched(state, [touch for effect, touch in effects if effect.completion is Completion.AT_ONCE])
+            state = state.synchronized()
+        state = self._record(state, [access for effect, access in effects if effect.completion is Completion.AT_ONCE])
         if scratch:
-            state = self._touched(state.met(), [MemoryAccess(scratch, None, Access.READ, Threads.ANY)])
-        elif isinstance(op, ops.Atomic) and Order.ACQUIRE in order and not team.elected:
+            state = self._record(state.synchronized(), [MemoryAccess(scratch, None, Access.READ, Threads.ANY)])
+        elif isinstance(op, ops.Atomic) and Order.ACQUIRE in order and not partition.elected:
             self.barriers_after.add(op)
-            state = state.met()
-        return self._after_waiting(op, state, team)
+            state = state.synchronized()
+        return self._after_waiting(op, state, partition)
 
-    def _place_for_barrier(self, op: Op, touches: list[MemoryAccess], state: _State) -> Op:
-        """Before a loop rather than in it, if only what came before the loop calls for one."""
+    def _barrier_position(self, op: Op, accesses: list[MemoryAccess], state: _State) -> Op:
+        """The op that the barrier goes before: an enclosing loop, if only accesses from before that loop need it."""
         for loop, entering in self._loops if op not in self.barriers else ():
-            inside = replace(state, unmet=frozenset(x for x in state.unmet if _aged(x, 0) not in entering))
-            if not self._must_meet(op, touches, inside):
+            inside = frozenset(x for x in state.unsynchronized if _aged(x, 0) not in entering)
+            if not self._needs_barrier(op, accesses, replace(state, unsynchronized=inside)):
                 return loop
         return op
 
-    def _must_meet(self, op: Op, touches: list[MemoryAccess], state: _State) -> bool:
+    def _needs_barrier(self, op: Op, accesses: list[MemoryAccess], state: _State) -> bool:
         if Order.RELEASE in order_of(op):
-            by_leader = all(touch.threads is Threads.LEADER for touch in touches if touch.view)
+            by_leader = all(access.threads is Threads.LEADER for access in accesses if access.view)
             in_order, allowed = [Threads.LEADER] if by_leader else [], _Stragglers.NONE
             if isinstance(op, ops.Arrive) and op.barrier.memory in self._roles.group_arrivals:
                 in_order, allowed = [Threads.LEADER, Threads.WARPGROUPS], _Stragglers.OTHER_WARPGROUPS
-            if state.straggling > allowed or any(old.threads not in in_order for old in state.unmet):
+            if state.straggling > allowed or any(old.threads not in in_order for old in state.unsynchronized):
                 return True
-        return any(self._hazards.needs_barrier(old, new) for new in touches for old in state.unmet)
+        return any(self._hazards.needs_barrier(old, new) for new in accesses for old in state.unsynchronized)
 
-    def _touched(self, state: _State, touches: Iterable[MemoryAccess]) -> _State:
-        new = frozenset(touches)
-        unmet = state.unmet | new
-        if len(unmet) > _MOST_TOUCHES:
-            unmet = frozenset(map(_anywhere, unmet))
-        shared = {_anywhere(touch) for touch in new if any(map(touch.may_clash, self._by_other_proxy))}
-        return _State(unmet, state.unfenced | shared, state.straggling)
+    def _record(self, state: _State, accesses: Iterable[MemoryAccess]) -> _State:
+        new = frozenset(accesses)
+        unsynchronized = state.unsynchronized | new
+        if len(unsynchronized) > _MOST_ACCESSES:
+            unsynchronized = frozenset(map(_anywhere, unsynchronized))
+        shared = {_anywhere(access) for access in new if any(map(access.may_conflict, self._by_other_proxy))}
+        return _State(unsynchronized, state.unfenced | shared, state.straggling)
 
-    def _after_waiting(self, op: Op, state: _State, team: WarpPartition) -> _State:
-        """A wait tells only the threads that make it, and only of their own work."""
-        if isinstance(op, ops.ProxyFence) and (
-            op.global_too or all(not isinstance(x.storage, str) for x in state.unfenced)
-        ):
+    def _after_waiting(self, op: Op, state: _State, partition: WarpPartition) -> _State:
+        """Applies a wait or a fence. A wait informs only the threads that run it, and only of their own work."""
+        if isinstance(op, ops.ProxyFence) and (op.global_too or not state.needs_global_fence):
             return state.fenced()
         if isinstance(op, ops.Wait):
             # Copies that signal a barrier land after their threads have moved on, so the reader must fence.
             landed = self._finished_by[Completion.COPY] if op.barrier.memory in self._copies_signal else ()
-            unfenced = self._touched(_State(), landed).unfenced
-            return _State(state.unmet, state.unfenced | unfenced, _Stragglers.SOME)
+            unfenced = self._record(_State(), landed).unfenced
+            return _State(state.unsynchronized, state.unfenced | unfenced, _Stragglers.SOME)
         if isinstance(op, ops.Wgmma):
-            return replace(state, straggling=min(state.straggling, _Stragglers.BEFORE_PRODUCT))
+            return replace(state, straggling=min(state.straggling, _Stragglers.BEFORE_MMA))
         if not isinstance(op, Effectful) or not (awaited := op.awaits()):
             return state
-        finished = [touch for touch in self._finished_by[awaited[0]] if touch.storage in self._written]
+        finished = [access for access in self._finished_by[awaited[0]] if access.storage in self._written]
         if awaited[0] is Completion.COPY:
-            return self._touched(state, finished)
+            return self._record(state, finished)
         if awaited[0] is Completion.WGMMA:
-            alone = team.warps == self._knowledge.program.target.warpgroup_warps
-            if state.straggling is _Stragglers.BEFORE_PRODUCT:
+            alone = partition.warps == self._analyses.program.target.warpgroup_warps
+            if state.straggling is _Stragglers.BEFORE_MMA:
                 state = replace(state, straggling=_Stragglers.NONE if alone else _Stragglers.OTHER_WARPGROUPS)
-            finished = [] if alone else [replace(touch, threads=Threads.WARPGROUPS) for touch in finished]
+            finished = [] if alone else [replace(access, threads=Threads.WARPGROUPS) for access in finished]
         done = not isinstance(op, ops.TmaStoreWait) or op.done
-        return replace(state, unmet=state.unmet | {x for x in finished if done or not isinstance(x.storage, str)})
+        seen = {x for x in finished if done or not isinstance(x.storage, str)}
+        return replace(state, unsynchronized=state.unsynchronized | seen)
 
 
-def _aged(touch: MemoryAccess, depth: int) -> MemoryAccess:
-    return replace(touch, depth=min(touch.depth, depth))
+def _aged(access: MemoryAccess, depth: int) -> MemoryAccess:
+    return replace(access, depth=min(access.depth, depth))
 
 
-def _anywhere(touch: MemoryAccess) -> MemoryAccess:
-    threads = touch.threads if isinstance(touch.threads, Threads) else Threads.ANY
-    return MemoryAccess(touch.storage, None, touch.access, threads, touch.unordered)
+def _anywhere(access: MemoryAccess) -> MemoryAccess:
+    threads = access.threads if isinstance(access.threads, Threads) else Threads.ANY
+    return MemoryAccess(access.storage, None, access.kind, threads, access.unordered)

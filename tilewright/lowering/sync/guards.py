@@ -8,6 +8,7 @@
 
 from __future__ import annotations
 
+from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region
 from tilewright.semantic.ir.formulas import Formula
@@ -29,7 +30,7 @@ def join_guards(body: Region) -> bool:
 
 
 def _partner(second: ops.If, before: list[Op]) -> int | None:
-    """Where the earlier branch is. Only arithmetic on scalars that are not its results may stand between."""
+    """The index of an earlier branch to join with. Only scalar arithmetic not using its results may be between."""
     for at in reversed(range(len(before))):
         if isinstance(first := before[at], ops.If):
             between = {value for op in before[at + 1 :] for value in op.operands}
@@ -47,11 +48,11 @@ def _are_opposite(first: ops.If, second: ops.If) -> bool:
     )
 
 
-def _absorb(first: ops.If, second: ops.If, home: Region) -> None:
+def _absorb(first: ops.If, second: ops.If, parent: Region) -> None:
     sides = first.regions if first.condition is second.condition else first.regions[::-1]
     for early, late in zip(sides, second.regions):
         late.substitute(dict(zip(first.results, early.results)))
-    used = {value for op in home.walk() for value in op.operands}.union(*(x.results for x in home.regions()))
+    used = used_values(parent)
     wanted = [i for i, value in enumerate(first.results) if value in used]
     for early, late in zip(sides, second.regions):
         late.ops[:0] = early.ops

@@ -33,10 +33,10 @@ class MemoryOrder:
     def acquires_in(self, loop: Op) -> bool:
         return any(op in self._acquires for region in loop.regions for op in region.walk())
 
-    def acquires_before(self, op: Op, around: Iterable[Op]) -> bool:
-        """Earlier in the source, or in an earlier iteration of one of the loops `around` it."""
+    def acquires_before(self, op: Op, ancestors: Iterable[Op]) -> bool:
+        """Whether an acquire is earlier in the source, or in an earlier iteration of a loop among `ancestors`."""
         earlier = any(self._positions[acquire] < self._positions[op] for acquire in self._acquires)
-        return earlier or any(isinstance(outer, ops.Loop) and self.acquires_in(outer) for outer in around)
+        return earlier or any(isinstance(outer, ops.Loop) and self.acquires_in(outer) for outer in ancestors)
 
     def releases_after(self, op: Op) -> bool:
         return any(self._positions[release] > self._positions[op] for release in self._releases)

@@ -22,23 +22,22 @@ from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 
-Flights = dict[Value, tuple[int, Span]]
+InFlight = dict[Value, tuple[int, Span]]
 """For each value: the fewest groups that may have been started since its own, and the `wgmma` that started it."""
 
 
 @dataclass
 class _State:
-    written: Flights = field(default_factory=dict)
-    read: Flights = field(default_factory=dict)
+    written: InFlight = field(default_factory=dict)
+    read: InFlight = field(default_factory=dict)
     moved: dict[Value, Span] = field(default_factory=dict)
 
     def copy(self) -> _State:
         return _State(dict(self.written), dict(self.read), dict(self.moved))
 
     def join(self, other: _State) -> _State:
-        return _State(
-            _youngest(self.written, other.written), _youngest(self.read, other.read), other.moved | self.moved
-        )
+        written, read = _youngest(self.written, other.written), _youngest(self.read, other.read)
+        return _State(written, read, other.moved | self.moved)
 
 
 def track_pending(analyses: Analyses) -> bool:
@@ -47,13 +46,13 @@ def track_pending(analyses: Analyses) -> bool:
         return False
     ranges = analyses.ranges
     tracker = _track(program.body, ranges)
-    while tracker.faults and join_guards(program.body):  # They may lie on paths that cannot be taken.
+    while tracker.errors and join_guards(program.body):  # They may lie on paths that cannot be taken.
         tracker = _track(program.body, ranges)
-    if tracker.faults:
-        raise CompileError(tracker.faults.values())
+    if tracker.errors:
+        raise CompileError(tracker.errors.values())
     for value in tracker.pending:
         value.pending = True
-    _thread(program.body, tracker.finished, {})
+    _rewrite_waits(program.body, tracker.finished, {})
     return True
 
 
@@ -70,7 +69,7 @@ class _Tracker:
 
     def run(self, body: Region) -> None:
         self.changed = False
-        self.faults: dict[Span, Diagnostic] = {}
+        self.errors: dict[Span, Diagnostic] = {}
         self.pending: set[Value] = set()
         self.finished: dict[Op, list[Value]] = {}
         self._visit(body, _State())
@@ -153,14 +152,13 @@ class _Tracker:
 
     def _use(self, values: Iterable[Value], op: Op, state: _State) -> None:
         for value in values:
+            name = _called(value, "this accumulator")
             if value in state.written:
                 age, start = state.written[value]
-                message = f"{_called(value, 'this accumulator')} is used while a `wgmma` may still be writing it"
+                message = f"{name} is used while a `wgmma` may still be writing it"
                 self._report(op, message, Label(start, "started here"), f"put `wgmma_wait({age})` before this use")
             elif value in state.moved:
-                message = (
-                    f"{_called(value, 'this accumulator')} was passed on while in flight, so its old value is gone"
-                )
+                message = f"{name} was passed on while in flight, so its old value is gone"
                 advice = "wait with `wgmma_wait(0)` before passing it on, so that it can be copied"
                 self._report(op, message, Label(state.moved[value], "passed on here"), advice)
 
@@ -168,18 +166,16 @@ class _Tracker:
         for value in values:
             state.moved.pop(value, None)
             if value in state.read:
-                age, start = state.read.pop(value)
-                message = (
-                    f"{_called(value, 'a tile')} is overwritten while a `wgmma` may still be reading its registers"
-                )
-                advice = f"finish that product first with `wgmma_wait({age})`, or give it the operand in shared memory"
-                self._report(op, message, Label(start, "started here, on the trip before"), advice)
+                (age, start), name = state.read.pop(value), _called(value, "a tile")
+                message = f"{name} is overwritten while a `wgmma` may still be reading its registers"
+                advice = f"finish that MMA first with `wgmma_wait({age})`, or give it the operand in shared memory"
+                self._report(op, message, Label(start, "started here, in the previous iteration"), advice)
 
     def _report(self, op: Op, message: str, cause: Label, advice: str) -> None:
-        self.faults.setdefault(cause.span, Diagnostic(Code.IN_FLIGHT, message, Label(op.span), (cause,), advice))
+        self.errors.setdefault(cause.span, Diagnostic(Code.IN_FLIGHT, message, Label(op.span), (cause,), advice))
 
 
-def _youngest(first: Flights, second: Flights) -> Flights:
+def _youngest(first: InFlight, second: InFlight) -> InFlight:
     return first | {x: flight for x, flight in second.items() if x not in first or flight[0] < first[x][0]}
 
 
@@ -199,19 +195,19 @@ def _called(value: Value, otherwise: str) -> str:
     return f"`{value.name}`" if value.name else otherwise
 
 
-def _thread(region: Region, finished: dict[Op, list[Value]], renamed: dict[Value, Value]) -> None:
-    """What a wait inside a loop or a branch finished is taken up again after it, by a wait that waits for nothing."""
-    threaded: list[Op] = []
+def _rewrite_waits(region: Region, finished: dict[Op, list[Value]], renamed: dict[Value, Value]) -> None:
+    """Makes each wait return what it finishes. After a loop or branch that holds the wait, a no-op wait does that."""
+    rewritten: list[Op] = []
     for op in region.ops:
         op.map_operands(lambda value: renamed.get(value, value))
         for inner in op.regions:
-            _thread(inner, finished, dict(renamed))
+            _rewrite_waits(inner, finished, dict(renamed))
         values = finished.get(op)
         if not values or not isinstance(op, ops.WgmmaWait):
-            threaded.append(op)
+            rewritten.append(op)
         if values:
             in_flight = op.in_flight if isinstance(op, ops.WgmmaWait) else ops.WgmmaWait.ANY_NUMBER
-            threaded.append(wait := ops.WgmmaWait(in_flight, tuple(values), span=op.span))
+            rewritten.append(wait := ops.WgmmaWait(in_flight, tuple(values), span=op.span))
             for value, result in zip(values, wait.results):
                 renamed[value], result.name = result, value.name
-    region.ops, region.results = threaded, [renamed.get(value, value) for value in region.results]
+    region.ops, region.results = rewritten, [renamed.get(value, value) for value in region.results]

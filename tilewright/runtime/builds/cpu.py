@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import Error, error
-from tilewright.lowering.backends.cpu.plan import HostProgram, find_obstacle, plan_host
+from tilewright.lowering.backends.cpu.plan import CpuProgram, find_obstacle, plan_cpu
 from tilewright.runtime.builds.build import COMPILING, Build, load_toolchain
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.devices.cpu import processor
@@ -30,7 +30,7 @@ class HostBuild(Build):
         return CPU
 
     @cached_property
-    def plan(self) -> HostProgram:
+    def plan(self) -> CpuProgram:
         return self._planned()
 
     def checked(self) -> HostBuild:
@@ -67,17 +67,17 @@ class HostBuild(Build):
         with COMPILING:
             return vars(self).get("code") or vars(self).setdefault("code", self._until("llvm").to_native())
 
-    def _planned(self) -> HostProgram:
+    def _planned(self) -> CpuProgram:
         program = self.instance.program
         if found := find_obstacle(program):
             message = f"`{program.name}` has no native code for the CPU, because of {found.what}"
             raise error(Code.TARGET, message, found.span, help="on the CPU it runs in the simulator")
-        return plan_host(program, self.specialization, self.instance.options, processor.machine())
+        return plan_cpu(program, self.specialization, self.instance.options, processor.features())
 
     def _until(self, stage: str) -> Any:
         return next(made for name, made in self._from_linalg(self.plan) if name == stage)
 
-    def _from_linalg(self, plan: HostProgram) -> Iterator[tuple[str, Any]]:
+    def _from_linalg(self, plan: CpuProgram) -> Iterator[tuple[str, Any]]:
         yield "linalg", (made := load_toolchain("tilewright.lowering.backends.cpu.toolchain").Compilation(plan))
         made.to_vector()
         yield "mlir", made

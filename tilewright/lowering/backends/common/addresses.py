@@ -32,7 +32,7 @@ class TensorAccess:
 
     def __init__(self, view: View, layout: RegisterLayout, context: GpuContext) -> None:
         self._view, self._layout, self._context = view, layout, context
-        self._positions = Positions(layout, context.seat.thread)
+        self._positions = Positions(layout, context.role.thread)
         analyses, size = context.lowered.analyses, view.dtype.bytes
         name, self._unit = analyses.names[view.memory], analyses.tensors[view.memory].unit
         self._strides = [
@@ -123,7 +123,7 @@ class TensorAccess:
 
         def arm(bases: Bases) -> Registers:
             """What one arm computes and remembers is not in scope for the other."""
-            self._positions = Positions(self._layout, self._context.seat.thread)
+            self._positions = Positions(self._layout, self._context.role.thread)
             self._line.cache_clear()
             self._within.cache_clear()
             return move(bases)
@@ -136,8 +136,8 @@ def is_constant(tensor: Value, context: GpuContext) -> bool:
     analyses = context.lowered.analyses
     if context.lowered.tensor_orders:
         return False
-    twins = (other.type for other in analyses.names if analyses.storage(other) == analyses.storage(tensor))
-    return not any(isinstance(kind, Tensor) and kind.mutable for kind in twins)
+    aliases = (other.type for other in analyses.names if analyses.storage(other) == analyses.storage(tensor))
+    return not any(isinstance(kind, Tensor) and kind.mutable for kind in aliases)
 
 
 def _split_offset(layout: SharedLayout, positions: Sequence[Int]) -> tuple[Int, Int]:

@@ -30,7 +30,7 @@ emits = GPU_HANDLERS.register
 class ThreadContext:
     """A thread's indices in its warp partition. The assembler can see that `warp` and `copy` are warp-uniform."""
 
-    team: WarpPartition
+    partition: WarpPartition
     thread: Int
     warp: Int
     copy: Int
@@ -42,7 +42,7 @@ class GpuContext:
     lowered: Lowered
     slots: dict[Slot, Int]
     shared_base: Int
-    seat: ThreadContext
+    role: ThreadContext
     block: ThreadContext
     """The same thread's indices in the whole block."""
     values: dict[Value, Registers] = field(default_factory=dict)
@@ -79,27 +79,27 @@ class GpuContext:
         return Int(self[value][0] if known is None else known, value.dtype.bits)
 
     def layout(self, value: Value) -> RegisterLayout:
-        return layout_of(value, self.seat.team.warps, self.target.lanes)
+        return layout_of(value, self.role.partition.warps, self.target.lanes)
 
     def slot(self, kind: SlotKind, name: str = "", index: int = 0) -> Int:
         return self.slots[Slot(kind, name, index)]
 
     @contextmanager
-    def seated(self, seat: ThreadContext) -> Iterator[None]:
-        outer, self.seat = self.seat, seat
+    def as_thread(self, role: ThreadContext) -> Iterator[None]:
+        outer, self.role = self.role, role
         yield
-        self.seat = outer
+        self.role = outer
 
     @property
     def leader(self) -> Int:
-        return self.seat.thread.equals(0)
+        return self.role.thread.equals(0)
 
     def owns(self, layout: RegisterLayout) -> Int:
         """Whether this thread is the first holder of its elements."""
-        return (self.seat.thread & layout.replica_bits).equals(0) if layout.replica_bits else TRUE
+        return (self.role.thread & layout.replica_bits).equals(0) if layout.replica_bits else TRUE
 
     def address(self, allocation: Allocation) -> Int:
-        own = self.seat.copy * allocation.stride_bytes if allocation.copies > 1 else 0
+        own = self.role.copy * allocation.stride_bytes if allocation.copies > 1 else 0
         return self.shared_base + allocation.offset_bytes + own
 
     def scratch(self, size_bytes: int) -> Int:
@@ -112,7 +112,7 @@ class GpuContext:
 
     @property
     def op_context(self) -> OpContext:
-        return OpContext(self.lowered.analyses, self.seat.team.warps)
+        return OpContext(self.lowered.analyses, self.role.partition.warps)
 
     def mask(self, mask: Value | None, layout: RegisterLayout) -> list[Int]:
         if mask is None or self.ranges[mask].constant == 1:
@@ -127,4 +127,4 @@ class GpuContext:
         return self[source]
 
     def thread_in_iteration(self, loop: Loop) -> ThreadContext:
-        return self.seat
+        return self.role

@@ -65,16 +65,16 @@ def _loop(op: ops.Loop, context: GpuContext) -> list[Registers]:
     def before_stop(counter: Int) -> Int:
         return (up & counter.less(stop) | down & stop.less(counter)) if op.stop else up | down
 
-    def trip(carried: list[Scalar]) -> tuple[Int, Registers]:
+    def iteration(carried: list[Scalar]) -> tuple[Int, Registers]:
         counter = Int(carried[0], bits)
         context.values[op.counter] = [counter.to(64, signed=counted.low < 0).value]
         context.values.update(zip(inside, carrier.split(carried[1:])))
-        with context.seated(context.thread_in_iteration(op)):
+        with context.as_thread(context.thread_in_iteration(op)):
             context.emit(op.body.ops)
         may_wrap = op.stop and not following.fits(I64)
         more = has_next(counter, step, stop, up) if may_wrap else before_stop(counter + step)
         return more & ~context.scalar(op.leave), [(counter + step).value, *carrier.flatten(op.body.results[1:])]
 
-    last = repeat(before_stop(start), [start.value, *carrier.flatten(op.initial)], trip)
+    last = repeat(before_stop(start), [start.value, *carrier.flatten(op.initial)], iteration)
     context.values.update(zip(inside, carrier.split(last[1:])))
     return [context.passed(x, result) for x, result in zip(inside, op.results)]

@@ -27,7 +27,7 @@ def branch(condition: Int, then: Arm, otherwise: Arm | None = None, types: Seque
 def repeat(
     go: Int, initial: Sequence[Scalar], body: Callable[[list[Scalar]], tuple[Int, Sequence[Scalar]]]
 ) -> list[Scalar]:
-    """While `go`, which the body returns anew with the next carried values."""
+    """Emits a `while` loop. `go` is the first condition; the body returns the next one and the carried values."""
     types = [x.type for x in initial]
     op = scf.WhileOp(types, [first := go.value, *initial])
     with ir.InsertionPoint(before := op.before.blocks.append(first.type, *types)):

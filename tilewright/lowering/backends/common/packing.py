@@ -1,4 +1,4 @@
-"""Elements as the words that instructions move, low bits first, and back."""
+"""Packs elements into the words that instructions move, low bits first, and unpacks them."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ def reinterpret(x: Scalar, kind: ir.Type) -> Scalar:
 
 
 def word_bits(dtype: DType, count: int) -> int:
-    """PTX has no 8-bit registers, so a lone byte travels in 16 bits."""
+    """The width of the words that hold `count` elements. GPUs have no 8-bit registers, so a lone byte takes 16 bits."""
     return 64 if dtype.bytes == 8 else 32 if dtype.bytes * count > 2 else 16
 
 
 def pack(elements: Sequence[Scalar], dtype: DType, bits: int | None = None) -> list[Scalar]:
-    """The number of elements is a power of two, or fills whole words."""
+    """The number of elements must be a power of two, or fill whole words."""
     if dtype is BOOL:
         return pack([Int.of(x).to(8).value for x in elements], U8, bits)
     bits = bits or word_bits(dtype, len(elements))

@@ -24,7 +24,7 @@ class Positions:
         self._varying: dict[tuple[int, int], Int] = {}
 
     def split(self, register: int) -> tuple[Coordinate, Coordinate]:
-        """The register's coordinate as the bits that meet the thread's, and those that simply add."""
+        """Splits a register's coordinate into the bits that XOR with the thread's origin, and those that only add."""
         pairs = list(zip(self.layout.held[register], self.reach))
         return tuple(x & bits for x, bits in pairs), tuple(x & ~bits for x, bits in pairs)
 

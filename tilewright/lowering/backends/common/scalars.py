@@ -48,7 +48,7 @@ class Int:
 
     @property
     def known(self) -> int | None:
-        """Its value at compile time, as an unsigned number."""
+        """Its value as an unsigned number, or None unless it is a compile-time constant."""
         return self.held & (1 << self.bits) - 1 if isinstance(self.held, int) else None
 
     @property

@@ -16,7 +16,7 @@ def _constant(op: ops.Constant, context: GpuContext) -> list[Registers]:
 
 @emits(ops.Arange)
 def _arange(op: ops.Arange, context: GpuContext) -> list[Registers]:
-    positions = Positions(context.layout(op.result), context.seat.thread)
+    positions = Positions(context.layout(op.result), context.role.thread)
     return [[positions.along(0, register).value for register in range(positions.layout.size)]]
 
 
@@ -26,7 +26,7 @@ def _fix_layout(op: ops.FixLayout, context: GpuContext) -> list[Registers]:
 
 
 @emits(ops.Broadcast, ops.Reshape, ops.Permute, ops.Slice)
-def _renumber(op: ops.Broadcast | ops.Reshape | ops.Permute | ops.Slice, context: GpuContext) -> list[Registers]:
+def _rearrange(op: ops.Broadcast | ops.Reshape | ops.Permute | ops.Slice, context: GpuContext) -> list[Registers]:
     """Layout inference has ensured that no data crosses threads, and that every thread picks the same registers."""
     source, values, held = context.layout(op.x), context[op.x], context.layout(op.result).held
     match op:

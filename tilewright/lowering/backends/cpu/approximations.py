@@ -18,9 +18,9 @@ from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.formulas import Formula
 
 _ROUNDER = 1.5 * 2**23
-"""Adding it leaves the nearest integer in the low bits."""
+"""Adding this to a float leaves the nearest integer in the low bits of the sum."""
 _LN2_HIGH = 355 / 512
-"""So few bits that its product with an exponent is exact."""
+"""The leading part of ln 2. It has so few bits that its product with an exponent is exact."""
 _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_SERIES = [1 / math.factorial(n) for n in range(8)]
 _ROOT_HALF_BITS = 0x3F3504F3
@@ -43,14 +43,15 @@ def _series(x: Scalar, coefficients: Sequence[float]) -> Scalar:
 
 
 def _at_most(x: Scalar, limit: float) -> Scalar:
-    """NaN passes through."""
+    """`min(x, limit)`, except that NaN passes through."""
     return compare("OLT", _single(limit), x).select(_single(limit), x)
 
 
 def _scaled(x: Scalar, rounded: Scalar, vanishes: Int) -> Scalar:
-    """Times two to the integer in `rounded`, in two steps, so that it overflows and underflows as it should.
+    """Multiplies `x` by two to the integer in `rounded`, in two steps, so that it overflows and underflows correctly.
 
-    Some processors are very slow to underflow, and padding with -inf is common, so a sure zero is never computed.
+    Some processors are very slow to underflow, and padding with -inf is common, so where the result `vanishes`
+    the second factor is zero.
     """
     power = bits_of(rounded) - bits_of(_single(_ROUNDER))
     half = Int.of(arith.shrsi(power.value, Int(1).value))
@@ -59,7 +60,7 @@ def _scaled(x: Scalar, rounded: Scalar, vanishes: Int) -> Scalar:
 
 
 def _within(x: Scalar, limit: float) -> tuple[Scalar, Int]:
-    """No further from zero than the limit, and whether it was below."""
+    """Clamps `x` to [-limit, limit], and says whether it was below that range."""
     below = compare("OGT", _single(-limit), x)
     return _at_most(below.select(_single(-limit), x), limit), below
 

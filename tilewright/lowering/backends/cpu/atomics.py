@@ -1,4 +1,4 @@
-"""Atomics. One thread runs a whole block, so only those on tensors need the processor's own."""
+"""Atomics. One thread runs a whole block, so only atomics on tensors need atomic instructions."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def _combined(op: ops.Atomic, old: Scalar, operands: Sequence[Scalar], context: 
     if op.kind is AtomicKind.CAS:
         return bits_of(old).equals(bits_of(operands[0])).select(operands[1], old)
     if op.kind.formula:
-        return apply(op.kind.formula, [old, operands[0]], op.view.dtype, op.view.dtype, context.machine)
+        return apply(op.kind.formula, [old, operands[0]], op.view.dtype, op.view.dtype, context.cpu)
     return operands[0] if operands else old
 
 
@@ -78,7 +78,7 @@ def _in_tensor(op: ops.Atomic, offset: Int, operands: Sequence[Scalar], context:
         return from_stored(bitcast(x, stored_type(dtype)), dtype)
 
     def exchange(expected: Scalar, new: Scalar) -> tuple[Int, list[Scalar]]:
-        """Whether it failed, and what it found."""
+        """A compare-and-swap. Returns whether it failed, and the value that it found."""
         pair = llvm.cmpxchg(pointer, expected, new, _ORDER, _ORDER)
         return ~Int.of(llvm.extractvalue(integer(1), pair, [1])), [llvm.extractvalue(word, pair, [0])]
 

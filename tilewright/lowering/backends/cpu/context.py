@@ -19,31 +19,31 @@ from tilewright.layouts.shapes import Shape
 from tilewright.lowering.backends.common.handlers import Handlers, location
 from tilewright.lowering.backends.common.scalars import Int, Scalar
 from tilewright.lowering.backends.cpu.numbers import stored_type
-from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, HostProgram
-from tilewright.lowering.backends.cpu.tiles import Nest, Recipe, Slot, Stored, Tile, assign, index, uniform
+from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, CpuProgram
+from tilewright.lowering.backends.cpu.tiles import Lazy, Nest, ScratchSlot, Stored, Tile, assign, index, uniform
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.ops.values import constant_of
 
-CHEAP = 3
-"""A recipe of no more than this cost is followed again for each use."""
-_LONGEST_RECIPE = 100
-"""Following a recipe recurses, so this also bounds the depth of Python's stack."""
+REMAT_COST = 3
+"""A lazy tile that costs no more than this is rematerialized at each use, rather than stored."""
+_MOST_LAZY_COST = 100
+"""A lazy tile that costs more is stored. Evaluating one recurses, so this also bounds Python's stack."""
 
 
 @dataclass(frozen=True)
 class MemRef:
-    """A tensor or a buffer, as a row of elements. An offset in bounds is never negative, whatever the strides."""
+    """A tensor or a buffer, as a flat memref. An offset in bounds is never negative, whatever the strides."""
 
     elements: ir.Value
     offset: Int
     strides: tuple[Int, ...]
     constant: bool = False
     """Nothing writes it during the launch."""
-    slots: frozenset[Slot] = frozenset()
+    slots: frozenset[ScratchSlot] = frozenset()
     start_bytes: Int | None = None
-    """Of a buffer, within the scratch memory."""
+    """Where a buffer starts in the scratch memory. None for a tensor."""
 
 
 HANDLERS = Handlers()
@@ -51,12 +51,12 @@ emits = HANDLERS.register
 
 
 class Context:
-    def __init__(self, plan: HostProgram, scratch: ir.Value, positions: dict[tuple[ops.Quantity, int], Scalar]) -> None:
-        self.machine, self.scratch, self.positions = plan.machine, scratch, positions
+    def __init__(self, plan: CpuProgram, scratch: ir.Value, positions: dict[tuple[ops.Quantity, int], Scalar]) -> None:
+        self.cpu, self.scratch, self.positions = plan.cpu, scratch, positions
         self.values: dict[Value, Any] = {}
         self.scratch_bytes = 0
-        self._pinned: list[Slot] = []
-        """What the ops that are being emitted have allocated."""
+        self._pinned: list[ScratchSlot] = []
+        """The slots that the ops now being emitted have allocated."""
         self._dying: set[Value] = set()
         """The values whose last use is by the op that is being emitted."""
         self._uses: Counter[Value] = Counter()
@@ -64,7 +64,7 @@ class Context:
             self._uses.update(region.results)
             for op in region.ops:
                 self._uses.update(set(op.operands))
-                if isinstance(op, ops.Loop):  # one use in a loop is many
+                if isinstance(op, ops.Loop):  # A use inside a loop counts as several.
                     self._uses.update(captured(op.body))
 
     def __getitem__(self, value: Value) -> Tile:
@@ -78,7 +78,7 @@ class Context:
         return Int.of(self.scalar(value)) if known is None else Int(int(known), value.dtype.bits)
 
     def run(self, region: Region, arguments: Sequence[Tile | MemRef] = ()) -> list[Tile]:
-        """Emits its ops, and returns its results. Their slots stay taken until the op that owns it is done."""
+        """Emits a region, and returns its results. Their slots stay reserved until the region's parent op is done."""
         self.values.update(zip(region.arguments, arguments))
         last: dict[Value, Op | None] = dict.fromkeys(region.arguments)
         for op in region.ops:
@@ -112,16 +112,16 @@ class Context:
     def _settled(self, value: Value, tile: Tile) -> Tile:
         if value.is_scalar:
             return uniform(Nest().read(tile, ()), tile.dtype)
-        return self.in_memory(tile) if tile.cost > (CHEAP if self._uses[value] > 1 else _LONGEST_RECIPE) else tile
+        return self.in_memory(tile) if tile.cost > (REMAT_COST if self._uses[value] > 1 else _MOST_LAZY_COST) else tile
 
-    def reserve(self, size_bytes: int) -> Slot:
+    def reserve(self, size_bytes: int) -> ScratchSlot:
         taken = {*self._pinned, *(slot for held in self.values.values() for slot in held.slots)}
         offset, size_bytes = 0, -(-size_bytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
         for slot in sorted(taken, key=lambda slot: slot.offset_bytes):
             if offset + size_bytes <= slot.offset_bytes:
                 break
             offset = max(offset, slot.offset_bytes + slot.bytes)
-        self._pinned.append(slot := Slot(offset, size_bytes))
+        self._pinned.append(slot := ScratchSlot(offset, size_bytes))
         self.scratch_bytes = max(self.scratch_bytes, offset + size_bytes)
         return slot
 
@@ -137,17 +137,17 @@ class Context:
         return target
 
     def in_memory(self, tile: Tile) -> Stored:
-        return self.copy(tile) if isinstance(tile, Recipe) else tile
+        return self.copy(tile) if isinstance(tile, Lazy) else tile
 
     def row_major(self, tile: Tile) -> Stored:
         return tile if isinstance(tile, Stored) and tile.owned else self.copy(tile)
 
     def repeatable(self, tile: Tile) -> Tile:
-        """For an op that reads each element several times."""
-        return self.in_memory(tile) if tile.cost > CHEAP else tile
+        """Stores a costly lazy tile, for an op that reads each element several times."""
+        return self.in_memory(tile) if tile.cost > REMAT_COST else tile
 
     def overwritable(self, value: Value) -> Stored:
-        """The value in memory that nothing else will read: where it is, if this op is the last to need it."""
+        """The value in memory that this op may overwrite: a copy, unless this op is the last to read that memory."""
         tile = self[value]
         others = (held for other, held in self.values.items() if other is not value)
         if value in self._dying and all(tile.slots.isdisjoint(held.slots) for held in others):

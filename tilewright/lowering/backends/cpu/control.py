@@ -1,4 +1,4 @@
-"""Branches and loops. Scalars pass through them as values, and each tile has a home in scratch memory."""
+"""Branches and loops. Scalars pass through them as values, and each tile has a fixed scratch slot."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ from tilewright.semantic.ir.dtypes import I64
 class _Carrier:
     def __init__(self, values: Sequence[Value], context: Context) -> None:
         self._values, self._context = values, context
-        self._homes = [context.allocate(x.dtype, x.shape) if x.is_tile else None for x in values]
+        self._buffers = [context.allocate(x.dtype, x.shape) if x.is_tile else None for x in values]
         self.types = [held_type(x.dtype) for x in values if x.is_scalar]
 
     def send(self, tiles: Sequence[Tile]) -> list[Scalar]:
-        """Puts the tiles in their homes as if all at once, and returns the scalars."""
-        taken = {slot for home in self._homes if home for slot in home.slots}
-        moves = [(home, x) for home, x in zip(self._homes, tiles) if home and not _is_at(x, home)]
-        for home, tile in [(home, self._context.copy(x) if x.slots & taken else x) for home, x in moves]:
-            assign(home, tile)
-        return [Nest().read(x, ()) for home, x in zip(self._homes, tiles) if home is None]
+        """Copies the tiles into their slots, as a parallel assignment, and returns the scalars."""
+        taken = {slot for buffer in self._buffers if buffer for slot in buffer.slots}
+        moves = [(buffer, x) for buffer, x in zip(self._buffers, tiles) if buffer and not _is_at(x, buffer)]
+        for buffer, tile in [(buffer, self._context.copy(x) if x.slots & taken else x) for buffer, x in moves]:
+            assign(buffer, tile)
+        return [Nest().read(x, ()) for buffer, x in zip(self._buffers, tiles) if buffer is None]
 
     def receive(self, scalars: Sequence[Scalar]) -> list[Tile]:
         stream = iter(scalars)
-        return [home or uniform(next(stream), x.dtype) for home, x in zip(self._homes, self._values)]
+        return [buffer or uniform(next(stream), x.dtype) for buffer, x in zip(self._buffers, self._values)]
 
 
-def _is_at(tile: Tile, home: Stored) -> bool:
-    return isinstance(tile, Stored) and tile.owned and tile.slots == home.slots
+def _is_at(tile: Tile, buffer: Stored) -> bool:
+    return isinstance(tile, Stored) and tile.owned and tile.slots == buffer.slots
 
 
 @emits(ops.If)
@@ -50,7 +50,7 @@ def _loop(op: ops.Loop, context: Context) -> list[Tile]:
     start, step, stop = (context.integer(x) for x in (op.start, op.step, op.stop or op.start))
     up, down = ZERO.less(step), step.less(0)
 
-    def trip(carried: list[Scalar]) -> tuple[Int, list[Scalar]]:
+    def iteration(carried: list[Scalar]) -> tuple[Int, list[Scalar]]:
         counter = Int(carried[0], 64)
         leave, *following = context.run(op.body, [uniform(carried[0], I64), *carrier.receive(carried[1:])])
         more = ~Int.of(Nest().read(leave, ()))
@@ -59,4 +59,4 @@ def _loop(op: ops.Loop, context: Context) -> list[Tile]:
         return more, [(counter + step).value, *carrier.send(following)]
 
     runs = (up & start.less(stop) | down & stop.less(start)) if op.stop else up | down
-    return carrier.receive(repeat(runs, [start.value, *carrier.send([context[x] for x in op.initial])], trip)[1:])
+    return carrier.receive(repeat(runs, [start.value, *carrier.send([context[x] for x in op.initial])], iteration)[1:])

@@ -1,6 +1,6 @@
 """The elementwise formulas, on scalars. `semantic.numerics` defines what they must give.
 
-Nothing of the user's fuses into a multiply-add: a value may be computed in two loops, and must be the same in both.
+The user's multiplies and adds never fuse: a value may be computed in two loops, and must be the same in both.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from tilewright.lowering.backends.common.formulas import FLOAT_PREDICATES, compa
 from tilewright.lowering.backends.common.scalars import Int, Scalar
 from tilewright.lowering.backends.cpu.approximations import APPROXIMATIONS
 from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, cast, constant, held_type, is_narrow
-from tilewright.lowering.backends.cpu.plan import Machine
+from tilewright.lowering.backends.cpu.plan import CpuFeatures
 from tilewright.semantic.ir.dtypes import F32, F64, DType
 from tilewright.semantic.ir.formulas import Formula
 
@@ -50,10 +50,10 @@ _FLOAT_OPS: dict[Formula, Any] = {
 _COUNTS = {Formula.POPCOUNT: maths.ctpop, Formula.CLZ: maths.ctlz, Formula.CTZ: maths.cttz}
 
 
-def apply(formula: Formula, inputs: Sequence[Scalar], source: DType, dtype: DType, machine: Machine) -> Scalar:
+def apply(formula: Formula, inputs: Sequence[Scalar], source: DType, dtype: DType, cpu: CpuFeatures) -> Scalar:
     """`source` is the dtype of the last input, and `dtype` the result's."""
     if formula is Formula.CAST:
-        return cast(inputs[0], source, dtype, machine)
+        return cast(inputs[0], source, dtype, cpu)
     if formula is Formula.BITCAST:
         return bitcast(inputs[0], held_type(dtype))
     if formula is Formula.WHERE:
@@ -61,7 +61,7 @@ def apply(formula: Formula, inputs: Sequence[Scalar], source: DType, dtype: DTyp
     if not source.is_float:
         return _of_integers(formula, list(map(Int.of, inputs)), source).value
     if is_narrow(source):
-        return _of_narrow_floats(formula, inputs, source, machine)
+        return _of_narrow_floats(formula, inputs, source, cpu)
     if formula in FLOAT_PREDICATES:
         return compare(FLOAT_PREDICATES[formula], *inputs).value
     if source is F32 and formula in APPROXIMATIONS:
@@ -69,20 +69,20 @@ def apply(formula: Formula, inputs: Sequence[Scalar], source: DType, dtype: DTyp
     return _FLOAT_OPS[formula](*inputs)
 
 
-def _of_narrow_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, machine: Machine) -> Scalar:
-    """`f32` has over twice the bits, so rounding twice is the same as once, for all but `fma`."""
+def _of_narrow_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, cpu: CpuFeatures) -> Scalar:
+    """Computes in `f32`, which has over twice the bits. So rounding twice is the same as once, for all but `fma`."""
     sign = 1 << dtype.bits - 1
     if formula in (Formula.NEG, Formula.ABS):
         return (Int.of(inputs[0]) ^ sign if formula is Formula.NEG else Int.of(inputs[0]) & sign - 1).value
     if formula is Formula.FMA:
-        a, b, c = (cast(x, dtype, F64, machine) for x in inputs)
-        return cast(_sum_to_odd(arith.mulf(a, b), c), F64, dtype, machine)
-    found = apply(formula, [cast(x, dtype, F32, machine) for x in inputs], F32, F32, machine)
-    return found if formula in FLOAT_PREDICATES else cast(found, F32, dtype, machine)
+        a, b, c = (cast(x, dtype, F64, cpu) for x in inputs)
+        return cast(_sum_to_odd(arith.mulf(a, b), c), F64, dtype, cpu)
+    found = apply(formula, [cast(x, dtype, F32, cpu) for x in inputs], F32, F32, cpu)
+    return found if formula in FLOAT_PREDICATES else cast(found, F32, dtype, cpu)
 
 
 def _sum_to_odd(a: Scalar, b: Scalar) -> Scalar:
-    """Of two `f64`. What the sum loses is exact, and is NaN if the sum is not finite."""
+    """Adds two `f64`, rounding to odd. `lost` is the exact rounding error, or NaN if the sum is not finite."""
     total = arith.addf(a, b)
     taken = arith.subf(total, a)
     lost = arith.addf(arith.subf(a, arith.subf(total, taken)), arith.subf(b, taken))

@@ -12,7 +12,7 @@ from tilewright.lowering.backends.common.scalars import Int, Scalar, integer
 from tilewright.lowering.backends.cpu import atomics, control, matmul, memory, reductions, values
 from tilewright.lowering.backends.cpu.context import Context, MemRef
 from tilewright.lowering.backends.cpu.numbers import bitcast, from_stored, stored_type
-from tilewright.lowering.backends.cpu.plan import HEADER_WORDS, HostProgram
+from tilewright.lowering.backends.cpu.plan import HEADER_WORDS, CpuProgram
 from tilewright.lowering.backends.cpu.tiles import ZERO, Tile, count, uniform
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import I8, I64, DType
@@ -20,19 +20,19 @@ from tilewright.semantic.ir.ops import Quantity
 
 ENTRY = "run_blocks"
 _BLOCK = "block"
-"""Not the kernel's name, which could be that of a function in libm."""
+"""The block function's symbol. The kernel's own name could be that of a function in libm."""
 _EMITTERS = (atomics, control, memory, matmul, reductions, values)
-"""Importing them registers their ops."""
+"""Importing these modules registers their handlers."""
 _OF_THREAD = 4
-"""The first arguments of a block are the scratch memory and its place in the grid. The launch gives the rest."""
+"""A block function's first arguments are the scratch memory and three program ids. The launch gives the rest."""
 
 
 def _row_of(dtype: DType) -> ir.Type:
     return ir.MemRefType.get([ir.ShapedType.get_dynamic_size()], stored_type(dtype))
 
 
-def build_block(plan: HostProgram) -> tuple[func.FuncOp, int]:
-    """The function, and the bytes of scratch memory that it needs."""
+def build_block(plan: CpuProgram) -> tuple[func.FuncOp, int]:
+    """Returns the function that runs one block, and the bytes of scratch memory that it needs."""
     program, word = plan.program, integer(64)
     types = [_row_of(I8), *[word] * (7 + len(program.dimensions))]
     for parameter in program.parameters:
@@ -43,8 +43,8 @@ def build_block(plan: HostProgram) -> tuple[func.FuncOp, int]:
     with ir.InsertionPoint(entry := function.add_entry_block()):
         given = iter(entry.arguments)
         scratch = next(given)
-        places = [(kind, axis) for kind in (Quantity.PROGRAM_ID, Quantity.NUM_PROGRAMS) for axis in range(3)]
-        context = Context(plan, scratch, dict(zip([*places, (Quantity.NUM_SMS, 0)], given)))
+        quantities = [(kind, axis) for kind in (Quantity.PROGRAM_ID, Quantity.NUM_PROGRAMS) for axis in range(3)]
+        context = Context(plan, scratch, dict(zip([*quantities, (Quantity.NUM_SMS, 0)], given)))
         arguments: dict[Value, Tile | MemRef] = {x: uniform(next(given), I64) for x in program.dimensions.values()}
         arguments |= {p.value: _parameter(p.name, p.value, given, plan) for p in program.parameters}
         context.run(program.body, [arguments[x] for x in program.body.arguments])
@@ -53,7 +53,7 @@ def build_block(plan: HostProgram) -> tuple[func.FuncOp, int]:
     return function, context.scratch_bytes
 
 
-def _parameter(name: str, value: Value, given: Iterator[Scalar], plan: HostProgram) -> Tile | MemRef:
+def _parameter(name: str, value: Value, given: Iterator[Scalar], plan: CpuProgram) -> Tile | MemRef:
     if value.is_scalar:
         return uniform(from_stored(next(given), value.dtype), value.dtype)
     elements, offset, strides = next(given), Int.of(next(given)), [Int.of(next(given)) for _ in value.shape]
@@ -63,7 +63,7 @@ def _parameter(name: str, value: Value, given: Iterator[Scalar], plan: HostProgr
 
 
 def build_entry(block: func.FuncOp, scratch_bytes: int) -> None:
-    """It takes the words of a launch and the thread's scratch memory, and runs blocks until none is left."""
+    """The entry point takes a launch's words and the thread's scratch memory, and runs blocks until none is left."""
     pointer, word = llvm.PointerType.get(), integer(64)
     # The execution engine wraps every function, and would compile the block once more for each copy inlined.
     block.attributes["no_inline"] = ir.UnitAttr.get()
@@ -88,8 +88,8 @@ def build_entry(block: func.FuncOp, scratch_bytes: int) -> None:
             return Int.of(llvm.atomicrmw(llvm.AtomicBinOp.add, launch, share.value, llvm.AtomicOrdering.monotonic))
 
         def run(number: Int, _: object) -> None:
-            place = number % width, number // width % height, number // width // height
-            func.CallOp(block, [own, *(x.value for x in place), *arguments])
+            program_ids = number % width, number // width % height, number // width // height
+            func.CallOp(block, [own, *(x.value for x in program_ids), *arguments])
 
         def run_share(carried: list[Scalar]) -> tuple[Int, list[Scalar]]:
             count(start := Int.of(carried[0]), (start + share).minimum(total), run)

@@ -1,6 +1,6 @@
-"""Matrix products: `linalg.matmul` on row-major scratch memory, and its rewriting into vector code.
+"""`dot` on the CPU: `linalg.matmul` on row-major scratch memory, and its rewriting into vector code.
 
-With 16 registers of 8 lanes, a block of 6 x 16 results stays in 12 of them while the depth goes by. Each step loads two
+With 16 registers of 8 lanes, a block of 6 x 16 results stays in 12 of them during the loop over K. Each step loads two
 vectors of `b`, broadcasts six elements of `a`, and does twelve multiply-adds. The 16 columns of `b` are first packed
 into a panel, since rows a power of two apart would compete for the same few lines of the cache.
 """
@@ -15,7 +15,7 @@ from mlir.dialects import arith, linalg, memref, vector
 from tilewright.lowering.backends.common.scalars import Int, Scalar, integer
 from tilewright.lowering.backends.cpu.context import Context, emits
 from tilewright.lowering.backends.cpu.numbers import bitcast, bits_of, cast, is_narrow
-from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, Machine
+from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, CpuFeatures
 from tilewright.lowering.backends.cpu.tiles import ZERO, Stored, Tile, count, index
 from tilewright.lowering.backends.cpu.values import mapped
 from tilewright.semantic.ir import ops
@@ -23,7 +23,7 @@ from tilewright.semantic.ir.dtypes import F32, DType
 
 _TF32_BITS = ~0x1FFF
 _PANEL_BYTES = 16 << 10
-"""Half of a small first-level cache. It is all that a kernel keeps on the stack."""
+"""The panel takes half of a small L1 cache. It is all that a kernel keeps on the stack."""
 
 
 @emits(ops.Dot, ops.Mma)
@@ -32,7 +32,7 @@ def _dot(op: ops.Dot | ops.Mma, context: Context) -> list[Tile]:
     wide, truncates = F32 if is_narrow(dtype) else dtype, isinstance(op, ops.Mma) or op.tf32
 
     def converted(tile: Tile, to: DType) -> Tile:
-        return tile if tile.dtype is to else mapped(lambda x: cast(x, tile.dtype, to, context.machine), [tile], to)
+        return tile if tile.dtype is to else mapped(lambda x: cast(x, tile.dtype, to, context.cpu), [tile], to)
 
     def operand(tile: Tile) -> Stored:
         if truncates and tile.dtype is F32:
@@ -56,7 +56,7 @@ def _dot(op: ops.Dot | ops.Mma, context: Context) -> list[Tile]:
     return [converted(total, dtype)]
 
 
-def vectorize_products(function: ir.Operation, machine: Machine) -> None:
+def vectorize_matmuls(function: ir.Operation, cpu: CpuFeatures) -> None:
     found: list[ir.Operation] = []
 
     def note(op: ir.Operation) -> ir.WalkResult:
@@ -71,17 +71,17 @@ def vectorize_products(function: ir.Operation, machine: Machine) -> None:
         stack = memref.alloca(ir.MemRefType.get([_PANEL_BYTES], integer(8)), [], [], alignment=SCRATCH_ALIGNMENT)
     for op in found:
         with ir.InsertionPoint(op), op.location:
-            _Product(list(op.operands), stack, machine).emit()
+            _Matmul(list(op.operands), stack, cpu).emit()
         op.erase()
 
 
-class _Product:
-    def __init__(self, matrices: list[ir.Value], stack: ir.Value, machine: Machine) -> None:
+class _Matmul:
+    def __init__(self, matrices: list[ir.Value], stack: ir.Value, cpu: CpuFeatures) -> None:
         self.a, self.b, self.c = a, _, c = matrices
         (self.rows, self.columns), self.depth, element = c.type.shape, a.type.shape[1], c.type.element_type
-        self.lanes = gcd(self.columns, machine.vector_bytes * 8 // element.width)
-        self.vectors = gcd(self.columns // self.lanes, machine.vector_registers // 8)
-        self.height = min(8, (machine.vector_registers - self.vectors - 2) // self.vectors)
+        self.lanes = gcd(self.columns, cpu.vector_bytes * 8 // element.width)
+        self.vectors = gcd(self.columns // self.lanes, cpu.vector_registers // 8)
+        self.height = min(8, (cpu.vector_registers - self.vectors - 2) // self.vectors)
         self.width, self.vector = self.vectors * self.lanes, ir.VectorType.get([self.lanes], element)
         deepest = _PANEL_BYTES * 8 // (self.width * element.width)
         self.steps = max(n for n in range(1, deepest + 1) if self.depth % n == 0)

@@ -22,7 +22,7 @@ from tilewright.lowering.backends.cpu.tiles import (
     ZERO,
     At,
     Nest,
-    Slot,
+    ScratchSlot,
     Stored,
     Tile,
     assign,
@@ -38,7 +38,7 @@ from tilewright.semantic.ir.types import Buffer
 from tilewright.semantic.ir.views import View
 
 
-def _buffer(context: Context, kind: Buffer, start_bytes: Int, slots: frozenset[Slot]) -> MemRef:
+def _buffer(context: Context, kind: Buffer, start_bytes: Int, slots: frozenset[ScratchSlot]) -> MemRef:
     strides = tuple(Int(prod(kind.shape[d + 1 :]), 64) for d in range(len(kind.shape)))
     return MemRef(context.view(kind.dtype, (prod(kind.shape),), start_bytes), ZERO, strides, False, slots, start_bytes)
 
@@ -60,7 +60,7 @@ def _alias(op: ops.Alias, context: Context) -> list[MemRef]:
 
 
 def _bounds(view: View, context: Context) -> list[tuple[Int, Int]]:
-    """Along each dimension, with 0 <= low <= high <= extent."""
+    """The view's lower and upper bound along each dimension, with 0 <= low <= high <= extent."""
     extents = [context.integer(x) for x in view.extents] or [Int(n, 64) for n in view.memory.shape]
     found = []
     for at, extent in zip(view.indices, extents):
@@ -70,7 +70,7 @@ def _bounds(view: View, context: Context) -> list[tuple[Int, Int]]:
 
 
 def locator(view: View, mask: Value | None, context: Context) -> Callable[[Nest, At], tuple[Int, Int]]:
-    """Gives an element's offset, and whether it is to be touched."""
+    """Returns a function that gives an element's offset, and whether it is in bounds and unmasked."""
     memory: MemRef = context.values[view.memory]
     bounds = _bounds(view, context)
 
@@ -97,11 +97,11 @@ class _Window:
     view: View
     offset: Int
     strides: list[Int]
-    """For each axis of the view, as is `box`."""
+    """One for each axis of the view."""
     box: list[tuple[Int, Int]]
-    """The positions that are in bounds."""
+    """For each axis of the view, the range of positions that are in bounds."""
     whole: Int
-    """All of it is in bounds, and no stride is negative, which a memref does not allow."""
+    """Whether the whole window is in bounds and no stride is negative, which a memref does not allow."""
 
     @staticmethod
     def of(view: View, context: Context) -> _Window:
@@ -138,7 +138,7 @@ class _Window:
         return self._strided(context.values[self.view.memory].elements, self.offset, self.strides)
 
     def stand_in(self, context: Context) -> Stored:
-        """Scratch memory of the type of `in_place`."""
+        """Allocates scratch memory with the same memref type as `in_place`, for a window that crosses an edge."""
         shape, unit = self.view.shape, self.unit_axis or 0
         spare = context.allocate(self.view.dtype, (prod(shape),))
         outer: Shape = tuple(1 if axis == unit else n for axis, n in enumerate(shape))
@@ -195,7 +195,7 @@ def _load_elements(op: ops.Load, context: Context) -> Tile:
 
 @emits(ops.Store)
 def _store(op: ops.Store, context: Context) -> None:
-    """No tile is a window onto memory that is written, so the value cannot change while it is being stored."""
+    """No tile borrows memory that the kernel writes, so the value cannot change while it is being stored."""
     view, value = op.view, context[op.value]
     if op.mask or not _is_window(view):
         locate = locator(view, op.mask, context)

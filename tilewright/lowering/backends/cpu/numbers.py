@@ -14,7 +14,7 @@ from mlir.dialects import math as maths
 
 from tilewright.lowering.backends.common.formulas import cast_integer, compare
 from tilewright.lowering.backends.common.scalars import Int, Scalar, integer, type_of
-from tilewright.lowering.backends.cpu.plan import Machine
+from tilewright.lowering.backends.cpu.plan import CpuFeatures
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F8E4M3, F16, F32, F64, UNSIGNED_OF_BYTES, DType
 from tilewright.semantic.ir.numerics import Number, from_number
 
@@ -57,13 +57,13 @@ def bits_of(x: Scalar) -> Int:
     return Int.of(bitcast(x, integer(x.type.width)))
 
 
-def cast(x: Scalar, source: DType, dtype: DType, machine: Machine) -> Scalar:
+def cast(x: Scalar, source: DType, dtype: DType, cpu: CpuFeatures) -> Scalar:
     if source is dtype:
         return x
     if is_narrow(source):
-        return cast(_decode(Int.of(x), source, machine), F32, dtype, machine)
+        return cast(_decode(Int.of(x), source, cpu), F32, dtype, cpu)
     if is_narrow(dtype):
-        return _encode(_to_odd_single(x, source), dtype, machine).value
+        return _encode(_to_odd_single(x, source), dtype, cpu).value
     if not source.is_float:
         return cast_integer(x, source, dtype)
     if dtype is BOOL:
@@ -74,7 +74,7 @@ def cast(x: Scalar, source: DType, dtype: DType, machine: Machine) -> Scalar:
 
 
 def _saturate(x: Scalar, source: DType, dtype: DType) -> Scalar:
-    """Both limits are powers of two, or zero, so the float holds them exactly."""
+    """Casts a float to an integer, saturating. Both limits are powers of two or zero, so they are exact floats."""
     low, high = dtype.limits
     under, over = compare("OLT", x, constant(low, source)), compare("OGE", x, constant(high + 1, source))
     safe = (over | compare("UNO", x, x)).select(constant(0, source), under.select(constant(low, source), x))
@@ -83,7 +83,7 @@ def _saturate(x: Scalar, source: DType, dtype: DType) -> Scalar:
 
 
 def _to_odd_single(x: Scalar, source: DType) -> Scalar:
-    """As `f32`. An inexact result is rounded to the odd neighbour, so that rounding it again does no harm."""
+    """Converts to `f32`. An inexact result is rounded to odd, so that rounding it again does no harm."""
     single, double = held_type(F32), held_type(F64)
     if source is F32:
         return x
@@ -99,7 +99,7 @@ def _to_odd_single(x: Scalar, source: DType) -> Scalar:
 
 
 def _sticky(x: Int, signed: bool) -> Int:
-    """Bits that `f64` would not hold leave a mark in the lowest one that it does."""
+    """Folds the low bits that `f64` cannot hold into a sticky bit, so that converting the integer is exact."""
     fits = (x + (1 << 53)).less(1 << 54, signed=False) if signed else x.less(1 << 53, signed=False)
     return fits.choose(x, (x | (x & 0x7FF) + 0x7FF) & ~0x7FF)
 
@@ -108,11 +108,11 @@ def _bias(dtype: DType) -> int:
     return (1 << dtype.bits - dtype.mantissa_bits - 2) - 1
 
 
-def _decode(x: Int, dtype: DType, machine: Machine) -> Scalar:
+def _decode(x: Int, dtype: DType, cpu: CpuFeatures) -> Scalar:
     single, dropped = held_type(F32), _FRACTION_BITS - dtype.mantissa_bits
     if dtype is BF16:
         return bitcast((x.to(32) << 16).value, single)
-    if dtype is F16 and machine.converts_halves:
+    if dtype is F16 and cpu.converts_halves:
         return arith.extf(single, bitcast(x.value, ir.F16Type.get()))
     word, sign = x.to(32), 1 << dtype.bits - 1
     size, least_normal = word & sign - 1, 1 << dtype.mantissa_bits
@@ -124,9 +124,9 @@ def _decode(x: Int, dtype: DType, machine: Machine) -> Scalar:
     return bitcast(whole.value, single)
 
 
-def _encode(x: Scalar, dtype: DType, machine: Machine) -> Int:
+def _encode(x: Scalar, dtype: DType, cpu: CpuFeatures) -> Int:
     """Normal results are rounded on the bits. Adding a power of two makes the hardware round the denormal ones."""
-    if dtype is F16 and machine.converts_halves:
+    if dtype is F16 and cpu.converts_halves:
         return bits_of(arith.truncf(ir.F16Type.get(), x))
     word, dropped, sign = bits_of(x), _FRACTION_BITS - dtype.mantissa_bits, 1 << dtype.bits - 1
     size = clamped = word & _SIZE

@@ -17,7 +17,7 @@ from tilewright.semantic.ir.program import Program
 
 SCRATCH_ALIGNMENT = 64
 HEADER_WORDS = 2
-"""A launch is a row of 64-bit words: the next block to run, how many a thread takes at once, and then the arguments.
+"""A launch is an array of 64-bit words: the next block to run, how many a thread takes at once, and the arguments.
 
 Those are the grid's three sides, `num_sms`, the dimensions, and each parameter. A scalar is its bits. A tensor is its
 lowest address, the elements from there to its highest, the offset of its first element, and its strides.
@@ -25,7 +25,7 @@ lowest address, the elements from there to its highest, the offset of its first 
 
 
 @dataclass(frozen=True)
-class Machine:
+class CpuFeatures:
     """What the emitter must know of a processor. LLVM finds out the rest."""
 
     vector_bytes: int = 16
@@ -43,10 +43,10 @@ class Obstacle:
 
 
 @dataclass(frozen=True)
-class HostProgram:
+class CpuProgram:
     program: Program
     specialization: Specialization
-    machine: Machine
+    cpu: CpuFeatures
     written: frozenset[Value]
     """The tensors whose elements may change during a launch, under any of their names."""
 
@@ -75,15 +75,15 @@ def find_obstacle(program: Program) -> Obstacle | None:
     return None
 
 
-def host_facts(specialization: Specialization) -> Specialization:
-    """Only what the code depends on, so that calls which differ in alignment or size share a build."""
+def cpu_specialization(specialization: Specialization) -> Specialization:
+    """Keeps only what CPU code depends on, so that calls which differ in alignment or size share a build."""
     return Specialization(
         tuple((name, TensorSpecialization(x.unit, 1, 1, x.same_as)) for name, x in specialization.tensors), small=False
     )
 
 
-def plan_host(original: Program, specialization: Specialization, options: Options, machine: Machine) -> HostProgram:
-    """Layouts mean nothing here. But a kernel that names one is held to the GPU's checks, so that it stays portable."""
+def plan_cpu(original: Program, specialization: Specialization, options: Options, cpu: CpuFeatures) -> CpuProgram:
+    """The CPU ignores layouts. A kernel that names one must still pass the GPU's checks, so that it stays portable."""
     if options.strict or any(map(_names_layout, original.body.walk())):
         lower(original, Specialization.best(original), options)
     program = original.clone()
@@ -91,11 +91,11 @@ def plan_host(original: Program, specialization: Specialization, options: Option
     eliminate_common_scalars(program.body)
     writers = (op for op in program.body.walk() if isinstance(op, (ops.Store, ops.Atomic)))
     targets = {root_buffer(op.view.memory) for op in writers}
-    homes = {p.value: specialization[p.name].same_as or p.name for p in program.parameters if not p.value.is_scalar}
-    changed = {home for tensor, home in homes.items() if tensor in targets}
+    storages = {p.value: specialization[p.name].same_as or p.name for p in program.parameters if not p.value.is_scalar}
+    changed = {storage for tensor, storage in storages.items() if tensor in targets}
     if tensor_orders(program.body):  # Atomics with an order let others write what this kernel only reads.
-        changed = set(homes.values())
-    return HostProgram(program, specialization, machine, frozenset(x for x, home in homes.items() if home in changed))
+        changed = set(storages.values())
+    return CpuProgram(program, specialization, cpu, frozenset(x for x in storages if storages[x] in changed))
 
 
 def _names_layout(op: Op) -> bool:

@@ -18,7 +18,7 @@ from tilewright.semantic.ir.dtypes import F32, F64, I32
 from tilewright.semantic.ir.formulas import Formula
 
 Row = Callable[[Nest, Int], list[Scalar]]
-"""The inputs' elements at a position along the axis."""
+"""Reads each input's element at one position along the reduced or scanned axis."""
 
 
 def _row(tiles: Sequence[Tile], axis: int, at: At) -> Row:
@@ -49,7 +49,7 @@ def _reduce(op: ops.Reduce, context: Context) -> Sequence[Tile]:
 
 
 def _fold(op: ops.Reduce, nest: Nest, row: Row, context: Context) -> list[Scalar]:
-    """Float sums and extremes are written in forms that LLVM may regroup, and so vectorize."""
+    """Float sums, maxima and minima are written in forms that LLVM may reassociate, and so vectorize."""
     dtype, extent, formula = op.inputs[0].dtype, op.inputs[0].shape[op.axis], only_formula(op.combiner)
     if dtype in (F32, F64) and formula in (Formula.MAXIMUM, Formula.MINIMUM):
         return [_extreme(lambda i: row(nest.inner(), i)[0], extent, formula is Formula.MAXIMUM, constant(0, dtype))]
@@ -63,7 +63,7 @@ def _fold(op: ops.Reduce, nest: Nest, row: Row, context: Context) -> list[Scalar
 
 
 def _extreme(element: Callable[[Int], Scalar], extent: int, greatest: bool, example: Scalar) -> Scalar:
-    """Compares integers that are ordered as the floats are, with NaN beyond them all. That takes one instruction."""
+    """A float maximum or minimum, taken in one instruction on integer keys that sort as the floats do, NaN winning."""
     bits = example.type.width
     largest = (1 << bits - 1) - 1
     best, worst = (Int(x, bits) for x in ((largest, ~largest) if greatest else (~largest, largest)))

@@ -1,7 +1,7 @@
 """Tiles, and the loop nests that read and write them.
 
-A tile is either in memory or a recipe for one element. For `store(y[i +: 8], load(x[i +: 8]) * 2 + 1)` the load is a
-window onto `x`, the product and the sum are recipes, and the store is the one `linalg.generic` that follows them.
+A tile is stored in memory, or lazy: a function that emits one element. In `store(y[i +: 8], load(x[i +: 8]) * 2 + 1)`
+the load is a window onto `x`, the multiply and add are lazy, and the store is one `linalg.generic` that evaluates them.
 """
 
 from __future__ import annotations
@@ -18,12 +18,12 @@ from tilewright.lowering.backends.cpu.numbers import from_stored, to_stored
 from tilewright.semantic.ir.dtypes import DType
 
 At = tuple[Int, ...]
-"""A position in a tile, in 64 bits."""
+"""The coordinates of an element of a tile, each of 64 bits."""
 ZERO = Int(0, 64)
 
 
 @dataclass(frozen=True, eq=False)
-class Slot:
+class ScratchSlot:
     """A part of the thread's scratch memory."""
 
     offset_bytes: int
@@ -35,28 +35,28 @@ class Stored:
     dtype: DType
     shape: Shape
     memory: ir.Value
-    slots: frozenset[Slot]
+    slots: frozenset[ScratchSlot]
     """The scratch memory that must be left alone while this tile is alive."""
     owned: bool = True
-    """It is all of its one slot, in row-major order. Otherwise it may be a window onto a tensor."""
+    """Whether the tile fills its one slot, in row-major order. Otherwise it may be a window onto a tensor."""
     cost: int = 0
 
 
 @dataclass(frozen=True, eq=False)
-class Recipe:
+class Lazy:
     dtype: DType
     shape: Shape
     element: Callable[[Nest, At], Scalar]
-    slots: frozenset[Slot] = frozenset()
+    slots: frozenset[ScratchSlot] = frozenset()
     cost: int = 0
     """Roughly the instructions for one element."""
 
 
-Tile = Stored | Recipe
+Tile = Stored | Lazy
 
 
-def uniform(x: Scalar, dtype: DType, shape: Shape = ()) -> Recipe:
-    return Recipe(dtype, shape, lambda nest, at: x)
+def uniform(x: Scalar, dtype: DType, shape: Shape = ()) -> Lazy:
+    return Lazy(dtype, shape, lambda nest, at: x)
 
 
 def index(x: Int | int) -> ir.Value:
@@ -72,31 +72,31 @@ def put(x: Scalar, tile: Stored, at: At) -> None:
 
 @dataclass
 class Nest:
-    """The innermost body of some loops. It computes each element once."""
+    """The innermost body of a loop nest. It remembers the elements that it has read, so each is computed once."""
 
     block: ir.Block | None = None
-    """Of a `linalg.generic`, whose inputs are found as its body reads them."""
+    """The body of a `linalg.generic`, if the nest is one. Its inputs are collected as the body reads them."""
     axes: dict[Int, tuple[int, int]] = field(default_factory=dict)
-    """The number and the extent of the loop that each of its counters belongs to."""
+    """For each induction variable, the index and the extent of its loop."""
     inputs: list[tuple[ir.Value, list[ir.AffineExpr]]] = field(default_factory=list)
     known: dict[tuple[Tile, At], Scalar] = field(default_factory=dict)
 
     def inner(self) -> Nest:
-        """For a region inside the body, whose values the rest of it cannot use."""
+        """A nest for a region inside this body. The elements read there are out of scope for the rest of the body."""
         return Nest(self.block, self.axes, self.inputs, dict(self.known))
 
     def read(self, tile: Tile, at: At) -> Scalar:
         key = tile, (at := at if tile.shape else ())
         if key not in self.known:
-            self.known[key] = tile.element(self, at) if isinstance(tile, Recipe) else self._load(tile, at)
+            self.known[key] = tile.element(self, at) if isinstance(tile, Lazy) else self._load(tile, at)
         return self.known[key]
 
     def _load(self, tile: Stored, at: At) -> Scalar:
         axes = [self.axes.get(position, (-1, 1)) for position in at]
         if self.block is None or tuple(extent for _, extent in axes) != tile.shape:
             return from_stored(memref.load(tile.memory, list(map(index, at))), tile.dtype)
-        places = [ir.AffineDimExpr.get(axis) if axis >= 0 else ir.AffineConstantExpr.get(0) for axis, _ in axes]
-        self.inputs.append((tile.memory, places))
+        indices = [ir.AffineDimExpr.get(axis) if axis >= 0 else ir.AffineConstantExpr.get(0) for axis, _ in axes]
+        self.inputs.append((tile.memory, indices))
         return from_stored(self.block.add_argument(tile.memory.type.element_type, ir.Location.current), tile.dtype)
 
 
@@ -110,7 +110,7 @@ def generate(targets: Sequence[Stored], elements: Callable[[Nest, At], Sequence[
         linalg.yield_([to_stored(x, target.dtype) for x, target in zip(elements(nest, at), targets)])
     for target in targets:
         block.add_argument(target.memory.type.element_type, ir.Location.current)
-    maps = [ir.AffineMap.get(len(shape), 0, places) for _, places in nest.inputs]
+    maps = [ir.AffineMap.get(len(shape), 0, indices) for _, indices in nest.inputs]
     maps += [ir.AffineMap.get_identity(len(shape))] * len(targets)
     inputs, outputs = [memory for memory, _ in nest.inputs], [target.memory for target in targets]
     generic = linalg.GenericOp([], inputs, outputs, maps, [linalg.IteratorType.parallel] * len(shape))
@@ -129,7 +129,7 @@ def count(
     initial: Sequence[Scalar] = (),
     step: int = 1,
 ) -> list[Scalar]:
-    """A loop that carries values."""
+    """Emits an `scf.for`, whose body takes the counter and the carried values."""
     loop = scf.ForOp(ZERO.like(start).value, ZERO.like(stop).value, ZERO.like(step).value, list(initial))
     with ir.InsertionPoint(loop.body):
         scf.yield_(list(body(Int(loop.induction_variable, 64), list(loop.inner_iter_args)) or ()))

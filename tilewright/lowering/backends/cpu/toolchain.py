@@ -11,8 +11,8 @@ from mlir.passmanager import PassManager
 
 from tilewright.lang.interrupts import uninterrupted
 from tilewright.lowering.backends.cpu.kernel import ENTRY, build_block, build_entry
-from tilewright.lowering.backends.cpu.matmul import vectorize_products
-from tilewright.lowering.backends.cpu.plan import HostProgram
+from tilewright.lowering.backends.cpu.matmul import vectorize_matmuls
+from tilewright.lowering.backends.cpu.plan import CpuProgram
 
 _TO_LOOPS = "convert-linalg-to-loops,lower-affine,cse"
 _TO_LLVM = (
@@ -22,23 +22,23 @@ _TO_LLVM = (
 
 
 @dataclass(frozen=True)
-class Code:
+class NativeCode:
     address: int
-    """Of a C function that takes `void *[2]`: pointers to the launch's address and to the scratch memory's."""
+    """The entry point, which takes `void *[2]`: pointers to the addresses of the launch and of the scratch memory."""
     scratch_bytes: int
     engine: ExecutionEngine
-    """Owns the instructions."""
+    """The JIT that owns the machine code."""
 
 
 class Compilation:
-    """It starts at the stage `linalg`. Its methods are the later stages, in order.
+    """A module that starts at the stage `linalg`. The methods are the later stages, in order.
 
     MLIR's bindings call back into Python, and would turn an interrupt there into other errors.
     """
 
     @uninterrupted()
-    def __init__(self, plan: HostProgram) -> None:
-        self._machine = plan.machine
+    def __init__(self, plan: CpuProgram) -> None:
+        self._cpu = plan.cpu
         with ir.Context() as context, ir.Location.unknown():
             context.enable_multithreading(False)
             self._module = ir.Module.create()
@@ -51,9 +51,9 @@ class Compilation:
 
     @uninterrupted()
     def to_vector(self) -> None:
-        """Products become vector code here. The other loops are left in a form that LLVM vectorizes."""
+        """Rewrites each `linalg.matmul` as vector code. The other loops are left in a form that LLVM vectorizes."""
         with self._module.context:
-            vectorize_products(self._module.body.operations[0].operation, self._machine)
+            vectorize_matmuls(self._module.body.operations[0].operation, self._cpu)
         self._run(_TO_LOOPS)
 
     @uninterrupted()
@@ -63,14 +63,14 @@ class Compilation:
         self._run(_TO_LLVM)
 
     def llvm_text(self) -> str:
-        """Before LLVM's own optimizations."""
+        """The LLVM IR, before LLVM's own optimizations."""
         return str(llvm.translate_module_to_llvmir(self._module.operation))
 
-    def to_native(self) -> Code:
+    def to_native(self) -> NativeCode:
         engine = ExecutionEngine(self._module, opt_level=2)
         address = engine.raw_lookup(ENTRY)
         assert address, "the kernel calls a function that this process lacks"
-        return Code(address, self._scratch_bytes, engine)
+        return NativeCode(address, self._scratch_bytes, engine)
 
     def _run(self, passes: str) -> None:
         PassManager.parse(f"builtin.module({passes})", self._module.context).run(self._module.operation)

@@ -1,4 +1,4 @@
-"""The ops that make values, compute them element by element, or renumber them. Most only write a recipe."""
+"""The ops that make values, compute them element by element, or rearrange them. Most return a lazy tile."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ from functools import partial
 
 from tilewright.layouts.shapes import Shape, inverse_order
 from tilewright.lowering.backends.common.scalars import Int, Scalar
-from tilewright.lowering.backends.cpu.context import CHEAP, Context, emits
+from tilewright.lowering.backends.cpu.context import REMAT_COST, Context, emits
 from tilewright.lowering.backends.cpu.formulas import apply
 from tilewright.lowering.backends.cpu.numbers import constant, is_narrow
-from tilewright.lowering.backends.cpu.tiles import ZERO, At, Nest, Recipe, Stored, Tile, generate, put, uniform, visit
+from tilewright.lowering.backends.cpu.tiles import ZERO, At, Lazy, Nest, Stored, Tile, generate, put, uniform, visit
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import I32, DType
 from tilewright.semantic.ir.formulas import Formula
@@ -23,16 +23,16 @@ _COSTLY = frozenset({
 })  # fmt: skip
 
 
-def mapped(function: Callable[..., Scalar], inputs: Sequence[Tile], dtype: DType, cost: int = 1) -> Recipe:
-    """Each input is a scalar, or has the result's shape."""
+def mapped(function: Callable[..., Scalar], inputs: Sequence[Tile], dtype: DType, cost: int = 1) -> Lazy:
+    """Applies a function element by element. Each input is a scalar, or has the result's shape."""
     shape = max((tile.shape for tile in inputs), key=len)
     slots = frozenset(slot for tile in inputs for slot in tile.slots)
     cost += sum(tile.cost for tile in set(inputs))
-    return Recipe(dtype, shape, lambda nest, at: function(*(nest.read(x, at) for x in inputs)), slots, cost)
+    return Lazy(dtype, shape, lambda nest, at: function(*(nest.read(x, at) for x in inputs)), slots, cost)
 
 
-def renumbered(tile: Tile, shape: Shape, source: Callable[[At], At]) -> Recipe:
-    return Recipe(tile.dtype, shape, lambda nest, at: nest.read(tile, source(at)), tile.slots, tile.cost + 1)
+def rearranged(tile: Tile, shape: Shape, source: Callable[[At], At]) -> Lazy:
+    return Lazy(tile.dtype, shape, lambda nest, at: nest.read(tile, source(at)), tile.slots, tile.cost + 1)
 
 
 def moved(at: At, axis: int, position: Int) -> At:
@@ -46,7 +46,7 @@ def _constant(op: ops.Constant, context: Context) -> list[Tile]:
 
 @emits(ops.Arange)
 def _arange(op: ops.Arange, context: Context) -> list[Tile]:
-    return [Recipe(I32, (op.extent,), lambda nest, at: at[0].to(32).value)]
+    return [Lazy(I32, (op.extent,), lambda nest, at: at[0].to(32).value)]
 
 
 @emits(ops.Position)
@@ -57,14 +57,14 @@ def _position(op: ops.Position, context: Context) -> list[Tile]:
 
 @emits(ops.Assume)
 def _assume(op: ops.Assume, context: Context) -> None:
-    """A broken promise must not take the process down, so LLVM is not told of it."""
+    """A false `assume` must not crash the process, so LLVM is not told of it."""
 
 
 @emits(ops.Elementwise)
 def _elementwise(op: ops.Elementwise, context: Context) -> list[Tile]:
     source, inputs = op.inputs[-1].dtype, [context[value] for value in op.inputs]
-    cost = CHEAP + 1 if op.formula in _COSTLY or is_narrow(op.dtype) else 1
-    return [mapped(lambda *row: apply(op.formula, row, source, op.dtype, context.machine), inputs, op.dtype, cost)]
+    cost = REMAT_COST + 1 if op.formula in _COSTLY or is_narrow(op.dtype) else 1
+    return [mapped(lambda *row: apply(op.formula, row, source, op.dtype, context.cpu), inputs, op.dtype, cost)]
 
 
 @emits(ops.InlinePtx)
@@ -83,7 +83,7 @@ def _relayout(op: ops.FixLayout | ops.ConvertLayout, context: Context) -> list[T
 @emits(ops.Broadcast)
 def _broadcast(op: ops.Broadcast, context: Context) -> list[Tile]:
     x = context.repeatable(context[op.x])
-    return [renumbered(x, op.shape, lambda at: tuple(ZERO if n == 1 else i for i, n in zip(at, x.shape)))]
+    return [rearranged(x, op.shape, lambda at: tuple(ZERO if n == 1 else i for i, n in zip(at, x.shape)))]
 
 
 @emits(ops.Reshape)
@@ -97,32 +97,32 @@ def _reshape(op: ops.Reshape, context: Context) -> list[Tile]:
         long = (position for position, n in zip(at, op.shape) if n > 1)
         return tuple(ZERO if n == 1 else next(long) for n in x.shape)
 
-    return [renumbered(x, op.shape, source)]
+    return [rearranged(x, op.shape, source)]
 
 
 @emits(ops.Permute)
 def _permute(op: ops.Permute, context: Context) -> list[Tile]:
-    return [renumbered(context[op.x], op.result.shape, lambda at: tuple(at[i] for i in inverse_order(op.order)))]
+    return [rearranged(context[op.x], op.result.shape, lambda at: tuple(at[i] for i in inverse_order(op.order)))]
 
 
 @emits(ops.Slice)
 def _slice(op: ops.Slice, context: Context) -> list[Tile]:
-    return [renumbered(context[op.x], op.shape, lambda at: tuple(i + start for i, start in zip(at, op.starts)))]
+    return [rearranged(context[op.x], op.shape, lambda at: tuple(i + start for i, start in zip(at, op.starts)))]
 
 
 @emits(ops.Swap)
 def _swap(op: ops.Swap, context: Context) -> list[Tile]:
-    return [renumbered(context[op.x], op.x.shape, lambda at: moved(at, op.axis, at[op.axis] ^ op.step))]
+    return [rearranged(context[op.x], op.x.shape, lambda at: moved(at, op.axis, at[op.axis] ^ op.step))]
 
 
 @emits(ops.Concat)
 def _concat(op: ops.Concat, context: Context) -> list[Tile]:
-    def place(part: Tile, start: int, whole: Stored, nest: Nest, at: At) -> None:
+    def copy_part(part: Tile, start: int, whole: Stored, nest: Nest, at: At) -> None:
         put(nest.read(part, at), whole, moved(at, op.axis, at[op.axis] + start))
 
     whole, start = context.allocate(op.result.dtype, op.result.shape), 0
     for part in op.parts:
-        visit(part.shape, partial(place, context[part], start, whole))
+        visit(part.shape, partial(copy_part, context[part], start, whole))
         start += part.shape[op.axis]
     return [whole]
 
@@ -136,4 +136,4 @@ def _gather(op: ops.Gather, context: Context) -> list[Tile]:
         inside = position.less(x.shape[op.axis], signed=False)
         return inside.select(nest.read(x, moved(at, op.axis, inside.choose(position, ZERO))), constant(0, x.dtype))
 
-    return [Recipe(x.dtype, indices.shape, element, x.slots | indices.slots, x.cost + indices.cost + CHEAP + 1)]
+    return [Lazy(x.dtype, indices.shape, element, x.slots | indices.slots, x.cost + indices.cost + REMAT_COST + 1)]

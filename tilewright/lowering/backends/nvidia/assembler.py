@@ -22,7 +22,7 @@ from tilewright.lang.interrupts import import_whole
 from tilewright.lang.source import Span
 from tilewright.targets import Target, Version, dotted
 
-_SERIALIZED = "ptxas made the `wgmma` products wait for one another, so the kernel will be much slower than it reads"
+_SERIALIZED = "ptxas made the `wgmma`s wait for one another, so the kernel will be much slower than it reads"
 _IGNORED = "ptxas ignored the roles' `registers=`, so every role has only what the launch gives it"
 _ADVISED = "ptxas expects the kernel to be slow on this target"
 _DRIVER_CALL = "this target has no instruction for a `tma_load` into another block, so each is a slow driver call"
@@ -37,10 +37,10 @@ LEAST_PTXAS = (13, 1)
 @dataclass(frozen=True)
 class Assembled:
     ptx: str
-    """With the lowest `.version` that ptxas accepts for it."""
+    """The PTX, with the lowest `.version` that ptxas accepts for it."""
     cubin: bytes
     registers: int
-    """For each thread, at launch."""
+    """The registers of each thread at launch."""
     warnings: tuple[Diagnostic, ...]
 
 
@@ -60,7 +60,7 @@ def _candidates() -> list[Path]:
 
 @cache
 def ptxas() -> Path:
-    """The first that is new enough, or else the newest."""
+    """The first ptxas found that is new enough, or else the newest."""
     if len(found := _candidates()) == 1:
         return found[0]
     sound = (path for path in found if release_of(path) >= LEAST_PTXAS)
@@ -68,7 +68,7 @@ def ptxas() -> Path:
 
 
 def release_of(path: Path) -> Version:
-    """(0, 0) if it does not say."""
+    """The CUDA release of a ptxas, or (0, 0) if it does not say."""
     with suppress(OSError, subprocess.TimeoutExpired):
         done = subprocess.run([path, "--version"], capture_output=True, errors="replace", timeout=30)
         return max(_versions("release", done.stdout), default=(0, 0))
@@ -91,7 +91,7 @@ def libdevice() -> Path:
 
 @cache
 def toolchain_version() -> str:
-    """Changes whenever MLIR or ptxas does, without running either."""
+    """A string that changes whenever MLIR or ptxas does. It is found without running either."""
     found = [f"ptxas:{path.stat().st_size}:{path.stat().st_mtime_ns}" for path in _candidates()]
     if (mlir := importlib.util.find_spec("mlir")) and mlir.submodule_search_locations:
         files = sorted(Path(next(iter(mlir.submodule_search_locations)), "_mlir_libs").glob("*.so*"))
@@ -100,7 +100,7 @@ def toolchain_version() -> str:
 
 
 def assemble(ptx: str, target: Target, span: Span) -> Assembled:
-    """ptxas itself, as nvJitLink builds relocatable code and then drops `setmaxnreg`."""
+    """Runs ptxas rather than nvJitLink, which builds relocatable code and then drops `setmaxnreg`."""
     found = _assemble(ptx, target.least_ptx, target, span)
     # Left to guess, ptxas may spill a few registers to fit one more block on an SM, though the kernel fits.
     if ".minnctapersm" not in ptx and any(warning.code is Code.SPILL for warning in found.warnings):
@@ -120,7 +120,7 @@ def _assemble(ptx: str, version: Version, target: Target, span: Span, *flags: st
         if "kernel.ptx, line" in log and (later := [x for x in named + _PTX_VERSIONS if x > version]):
             return _assemble(ptx, later[0], target, span, *flags)
         lines = [line for line in log.splitlines() if not line.startswith("ptxas info")][:8]
-        advice = "check any `inline_ptx`; otherwise this is a fault in Tilewright"
+        advice = "check any `inline_ptx`; otherwise this is a bug in Tilewright"
         raise error(Code.ASSEMBLER, "ptxas rejected the kernel", span, notes=["\n".join(lines)], help=advice)
     used, warnings = re.search(r"Used (\d+) registers", log), warnings_in(log, span)
     if b"__cuda_syscall_cp_async_bulk" in cubin and "Advisory" not in log:  # ptxas mentions only multicasts.
@@ -129,15 +129,15 @@ def _assemble(ptx: str, version: Version, target: Target, span: Span, *flags: st
 
 
 def _run_ptxas(ptx: str, *flags: str) -> tuple[bytes | None, str]:
-    """The cubin, unless ptxas refused the kernel, and what it said. Trouble with the machine is no `CompileError`."""
+    """Returns the cubin (None if ptxas refused the kernel) and the log. A system failure is no `CompileError`."""
     command = [str(ptxas()), "-v", "-lineinfo", *flags, "kernel.ptx", "-o", "kernel.cubin"]
     try:
         with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
             Path(folder, "kernel.ptx").write_text(ptx, encoding="utf-8")
             done = _run(command, folder)
             cubin = None if done.returncode else Path(folder, "kernel.cubin").read_bytes()
-    except OSError as fault:
-        raise _no_room(fault.strerror or str(fault)) from None
+    except OSError as failure:
+        raise _no_room(failure.strerror or str(failure)) from None
     if refusal := _CANNOT_WRITE.search(done.stderr):
         raise _no_room(refusal[0])
     if done.returncode == -signal.SIGXFSZ or (cubin is not None and not _is_whole(cubin)):
@@ -150,14 +150,14 @@ def _run_ptxas(ptx: str, *flags: str) -> tuple[bytes | None, str]:
 def _run(command: list[str], folder: str) -> subprocess.CompletedProcess[str]:
     try:
         return subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
-    except OSError as fault:
-        raise Error(f"{command[0]} cannot be run: {fault.strerror}") from None
+    except OSError as failure:
+        raise Error(f"{command[0]} cannot be run: {failure.strerror}") from None
 
 
 def _no_room(reason: str) -> Error:
-    place = f" in {tempfile.tempdir}" if tempfile.tempdir else ""
+    where = f" in {tempfile.tempdir}" if tempfile.tempdir else ""
     return Error(
-        f"the assembler's temporary files cannot be written{place} ({reason}); "
+        f"the assembler's temporary files cannot be written{where} ({reason}); "
         "if the disk is full, free some space or set TMPDIR to a folder on another"
     )
 
@@ -171,7 +171,7 @@ def _is_whole(cubin: bytes) -> bool:
 
 
 def warnings_in(log: str, span: Span) -> list[Diagnostic]:
-    """ptxas exits with 0 after all of these."""
+    """Finds the spills and performance advisories in the log. ptxas exits with 0 after all of these."""
     found = []
     if spilled := max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0):
         message = f"the kernel does not fit in its registers, so each thread spills {spilled:,} bytes to slow memory"

@@ -17,7 +17,7 @@ from tilewright.targets import Feature
 
 _I32_LIMIT = 1 << 31
 _PTX_OF_LOCAL_LOADS = (8, 6)
-"""The first with `.shared::cta` as the destination of a TMA load."""
+"""The first PTX version that allows `.shared::cta` as the destination of a TMA load."""
 
 
 @emits(ops.RoleBarrier)
@@ -28,12 +28,12 @@ def _role_barrier(op: ops.RoleBarrier, context: Context) -> None:
 @emits(ops.ProxyFence)
 def _proxy_fence(op: ops.ProxyFence, context: Context) -> None:
     if context.target.has(Feature.TMA):
-        in_one_block = not (op.global_too or context.lowered.wiring.touches_peers)
+        in_one_block = not (op.global_too or context.lowered.resources.accesses_peers)
         ptx.plain("fence.proxy.async" + ".shared::cta" * in_one_block)
 
 
 def sync_cluster(context: Context) -> None:
-    """Of all the threads of every block."""
+    """A barrier for all the threads of every block in the cluster."""
     if context.lowered.program.cluster_size > 1:
         nvvm.cluster_arrive()
         nvvm.cluster_wait()
@@ -44,9 +44,9 @@ def sync_cluster(context: Context) -> None:
 @emits(ops.Arrive)
 def _arrive(op: ops.Arrive, context: Context) -> None:
     expected = context.scalar(op.expected).to(32) if op.expected else None
-    address, wide = barrier_address(op.barrier, context), op.barrier.memory in context.lowered.wiring.cluster_scope
+    address, wide = barrier_address(op.barrier, context), op.barrier.memory in context.lowered.resources.cluster_scope
     by_groups = op.barrier.memory in context.lowered.roles.group_arrivals
-    first = (context.seat.thread % context.target.warpgroup_threads).equals(0) if by_groups else None
+    first = (context.role.thread % context.target.warpgroup_threads).equals(0) if by_groups else None
     issuer = debugging.issuer(context, first)
     ptx.arrive(address, expected, issuer, remote=op.barrier.peer is not None, cluster_scope=wide)
 
@@ -54,7 +54,7 @@ def _arrive(op: ops.Arrive, context: Context) -> None:
 @emits(ops.Wait)
 def _wait(op: ops.Wait, context: Context) -> None:
     address, parity = barrier_address(op.barrier, context), context.scalar(op.parity).to(32) & 1
-    form = context.target.is_hopper_or_later, op.barrier.memory in context.lowered.wiring.cluster_scope
+    form = context.target.is_hopper_or_later, op.barrier.memory in context.lowered.resources.cluster_scope
     if context.lowered.options.debug:
         index = context.scalar(op.barrier.indices[0].origin).to(32)
         debugging.bounded_wait(op, lambda: ptx.try_wait(address, parity, *form), index, parity, context)
@@ -63,8 +63,8 @@ def _wait(op: ops.Wait, context: Context) -> None:
 
 
 def _boxes(op: BulkTransfer, context: Context) -> Iterator[tuple[Int, Int, list[Int]]]:
-    """For each: its address in shared memory, the tensor map, and its corner in the tensor, innermost first."""
-    number, plan = context.lowered.wiring.copies[op]
+    """Yields for each TMA box its shared address, the tensor map, and its corner in the tensor, innermost first."""
+    number, plan = context.lowered.resources.copies[op]
     start, indices = Placement.of(op.buffer, context).unswizzled(plan.memory), op.view.indices
     origins = []
     for index in indices:
@@ -98,7 +98,7 @@ def _tma_store(op: ops.TmaStore, context: Context) -> None:
 
 
 def wait_for_stores(in_flight: int, done: bool) -> None:
-    """Every thread may run it, as the others have no groups to wait for."""
+    """Waits for TMA stores. Every thread may run this, as those that issued none have no groups to wait for."""
     ptx.plain(f"cp.async.bulk.wait_group{'' if done else '.read'} {in_flight}")
 
 
@@ -121,7 +121,7 @@ def _copy_wait(op: ops.CopyWait, context: Context) -> None:
 
 @emits(ops.CopyArrive)
 def _copy_arrive(op: ops.CopyArrive, context: Context) -> None:
-    """The role's one arrival comes only after every thread has asked the phase to wait for its copies."""
+    """Each thread first holds the phase open until its own copies land. Only then does the role arrive, once."""
     address = barrier_address(op.barrier, context)
     ptx.arrive_after_copies(address)
     context.sync()

@@ -1,4 +1,4 @@
-"""Atomics. The first holder of an element runs it, and hands the old value to the others."""
+"""Atomics. Of the threads that hold an element, the first runs the atomic and sends the old value to the others."""
 
 from __future__ import annotations
 
@@ -30,21 +30,21 @@ def _atomic(op: ops.Atomic, context: Context) -> list[Registers]:
     update = _Update(op, f"{scope}.{space_of(view)}", is_used, context)
     mask, owner = context.mask(op.mask, layout), context.owns(layout)
     if view.is_global:
-        places = list(map(TensorAccess(view, layout, context).element, range(layout.size)))
+        elements = list(map(TensorAccess(view, layout, context).element, range(layout.size)))
     else:
-        places = [(address, TRUE) for address in map(element_addresses(view, layout, context), range(layout.size))]
+        elements = [(address, TRUE) for address in map(element_addresses(view, layout, context), range(layout.size))]
     words = [
         update.run(address, [context[value][i] for value in op.values], inside & mask[i] & owner)
-        for i, (address, inside) in enumerate(places)
+        for i, (address, inside) in enumerate(elements)
     ]
     if not is_used:
         return [[] for _ in op.results]
     old = [unpack([word], dtype, 1)[0] for word in words]
-    if context.seat.team.elected or not layout.replica_bits:
+    if context.role.partition.elected or not layout.replica_bits:
         return [old]
     if plan := context.lowered.exchanges.sharing(layout, dtype):
         return [through_shared(old, plan, dtype, context)]
-    return [shuffled(old, dtype, context.seat.thread & (layout.lanes - 1 & ~layout.replica_bits))]
+    return [shuffled(old, dtype, context.role.thread & (layout.lanes - 1 & ~layout.replica_bits))]
 
 
 @dataclass(frozen=True)
@@ -63,13 +63,13 @@ class _Update:
         if op.kind is AtomicKind.LOAD:
             return ptx.load(form, address, dtype.bytes, [Int(0, word_bits(dtype, 1)).value], when)[0]
         if (native := self._instruction()) is None:
-            return self._by_exchanging(address, values[0], when)
+            return self._by_cas_loop(address, values[0], when)
         if not self.is_used and op.kind.formula and op.ordering in ("relaxed", "release"):
             return ptx.reduce_into(f"{form}.{native}", address, words[0], when)
         return ptx.atomic(f"{form}.{native}", address, words, when)
 
     def _instruction(self) -> str | None:
-        """From the PTX manual, "atom". Its float `min` and `max` would drop NaN, and exist only for vectors."""
+        """The form of `atom` (PTX manual), if any. Its float `min` and `max` drop NaN, and exist only for vectors."""
         kind, dtype = self.op.kind, self.op.view.dtype
         if kind is AtomicKind.CAS:
             return f"cas.b{dtype.bits}"
@@ -83,8 +83,8 @@ class _Update:
         name = "exch" if kind is AtomicKind.EXCHANGE else kind.spelling
         return f"{name}.{'u' if kind is AtomicKind.ADD else 'b'}{dtype.bits}"
 
-    def _by_exchanging(self, address: Int, value: Scalar, when: Int) -> Scalar:
-        """Tries until nobody came between. A relaxed update that would change nothing is done once it has read."""
+    def _by_cas_loop(self, address: Int, value: Scalar, when: Int) -> Scalar:
+        """A compare-and-swap loop. A relaxed update that would change nothing skips the swap."""
         op, dtype = self.op, self.op.view.dtype
 
         def attempt(carried: list[Scalar]) -> tuple[Int, list[Scalar]]:

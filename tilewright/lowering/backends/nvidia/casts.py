@@ -47,7 +47,7 @@ def _cast(x: Scalar, source: DType, dtype: DType) -> Scalar:
 
 
 def _to_single(x: Scalar, source: DType) -> Scalar:
-    """As `f32`. An inexact result is rounded to the odd neighbour, so that rounding it again does no harm."""
+    """Converts to `f32`. An inexact result is rounded to odd, so that rounding it again does no harm."""
     if source is F32 or source.bytes < F32.bytes:
         return _cast(x, source, F32)
     name = "f64" if source is F64 else f"{'s' if source.is_signed else 'u'}{source.bits}"
@@ -60,7 +60,7 @@ def _pairs(values: Sequence[Scalar]) -> list[tuple[Scalar, Scalar]]:
 
 
 def narrow_in_pairs(singles: Sequence[Scalar], dtype: DType) -> list[Scalar]:
-    """`f32` as a 16-bit float. ptxas serializes the products of an accumulator that is narrowed one at a time."""
+    """Casts `f32` to a 16-bit float two at a time. ptxas serializes `wgmma`s whose results are cast one at a time."""
     words = [ptx.compute(f"cvt.rn.{dtype.name}x2.f32", integer(32), high, low) for low, high in _pairs(singles)]
     return unpack(words, dtype, 2 * len(words))[: len(singles)]
 
@@ -78,7 +78,7 @@ def _encode_pairs(singles: Sequence[Scalar], dtype: DType) -> list[Scalar]:
 
 
 def _decode(x: Scalar, source: DType) -> Scalar:
-    """e5m2 is the top of an `f16`. e4m3, moved into the same fields, reads 256 times too small."""
+    """Converts fp8 to `f16`. e5m2 is its top byte. e4m3, shifted into the same fields, reads 256 times too small."""
     bits, half = Int.of(x).to(16), type_of(F16)
     if source is F8E5M2:
         return reinterpret((bits << 8).value, half)

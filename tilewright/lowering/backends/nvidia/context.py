@@ -49,25 +49,26 @@ class Context(GpuContext):
         LLVM cannot hoist what derives from a thread index that is pinned in each iteration.
         """
         is_tight = {ops.Mma, ops.Reduce} <= set(map(type, loop.body.ops))
-        return replace(self.seat, thread=Int(ptx.pin([self.seat.thread.value])[0])) if is_tight else self.seat
+        return replace(self.role, thread=Int(ptx.pin([self.role.thread.value])[0])) if is_tight else self.role
 
     def sync(self) -> None:
         """Waits for all the threads of the role copy."""
-        team = self.seat.team
-        if team.warps == 1:
+        partition = self.role.partition
+        if partition.warps == 1:
             self.converge()
-        elif not team.elected:
-            barrier = self.seat.copy + team.barrier
-            nvvm.barrier(None, barrier_id=barrier.value, number_of_threads=Int(self.target.lanes * team.warps).value)
+        elif not partition.elected:
+            self._named_barrier(self.role.copy + partition.barrier, partition.warps)
 
     def converge(self) -> None:
         """Brings the lanes of a warp together again."""
-        if not self.seat.team.elected:
+        if not self.role.partition.elected:
             nvvm.bar_warp_sync(Int(-1).value)
 
     def sync_block(self) -> None:
-        threads = Int(self.target.lanes * self.block.team.warps)
-        nvvm.barrier(None, barrier_id=Int(BLOCK_BARRIER).value, number_of_threads=threads.value)
+        self._named_barrier(Int(BLOCK_BARRIER), self.block.partition.warps)
+
+    def _named_barrier(self, number: Int, warps: int) -> None:
+        nvvm.barrier(None, barrier_id=number.value, number_of_threads=Int(self.target.lanes * warps).value)
 
     def call_library(self, name: str, *operands: Scalar) -> Scalar:
         """A function of libdevice whose result and operands have one type."""

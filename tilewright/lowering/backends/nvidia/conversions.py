@@ -13,7 +13,7 @@ from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar
 from tilewright.lowering.backends.nvidia import shared_memory
 from tilewright.lowering.backends.nvidia.context import Context, emits, shuffle
-from tilewright.lowering.memory.exchanges import room
+from tilewright.lowering.memory.exchanges import padded_bytes
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DType
 
@@ -30,7 +30,7 @@ def convert(
 
 
 def shuffled(values: Sequence[Scalar], dtype: DType, lane: Int, butterfly: bool = False) -> Registers:
-    """Narrow elements share a word."""
+    """Fetches the values from another lane. Elements narrower than 32 bits share a shuffle."""
     bits, result = max(32, dtype.bits), []
     each = bits // (8 * dtype.bytes)
     for start in range(0, len(values), each):
@@ -40,7 +40,7 @@ def shuffled(values: Sequence[Scalar], dtype: DType, lane: Int, butterfly: bool 
 
 
 def through_shared(values: Sequence[Scalar], plan: ThroughShared, dtype: DType, context: Context) -> Registers:
-    placement = shared_memory.Placement(context.scratch(room(plan, context.target)), plan.window, [Int(0)])
+    placement = shared_memory.Placement(context.scratch(padded_bytes(plan, context.target)), plan.window, [Int(0)])
     result: dict[int, Scalar] = {}
     for number, (written, read) in enumerate(plan.rounds):
         if number:
@@ -59,7 +59,7 @@ def _within_warp(
     dtype: DType,
     context: Context,
 ) -> Registers:
-    thread, (numbers, lanes) = context.seat.thread, zip(*plan.threads)
+    thread, (numbers, lanes) = context.role.thread, zip(*plan.threads)
     choices = combinations(Subspace(numbers).reduced_basis())
     chosen, lane = thread.mapped(numbers), (thread & source.lanes - 1) ^ thread.mapped(lanes)
     wants = {choice: chosen.equals(choice) for choice in choices[1:]}

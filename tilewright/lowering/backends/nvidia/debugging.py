@@ -24,11 +24,11 @@ _SITE, _BLOCK, _DETAILS, _HUNG = 4, 8, 16, 28
 
 
 def _report(op: Op, failed: Int, details: tuple[Int, Int], context: Context) -> None:
-    log, site = context.slot(SlotKind.LOG), Int(context.lowered.wiring.sites[op] + 1)
+    log, site = context.slot(SlotKind.LOG), Int(context.lowered.resources.sites[op] + 1)
     earlier = Int(ptx.atomic("relaxed.gpu.global.cas.b32", log + _SITE, [Int(0).value, site.value], failed))
     first = failed & earlier.equals(0)
     ptx.store("global", log + _BLOCK, 8, [block_number().value], first)
-    for i, word in enumerate((context.seat.copy, *details)):
+    for i, word in enumerate((context.role.copy, *details)):
         ptx.store("global", log + _DETAILS + 4 * i, 4, [word.value], first)
 
 
@@ -37,7 +37,7 @@ def _has_hung(context: Context) -> Int:
 
 
 def issuer(context: Context, chosen: Int | None = None) -> Int:
-    """The thread that signals barriers and starts copies. After a hang none does, lest a barrier's counts overflow."""
+    """Whether this thread signals barriers and issues copies. After a hang none does, so no arrival count overflows."""
     bounded = context.lowered.options.debug and context.lowered.interface.sites
     return (chosen or context.leader) & (~_has_hung(context) if bounded else TRUE)
 
@@ -62,7 +62,7 @@ def bounded_wait(op: ops.Wait, attempt: Callable[[], Int], index: Int, parity: I
 @emits(ops.Assert)
 def _assert(op: ops.Assert, context: Context) -> None:
     layout = context.layout(op.condition)
-    positions, failed, element = Positions(layout, context.seat.thread), FALSE, Int(0)
+    positions, failed, element = Positions(layout, context.role.thread), FALSE, Int(0)
     for register, holds in reversed(list(enumerate(map(Int.of, context[op.condition])))):
         failed, element = failed | ~holds, holds.choose(element, positions.row_major(register))
     _report(op, failed & context.owns(layout), (element, Int(0)), context)
@@ -73,7 +73,7 @@ def _print(op: ops.Print, context: Context) -> None:
     values = [(i, item) for i, item in enumerate(op.items) if isinstance(item, Value)]
     for i, value in values:
         layout = context.layout(value)
-        positions = Positions(layout, context.seat.thread)
+        positions = Positions(layout, context.role.thread)
         words = [Int.of(pack([x], value.dtype)[0]).to(64) for x in context[value]]
         _append(op, i, [(positions.row_major(r), word) for r, word in enumerate(words)], context.owns(layout), context)
     if not values:
@@ -84,7 +84,7 @@ def _print(op: ops.Print, context: Context) -> None:
 def _append(op: ops.Print, item: int, elements: list[tuple[Int, Int]], when: Int, context: Context) -> None:
     log = context.slot(SlotKind.LOG)
     first = Int(ptx.atomic("relaxed.gpu.global.add.u32", log, [Int(len(elements)).value], when))
-    head = (context.seat.copy | item << 16).to(64) << 32 | context.lowered.wiring.sites[op]
+    head = (context.role.copy | item << 16).to(64) << 32 | context.lowered.resources.sites[op]
     for i, (element, bits) in enumerate(elements):
         address = log + (first + i + 1).to(64) * LOG_RECORD_BYTES
         fits = when & (first + i).less(LOG_ENTRIES, signed=False)

@@ -67,7 +67,7 @@ def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: C
     formula, source = op.formula, op.inputs[-1].dtype
     ranges = [] if source.is_float else [context.ranges[value] for value in op.inputs]
     narrow = source is I64 and all(each.is_narrow for each in ranges)
-    if formula is Formula.CAST and source is F32 and op.dtype in (F16, BF16) and _is_product(op.inputs[0]):
+    if formula is Formula.CAST and source is F32 and op.dtype in (F16, BF16) and _is_wgmma_result(op.inputs[0]):
         return narrow_in_pairs([x for (x,) in rows], op.dtype)
     if formula is Formula.CAST:
         values = [Int.of(x).to(32).value if narrow and op.dtype.is_float else x for (x,) in rows]
@@ -76,7 +76,7 @@ def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: C
         return [reinterpret(x, type_of(op.dtype)) for (x,) in rows]
     if formula is Formula.WHERE:
         return [arith.select(*row) for row in rows]
-    if op in context.lowered.fusion.apart:
+    if op in context.lowered.fusion.unfused:
         return [_FUSING[formula](*row) for row in rows]
     if source.is_float:
         return [of_floats(formula, row, source, context) for row in rows]
@@ -88,7 +88,7 @@ def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: C
 
 
 def _folded_exponential(formula: Formula, fold: Fold, count: int, context: Context) -> Registers:
-    """The branch is each thread's own. Its rare arm only takes the differences, so the exponentials stand once."""
+    """Each thread branches on its own offsets. The rare arm only subtracts, so the exponentials are emitted once."""
     xs, offsets = context.spread(fold.x, count), context.spread(fold.offset, count)
     distinct, factor = list(dict.fromkeys(offsets)), context[fold.factor][0] if fold.factor else None
     to_binary = constant(math.log2(math.e) if formula is Formula.EXP else 1, F32)
@@ -110,11 +110,11 @@ def _folded_exponential(formula: Formula, fold: Fold, count: int, context: Conte
 
 
 def _exceeds(x: Scalar, limit: float) -> Int:
-    """In size, or as NaN."""
+    """Whether `|x|` is above the limit, or NaN."""
     return compare("UGT", llvm.intr_fabs(x), constant(limit, F32))
 
 
-def _is_product(value: Value) -> bool:
+def _is_wgmma_result(value: Value) -> bool:
     while isinstance(op := value.producer, (ops.Slice, ops.FixLayout, ops.ConvertLayout, ops.Permute)):
         value = op.x
     return isinstance(op, ops.WgmmaWait)

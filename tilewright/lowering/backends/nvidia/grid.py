@@ -20,7 +20,7 @@ def grid_side(axis: int, context: Context) -> Int:
 
 
 def block_number() -> Int:
-    """x fastest, which is the same whether or not the grid is folded."""
+    """The block's linear index, with x fastest. It is the same whether or not the grid is folded."""
     row = _special("ctaid_z") * _special("nctaid_y") + _special("ctaid_y")
     return row * _special("nctaid_x") + _special("ctaid_x")
 
@@ -42,5 +42,5 @@ def _position(op: ops.Position, context: Context) -> list[Registers]:
         case ops.Quantity.CLUSTER_RANK:
             found = _special("cluster_ctarank") if context.lowered.program.cluster_size > 1 else Int(0, 64)
         case ops.Quantity.ROLE_ID:
-            found = context.seat.copy.to(64)
+            found = context.role.copy.to(64)
     return [[found.value]]

@@ -27,7 +27,7 @@ _SHARED_SYMBOL = "shared_memory"
 
 
 def build_module(lowered: Lowered) -> tuple[ir.Module, bool]:
-    """In the current MLIR context. Also says whether the module calls libdevice."""
+    """Builds the module in the current MLIR context, and says whether it calls libdevice."""
     with location(lowered.program.span):
         module = ir.Module.create()
         module.operation.attributes["gpu.container_module"] = ir.UnitAttr.get()
@@ -83,7 +83,7 @@ def _enter(lowered: Lowered, entry: ir.Block, device: ir.Block) -> Context:
     warp = Int(shuffle((thread >> log2(lowered.program.target.lanes)).value, Int(0)))
     shared = llvm.ptrtoint(integer(32), llvm.mlir_addressof(llvm.PointerType.get(_SHARED_SPACE), _SHARED_SYMBOL))
     block = ThreadContext(WarpPartition(0, lowered.roles.warps), thread, warp, Int(0))
-    own = replace(block, team=lowered.roles.partitions[program.body])
+    own = replace(block, partition=lowered.roles.partitions[program.body])
     context = Context(lowered, slots, Int(shared), own, block, device=device)
     for name, value in program.dimensions.items():
         if found := slots.get(Slot(SlotKind.DIMENSION, name)):
@@ -100,12 +100,12 @@ def _run_block(context: Context) -> None:
     for number in range(len(lowered.interface.tensor_maps)):
         ptx.prefetch_tensor_map(context.slot(SlotKind.TENSOR_MAP, index=number), context.leader)
     _initialize_barriers(context)
-    if lowered.wiring.barriers and (clustered or lowered.interface.tensor_maps):
+    if lowered.resources.barriers and (clustered or lowered.interface.tensor_maps):
         ptx.plain("fence.mbarrier_init.release.cluster")
     if clustered:
         nvvm.cluster_arrive_relaxed()  # The fence has published the barriers, and a release would be far slower.
         nvvm.cluster_wait()
-    elif lowered.wiring.barriers:
+    elif lowered.resources.barriers:
         context.sync_block()
     if lowered.memory.tmem:
         tensor_memory.allocate(context)
@@ -120,9 +120,9 @@ def _run_block(context: Context) -> None:
 
 
 def _initialize_barriers(context: Context) -> None:
-    """A warp sets up one barrier at a time, however many of its lanes ask. So the warps share them out."""
+    """A warp initializes one mbarrier at a time, however many lanes ask, so the mbarriers are spread over the warps."""
     lowered, thread, done = context.lowered, context.block.thread, 0
-    for op in lowered.wiring.barriers:
+    for op in lowered.resources.barriers:
         address = context.address(lowered.memory.buffers[op.result])
         count = op.count * lowered.roles.group_arrivals.get(op.result, 1)
         lanes = 1 if op.size <= context.target.lanes else context.target.lanes

@@ -26,7 +26,7 @@ _ADDRESS_MASK = 0x3FFFF
 
 
 def _names(op: ops.Mma | ops.Wgmma) -> tuple[str, str]:
-    """Of the accumulator's dtype, and of the two operands'."""
+    """PTX's names for the accumulator's dtype, and for the two operands' dtypes."""
     operands = ".".join(_OPERAND_NAMES.get(x.dtype.name, x.dtype.name) for x in (op.a, op.b))
     return op.acc.dtype.name.replace("i", "s"), operands
 
@@ -36,7 +36,7 @@ def _word_numbers(registers: Sequence[int], dtype: DType) -> Sequence[int]:
 
 
 def _fragments(operand: Value, index: int, context: Context) -> Callable[[int], list[Registers]]:
-    """For a row (or column) where a part starts, the words of each step along K."""
+    """Returns a function from an instruction's first row (or column) to the operand's words for each step along K."""
     layout, values, dtype = context.layout(operand), context[operand], operand.dtype
 
     @cache
@@ -62,13 +62,13 @@ def _mma(op: ops.Mma, context: Context) -> list[Registers]:
 
 
 class _Descriptors:
-    """Of an operand in shared memory, as this warpgroup reads it."""
+    """The matrix descriptors of an operand in shared memory, for the part that this warpgroup reads."""
 
     def __init__(self, op: ops.Wgmma, index: int, view: View, context: Context) -> None:
         placement, self._index = Placement.of(view, context), index
         self.plan = op.operand_plan(index, placement.window)
         groups = context.layout(op.result).warp[len(fragments.WARPGROUP) :]
-        start = (context.seat.warp >> len(fragments.WARPGROUP)).mapped([basis[index] for basis in groups])
+        start = (context.role.warp >> len(fragments.WARPGROUP)).mapped([basis[index] for basis in groups])
         address = placement.unswizzled(self.plan.memory)
         address += unswizzled_distance(self.plan.memory, view.axes.index(index), start, multiple=8)
         low = ((address & _ADDRESS_MASK) >> 4) + (self.plan.descriptor & 0xFFFFFFFF)
@@ -92,7 +92,7 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
         left, transposes = {(row, step): a.at(row, step * depth) for row in rows for step in steps}, [a, b]
     else:
         held = _fragments(op.a, 0, context)
-        # Words from `ldmatrix` need no packing, and pinning those that outlive the product would copy each of them.
+        # Words from `ldmatrix` need no packing, and pinning those that outlive the MMA would copy each of them.
         ready = list if isinstance(op.a.producer, ops.Load) and op.explicit else ptx.pin
         left, transposes = {(row, step): ready(held(row)[step]) for row in rows for step in steps}, [b]
     immediates += [int(x.plan.transposed) for x in transposes] if op.a.dtype.bytes == 2 else []
@@ -112,9 +112,9 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
 
 @emits(ops.WgmmaWait)
 def _wgmma_wait(op: ops.WgmmaWait, context: Context) -> list[Registers]:
-    if hidden := context.lowered.hidden_work.get(op):
-        ptx.pin([x for value in hidden for x in context[value]])
-        ptx.end_block((context.block.warp * context.block.warp).equals(5))  # False, which neither compiler sees.
+    if overlapped := context.lowered.overlapped_work.get(op):
+        ptx.pin([x for value in overlapped for x in context[value]])
+        ptx.end_block((context.block.warp * context.block.warp).equals(5))  # No square is 5, unknown to ptxas.
     if op.in_flight < op.ANY_NUMBER:
         ptx.plain(f"wgmma.wait_group.sync.aligned {op.in_flight}")
     return [accumulator_elements(ptx.pin(context[x]), x.dtype) if x.pending else context[x] for x in op.values]

@@ -33,7 +33,7 @@ class Operands:
         return "" if when.known == 1 else f"@{self(when)} "
 
     def emit(self, text: str, *, pure: bool = False, memory: bool = False) -> list[Scalar]:
-        """Results with `initial` values are updated in place."""
+        """Emits the inline assembly. Results that have `initial` values are updated in place."""
         constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in self._results]
         constraints += [_CONSTRAINTS[str(x.type)] for x in self._inputs]
         constraints += [*map(str, range(len(self._initial))), *["~{memory}"] * memory]
@@ -49,7 +49,7 @@ def braces(names: Sequence[str] | str) -> str:
 
 
 def compute(instruction: str, kind: ir.Type, *inputs: Scalar) -> Scalar:
-    """An instruction whose result depends on its inputs alone."""
+    """Emits an instruction whose result depends on its inputs alone."""
     name = Operands([kind])
     return name.emit(f"{instruction} $0, {name(*inputs)};", pure=True)[0]
 
@@ -61,18 +61,18 @@ def user_text(text: str, results: Sequence[ir.Type], inputs: Sequence[Scalar]) -
 
 
 def plain(instruction: str, when: Int = TRUE) -> None:
-    """An instruction with no operands in registers: a fence, a commit or a wait."""
+    """Emits an instruction with no operands in registers: a fence, a commit or a wait."""
     name = Operands()
     name.emit(f"{name.guard(when)}{instruction};", memory=True)
 
 
 def pin(values: Sequence[Scalar]) -> list[Scalar]:
-    """No instruction, but LLVM must have computed the values by here, and may not use them earlier."""
+    """Empty assembly, as an optimization barrier: LLVM must compute the values before it, and use them after it."""
     return Operands([x.type for x in values], values).emit("") if values else []
 
 
 def end_block(never: Int) -> None:
-    """A branch that is never taken. ptxas schedules within basic blocks, so no instruction moves across it."""
+    """Emits a branch that is never taken. ptxas schedules within basic blocks, so no instruction moves across it."""
     name = Operands()
     guard = name.guard(never)
     name.emit("{\n" + f"stay: {guard}nanosleep.u32 1;\n{guard}bra stay;" + "\n}")
@@ -98,7 +98,7 @@ def eviction_policy(priority: str) -> Int:
 def load(
     space: str, address: Int, size_bytes: int, others: Sequence[Scalar], when: Int = TRUE, policy: Int | None = None
 ) -> list[Scalar]:
-    """`space` has any qualifiers too. `others` are the words that a thread keeps if it does not load."""
+    """`space` includes any qualifiers. `others` are the words that a thread keeps if it does not load."""
     name = Operands([x.type for x in others], () if when.known == 1 else others)
     target, (hint, extra) = braces(name.results) if len(others) > 1 else "$0", _policy(name, policy)
     text = f"{name.guard(when)}ld.{space}{hint}{_shape(len(others), size_bytes)} {target}, [{name(address)}]{extra};"

@@ -14,7 +14,7 @@ def _group(pair: bool) -> str:
 
 
 def allocate(slot: Int, columns: int, pair: bool) -> None:
-    """By one whole warp. The address goes to `slot` in shared memory, and the block will ask for no more."""
+    """One whole warp must run this. It writes the address to `slot` in shared memory, and gives up allocating more."""
     name = Operands()
     name.emit(f"tcgen05.alloc.{_group(pair)}.sync.aligned.shared::cta.b32 [{name(slot)}], {columns};", memory=True)
     plain(f"tcgen05.relinquish_alloc_permit.{_group(pair)}.sync.aligned")
@@ -44,7 +44,7 @@ def load(plan: TmemAccess, address: Int, repeats: int, words: int) -> list[Scala
 
 
 def wait_for_loads(words: Sequence[Scalar]) -> list[Scalar]:
-    """Returns the words, which cannot be used any earlier."""
+    """Waits for the loads and returns their words, pinned so that no use can move above the wait."""
     plain("tcgen05.wait::ld.sync.aligned")
     return pin(words)
 

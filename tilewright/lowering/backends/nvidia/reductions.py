@@ -52,7 +52,7 @@ class _Rows:
     def is_upper(self, butterfly: Butterfly, position: int) -> Int:
         if butterfly.thread_bit is None:
             return TRUE if position & butterfly.step else FALSE
-        return (self.context.seat.thread & 1 << butterfly.thread_bit).differs(0)
+        return (self.context.role.thread & 1 << butterfly.thread_bit).differs(0)
 
 
 def _select(condition: Int, then: Item, otherwise: Item) -> Item:
@@ -60,7 +60,7 @@ def _select(condition: Int, then: Item, otherwise: Item) -> Item:
 
 
 def _combine(combiner: Region, first: Item, second: Item, context: Context, alike: bool = False) -> Item:
-    """With `alike`, threads that combine the same two items get the same bits: nothing fuses with what came before."""
+    """With `alike`, nothing fuses into a multiply-add, so threads that combine the same two items get the same bits."""
     outer, context.may_fuse = context.may_fuse, context.may_fuse and not alike
     result = tuple(context.apply(combiner, [*first, *second]))
     context.may_fuse = outer
@@ -79,7 +79,7 @@ def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
     plan = plan_reduction(layout, op.axis)
     row = [tree([row[register] for register in group]) for group in plan.groups]
     for mask in plan.lane_masks:
-        upper = FALSE if only_formula(op.combiner) in _COMMUTING else (context.seat.thread & mask).differs(0)
+        upper = FALSE if only_formula(op.combiner) in _COMMUTING else (context.role.thread & mask).differs(0)
         pairs = [(_select(upper, b, a), _select(upper, a, b)) for a, b in zip(row, rows.across_lanes(row, mask))]
         row = [_combine(op.combiner, *pair, context, alike=True) for pair in pairs]
     if plan.gathering:
@@ -100,7 +100,7 @@ def _swap(op: ops.Swap, context: Context) -> list[Registers]:
 
 @emits(ops.Scan)
 def _scan(op: ops.Scan, context: Context) -> list[Registers]:
-    """On the way up, neighbouring runs merge their totals. On the way down, each learns what comes before it."""
+    """A tree scan. The up-sweep merges the totals of adjacent runs, and the down-sweep gives each run its prefix."""
     rows, layout, axis = _Rows([x.dtype for x in op.inputs], context), context.layout(op.inputs[0]), op.axis
     items: list[Item] = list(zip(*(context[x] for x in op.inputs)))
 

@@ -1,18 +1,18 @@
-"""`specialize`: the kernel's own warps run the body, and the workers join them for each event that needs them.
+"""Warp specialization: the kernel's own warps run its body, and extra warps, the workers, join them for each event.
 
     own warps                                workers
     ...code before...
-    mail the values that roles use
+    store the roles' captures in shared memory
     ------------- block barrier -------------------------
     the roles on own warps                   the other roles
     ------------- block barrier -------------------------
     ...code after...
 
 An event is a `specialize` or a `cluster_sync`. If one stands inside a loop or a branch, the workers cannot know what
-comes next, so its number is mailed too.
+comes next, so its number is stored in shared memory with the captures.
 
-All the warps of a warpgroup must run the very same `setmaxnreg`, and meet before the next (PTX manual, "setmaxnreg").
-So the code branches on the register count first, and only then on the role.
+All the warps of a warpgroup must run the very same `setmaxnreg`, and pass a barrier before the next (PTX manual,
+"setmaxnreg"). So the code branches on the register count first, and only then on the role.
 """
 
 from __future__ import annotations
@@ -44,27 +44,27 @@ def _events(context: Context) -> list[Op]:
 
 
 def _is_dispatched(context: Context) -> bool:
-    return bool(context.lowered.roles.handovers) and not set(_events(context)) <= set(context.lowered.program.body.ops)
+    return bool(context.lowered.roles.captures) and not set(_events(context)) <= set(context.lowered.program.body.ops)
 
 
 def _comes_first(op: Op, context: Context) -> bool:
-    """Whether the roles have nothing to wait for: no memory has been touched, and no value is mailed."""
+    """Whether the roles can start without a block barrier: nothing has accessed memory, and no capture is stored."""
     lowered = context.lowered
     if any(count != lowered.roles.launch_registers for count in lowered.roles.resting_registers[1:]):
-        return False  # The workers have run a `setmaxnreg`, and must meet before another.
+        return False  # The workers have run a `setmaxnreg`, and need a barrier before another.
     idle = (ops.Shared, ops.MBarriers, ops.Assume)
     busy = (x for x in lowered.program.body.ops if x in lowered.memory.scratch or not (x.pure or isinstance(x, idle)))
-    mails = op in lowered.roles.handovers and lowered.roles.handovers[op].mailed
-    return next(busy) is op and not mails and not _is_dispatched(context)
+    stores_captures = op in lowered.roles.captures and lowered.roles.captures[op].via_shared
+    return next(busy) is op and not stores_captures and not _is_dispatched(context)
 
 
-def _mailbox(slot: int, context: Context) -> Int:
-    assert context.lowered.memory.mailbox is not None
-    return context.address(context.lowered.memory.mailbox) + 8 * slot
+def _capture_address(slot: int, context: Context) -> Int:
+    assert context.lowered.memory.capture_buffer is not None
+    return context.address(context.lowered.memory.capture_buffer) + 8 * slot
 
 
-def _announce(number: int, context: Context) -> None:
-    ptx.store("shared", _mailbox(0, context), 4, [Int(number).value], context.leader)
+def _post_event(number: int, context: Context) -> None:
+    ptx.store("shared", _capture_address(0, context), 4, [Int(number).value], context.leader)
 
 
 def run_all_warps(context: Context) -> None:
@@ -83,7 +83,7 @@ def _run_own_warps(context: Context) -> None:
     context.emit(context.lowered.program.body.ops)
     context.values = outer
     if _is_dispatched(context):
-        _announce(_FINISHED, context)
+        _post_event(_FINISHED, context)
         context.sync_block()
 
 
@@ -92,7 +92,7 @@ def _run_workers(warps: range, context: Context) -> None:
 
     def next_event(_: list[Scalar]) -> tuple[Int, list[Scalar]]:
         context.sync_block()
-        number = Int(ptx.load("shared", _mailbox(0, context), 4, [Int(0).value])[0])
+        number = Int(ptx.load("shared", _capture_address(0, context), 4, [Int(0).value])[0])
         for i, event in enumerate(events):
             branch(number.equals(i), partial(_join_in, event, warps, context))
         return number.differs(_FINISHED), []
@@ -110,12 +110,12 @@ def _join_in(op: Op, warps: range, context: Context) -> None:
     if not isinstance(op, ops.Specialize):
         sync_cluster(context)
         return
-    handover, outer = context.lowered.roles.handovers[op], dict(context.values)
+    captures, outer = context.lowered.roles.captures[op], dict(context.values)
     with location(op.span):
-        for slot, value in enumerate(handover.mailed, 1):
-            address, zero = _mailbox(slot, context), Int(0, word_bits(value.dtype, 1)).value
+        for slot, value in enumerate(captures.via_shared, 1):
+            address, zero = _capture_address(slot, context), Int(0, word_bits(value.dtype, 1)).value
             context.values[value] = unpack(ptx.load("shared", address, value.dtype.bytes, [zero]), value.dtype, 1)
-        context.emit(handover.recomputed)
+        context.emit(captures.rematerialized)
         _run_roles(op, warps, context)
     context.values = outer
 
@@ -123,19 +123,19 @@ def _join_in(op: Op, warps: range, context: Context) -> None:
 @emits(ops.ClusterSync)
 def _cluster_sync(op: ops.ClusterSync, context: Context) -> None:
     if _is_dispatched(context):
-        _announce(_events(context).index(op), context)
+        _post_event(_events(context).index(op), context)
         context.sync_block()
     sync_cluster(context)
 
 
 @emits(ops.Specialize)
 def _specialize(op: ops.Specialize, context: Context) -> list[Registers]:
-    if handover := context.lowered.roles.handovers.get(op):
-        for slot, value in enumerate(handover.mailed, 1):
-            address, words = _mailbox(slot, context), pack(context[value], value.dtype)
+    if captures := context.lowered.roles.captures.get(op):
+        for slot, value in enumerate(captures.via_shared, 1):
+            address, words = _capture_address(slot, context), pack(context[value], value.dtype)
             ptx.store("shared", address, value.dtype.bytes, words, context.leader)
     if _is_dispatched(context):
-        _announce(_events(context).index(op), context)
+        _post_event(_events(context).index(op), context)
     if not _comes_first(op, context):
         context.sync_block()
     _run_roles(op, range(context.lowered.program.warps), context)
@@ -144,7 +144,7 @@ def _specialize(op: ops.Specialize, context: Context) -> list[Registers]:
 
 
 def _run_roles(op: ops.Specialize, warps: range, context: Context) -> None:
-    """All of `warps` have the same resting register count."""
+    """Runs the roles that `warps` belong to. All those warps must have the same register count outside the roles."""
     plan = context.lowered.roles
     role_of = {warp: role for role in op.roles for warp in plan.partitions[role.body].span}
     resting = _registers_of(warps, plan.resting_registers, context)[warps[0]]
@@ -189,23 +189,23 @@ def _set_registers(old: int | None, new: int | None) -> None:
 
 
 def _run_role(role: ops.Role, is_own: bool, is_last: bool, context: Context) -> None:
-    team, block = context.lowered.roles.partitions[role.body], context.block
-    warp, thread = block.warp - team.first_warp, block.thread - context.target.lanes * team.first_warp
-    copy = warp // team.warps if team.copies > 1 else Int(0)
-    warp, thread = warp & team.warps - 1, thread & context.target.lanes * team.warps - 1
+    partition, block = context.lowered.roles.partitions[role.body], context.block
+    warp, thread = block.warp - partition.first_warp, block.thread - context.target.lanes * partition.first_warp
+    copy = warp // partition.warps if partition.copies > 1 else Int(0)
+    warp, thread = warp & partition.warps - 1, thread & context.target.lanes * partition.warps - 1
 
-    def body(seat: ThreadContext) -> None:
-        with context.seated(seat):
+    def body(thread_context: ThreadContext) -> None:
+        with context.as_thread(thread_context):
             context.emit(role.body.ops)
-            if not is_last and (team.elected or not is_own):  # No other thread can wait for this role's stores.
+            if not is_last and (partition.elected or not is_own):  # No other thread can wait for this role's stores.
                 drain(role.body, done=True)
 
-    if team.elected:
-        alone = partial(body, ThreadContext(team, Int(0), Int(0), copy))
+    if partition.elected:
+        alone = partial(body, ThreadContext(partition, Int(0), Int(0), copy))
         branch(warp.equals(0), lambda: branch(_elect(thread, context), alone))
         context.converge()
     else:
-        body(ThreadContext(team, thread, warp, copy))
+        body(ThreadContext(partition, thread, warp, copy))
 
 
 def _elect(thread: Int, context: Context) -> Int:
@@ -214,7 +214,7 @@ def _elect(thread: Int, context: Context) -> Int:
 
 
 def drain(body: Region, done: bool) -> None:
-    """Shared memory must outlast the copies that use it."""
+    """Waits for the body's TMA stores and `cp.async` copies, as shared memory must outlast the copies that use it."""
     kinds = {type(op) for op in body.walk()}
     if ops.TmaStore in kinds:
         wait_for_stores(0, done)

@@ -20,7 +20,7 @@ from tilewright.semantic.ir.views import View
 
 @dataclass(frozen=True)
 class Placement:
-    """A window at its place."""
+    """A window of a buffer at run time: the buffer's address, and the window's origin along each dimension."""
 
     base: Int
     window: Window
@@ -65,10 +65,10 @@ def unswizzled_distance(plain: Unswizzled, dimension: int, position: Int, multip
 
 
 def element_addresses(view: View, layout: RegisterLayout, context: Context) -> Callable[[int], Int]:
-    """For any view of a buffer, gathers too: the address of the element in a register."""
+    """Returns a function from a register to the address of its element, for any view of a buffer, gathers included."""
     if not view.is_gather:
-        return Placement.of(view, context).addresses(Positions(layout, context.seat.thread))
-    positions, base = Positions(layout, context.seat.thread), base_address(view, context)
+        return Placement.of(view, context).addresses(Positions(layout, context.role.thread))
+    positions, base = Positions(layout, context.role.thread), base_address(view, context)
     assert (shared := view.memory.shared_layout) is not None
 
     def address(register: int) -> Int:
@@ -82,7 +82,7 @@ def element_addresses(view: View, layout: RegisterLayout, context: Context) -> C
 def _steps(
     placement: Placement, layout: RegisterLayout, plan: SharedAccess, context: Context
 ) -> Iterator[tuple[Int, list[int]]]:
-    address = placement.addresses(Positions(layout, context.seat.thread, plan.lanes + layout.warp))
+    address = placement.addresses(Positions(layout, context.role.thread, plan.lanes + layout.warp))
     return ((address(group[0]), group) for group in plan.groups(layout))
 
 
@@ -97,7 +97,7 @@ def write(
 ) -> None:
     matrices = plan.instruction is not Instruction.VECTOR
     idle = layout.replica_bits & -layout.lanes if matrices else layout.replica_bits
-    owner = (context.seat.thread & idle).equals(0)
+    owner = (context.role.thread & idle).equals(0)
     for address, group in _steps(placement, layout, plan, context):
         words = pack([values[register] for register in group], dtype)
         if matrices:

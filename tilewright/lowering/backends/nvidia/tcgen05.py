@@ -1,4 +1,4 @@
-"""Blackwell's products, copies and commits, which one thread issues."""
+"""Blackwell's MMAs, copies and commits, which one thread issues."""
 
 from __future__ import annotations
 
@@ -61,14 +61,14 @@ def _issue(context: Context, instructions: Callable[[], None]) -> None:
 
 @emits(ops.Tcgen05Mma)
 def _mma(op: ops.Tcgen05Mma, context: Context) -> None:
-    place, kind, depth = context.op_context, op.kind, K_BYTES // op.a.dtype.bytes
-    parts = op.accumulator_plan(place.tmem_window(op.acc))
+    op_context, kind, depth = context.op_context, op.kind, K_BYTES // op.a.dtype.bytes
+    parts = op.accumulator_plan(op_context.tmem_window(op.acc))
 
     def operand(index: int, view: View) -> _Operand:
         if view.in_tmem:
             return _in_tmem(view, context)
         placement = Placement.of(view, context)
-        return _in_shared(placement, op.operand_plan(index, placement.window, place))
+        return _in_shared(placement, op.operand_plan(index, placement.window, op_context))
 
     def instructions() -> None:
         a, b, acc = operand(0, op.a), operand(1, op.b), _in_tmem(op.acc, context)
@@ -106,7 +106,7 @@ def _copy(op: ops.Tcgen05Copy, context: Context) -> None:
 
 @emits(ops.Tcgen05Commit)
 def _commit(op: ops.Tcgen05Commit, context: Context) -> None:
-    barrier, pairs = barrier_address(op.barrier, context), context.lowered.wiring.pairs
+    barrier, pairs = barrier_address(op.barrier, context), context.lowered.resources.pairs
     multicast = context.scalar(op.multicast).to(16) if op.multicast else None
     branch(debugging.issuer(context), lambda: ptx_tcgen05.commit(barrier, multicast, pairs))
     context.converge()

@@ -1,7 +1,7 @@
 """Tensor memory: the block's one allocation, addresses in it, and loads and stores.
 
-Every `tcgen05` access has the fence before it that orders it after the role's earlier waits, and a load or a store is
-awaited and fenced at once. So a wait or a barrier orders them as it does any other access.
+A fence before every `tcgen05` access orders it after the role's earlier waits, and each load or store is awaited and
+fenced at once. So waits and barriers order these accesses as they do any other.
 """
 
 from __future__ import annotations
@@ -25,28 +25,28 @@ def _slot(context: Context) -> Int:
     return context.address(context.lowered.memory.tmem_slot)
 
 
-def _meet(context: Context) -> None:
+def _fenced_barrier(context: Context) -> None:
     ptx_tcgen05.fence_before_sync()
-    sync_cluster(context) if context.lowered.wiring.pairs else context.sync_block()
+    sync_cluster(context) if context.lowered.resources.pairs else context.sync_block()
     ptx_tcgen05.fence_after_sync()
 
 
 def allocate(context: Context) -> None:
-    """By all the threads of the block, once a pair's other block is known to be running."""
-    columns, pairs = context.lowered.memory.tmem_columns, context.lowered.wiring.pairs
+    """All the threads of the block must run this, once a pair's other block is known to be running."""
+    columns, pairs = context.lowered.memory.tmem_columns, context.lowered.resources.pairs
     branch(context.block.warp.equals(0), lambda: ptx_tcgen05.allocate(_slot(context), columns, pairs))
-    _meet(context)
+    _fenced_barrier(context)
     context.tmem_base = Int(ptx.load("shared", _slot(context), 4, [Int(0).value])[0])
 
 
 def deallocate(context: Context) -> None:
-    columns, pairs = context.lowered.memory.tmem_columns, context.lowered.wiring.pairs
-    _meet(context)
+    columns, pairs = context.lowered.memory.tmem_columns, context.lowered.resources.pairs
+    _fenced_barrier(context)
     branch(context.block.warp.equals(0), lambda: ptx_tcgen05.deallocate(context.tmem_base, columns, pairs))
 
 
 def in_columns(address: int) -> int:
-    """An address of the layouts, which counts bytes, as the hardware takes it."""
+    """Converts a layout's address, which counts bytes within a lane, to the hardware's, which counts columns."""
     return address // LANE * LANE + address % LANE // COLUMN_BYTES
 
 
@@ -70,7 +70,7 @@ def origin_address(view: View, context: Context) -> Int:
 @emits(ops.Tmem)
 def _tmem(op: ops.Tmem, context: Context) -> list[Registers]:
     allocation = context.lowered.memory.tmem[op.result]
-    own = context.seat.copy * (allocation.stride_bytes // COLUMN_BYTES) if allocation.copies > 1 else 0
+    own = context.role.copy * (allocation.stride_bytes // COLUMN_BYTES) if allocation.copies > 1 else 0
     return [[(context.tmem_base + allocation.offset_bytes // COLUMN_BYTES + own).value]]
 
 
@@ -80,13 +80,13 @@ def _alias(op: ops.TmemAlias, context: Context) -> list[Registers]:
 
 
 def _start(op: TmemTransfer, context: Context) -> tuple[TmemAccess, Int]:
-    """The plan, and this warp's address."""
-    team = context.seat.team
-    assert team.first_warp % QUARTERS == team.warps % QUARTERS == 0
+    """Fences before a load or a store, and returns its plan and this warp's address."""
+    partition = context.role.partition
+    assert partition.first_warp % QUARTERS == partition.warps % QUARTERS == 0
     plan = op.plan(context.layout(op.ports[0]), context.op_context)
     address = origin_address(op.view, context)
-    for bit, moves in zip(powers_below(team.warps), plan.warp_addresses):
-        address += (context.seat.warp >> log2(bit) & 1) * in_columns(moves)
+    for bit, moves in zip(powers_below(partition.warps), plan.warp_addresses):
+        address += (context.role.warp >> log2(bit) & 1) * in_columns(moves)
     context.converge()
     ptx_tcgen05.fence_after_sync()
     return plan, address
@@ -115,4 +115,4 @@ def _store(op: ops.TmemStore, context: Context) -> None:
 
     # Replicas in the first two warp bits are the four copies of block scales, all of which must be written.
     replicas = context.layout(op.value).replica_bits // context.target.lanes & -QUARTERS
-    branch((context.seat.warp & replicas).equals(0), write)
+    branch((context.role.warp & replicas).equals(0), write)

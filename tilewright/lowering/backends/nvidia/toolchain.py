@@ -45,14 +45,14 @@ class Compilation:
 
     @cached_property
     def llvm(self) -> str:
-        """Before LLVM's own optimizations."""
+        """The LLVM IR, before LLVM's own optimizations."""
         module, _ = self.module()
         _to_llvm_dialect(module)
         with module.context:
             return str(llvm.translate_module_to_llvmir(module.body.operations[0].operation))
 
     def steps(self) -> Iterator[tuple[str, object]]:
-        """Takes one module through the stages, and gives the name and the product of each when it is done."""
+        """Takes one module through the stages, and yields the name and the output of each when it is done."""
         module, calls_library = self.module()
         yield "mlir", module
         _to_llvm_dialect(module)

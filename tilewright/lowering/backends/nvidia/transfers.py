@@ -51,11 +51,11 @@ def _load(op: ops.Load, context: Context) -> list[Registers]:
 def _load_global(
     op: ops.Load, layout: RegisterLayout, mask: list[Int], others: Registers, context: Context
 ) -> Registers:
-    dtype, place, access = op.view.dtype, context.op_context, TensorAccess(op.view, layout, context)
-    (space, policy), memory = _hints(op, context), op.contiguity(place)
+    dtype, op_context, access = op.view.dtype, context.op_context, TensorAccess(op.view, layout, context)
+    (space, policy), memory = _hints(op, context), op.contiguity(op_context)
 
     def move(vector: Bases) -> Registers:
-        values, even = list(others), place.constancy(op.mask, memory.axis or 0) >= 1 << len(vector)
+        values, even = list(others), op_context.constancy(op.mask, memory.axis or 0) >= 1 << len(vector)
         for group in register_groups(layout, vector):
             (address, inside), wanted = access.element(group[0]), mask[group[0]]
             for register in () if even else group[1:]:
@@ -96,7 +96,7 @@ def _store(op: ops.Store, context: Context) -> None:
 def _copy_async(op: ops.CopyAsync, context: Context) -> None:
     """Runs of under four bytes are copied at once, as the hardware has no asynchronous form for them.
 
-    Those are plain stores, which their own threads must fence before a `copy_arrive` hands them to TMA or a product.
+    Those are plain stores, which their own threads must fence before a `copy_arrive` hands them to TMA or an MMA.
     """
     dtype, layout = op.view.dtype, context.layout(op.mask)
     mask, owner, access = context.mask(op.mask, layout), context.owns(layout), TensorAccess(op.view, layout, context)

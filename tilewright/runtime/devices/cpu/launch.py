@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import show
-from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, find_obstacle, host_facts
+from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, cpu_specialization, find_obstacle
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds.build import KernelInstance, warn
 from tilewright.runtime.builds.cpu import HostBuild
@@ -45,7 +45,7 @@ class HostLauncher:
         self._has_warned = False
 
     def build(self, instance: KernelInstance, specialization: Specialization | None = None) -> HostBuild:
-        key = instance, host_facts(specialization or Specialization.best(instance.program))
+        key = instance, cpu_specialization(specialization or Specialization.best(instance.program))
         return self._builds.get(key) or self._builds.add(key, HostBuild(*key))
 
     def prepare(self, call: Call, plan_for: Callable[[int], Plan]) -> HostLaunch | None:

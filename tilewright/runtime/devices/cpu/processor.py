@@ -6,21 +6,21 @@ import os
 import platform
 from functools import cache
 
-from tilewright.lowering.backends.cpu.plan import Machine
+from tilewright.lowering.backends.cpu.plan import CpuFeatures
 
 
 @cache
-def machine() -> Machine:
+def features() -> CpuFeatures:
     """The CPU's vector width and registers. If its features cannot be read, the code is still correct, only slower."""
     if platform.machine().lower() in ("arm64", "aarch64"):
-        return Machine(16, 32, converts_halves=True)
+        return CpuFeatures(16, 32, converts_halves=True)
     try:
         with open("/proc/cpuinfo") as lines:
             flags = next((line for line in lines if line.startswith("flags")), "").split()
     except OSError:
         flags = []
     vectors = (64, 32) if "avx512f" in flags else (32, 16) if "avx" in flags else (16, 16)
-    return Machine(*vectors, converts_halves="f16c" in flags)
+    return CpuFeatures(*vectors, converts_halves="f16c" in flags)
 
 
 def cores() -> int:

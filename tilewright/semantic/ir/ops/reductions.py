@@ -67,7 +67,9 @@ class _AlongAxis(Propagates):
     axis: int
 
     def options(self, known: Known, context: RuleContext) -> list[Option]:
-        layouts = [layout.as_permutation() for layout in known if layout] or [context.default_layout(self.results[0].shape)]
+        layouts = [layout.as_permutation() for layout in known if layout] or [
+            context.default_layout(self.results[0].shape)
+        ]
         return [Option((layout,) * len(known), _crossing_cost(layout, self.axis, layout.size)) for layout in layouts]
 
 
