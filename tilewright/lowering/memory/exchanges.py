@@ -21,10 +21,8 @@ class Exchanges:
     used: frozenset[Value]
 
     def conversion(self, source: RegisterLayout, destination: RegisterLayout, dtype: DType) -> Conversion:
-        stmatrix = self.target.has(Feature.STMATRIX)
-        return plan_conversion(
-            source, destination, dtype.bytes, self.target.banks, stmatrix, self.largest_scratch_bytes
-        )
+        banks, stmatrix = self.target.banks, self.target.has(Feature.STMATRIX)
+        return plan_conversion(source, destination, dtype.bytes, banks, stmatrix, self.largest_scratch_bytes)
 
     def sharing(self, layout: RegisterLayout, dtype: DType) -> ThroughShared | None:
         """Plans how an atomic's results reach the other threads that hold its element. None if shuffles are enough."""
@@ -34,9 +32,7 @@ class Exchanges:
 
     def scratch_bytes(self, op: Op, warps: int) -> int:
         """The op's scratch space. Each conversion has a part of its own, so that no barrier is needed between them."""
-        return sum(
-            padded_bytes(plan, self.target) for plan in self._plans(op, warps) if isinstance(plan, ThroughShared)
-        )
+        return sum(padded_bytes(x, self.target) for x in self._plans(op, warps) if isinstance(x, ThroughShared))
 
     def _plans(self, op: Op, warps: int) -> list[Conversion | None]:
         gatherings: Sequence[Gathering | None] = []

@@ -81,7 +81,7 @@ def stage_outputs(work: Region, outputs: list[Output], head: Builder) -> None:
         if not isinstance(op, ops.Store) or not (output := planned.get(op)):
             return None
         shape = with_item(op.view.shape, output.axis, output.width)
-        buffer = head.buffer(op.view.dtype, (min(2, output.parts), *shape), "a result staged for a TMA store")
+        buffer = head.buffer(op.view.dtype, (min(2, output.parts), *shape), "a staged TMA store")
         buffer.name, zero = f"{op.view.memory.name}_staging", build.constant(0)
         for part in range(output.parts):
             start = part * output.width
