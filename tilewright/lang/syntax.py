@@ -3,21 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import TypeVar, dataclass_transform
 
+from tilewright.lang.records import identity_record
 from tilewright.lang.source import Source, Span
 
-_T = TypeVar("_T")
 
-
-@dataclass_transform(frozen_default=True, eq_default=False)
-def node(cls: type[_T]) -> type[_T]:
-    cls.__doc__ = cls.__doc__ or cls.__name__  # or `dataclass` would take its time to make one up
-    return dataclass(frozen=True, eq=False, repr=False)(cls)
-
-
-@node
+@identity_record
 class Node:
     span: Span
 
@@ -47,37 +38,37 @@ class Stmt(Node):
 Block = tuple[Stmt, ...]
 
 
-@node
+@identity_record
 class Name(Expr):
     name: str
 
 
-@node
+@identity_record
 class Literal(Expr):
     value: int | float | str | bool | None
 
 
-@node
+@identity_record
 class Tuple(Expr):
     """`(a, b)` or `[a, b]`: both are immutable sequences."""
 
     items: tuple[Expr, ...]
 
 
-@node
+@identity_record
 class Unary(Expr):
     operator: str
     operand: Expr
 
 
-@node
+@identity_record
 class Binary(Expr):
     operator: str
     left: Expr
     right: Expr
 
 
-@node
+@identity_record
 class Logical(Expr):
     """`and` or `or`."""
 
@@ -86,57 +77,57 @@ class Logical(Expr):
     right: Expr
 
 
-@node
+@identity_record
 class Compare(Expr):
     operators: tuple[str, ...]
     operands: tuple[Expr, ...]
 
 
-@node
+@identity_record
 class Conditional(Expr):
     then: Expr
     condition: Expr
     otherwise: Expr
 
 
-@node
+@identity_record
 class Keyword(Node):
     name: str
     value: Expr
 
 
-@node
+@identity_record
 class Call(Expr):
     callee: Expr
     arguments: tuple[Expr, ...]
     keywords: tuple[Keyword, ...]
 
 
-@node
+@identity_record
 class Attribute(Expr):
     base: Expr
     name: str
 
 
-@node
+@identity_record
 class Subscript(Expr):
     base: Expr
     indices: tuple[Expr, ...]
 
 
-@node
+@identity_record
 class Slice(Expr):
     start: Expr | None
     stop: Expr | None
 
 
-@node
+@identity_record
 class Window(Expr):
     start: Expr
     size: Expr
 
 
-@node
+@identity_record
 class Reference(Expr):
     """`&T[M, N]` or `&mut T[M, N]`, perhaps with `| None`."""
 
@@ -145,41 +136,41 @@ class Reference(Expr):
     optional: bool
 
 
-@node
+@identity_record
 class Evaluate(Stmt):
     value: Expr
 
 
-@node
+@identity_record
 class Assign(Stmt):
     targets: tuple[Expr, ...]
     annotation: Expr | None
     value: Expr
 
 
-@node
+@identity_record
 class Launch(Stmt):
     settings: tuple[Keyword, ...]
 
 
-@node
+@identity_record
 class Tune(Stmt):
     settings: tuple[Keyword, ...]
 
 
-@node
+@identity_record
 class Require(Stmt):
     condition: Expr
     message: str | None
 
 
-@node
+@identity_record
 class Assert(Stmt):
     condition: Expr
     message: Expr | None
 
 
-@node
+@identity_record
 class Return(Stmt):
     value: Expr | None
 
@@ -196,39 +187,39 @@ class Continue(Stmt):
     pass
 
 
-@node
+@identity_record
 class If(Stmt):
     condition: Expr
     then: Block
     otherwise: Block
 
 
-@node
+@identity_record
 class For(Stmt):
     target: Expr
     iterable: Expr
     body: Block
 
 
-@node
+@identity_record
 class While(Stmt):
     condition: Expr
     body: Block
 
 
-@node
+@identity_record
 class Role(Node):
     name: str
     settings: tuple[Keyword, ...]
     body: Block
 
 
-@node
+@identity_record
 class Specialize(Stmt):
     roles: tuple[Role, ...]
 
 
-@node
+@identity_record
 class Parameter(Node):
     name: str
     mutable: bool
@@ -236,14 +227,14 @@ class Parameter(Node):
     default: Expr | None
 
 
-@node
+@identity_record
 class Declaration(Node):
     """Something that a file names. Its span is that of the name."""
 
     name: str
 
 
-@node
+@identity_record
 class Import(Declaration):
     """`import a.b as name`, or with `member`, `from a.b import member as name`."""
 
@@ -251,13 +242,13 @@ class Import(Declaration):
     member: str | None
 
 
-@node
+@identity_record
 class Const(Declaration):
     annotation: Expr | None
     value: Expr
 
 
-@node
+@identity_record
 class Function(Declaration):
     statics: tuple[Parameter, ...]
     parameters: tuple[Parameter, ...]
@@ -265,14 +256,14 @@ class Function(Declaration):
     body: Block
 
 
-@node
+@identity_record
 class Struct(Declaration):
     statics: tuple[Parameter, ...]
     members: tuple[Parameter, ...]
     methods: tuple[Function, ...]
 
 
-@node
+@identity_record
 class Kernel(Declaration):
     statics: tuple[Parameter, ...]
     parameters: tuple[Parameter, ...]
@@ -280,7 +271,7 @@ class Kernel(Declaration):
     body: Block
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class File:
     source: Source
     declarations: tuple[Declaration, ...]

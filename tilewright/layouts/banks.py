@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+
+from tilewright.lang.records import record
 
 
-@dataclass(frozen=True)
+@record
 class Banks:
     """Consecutive words of `width_bytes` lie in consecutive banks. Both numbers are powers of two."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 from math import prod
 
+from tilewright.lang.records import record
 from tilewright.layouts.banks import Banks
 from tilewright.layouts.gf2 import Subspace
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
@@ -21,7 +21,7 @@ _BARRIER_COST = 24
 _SHUFFLE_COST = 2
 
 
-@dataclass(frozen=True)
+@record
 class WithinWarp:
     """A conversion in which no data leaves its warp: registers are renamed, or shuffled between lanes.
 
@@ -45,7 +45,7 @@ class WithinWarp:
         return "shuffles" if self.crosses_threads else "renaming registers"
 
 
-@dataclass(frozen=True)
+@record
 class ThroughShared:
     """A conversion in rounds. Each writes a part of the tile to scratch memory, runs a barrier, and reads it back."""
 

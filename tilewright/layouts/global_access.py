@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
+from tilewright.lang.records import record
 from tilewright.layouts.gf2 import combinations
 from tilewright.layouts.registers import Bases, RegisterLayout
 from tilewright.layouts.shapes import Shape, coordinate_bits, linear_part, linear_shape, log2, powers_below, unit
 
 
-@dataclass(frozen=True)
+@record
 class CacheLines:
     """The units in which global memory is cached. A line is fetched one sector at a time."""
 
@@ -18,7 +18,7 @@ class CacheLines:
     sector_bytes: int
 
 
-@dataclass(frozen=True)
+@record
 class Contiguity:
     """What is known about how a view of a tensor lies in memory, as in Triton's `AxisInfo`."""
 

@@ -7,12 +7,12 @@ A layout is a GF(2) swizzle atom, repeated at integer strides. A 3x176x64 `bf16`
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from math import gcd, prod
 
 import numpy as np
 
+from tilewright.lang.records import record
 from tilewright.layouts.gf2 import Subspace, combinations, combine
 from tilewright.layouts.shapes import (
     Coordinate,
@@ -35,7 +35,7 @@ CHUNK_BYTES = 16
 SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES = 8, 128
 
 
-@dataclass(frozen=True)
+@record
 class SharedLayout:
     """A map from coordinates to offsets, in elements. Build one with `of`, so that equal maps compare equal."""
 

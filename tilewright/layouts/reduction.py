@@ -5,13 +5,12 @@ The tile's layout must be a permutation of bits (`RegisterLayout.is_permutation`
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from tilewright.lang.records import record
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import linear_part, powers_below, unit, with_item, without
 
 
-@dataclass(frozen=True)
+@record
 class Gathering:
     """An all-gather between warps: a layout conversion that brings other warps' values into each thread's registers."""
 
@@ -19,7 +18,7 @@ class Gathering:
     destination: RegisterLayout
 
 
-@dataclass(frozen=True)
+@record
 class Reduction:
     """A reduction in three steps: within each thread, across lanes by butterfly shuffles, and across warps."""
 
@@ -49,7 +48,7 @@ def plan_reduction(layout: RegisterLayout, axis: int) -> Reduction:
     return Reduction(tuple(map(tuple, groups)), lane_masks, gathering)
 
 
-@dataclass(frozen=True)
+@record
 class Butterfly:
     """An exchange between each element and its partner, whose position along the axis differs by the bit `step`."""
 

@@ -11,11 +11,11 @@ repeats of 8, and repeats are the outermost registers: register 3 holds [9, 11],
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
 from math import prod
 
+from tilewright.lang.records import record
 from tilewright.layouts.gf2 import Subspace, combinations, combine
 from tilewright.layouts.shapes import (
     Coordinate,
@@ -37,7 +37,7 @@ REGISTER_BYTES = 4
 Bases = tuple[Coordinate, ...]
 
 
-@dataclass(frozen=True)
+@record
 class RegisterLayout:
     shape: Shape
     register: Bases

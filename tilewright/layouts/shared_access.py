@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum
 from functools import lru_cache, reduce
 from math import gcd
 from operator import or_
 
+from tilewright.lang.records import record
 from tilewright.layouts.banks import Banks
 from tilewright.layouts.gf2 import combinations
 from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
@@ -20,7 +20,7 @@ _MATRIX_BYTES = 8 * CHUNK_BYTES
 """`ldmatrix` moves eight rows of 16 bytes in each wavefront (PTX manual, "ldmatrix")."""
 
 
-@dataclass(frozen=True)
+@record
 class Window:
     """A box-shaped part of a buffer. Its origin is a run-time value, of which only the alignment is known."""
 
@@ -57,7 +57,7 @@ class Instruction(Enum):
     TRANSPOSED_MATRIX = "transposed matrix"
 
 
-@dataclass(frozen=True)
+@record
 class SharedAccess:
     instruction: Instruction
     group: Bases

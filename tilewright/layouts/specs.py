@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from math import prod
 
+from tilewright.lang.records import record
 from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
 from tilewright.layouts.memory import CHUNK_BYTES, Padding, SharedLayout, hardware_atom, hardware_layout
 from tilewright.layouts.registers import Bases, RegisterLayout
@@ -29,7 +30,7 @@ Ints = tuple[int, ...]
 _BOX_SIDE = 256
 
 
-@dataclass(frozen=True)
+@record
 class Spec:
     """A layout as the user writes it, before it is bound to a shape."""
 
@@ -133,7 +134,7 @@ def _check_padding(padding: Padding) -> None:
     _check_powers(padding=tuple(number for pair in padding for number in pair))
 
 
-@dataclass(frozen=True)
+@record
 class Blocked(RegisterSpec):
     """Each thread holds a block, and lanes and then warps tile the blocks. `order` is fastest axis first."""
 
@@ -168,7 +169,7 @@ class Blocked(RegisterSpec):
         return register + cursor.rest(shape, self.order), threads
 
 
-@dataclass(frozen=True)
+@record
 class Sliced(RegisterSpec):
     """The layout of `parent` after reducing axis `dim`, like Gluon's `SliceLayout`."""
 
@@ -198,7 +199,7 @@ class Sliced(RegisterSpec):
         return parent.bind(whole).reduced(self.dim)
 
 
-@dataclass(frozen=True)
+@record
 class MmaLayout(RegisterSpec):
     """The accumulator of `mma` (version 2) or `wgmma` (version 3)."""
 
@@ -236,7 +237,7 @@ class MmaLayout(RegisterSpec):
         return register + cursor.rest(shape, range(columns, -1, -1)), lane + warp
 
 
-@dataclass(frozen=True)
+@record
 class DotOperand(RegisterSpec):
     """Operand `index` (0 is A, 1 is B) of an MMA into `parent`. Each thread holds `k_width` neighbours along K."""
 
@@ -265,7 +266,7 @@ class DotOperand(RegisterSpec):
         return register + cursor.rest(shape, (k_axis, mn_axis, *range(self.rank - 2))), threads
 
 
-@dataclass(frozen=True)
+@record
 class Linear(RegisterSpec):
     """A layout given by its bases: the coordinate of each register, lane and warp bit."""
 
@@ -299,7 +300,7 @@ class Linear(RegisterSpec):
         return [*self.register, *more], [*self.lane, *self.warp]
 
 
-@dataclass(frozen=True)
+@record
 class Swizzled(SharedSpec):
     """Row r has its groups of `vec` elements permuted by XOR with `r // per_phase % max_phase`."""
 
@@ -324,7 +325,7 @@ class Swizzled(SharedSpec):
         return SharedLayout.of(shape, atom, self.order)
 
 
-@dataclass(frozen=True)
+@record
 class Nvmma(SharedSpec):
     """The swizzle that TMA writes and `wgmma` reads, over the last two axes. `transposed` makes columns contiguous."""
 
@@ -360,7 +361,7 @@ class Nvmma(SharedSpec):
         return SharedLayout.of(shape, atom, (0, 1))
 
 
-@dataclass(frozen=True)
+@record
 class Padded(SharedSpec):
     """An unswizzled layout. For each [interval, pad] of `padding`, `pad` unused elements follow every `interval`."""
 
@@ -378,7 +379,7 @@ class Padded(SharedSpec):
         return SharedLayout.of(shape, (), self.order, tuple(sorted(self.padding)))
 
 
-@dataclass(frozen=True)
+@record
 class SharedLinear(SharedSpec):
     """A layout given by the coordinate of each offset bit. That atom repeats along `order`, by default row-major."""
 
@@ -400,7 +401,7 @@ class SharedLinear(SharedSpec):
         return SharedLayout.of(shape, self.offset, order, tuple(sorted(self.padding)))
 
 
-@dataclass(frozen=True)
+@record
 class TmemSpec(Spec):
     """A matrix in tensor memory, cut into blocks. `col_stride` is the distance between elements of a row."""
 

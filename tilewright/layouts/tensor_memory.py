@@ -14,12 +14,13 @@ An address here is `lane << 16 | byte`, so the offsets of a window's origin, a t
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from math import prod
 
 import numpy as np
 
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import LayoutError, Shape, is_power_of_two, show
 
 LANE = 1 << 16
@@ -31,7 +32,7 @@ FULL_ROWS, HALF_ROWS = 128, 64
 SCALE_BLOCK = (32, 4)
 
 
-@dataclass(frozen=True)
+@record
 class TmemLayout:
     """The layout of a buffer's last two axes. Leading axes index matrices, or slabs, that lie one after another."""
 
@@ -107,7 +108,7 @@ def candidate_layouts(shape: Shape, element_bytes: int) -> Iterator[TmemLayout]:
                 continue
 
 
-@dataclass(frozen=True)
+@record
 class TmemWindow:
     """A matrix within one slab of a buffer. Its origin is a run-time value from a known set."""
 

@@ -6,7 +6,7 @@ Those functions are imported on first use, so that a program that calls none pay
 from __future__ import annotations
 
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from tilewright.lang.interrupts import import_whole
@@ -40,5 +40,5 @@ def standard_source(path: str) -> Source | None:
     *folders, name = parts = path.split(".")
     if parts[0] != "std" or not all(part.isidentifier() and len(part) < 64 for part in parts):
         return None
-    file = files(__package__).joinpath(*folders, f"{name}.tile")
+    file = Path(__file__).parent.joinpath(*folders, f"{name}.tile")
     return decode(file.read_bytes(), f"<{path}>", builtin=True) if file.is_file() else None

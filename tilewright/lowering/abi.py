@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum
+
+from tilewright.lang.records import record
 
 
 class SlotKind(Enum):
@@ -25,14 +26,14 @@ class SlotKind(Enum):
     """The address of `LOG_BYTES` of device memory, whose header is zero at the launch."""
 
 
-@dataclass(frozen=True)
+@record
 class Slot:
     kind: SlotKind
     name: str = ""
     index: int = 0
 
 
-@dataclass(frozen=True)
+@record
 class TensorMap:
     """The arguments of `cuTensorMapEncodeTiled`, with no interleave, element strides of 1 and zero fill."""
 
@@ -52,13 +53,13 @@ class SiteKind(Enum):
     HANG = "hang"
 
 
-@dataclass(frozen=True)
+@record
 class Printed:
     dtype: str
     shape: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Site:
     """A place in the source that writes to the log."""
 
@@ -85,7 +86,7 @@ LOG_ENTRIES = 1 << 18
 LOG_BYTES = LOG_RECORD_BYTES * (1 + LOG_ENTRIES)
 
 
-@dataclass(frozen=True)
+@record
 class Interface:
     """Under `Specialization.folded`, block n of the grid (x fastest) is CUDA's `blockIdx.y * gridDim.x + blockIdx.x`.
 

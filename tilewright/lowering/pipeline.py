@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 from tilewright.lang import limits
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, error
+from tilewright.lang.records import record
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.lowering.abi import Interface
 from tilewright.lowering.canonical.cleanup import drop_loose_bounds, eliminate_common_scalars, remove_dead, used_values
@@ -41,7 +42,7 @@ from tilewright.semantic.ir.verifier import verify
 from tilewright.targets import Feature
 
 
-@dataclass(frozen=True)
+@record
 class Options:
     strict: bool = False
     """A layout conversion that the compiler would insert is an error."""
@@ -49,7 +50,7 @@ class Options:
     """Every wait is bounded, and a hang is reported."""
 
 
-@dataclass(frozen=True)
+@record
 class Lowered:
     """A program in which every instruction, layout, address and barrier is explicit."""
 
@@ -77,7 +78,7 @@ class Lowered:
         return self.analyses.program
 
 
-@dataclass(frozen=True)
+@record
 class _Budget:
     """Bytes of shared memory that the compiler may use for itself. Smaller budgets are tried until the kernel fits."""
 

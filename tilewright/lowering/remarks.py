@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, auto
 
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 
 
@@ -29,7 +29,7 @@ class Rewrite(Enum):
     UNROLL = auto()
 
 
-@dataclass(frozen=True)
+@record
 class Remark:
     span: Span
     text: str

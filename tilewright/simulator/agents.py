@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewright.lang.errors import SimulationError
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.semantic.ir.core import Op, Value
@@ -40,7 +41,7 @@ class Site(NamedTuple):
         return self.op.span.in_user_code().line
 
 
-@dataclass(frozen=True)
+@record
 class Waiting:
     """A role copy that cannot go on until `ready` says so."""
 
@@ -51,7 +52,7 @@ class Waiting:
     subject: Timeline | None = None
 
 
-@dataclass(frozen=True)
+@record
 class Spinning:
     """A role copy whose last iteration brought it no nearer to leaving its loop. Each iteration makes a new one."""
 
@@ -61,7 +62,7 @@ class Spinning:
     """Whether the loop counts towards a limit, and can be fast-forwarded to it."""
 
 
-@dataclass(frozen=True)
+@record
 class Delayed:
     """A role copy that could go on, and that the schedule keeps back while others can."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import SimulationError
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import show
 from tilewright.semantic.ir import numerics, ops
 from tilewright.semantic.ir.core import Value
@@ -139,7 +140,7 @@ def _identity(array: np.ndarray) -> Hashable:
     return array.__array_interface__["data"][0], array.shape, strides, array.itemsize
 
 
-@dataclass(frozen=True)
+@record
 class _Runs:
     """What all the runs of one launch have in common."""
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.lang.records import identity_record
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS, LANE, TmemLayout, candidate_layouts
 from tilewright.semantic.ir import ops, traits
@@ -84,7 +85,7 @@ class ScatteredMemory(Memory):
         return tuple(item for item in index if item is not Ellipsis)
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class BufferRef:
     """The value of a `Shared` or an `Alias`: a way to find the memory in any block of the cluster."""
 

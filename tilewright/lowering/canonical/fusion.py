@@ -13,8 +13,8 @@ size. Any other thread takes the difference first.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.lowering.canonical.cleanup import Users, dependencies, users_in
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.ir import ops, traits
@@ -31,7 +31,7 @@ _EXTREMES = (Formula.MAXIMUM, Formula.MINIMUM)
 _Sources = dict[Value, list[Value]]
 
 
-@dataclass(frozen=True)
+@record
 class Fold:
     """The argument of an exponential, as `x * factor - offset`."""
 
@@ -41,7 +41,7 @@ class Fold:
     offset: Value
 
 
-@dataclass(frozen=True)
+@record
 class Fusion:
     unfused: frozenset[Op]
     """The multiplies and additions that must be rounded separately."""

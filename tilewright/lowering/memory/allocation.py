@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import CompileError, error
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.layouts.instructions.nvidia.tcgen05 import OPERAND_ALIGNMENT_BYTES
 from tilewright.layouts.memory import CHUNK_BYTES, SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES
@@ -100,7 +101,7 @@ class MemoryPlan:
         return max([self.least_bytes, *(allocation.end_bytes for allocation in self.allocations)])
 
 
-@dataclass(frozen=True)
+@record
 class _ProgramPoint:
     number: int
     ancestors: tuple[Op, ...]

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.layouts.conversion import ThroughShared, is_trivial
 from tilewright.layouts.registers import RegisterLayout
@@ -17,7 +16,7 @@ from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops.memory import root_buffer
 
 
-@dataclass(frozen=True)
+@record
 class ListedConversion:
     span: Span
     name: str | None

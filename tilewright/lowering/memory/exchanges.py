@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.layouts.conversion import Conversion, ThroughShared, plan_conversion, through_shared
 from tilewright.layouts.reduction import Gathering
 from tilewright.layouts.registers import RegisterLayout
@@ -14,7 +14,7 @@ from tilewright.semantic.ir.dtypes import DType
 from tilewright.targets import Feature, Target
 
 
-@dataclass(frozen=True)
+@record
 class Exchanges:
     target: Target
     largest_scratch_bytes: int

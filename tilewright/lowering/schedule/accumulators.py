@@ -11,9 +11,9 @@ With room for two sets of accumulators, one tile's MMAs overlap the consumer's e
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import partial
 
+from tilewright.lang.records import record
 from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import remove_dead
@@ -117,7 +117,7 @@ class _TmemPipelineAnalysis(PipelineAnalysis):
         return None
 
 
-@dataclass(frozen=True)
+@record
 class _Accumulators:
     """A loop's accumulators, as a ring from the multiplier to the consumer."""
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
@@ -19,7 +19,7 @@ _PART_BYTES_PER_WARP = 2048
 _LEAST_COLUMNS = 16
 
 
-@dataclass(frozen=True)
+@record
 class Output:
     store: ops.Store
     axis: int

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import prod
 
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part, repeat_of, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
@@ -116,7 +117,7 @@ def _computed_tiles(body: Region) -> set[Value]:
     return made
 
 
-@dataclass(frozen=True)
+@record
 class _DotExpansion:
     build: Builder
     target: Target

@@ -11,9 +11,9 @@ The first iteration's first MMA and arithmetic run before the loop, and the last
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import chain
 
+from tilewright.lang.records import record
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.canonical.loops import is_counted
 from tilewright.lowering.remarks import Remark, Rewrite
@@ -28,7 +28,7 @@ _MOST_REGISTERS = 176
 ValueMap = dict[Value, Value]
 
 
-@dataclass(frozen=True)
+@record
 class _Parts:
     """A loop's body, cut into the parts that the rotation reorders."""
 

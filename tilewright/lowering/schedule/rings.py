@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
+from tilewright.lang.records import record
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import remove_dead, used_values
 from tilewright.lowering.schedule.mma_selection import StagedOperands
@@ -26,7 +27,7 @@ Counts = dict[LoadGroup, Value]
 Hook = Callable[[Builder, Counts], None]
 
 
-@dataclass(frozen=True)
+@record
 class _Ring:
     buffers: dict[StreamedLoad, Value]
     full: Value

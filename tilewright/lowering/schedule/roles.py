@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import error
+from tilewright.lang.records import record
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
@@ -21,7 +22,7 @@ from tilewright.targets import Feature, Target, targets_with
 BLOCK_BARRIER, OWN_BARRIER = 0, 1
 
 
-@dataclass(frozen=True)
+@record
 class WarpPartition:
     """The warps of all copies of a role, one copy after another."""
 

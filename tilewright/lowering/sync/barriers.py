@@ -14,9 +14,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from enum import IntEnum
 
+from tilewright.lang.records import record
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.allocation import MemoryPlan
 from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
@@ -41,7 +42,7 @@ class _Stragglers(IntEnum):
     SOME = 3
 
 
-@dataclass(frozen=True)
+@record
 class _State:
     unsynchronized: frozenset[MemoryAccess] = frozenset()
     """The accesses since the role's last barrier."""

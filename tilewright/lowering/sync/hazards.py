@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum
 
+from tilewright.lang.records import record
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.lowering.memory.allocation import Allocation
 from tilewright.semantic.analysis.analyses import Analyses
@@ -25,7 +25,7 @@ class Threads(Enum):
     ANY = "any of the role's threads"
 
 
-@dataclass(frozen=True)
+@record
 class MemoryAccess:
     storage: Allocation | str
     """A buffer's allocation, or a tensor's name."""

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
+from tilewright.lang.records import record
 from tilewright.layouts.global_access import Contiguity, coalesced
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
@@ -96,7 +97,7 @@ class Analyses:
         return _walk(self.program.body, OpContext(self, self.program.warps))
 
 
-@dataclass(frozen=True)
+@record
 class OpContext:
     """What surrounds an op: its role, warps and loop depth. It is the `RuleContext` that its layout rule sees."""
 

@@ -6,8 +6,7 @@ This follows Triton's `AxisInfo`. With `at` and `N` multiples of 4, `at + arange
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part
 from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops
@@ -17,7 +16,7 @@ from tilewright.semantic.ir.formulas import Formula
 _LONGEST = 16
 
 
-@dataclass(frozen=True)
+@record
 class AxisInfo:
     constancy: int = 1
     """The length of the runs of one value."""

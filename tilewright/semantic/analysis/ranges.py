@@ -7,9 +7,9 @@ With `N` at most 2**30 and `at = program_id(0) * 1024` under `grid=cdiv(N, 1024)
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from math import gcd
 
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part, next_power_of_two
 from tilewright.semantic.analysis.specialization import SMALL, Specialization
 from tilewright.semantic.ir import ops, traits
@@ -31,7 +31,7 @@ _WIDENING_THRESHOLD = 1 << 10
 _MOST_PASSES = 12
 
 
-@dataclass(frozen=True)
+@record
 class Range:
     low: int
     high: int

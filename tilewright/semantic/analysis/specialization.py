@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from math import gcd
 
+from tilewright.lang.records import record
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.tma import STRIDE_LIMIT_BYTES
 from tilewright.semantic.ir.types import DYNAMIC, Tensor
@@ -15,7 +15,7 @@ SMALL = 1 << 30
 """Half of what 31 bits hold, so that a size plus a tile's extent still fits."""
 
 
-@dataclass(frozen=True)
+@record
 class TensorSpecialization:
     unit: int | None
     """The dimension whose stride is one element."""
@@ -41,7 +41,7 @@ class TensorSpecialization:
         return TensorSpecialization(unit, aligned, gcd(ALIGNED_BYTES, extent), ascending=ascending)
 
 
-@dataclass(frozen=True)
+@record
 class Specialization:
     tensors: tuple[tuple[str, TensorSpecialization], ...]
     small: bool = True

@@ -6,12 +6,11 @@ As in a kernel's signature, the match binds any name that is not yet defined. In
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilewright.lang import syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import CompileError, error
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.layouts.specs import Spec
 from tilewright.semantic.checker import trees
@@ -47,7 +46,7 @@ from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.types import Tensor
 
 
-@dataclass(frozen=True)
+@record
 class Subject:
     """The thing whose value is being checked, as an error message names and locates it."""
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from inspect import Parameter
 
 from tilewright.lang import limits, syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label, did_you_mean, plural
 from tilewright.lang.errors import error
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.annotations import Subject, check_static, conform
@@ -36,7 +37,7 @@ from tilewright.semantic.checker.values import (
 from tilewright.semantic.ir.dtypes import F32, I64, DType
 
 
-@dataclass(frozen=True)
+@record
 class CallArg:
     value: object
     node: syntax.Expr | None = None

@@ -20,6 +20,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
+from tilewright.lang.records import record
 from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.context import BROKE, FLAGS, RESULT, RETURNED, Context
 from tilewright.semantic.checker.conversions import materialize, zero
@@ -43,7 +44,7 @@ from tilewright.semantic.ir.types import Tile
 _MAX_RETYPINGS = 4
 
 
-@dataclass(frozen=True)
+@record
 class _Carry:
     kind: Tile
     weak: bool = False

@@ -13,6 +13,7 @@ from tilewright.lang import limits, syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError, error
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.layouts.shapes import LARGEST_REPEAT, LayoutError, Shape, is_extent, show
 from tilewright.semantic.checker.values import NOTHING, DeferredError, Namespace, spell
@@ -94,7 +95,7 @@ class LaunchSettings:
     """The location of the `launch` statement, once it has been checked."""
 
 
-@dataclass(frozen=True)
+@record
 class InRole:
     name: str
     warps: int | None

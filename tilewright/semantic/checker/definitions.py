@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import field
 
 from tilewright.lang import syntax
+from tilewright.lang.records import identity_record, record
 from tilewright.lang.source import Span
 from tilewright.semantic.checker.values import Function, Namespace, StaticKind, spell
 from tilewright.semantic.ir.dtypes import DType
 
 
-@dataclass(frozen=True)
+@record
 class Static:
     """A compile-time parameter."""
 
@@ -29,7 +30,7 @@ class Static:
         return self.default is not None
 
 
-@dataclass(frozen=True)
+@record
 class Argument:
     """A tensor, a run-time scalar or a result."""
 
@@ -54,7 +55,7 @@ class Argument:
         return self.default is not None
 
 
-@dataclass(frozen=True)
+@record
 class Signature:
     statics: tuple[Static, ...]
     arguments: tuple[Argument, ...]
@@ -74,7 +75,7 @@ Candidate = dict[str, int | float | str]
 """Values for some compile-time parameters: numbers, or source text."""
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class KernelDefinition:
     name: str
     doc: str | None
@@ -85,7 +86,7 @@ class KernelDefinition:
     candidates: tuple[Candidate, ...] = ()
 
 
-@dataclass(frozen=True)
+@record
 class Binding:
     statics: dict[str, object]
     """Every compile-time parameter: an `int`, a `bool`, a `float`, a `DType`, a layout `Spec` or a function."""

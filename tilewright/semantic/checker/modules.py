@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tilewright.lang import limits, syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, did_you_mean
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.parser import parse
+from tilewright.lang.records import identity_record
 from tilewright.lang.source import Source
 from tilewright.layouts.specs import Spec
 from tilewright.semantic.checker import instantiate
@@ -30,7 +30,7 @@ _OF_ONE_INSTANCE = (Code.STATIC_ASSERT, Code.REQUIRE, Code.TARGET)
 _MOST_SAMPLED = 8
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class CheckedModule:
     source: Source
     kernels: dict[str, KernelDefinition]

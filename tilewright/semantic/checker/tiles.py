@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 
 from tilewright.lang import limits, syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label, plural
 from tilewright.lang.errors import CompileError
+from tilewright.lang.records import record
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Shape, show
@@ -23,7 +23,7 @@ from tilewright.semantic.ir.ops import Broadcast, Constant, FixLayout, Permute, 
 from tilewright.semantic.ir.types import Tile
 
 
-@dataclass(frozen=True)
+@record
 class IndexValue:
     """One evaluated index: `first` alone, `first +: second`, or `first:second` with None for a missing bound."""
 

@@ -16,6 +16,7 @@ from typing import Any, TypeGuard
 from tilewright.lang import syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
+from tilewright.lang.records import identity_record, record
 from tilewright.lang.source import Source
 from tilewright.layouts.shapes import Shape, show
 from tilewright.layouts.specs import Spec
@@ -27,7 +28,7 @@ Integer = int | Value
 """A size or a position: known now, or an `i64` scalar."""
 
 
-@dataclass(frozen=True)
+@record
 class Typed:
     """A scalar that has a dtype and is known at compile time. A `bool` is never one: it is Python's own."""
 
@@ -49,7 +50,7 @@ class StaticKind(Enum):
     DTYPE = "dtype"
 
 
-@dataclass(frozen=True)
+@record
 class DTypeSet:
     """`f16 | bf16`, `float` or `dtype`."""
 
@@ -63,7 +64,7 @@ ANY_DTYPE = DTypeSet(tuple(DTYPES.values()))
 ANY_FLOAT = DTypeSet(tuple(dtype for dtype in DTYPES.values() if dtype.is_float))
 
 
-@dataclass(frozen=True)
+@record
 class TileType:
     """`f32[8, 8]`, perhaps with `@ layout`."""
 
@@ -75,7 +76,7 @@ class TileType:
         return f"{self.dtype}{show(self.shape)}" + (f" @ {self.layout}" if self.layout else "")
 
 
-@dataclass(frozen=True)
+@record
 class RangeValue:
     start: Integer
     stop: Integer
@@ -99,7 +100,7 @@ class Namespace:
         return name in self.declarations and not isinstance(self.declarations[name], syntax.Kernel)
 
 
-@dataclass(frozen=True)
+@record
 class Function:
     node: syntax.Function
     namespace: Namespace
@@ -107,7 +108,7 @@ class Function:
     """The compile-time arguments bound so far: those of its struct, if it is a method, then those given in brackets."""
 
 
-@dataclass(frozen=True)
+@record
 class Builtin:
     name: str
     run: Callable[..., object]
@@ -116,26 +117,26 @@ class Builtin:
     doc: str
 
 
-@dataclass(frozen=True)
+@record
 class Method:
     function: Function | Builtin
     receiver: object
 
 
-@dataclass(frozen=True)
+@record
 class Struct:
     node: syntax.Struct
     namespace: Namespace
     statics: tuple[tuple[str, object], ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class StructValue:
     struct: Struct
     fields: dict[str, object]
 
 
-@dataclass(frozen=True)
+@record
 class DimSlice:
     """The part of one dimension of its memory that a view covers. It becomes an `Index` in the IR."""
 
@@ -153,7 +154,7 @@ class DimSlice:
         return isinstance(self.origin, Value) and self.origin.is_tile
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class ViewRef:
     """A view as the user holds it. Unlike the IR's `View`, it may have extents that are known only at run time."""
 
@@ -194,7 +195,7 @@ class ViewRef:
         return self.memory.name or "the buffer"
 
 
-@dataclass(frozen=True)
+@record
 class DeferredError:
     """The value of a variable that must not be read. The error is reported only if it is read."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import islice, permutations
 from math import prod
 
@@ -14,6 +13,7 @@ import numpy as np
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError, error
+from tilewright.lang.records import record
 from tilewright.layouts.conversion import swizzles
 from tilewright.layouts.gf2 import Subspace
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout, hardware_layout
@@ -35,7 +35,7 @@ _WIDTHS = (128, 64, 32, CHUNK_BYTES)
 _DERIVED = 6
 
 
-@dataclass(frozen=True)
+@record
 class _Use:
     op: UsesShared
     view: View

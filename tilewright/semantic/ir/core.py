@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cache
 from typing import Any, ClassVar, TypeVar, cast, dataclass_transform, get_args, get_type_hints
 
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
@@ -21,7 +22,7 @@ from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.types import Tile, Type
 
 
-@dataclass(frozen=True)
+@record
 class Reason:
     """Why a value has its layout."""
 
@@ -106,7 +107,7 @@ class Region:
                 inner.map_operands(follow)
 
 
-@dataclass(frozen=True)
+@record
 class Part:
     """An immutable group of operands or regions in a field of an op."""
 

@@ -5,7 +5,6 @@ Importing `ml_dtypes` can take several times as long as NumPy, so it waits until
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang.interrupts import import_whole
+from tilewright.lang.records import identity_record
 
 
 class Kind(Enum):
@@ -22,7 +22,7 @@ class Kind(Enum):
     FLOAT = "float"
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class DType:
     """There is one object for each dtype, so `is` compares them."""
 

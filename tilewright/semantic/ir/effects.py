@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from enum import Enum, Flag, auto
 
+from tilewright.lang.records import record
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.views import View
 
@@ -27,7 +27,7 @@ class Completion(Enum):
     TCGEN05 = "tcgen05_commit"
 
 
-@dataclass(frozen=True)
+@record
 class Effect:
     view: View
     access: Access

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
+from tilewright.lang.records import record
 from tilewright.layouts.global_access import Contiguity
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
@@ -44,7 +44,7 @@ class RuleContext(Protocol):
         """Where a view lies in tensor memory, whose layouts are chosen before all others."""
 
 
-@dataclass(frozen=True)
+@record
 class Option:
     """One way to run an op: a layout for each of its ports."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tilewright.lang.diagnostics import Diagnostic
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.semantic.ir.core import Region, Value, clone_region
 from tilewright.semantic.ir.numerics import Number
@@ -14,7 +15,7 @@ from tilewright.semantic.ir.size_expressions import Expression
 from tilewright.targets import Target
 
 
-@dataclass(frozen=True)
+@record
 class Parameter:
     """A tensor, a run-time scalar or a result. An optional tensor that is absent has no `Parameter`."""
 
@@ -29,7 +30,7 @@ class Parameter:
     """The default value of a scalar."""
 
 
-@dataclass(frozen=True)
+@record
 class Requirement:
     """A `require`, which the launcher checks. The body has an `Assume` of the same condition."""
 

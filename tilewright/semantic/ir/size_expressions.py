@@ -7,11 +7,11 @@ scalar argument, or `NUM_SMS`. A literal has no dtype of its own: see `operand_d
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import chain, repeat
 from typing import Generic, TypeAlias, TypeVar, cast
 
 from tilewright.lang import syntax
+from tilewright.lang.records import record
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BOOL, F64, I64, U64, DType
@@ -26,7 +26,7 @@ Leaf = TypeVar("Leaf", bound=Atom | syntax.Expr)
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@record
 class Apply(Generic[Leaf]):
     """A formula applied to operands, with the dtype of its result.
 

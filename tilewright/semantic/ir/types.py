@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import Shape, show
 from tilewright.semantic.ir.dtypes import DType
 
 
-@dataclass(frozen=True)
+@record
 class Type:
     dtype: DType
     shape: Shape
@@ -19,7 +19,7 @@ class Type:
         return prod(self.shape) * self.dtype.bytes
 
 
-@dataclass(frozen=True)
+@record
 class Tile(Type):
     """A value in registers. With no axes it is a scalar, which every thread of the role holds."""
 
@@ -29,7 +29,7 @@ class Tile(Type):
         return f"{self.dtype}{show(self.shape) if self.shape else ''}"
 
 
-@dataclass(frozen=True)
+@record
 class Tensor(Type):
     """An argument or result in global memory. An extent that is known only at run time is `DYNAMIC`."""
 
@@ -40,7 +40,7 @@ class Tensor(Type):
         return f"&{'mut ' if self.mutable else ''}{self.dtype}{extents}"
 
 
-@dataclass(frozen=True)
+@record
 class Buffer(Type):
     """In shared memory."""
 
@@ -48,7 +48,7 @@ class Buffer(Type):
         return f"shared({self.dtype}{show(self.shape)})"
 
 
-@dataclass(frozen=True)
+@record
 class TmemBuffer(Type):
     """In tensor memory."""
 
@@ -56,7 +56,7 @@ class TmemBuffer(Type):
         return f"tmem({self.dtype}{show(self.shape)})"
 
 
-@dataclass(frozen=True)
+@record
 class Barriers(Type):
     """A row of mbarriers, each one `u64` of shared memory."""
 

@@ -6,15 +6,14 @@ the tile `rows` broadcast to [16, 64], and `at` with axis 1. Element [i, j] is `
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import Shape
 from tilewright.semantic.ir.core import Part, Value
 from tilewright.semantic.ir.dtypes import BOOL, I64, DType
 from tilewright.semantic.ir.types import Tensor, Tile, TmemBuffer
 
 
-@dataclass(frozen=True)
+@record
 class Index(Part):
     """A view's position along one dimension of its memory."""
 
@@ -30,7 +29,7 @@ class Index(Part):
     """
 
 
-@dataclass(frozen=True)
+@record
 class View(Part):
     memory: Value
     indices: tuple[Index, ...]

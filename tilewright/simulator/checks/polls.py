@@ -9,11 +9,11 @@ iterations up to there can be skipped, by adding a multiple of its stride to eac
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tilewright.lang.records import record
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL
@@ -22,7 +22,7 @@ from tilewright.semantic.ir.formulas import COMPARISONS, Formula
 _REPEATABLE = (ops.Load, ops.Atomic, ops.Assert, ops.Assume, ops.If, ops.Loop, ops.RoleBarrier, ops.ProxyFence)
 
 
-@dataclass(frozen=True)
+@record
 class Repeats:
     """The next `count` iterations would do just what the last one did, if memory stayed as it is."""
 

@@ -13,11 +13,11 @@ for the flag spins until the delay ends. This one does not, and its `load` races
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable
-from dataclasses import dataclass
 from itertools import product, zip_longest
 from random import Random
 from typing import NamedTuple
 
+from tilewright.lang.records import record
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op
@@ -50,7 +50,7 @@ class Delay(NamedTuple):
     """None means all agents, except those that a later delay of the schedule names."""
 
 
-@dataclass(frozen=True)
+@record
 class AgentSchedule:
     """The order of one run. By default clusters start in grid order, and a role copy runs until it has to wait."""
 

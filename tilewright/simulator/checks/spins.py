@@ -7,15 +7,15 @@ every iteration, but has no effect on the exit.
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.ops.memory import root_buffer
 
 
-@dataclass(frozen=True)
+@record
 class ExitDependence:
     carried: tuple[Value, ...]
     """The arguments of the loop's body that the exit depends on, which may include the counter."""

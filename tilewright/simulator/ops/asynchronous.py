@@ -6,9 +6,8 @@ access that could tell it from the others.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilewright.lang.diagnostics import plural
+from tilewright.lang.records import record
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op
 from tilewright.semantic.ir.views import View
@@ -22,7 +21,7 @@ from tilewright.simulator.steps import Step, prepare
 from tilewright.simulator.views import block_of, locator, peer_block
 
 
-@dataclass(frozen=True)
+@record
 class BarrierRow:
     """The value of an `MBarriers`. The compiler syncs the cluster after set-up, so a peer's are always ready."""
 

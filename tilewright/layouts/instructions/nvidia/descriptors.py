@@ -6,11 +6,11 @@ its address before the swizzle.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from itertools import product
 from math import gcd, prod
 
+from tilewright.lang.records import record
 from tilewright.layouts.gf2 import combine
 from tilewright.layouts.memory import CHUNK_BYTES, SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES
 from tilewright.layouts.shapes import Coordinate, LayoutError, Shape, is_power_of_two, log2, powers_below
@@ -23,7 +23,7 @@ K_BYTES = 32
 _WIDTHS = (128, 64, 32, CHUNK_BYTES)
 
 
-@dataclass(frozen=True)
+@record
 class Unswizzled:
     """A window's addresses before the hardware applies its swizzle."""
 
@@ -82,7 +82,7 @@ def unswizzle(window: Window) -> Unswizzled:
     raise LayoutError("the buffer's swizzle is not one that the hardware knows")
 
 
-@dataclass(frozen=True)
+@record
 class BulkCopy:
     """A TMA copy of a window, as one or more boxes."""
 
@@ -127,7 +127,7 @@ def plan_bulk_copy(window: Window, inner: int) -> BulkCopy:
     return plan
 
 
-@dataclass(frozen=True)
+@record
 class MatrixOperand:
     """The fields of a `wgmma` descriptor (PTX manual, "Matrix Descriptor Format")."""
 

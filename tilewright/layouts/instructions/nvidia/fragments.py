@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
+from tilewright.lang.records import record
 from tilewright.layouts.registers import REGISTER_BYTES, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, linear_part, log2, powers_below
 
@@ -70,7 +69,7 @@ def operand_words(layout: RegisterLayout, index: int, start: int, element_bytes:
     return [[registers(row, word) for word in words[i : i + 2] for row in rows] for i in range(0, len(words), 2)]
 
 
-@dataclass(frozen=True)
+@record
 class WarpTiling:
     """An accumulator, split into the fragments that single MMA instructions update."""
 

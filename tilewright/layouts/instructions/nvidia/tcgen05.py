@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import product
 
 import numpy as np
 
+from tilewright.lang.records import record
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand
 from tilewright.layouts.memory import CHUNK_BYTES, SWIZZLE_ROWS, SharedLayout
 from tilewright.layouts.shapes import Coordinate, LayoutError, Shape, show
@@ -32,7 +32,7 @@ def matrix_descriptor(operand: MatrixOperand) -> int:
     return operand.descriptor | _VERSION
 
 
-@dataclass(frozen=True)
+@record
 class MmaKind:
     """A `.kind` of `tcgen05.mma` with its types, numbered as in the PTX manual, "Instruction descriptor"."""
 
@@ -53,7 +53,7 @@ class MmaKind:
         )
 
 
-@dataclass(frozen=True)
+@record
 class Parts:
     """A window of tensor memory, split into the parts that single instructions address."""
 

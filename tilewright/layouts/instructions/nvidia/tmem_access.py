@@ -8,11 +8,11 @@ elements are gathered into words, and the words into the longest runs that one i
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
+from tilewright.lang.records import record
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Coordinate, LayoutError, coordinate_bits, log2, powers_below, show
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, HALF_QUARTER, LANE, QUARTER_LANES, TmemWindow
@@ -24,7 +24,7 @@ _MOST_WORDS = 64
 """The most words that one instruction moves. The hardware takes 128, but that needs too many adjacent registers."""
 
 
-@dataclass(frozen=True)
+@record
 class _Shape:
     lanes: tuple[Cell, ...]
     """What each lane bit of the warp adds. `16x32bx2` takes the last from an operand."""
@@ -50,7 +50,7 @@ Word = tuple[int | None, ...]
 """The register that holds each element-sized part of 32 bits, the low ones first. None stands for padding."""
 
 
-@dataclass(frozen=True)
+@record
 class TmemAccess:
     shape: str
     packed: bool

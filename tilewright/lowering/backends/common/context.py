@@ -9,6 +9,7 @@ from typing import ClassVar
 
 from mlir import ir
 
+from tilewright.lang.records import record
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.backends.common.handlers import Handlers, location
@@ -26,7 +27,7 @@ GPU_HANDLERS = Handlers()
 emits = GPU_HANDLERS.register
 
 
-@dataclass(frozen=True)
+@record
 class ThreadContext:
     """A thread's indices in its warp partition. The assembler can see that `warp` and `copy` are warp-uniform."""
 

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import arith
 
+from tilewright.lang.records import identity_record
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, F64, DType
 from tilewright.semantic.ir.numerics import Number, from_number
 
@@ -35,7 +35,7 @@ def constant(number: Number, dtype: DType) -> Scalar:
     return arith.constant(type_of(dtype), float(number)) if dtype.is_float else Int(int(number), dtype.bits).value
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class Int:
     """An integer that wraps, or with one bit a predicate. `>>`, `//` and `%` are unsigned."""
 

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import prod
 from typing import Any
 
 from mlir import ir
 from mlir.dialects import memref
 
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import Shape
 from tilewright.lowering.backends.common.handlers import Handlers, location
 from tilewright.lowering.backends.common.scalars import Int, Scalar
@@ -32,7 +32,7 @@ _MOST_LAZY_COST = 100
 """A lazy tile that costs more is stored. Evaluating one recurses, so this also bounds Python's stack."""
 
 
-@dataclass(frozen=True)
+@record
 class MemRef:
     """A tensor or a buffer, as a flat memref. An offset in bounds is never negative, whatever the strides."""
 

@@ -7,12 +7,13 @@ layout, so the loop that computes with it is emitted once and has no checks.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import prod
 
 from mlir import ir
 from mlir.dialects import arith, memref
 
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import Shape
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
@@ -92,7 +93,7 @@ def write_element(x: Scalar, view: View, offset: Int, context: Context) -> None:
     memref.store(to_stored(x, view.dtype), context.values[view.memory].elements, [index(offset)])
 
 
-@dataclass(frozen=True)
+@record
 class _Window:
     view: View
     offset: Int

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from math import prod
 
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.lowering.canonical.cleanup import eliminate_common_scalars, remove_dead
 from tilewright.lowering.pipeline import Options, lower
@@ -24,7 +24,7 @@ lowest address, the elements from there to its highest, the offset of its first 
 """
 
 
-@dataclass(frozen=True)
+@record
 class CpuFeatures:
     """What the emitter must know of a processor. LLVM finds out the rest."""
 
@@ -34,7 +34,7 @@ class CpuFeatures:
     """Without instructions for `f16`, LLVM would call a library that the process may not have."""
 
 
-@dataclass(frozen=True)
+@record
 class Obstacle:
     """Why a kernel is left to the simulator."""
 
@@ -42,7 +42,7 @@ class Obstacle:
     span: Span
 
 
-@dataclass(frozen=True)
+@record
 class CpuProgram:
     program: Program
     specialization: Specialization

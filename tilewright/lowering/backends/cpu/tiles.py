@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from mlir import ir
 from mlir.dialects import arith, linalg, memref, scf
 
+from tilewright.lang.records import identity_record
 from tilewright.layouts.shapes import Shape
 from tilewright.lowering.backends.common.scalars import Int, Scalar, integer
 from tilewright.lowering.backends.cpu.numbers import from_stored, to_stored
@@ -22,7 +23,7 @@ At = tuple[Int, ...]
 ZERO = Int(0, 64)
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class ScratchSlot:
     """A part of the thread's scratch memory."""
 
@@ -30,7 +31,7 @@ class ScratchSlot:
     bytes: int
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class Stored:
     dtype: DType
     shape: Shape
@@ -42,7 +43,7 @@ class Stored:
     cost: int = 0
 
 
-@dataclass(frozen=True, eq=False)
+@identity_record
 class Lazy:
     dtype: DType
     shape: Shape

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from mlir import ir
 from mlir.dialects import llvm
 from mlir.execution_engine import ExecutionEngine
 from mlir.passmanager import PassManager
 
 from tilewright.lang.interrupts import uninterrupted
+from tilewright.lang.records import record
 from tilewright.lowering.backends.cpu.kernel import ENTRY, build_block, build_entry
 from tilewright.lowering.backends.cpu.matmul import vectorize_matmuls
 from tilewright.lowering.backends.cpu.plan import CpuProgram
@@ -21,7 +20,7 @@ _TO_LLVM = (
 )
 
 
-@dataclass(frozen=True)
+@record
 class NativeCode:
     address: int
     """The entry point, which takes `void *[2]`: pointers to the addresses of the launch and of the scratch memory."""

@@ -11,7 +11,6 @@ import struct
 import subprocess
 import tempfile
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import Error, error
 from tilewright.lang.interrupts import import_whole
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.targets import Target, Version, dotted
 
@@ -34,7 +34,7 @@ LEAST_PTXAS = (13, 1)
 """13.0 is reported to miscompile a Hopper kernel. An older one is used only where there is no other."""
 
 
-@dataclass(frozen=True)
+@record
 class Assembled:
     ptx: str
     """The PTX, with the lowest `.version` that ptxas accepts for it."""

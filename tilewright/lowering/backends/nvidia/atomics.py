@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.lowering.backends.common.addresses import TensorAccess
 from tilewright.lowering.backends.common.flow import repeat
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
@@ -47,7 +47,7 @@ def _atomic(op: ops.Atomic, context: Context) -> list[Registers]:
     return [shuffled(old, dtype, context.role.thread & (layout.lanes - 1 & ~layout.replica_bits))]
 
 
-@dataclass(frozen=True)
+@record
 class _Update:
     op: ops.Atomic
     where: str

@@ -6,8 +6,8 @@ An item is one element of each input, and a row is the items in all of a thread'
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.layouts.reduction import Butterfly, Gathering, halved, plan_butterfly, plan_reduction, plan_scan
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Coordinate, unit, with_item, xor
@@ -24,7 +24,7 @@ Item = tuple[Scalar, ...]
 _COMMUTING = (Formula.ADD, Formula.MUL, Formula.MAXIMUM, Formula.MINIMUM, Formula.AND, Formula.OR, Formula.XOR)
 
 
-@dataclass(frozen=True)
+@record
 class _Rows:
     dtypes: Sequence[DType]
     context: Context

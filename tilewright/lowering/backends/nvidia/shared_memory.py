@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.layouts.instructions.nvidia.descriptors import Unswizzled
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window
@@ -18,7 +18,7 @@ from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.views import View
 
 
-@dataclass(frozen=True)
+@record
 class Placement:
     """A window of a buffer at run time: the buffer's address, and the window's origin along each dimension."""
 

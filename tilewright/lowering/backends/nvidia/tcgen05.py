@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand
 from tilewright.layouts.instructions.nvidia.tcgen05 import (
     SCALE_CHUNK_DESCRIPTOR,
@@ -28,7 +28,7 @@ from tilewright.semantic.ir.views import View
 _ADDRESS_MASK = 0x3FFFF
 
 
-@dataclass(frozen=True)
+@record
 class _Operand:
     at: Callable[[Coordinate], Int]
     """The descriptor, or the address in tensor memory, of the part with that corner."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label, plural
+from tilewright.lang.records import record
 from tilewright.semantic.analysis.protocol.signals import row_name
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
@@ -17,7 +18,7 @@ class Undecided(Exception):
     """Partial evaluation cannot go further, so any error is left for the simulator to find."""
 
 
-@dataclass(frozen=True)
+@record
 class BarrierEvent:
     op: Op
     agent: Hashable

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Part, Region, Value, op, types_of
@@ -71,7 +71,7 @@ class Loop(traits.ControlFlow):
         return zip(self.initial, self.body.arguments[1:], self.body.results[1:], self.results)
 
 
-@dataclass(frozen=True)
+@record
 class Role(Part):
     name: str
     warps: int | None

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from tilewright.lang.records import record
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula
 from tilewright.semantic.ir.numerics import Number
 
@@ -13,7 +13,7 @@ _PRECEDENCE = {operator: level for level, operators in enumerate(_LEVELS, start=
 _COMPARISON, _UNARY, _ATOM = 0, len(_LEVELS) + 1, len(_LEVELS) + 2
 
 
-@dataclass(frozen=True)
+@record
 class Text:
     text: str
     precedence: int = _ATOM
