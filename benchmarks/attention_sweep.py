@@ -88,8 +88,8 @@ def compile_one(job: tuple[str, int, Any]) -> str | None:
                 pages = (x.reshape(-1, size, 8, 128).swapaxes(1, 2) for x in (k, v))
                 paging = {"block_table": np.zeros((2, 32), np.int32), "lengths": np.zeros(2, np.int32)}
                 attention(o[:, :, :4].reshape(2, 32, 1, 128), *pages, choice=choice, **paging)
-    except Exception as fault:
-        return f"{type(fault).__name__}: {fault}"[:300]
+    except Exception as failure:
+        return f"{type(failure).__name__}: {failure}"[:300]
     for note in notes:
         print(f"{kind} {size} {choice}: {str(note.message).splitlines()[0]}", flush=True)
     return None
@@ -102,8 +102,8 @@ def measure(comparison: Any, choices: list[Any], rounds: int) -> dict[str, float
         try:
             comparison.check_call(call := comparison.variant(choice))
             calls[str(choice or "default")] = call
-        except (AssertionError, tw.Error) as fault:
-            print(f"    FAILED {choice}: {str(fault)[:200]}")
+        except (AssertionError, tw.Error) as failure:
+            print(f"    FAILED {choice}: {str(failure)[:200]}")
     rates = importlib.import_module("peers").rates(comparison.work, calls, rounds)
     theirs = rates.pop(peer)
     print(f"{comparison.name}: {peer} {theirs:.0f} {comparison.unit}")
@@ -127,26 +127,26 @@ def main() -> int:
     with multiprocessing.Pool(options.workers, partial(os.environ.update, CUDA_VISIBLE_DEVICES="")) as pool:
         pending = pool.map_async(compile_one, jobs, chunksize=1)
         workloads = None if options.compile_only else importlib.import_module("attention_workloads")
-        faults = {job: fault for job, fault in zip(jobs, pending.get()) if fault}
+        failures = {job: failure for job, failure in zip(jobs, pending.get()) if failure}
     print(f"{len(jobs)} choices compiled in {time.monotonic() - start:.0f} s", flush=True)
-    for job, fault in faults.items():
-        print(f"FAILED {job}: {fault}")
+    for job, failure in failures.items():
+        print(f"FAILED {job}: {failure}")
     if workloads is None:
-        return int(bool(faults))
-    results, defaults, failed = {}, defaultdict(list), bool(faults)
+        return int(bool(failures))
+    results, defaults, failed = {}, defaultdict(list), bool(failures)
     for (kind, size), listed in groups.items():
         makers = [
             partial(workloads.dense, kind == "backward", *shape) for shape in workloads.SHAPES if shape[0] == size
         ]
-        choices = [choice for choice in listed if (kind, size, choice) not in faults]
+        choices = [choice for choice in listed if (kind, size, choice) not in failures]
         for make in [partial(workloads.decode, size)] if kind == "decode" else makers:
             try:
                 if time.monotonic() - start > options.seconds:
                     raise TimeoutError("skipped for lack of time")
                 comparison = make()
                 ratios = results[comparison.name] = measure(comparison, choices, options.rounds)
-            except (RuntimeError, TimeoutError, tw.Error) as fault:
-                print(f"{kind} {make.args}: FAILED: {str(fault)[:200]}")
+            except (RuntimeError, TimeoutError, tw.Error) as failure:
+                print(f"{kind} {make.args}: FAILED: {str(failure)[:200]}")
                 failed = True
                 continue
             failed |= len(ratios) < len(choices)

@@ -129,8 +129,8 @@ def compile_one(job: tuple[Sweep, Any, int]) -> str | None:
         with warnings.catch_warnings():
             warnings.simplefilter("error", tw.CompileWarning)
             sweep.call(sweep.arrays(lambda shape, dtype: np.empty(shape, getattr(ml_dtypes, dtype, dtype))), choice)
-    except Exception as fault:
-        return f"{type(fault).__name__}: {fault}"[:400]
+    except Exception as failure:
+        return f"{type(failure).__name__}: {failure}"[:400]
     return None
 
 
@@ -149,20 +149,20 @@ def peer_and_reference(torch: Any, sweep: Sweep, arrays: list[Any]) -> tuple[Cal
     return peer, peer(), 0.02
 
 
-def measure(torch: Any, sweep: Sweep, faults: dict[Any, str | None], rounds: int) -> dict[str, Any]:
+def measure(torch: Any, sweep: Sweep, failures: dict[Any, str | None], rounds: int) -> dict[str, Any]:
     arrays = sweep.arrays(lambda shape, dtype: torch.randn(shape, device="cuda").to(getattr(torch, dtype)))
     peer, wanted, share = peer_and_reference(torch, sweep, arrays)
     calls, failed = {"peer": peer}, {}
     for choice in sweep.choices:
-        if fault := faults[sweep, choice]:
-            failed[str(choice)] = fault
+        if failure := failures[sweep, choice]:
+            failed[str(choice)] = failure
             continue
         try:
             if sweep.function != "sum":
                 arrays[-1].fill_(float("nan"))
             error = ((sweep.call(arrays, choice) - wanted).abs().max() / wanted.abs().max()).item()
-        except tw.Error as fault:
-            failed[str(choice)] = str(fault)[:400]
+        except tw.Error as failure:
+            failed[str(choice)] = str(failure)[:400]
             continue
         if error <= share:
             calls[str(choice)] = partial(sweep.call, arrays, choice)
@@ -187,8 +187,8 @@ def report(found: dict[str, Any]) -> tuple[float, float]:
     print(
         f"{found['name']}: peer {found['peer_us']:.1f} us | pick {found['pick']} {pick:.3f} | best {best}", flush=True
     )
-    for name, fault in found["failed"].items():
-        print(f"    FAILED {name}: {fault.splitlines()[0][:140]}")
+    for name, failure in found["failed"].items():
+        print(f"    FAILED {name}: {failure.splitlines()[0][:140]}")
     return pick, max(ratios.values(), default=float("nan"))
 
 
@@ -209,11 +209,11 @@ def main() -> int:
     with multiprocessing.Pool(options.workers, partial(os.environ.update, CUDA_VISIBLE_DEVICES="")) as pool:
         pending = pool.map_async(compile_one, jobs, chunksize=1)
         torch = None if options.compile_only else importlib.import_module("peers").torch
-        faults = {job[:2]: fault for job, fault in zip(jobs, pending.get())}
+        failures = {job[:2]: failure for job, failure in zip(jobs, pending.get())}
     print(f"{len(jobs)} choices compiled in {time.monotonic() - start:.0f} s", flush=True)
     if torch is None:
-        print(*(f"{sweep} {choice}: {fault}" for (sweep, choice), fault in faults.items() if fault), sep="\n")
-        return int(any(faults.values()))
+        print(*(f"{sweep} {choice}: {failure}" for (sweep, choice), failure in failures.items() if failure), sep="\n")
+        return int(any(failures.values()))
     torch.manual_seed(0)
     results, headline = [], []
     for sweep in sweeps:
@@ -221,9 +221,9 @@ def main() -> int:
             print(f"{sweep}: skipped for lack of time")
             continue
         try:
-            results.append(measure(torch, sweep, faults, options.rounds))
-        except RuntimeError as fault:
-            print(f"{sweep}: FAILED: {str(fault).splitlines()[0]}")
+            results.append(measure(torch, sweep, failures, options.rounds))
+        except RuntimeError as failure:
+            print(f"{sweep}: FAILED: {str(failure).splitlines()[0]}")
             continue
         ratios = report(results[-1])
         headline += [ratios] * (sweep.shape in HEADLINE and sweep.dtype == "bfloat16")

@@ -39,8 +39,8 @@ def main() -> int:
         os.environ.update(TRITON_CACHE_DIR=f"{folder}/triton", TILEWRIGHT_CACHE=f"{folder}/tilewright")
         try:
             torch, triton = importlib.import_module("torch"), importlib.import_module("triton")
-        except ImportError as fault:
-            parser.exit(1, f"the peers need torch and Triton: {fault}\n")
+        except ImportError as failure:
+            parser.exit(1, f"the peers need torch and Triton: {failure}\n")
         if not torch.cuda.is_available():
             parser.exit(1, "the benchmarks need a GPU\n")
         torch.manual_seed(0)
@@ -70,9 +70,9 @@ def print_rates(suites: list[str]) -> int:
     for workload in (workload for name in suites for workload in importlib.import_module(MODULE_OF[name]).suite(name)):
         try:
             workload.check()
-        except (AssertionError, workloads.tw.Error) as fault:
+        except (AssertionError, workloads.tw.Error) as failure:
             print(f"| {workload.name} | {', '.join(workload.ours)} | | failed | | |", flush=True)
-            print(f"{workload.name}: {fault}", file=sys.stderr)
+            print(f"{workload.name}: {failure}", file=sys.stderr)
             status = 1
             continue
         found = peers.rates(workload.work, workload.ours | workload.peers)

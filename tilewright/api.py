@@ -81,10 +81,10 @@ def from_source(source: Source, settings: Settings) -> Module:
         if (real := os.path.realpath(path)) not in read:
             try:
                 read[real] = _read(str(path))
-            except OSError as fault:
+            except OSError as failure:
                 at = max(0, importer.text.find(dotted))
                 span = Span(importer, at, at + len(dotted))
-                raise error(Code.IMPORT, f"cannot read {path}: {fault.strerror}", span) from None
+                raise error(Code.IMPORT, f"cannot read {path}: {failure.strerror}", span) from None
         return read[real]
 
     return Module(source.name, load_module(source, find), settings)

@@ -13,7 +13,7 @@ from emulator.instructions import NVVM, run_text
 from emulator.scheduler import Blocked
 from emulator.values import GUARDED, Pending, Poisoned, merged, plain, poisoned
 
-MOST_TRIPS = 200_000
+MOST_ITERATIONS = 200_000
 
 
 class Strand(dict):
@@ -112,7 +112,7 @@ def _loop(op, strand, carried):
     before, after = op.regions
     count = len(strand.threads)
     active, left = np.arange(count), []
-    for _ in range(MOST_TRIPS):
+    for _ in range(MOST_ITERATIONS):
         go, *carried = yield from run_region(before, strand, carried)
         if not plain([go])[0].any():
             if not left:
@@ -123,4 +123,4 @@ def _loop(op, strand, carried):
             left.append([(active[~go], x[~go]) for x in carried])
             strand, active, carried = strand.part(go), active[go], [x[go] for x in carried]
         carried = yield from run_region(after, strand, carried)
-    raise Fault("deadlock", f"a loop is still going after {MOST_TRIPS:,} trips")
+    raise Fault("deadlock", f"a loop is still going after {MOST_ITERATIONS:,} iterations")

@@ -60,7 +60,7 @@ def isolate_chosen_mmas(body: Region) -> None:
     fixing = (isinstance(op, ops.FixLayout) or (isinstance(op, Ruled) and op.is_explicit) for op in body.walk())
     if not chosen or not any(fixing):
         return
-    reason = "the product works in a layout of its own"
+    reason = "the MMA works in a layout of its own"
 
     def entering(values: Iterable[Value], targets: Iterable[Value], op: Op, into: list[Op]) -> Iterator[Value]:
         for value, target in zip(values, targets):

@@ -232,15 +232,15 @@ TW_HELPER int tw_same_view(const tw_view *a, const tw_view *b) {
 TW_HELPER CUresult tw_check_overlaps(const tw_view *views, int count) {
     for (int j = 0; j < count; j++) {
         const tw_view *b = &views[j];
-        int twin = b->form->same_as;
+        int same = b->form->same_as;
         if (b->empty) continue;
         if (b->form->written && tw_overlaps_itself(b))
             return tw_refuse("`%s` is written, and overlaps itself", b->form->name);
-        if (twin >= 0 && !tw_same_view(&views[twin], b))
-            return tw_refuse("this build needs `%s` to be the same view as `%s`", b->form->name, views[twin].form->name);
+        if (same >= 0 && !tw_same_view(&views[same], b))
+            return tw_refuse("this build needs `%s` to be the same view as `%s`", b->form->name, views[same].form->name);
         for (int i = 0; i < j; i++) {
             const tw_view *a = &views[i];
-            int together = twin >= 0 && (twin == i || twin == a->form->same_as);
+            int together = same >= 0 && (same == i || same == a->form->same_as);
             if (!a->empty && !together && (a->form->written || b->form->written) && tw_overlap(a, b))
                 return tw_refuse("`%s` is written, and overlaps `%s`", (b->form->written ? b : a)->form->name,
                                  (b->form->written ? a : b)->form->name);
@@ -276,21 +276,21 @@ TW_HELPER CUresult tw_fill(const tw_view *view, const void *value, CUstream stre
 
 TW_HELPER CUresult tw_check_map(const tw_window *window, const tw_view *view) {
     const tw_form *form = view->form;
-    const char *fault = NULL;
+    const char *problem = NULL;
     if (view->empty) return CUDA_SUCCESS;
     for (int at = 0; at < form->rank; at++) {
         int d = window->dimensions[at];
         int64_t step = view->strides[d] * form->element_bytes;
-        if (view->shape[d] > INT32_MAX) fault = "its extents must be under 2**31";
+        if (view->shape[d] > INT32_MAX) problem = "its extents must be under 2**31";
         else if (view->shape[d] == 1) continue;
-        else if (at == 0 && view->strides[d] != 1) fault = "its innermost axis must be contiguous";
+        else if (at == 0 && view->strides[d] != 1) problem = "its innermost axis must be contiguous";
         else if (at > 0 && (step <= 0 || step % 16 || step >= TW_FARTHEST_STEP))
-            fault = "its strides must be positive multiples of 16 bytes, under 2**40";
+            problem = "its strides must be positive multiples of 16 bytes, under 2**40";
     }
-    if (view->data % 16) fault = "its address must be aligned to 16 bytes";
-    if (!fault && form->written && view->shape[window->dimensions[0]] * form->element_bytes % 16)
-        fault = "it is written, so its rows must be a multiple of 16 bytes long";
-    return fault ? tw_refuse("TMA cannot copy `%s`: %s", form->name, fault) : CUDA_SUCCESS;
+    if (view->data % 16) problem = "its address must be aligned to 16 bytes";
+    if (!problem && form->written && view->shape[window->dimensions[0]] * form->element_bytes % 16)
+        problem = "it is written, so its rows must be a multiple of 16 bytes long";
+    return problem ? tw_refuse("TMA cannot copy `%s`: %s", form->name, problem) : CUDA_SUCCESS;
 }
 
 /* A map cannot be empty, so that of an empty tensor covers 16 spare bytes: zeros to load, or a sink to store to. */
@@ -385,12 +385,12 @@ TW_HELPER CUresult tw_plan_grid(const tw_build *build, const tw_loaded *loaded, 
     for (int axis = 0; axis < 3; axis++) TW_TRY(tw_check_size(build, "a side of the grid", grid[axis]));
     if (!grid[0] || !grid[1] || !grid[2]) return CUDA_SUCCESS;
     for (int axis = 0; axis < 3; axis++) {
-        const char *fault = NULL;
-        if (grid[axis] > TW_SMALL * 65535 / blocks) fault = "makes more blocks than a launch can have";
-        else if (grid[axis] % build->cluster[axis]) fault = "is no multiple of the cluster's";
-        else if (grid[axis] % 2 && build->pairable >> axis & 1) fault = "must be even for this build";
-        else if (grid[axis] > limits[axis] && !build->folded) fault = "is past CUDA's limit, and needs a folded build";
-        if (fault) return tw_refuse("side %d of the grid is %" PRId64 ", which %s", axis, grid[axis], fault);
+        const char *problem = NULL;
+        if (grid[axis] > TW_SMALL * 65535 / blocks) problem = "makes more blocks than a launch can have";
+        else if (grid[axis] % build->cluster[axis]) problem = "is no multiple of the cluster's";
+        else if (grid[axis] % 2 && build->pairable >> axis & 1) problem = "must be even for this build";
+        else if (grid[axis] > limits[axis] && !build->folded) problem = "is past CUDA's limit, and needs a folded build";
+        if (problem) return tw_refuse("side %d of the grid is %" PRId64 ", which %s", axis, grid[axis], problem);
         blocks *= grid[axis], cuda[axis] = (unsigned)grid[axis];
     }
     if (build->resident && blocks > loaded->room)
