@@ -5,7 +5,8 @@ LLVM treats a division by zero as something that cannot happen, so it is guarded
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 
 from mlir import ir
 from mlir.dialects import arith, llvm
@@ -21,6 +22,16 @@ from tilewright.semantic.ir.formulas import Formula
 FLOAT_PREDICATES = {
     Formula.EQ: "OEQ", Formula.NE: "UNE", Formula.LT: "OLT", Formula.LE: "OLE", Formula.GT: "OGT", Formula.GE: "OGE"
 }  # fmt: skip
+_OPERATORS: dict[Formula, Callable[[Int, Int], Int]] = {
+    Formula.ADD: operator.add,
+    Formula.SUB: operator.sub,
+    Formula.MUL: operator.mul,
+    Formula.AND: operator.and_,
+    Formula.OR: operator.or_,
+    Formula.XOR: operator.xor,
+    Formula.EQ: Int.equals,
+    Formula.NE: Int.differs,
+}
 
 
 def only_formula(combiner: Region) -> Formula | None:
@@ -52,29 +63,15 @@ def integer_arithmetic(formula: Formula, inputs: Sequence[Int], dtype: DType, ra
     left, right = (ranges[0], ranges[-1]) if ranges else (Range.of(dtype),) * 2
     if dtype is BOOL and formula in (Formula.MAXIMUM, Formula.MINIMUM):
         return a | b if formula is Formula.MAXIMUM else a & b
+    if formula in _OPERATORS:
+        return _OPERATORS[formula](a, b)
     match formula:
-        case Formula.ADD:
-            return a + b
-        case Formula.SUB:
-            return a - b
-        case Formula.MUL:
-            return a * b
-        case Formula.AND:
-            return a & b
-        case Formula.OR:
-            return a | b
-        case Formula.XOR:
-            return a ^ b
         case Formula.INVERT:
             return ~a
         case Formula.NEG:
             return a.like(0) - a
         case Formula.ABS:
             return a.less(0, signed).choose(a.like(0) - a, a)
-        case Formula.EQ:
-            return a.equals(b)
-        case Formula.NE:
-            return a.differs(b)
         case Formula.LT | Formula.GT:
             return a.less(b, signed) if formula is Formula.LT else b.less(a, signed)
         case Formula.LE | Formula.GE:

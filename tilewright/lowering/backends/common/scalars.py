@@ -35,6 +35,27 @@ def constant(number: Number, dtype: DType) -> Scalar:
     return arith.constant(type_of(dtype), float(number)) if dtype.is_float else Int(int(number), dtype.bits).value
 
 
+def _operator(
+    fold: Callable[[int, int], int], build: Any, neutral: int | None, commutes: bool = False
+) -> Callable[[Int, Int | int], Int]:
+    """A binary operator of `Int`, which emits nothing for two constants, a `neutral` operand, `x * 0` or `x & 0`."""
+
+    def apply(a: Int, other: Int | int) -> Int:
+        b = a.like(other)
+        if commutes and a.known is not None:
+            a, b = b, a
+        if commutes and b.known == 0 and fold(1, 0) == 0:
+            return b
+        assert a.bits == b.bits
+        if a.known is not None and b.known is not None:
+            return Int(fold(a.known, b.known), a.bits)
+        if neutral is not None and b.known == a.like(neutral).known:
+            return a
+        return Int(build(a.value, b.value), a.bits)
+
+    return apply
+
+
 @identity_record
 class Int:
     """An integer that wraps, or with one bit a predicate. `>>`, `//` and `%` are unsigned."""
@@ -63,50 +84,16 @@ class Int:
     def like(self, other: Int | int) -> Int:
         return other if isinstance(other, Int) else Int(other, self.bits)
 
-    def _combine(self, other: Int | int, fold: Callable[[int, int], int], build: Any, neutral: int | None) -> Int:
-        other = self.like(other)
-        assert self.bits == other.bits
-        if self.known is not None and other.known is not None:
-            return Int(fold(self.known, other.known), self.bits)
-        if neutral is not None and other.known == self.like(neutral).known:
-            return self
-        return Int(build(self.value, other.value), self.bits)
-
-    def _commute(self, other: Int | int, fold: Callable[[int, int], int], build: Any, neutral: int) -> Int:
-        first, second = (self, self.like(other)) if self.known is None else (self.like(other), self)
-        if second.known == 0 and fold(1, 0) == 0:
-            return second
-        return first._combine(second, fold, build, neutral)
-
-    def __add__(self, other: Int | int) -> Int:
-        return self._commute(other, int.__add__, arith.addi, 0)
-
-    def __sub__(self, other: Int | int) -> Int:
-        return self._combine(other, int.__sub__, arith.subi, 0)
-
-    def __mul__(self, other: Int | int) -> Int:
-        return self._commute(other, int.__mul__, arith.muli, 1)
-
-    def __floordiv__(self, other: Int | int) -> Int:
-        return self._combine(other, int.__floordiv__, arith.divui, 1)
-
-    def __mod__(self, other: Int | int) -> Int:
-        return self._combine(other, int.__mod__, arith.remui, None)
-
-    def __and__(self, other: Int | int) -> Int:
-        return self._commute(other, int.__and__, arith.andi, -1)
-
-    def __or__(self, other: Int | int) -> Int:
-        return self._commute(other, int.__or__, arith.ori, 0)
-
-    def __xor__(self, other: Int | int) -> Int:
-        return self._commute(other, int.__xor__, arith.xori, 0)
-
-    def __lshift__(self, other: Int | int) -> Int:
-        return self._combine(other, int.__lshift__, arith.shli, 0)
-
-    def __rshift__(self, other: Int | int) -> Int:
-        return self._combine(other, int.__rshift__, arith.shrui, 0)
+    __add__ = _operator(int.__add__, arith.addi, neutral=0, commutes=True)
+    __sub__ = _operator(int.__sub__, arith.subi, neutral=0)
+    __mul__ = _operator(int.__mul__, arith.muli, neutral=1, commutes=True)
+    __floordiv__ = _operator(int.__floordiv__, arith.divui, neutral=1)
+    __mod__ = _operator(int.__mod__, arith.remui, neutral=None)
+    __and__ = _operator(int.__and__, arith.andi, neutral=-1, commutes=True)
+    __or__ = _operator(int.__or__, arith.ori, neutral=0, commutes=True)
+    __xor__ = _operator(int.__xor__, arith.xori, neutral=0, commutes=True)
+    __lshift__ = _operator(int.__lshift__, arith.shli, neutral=0)
+    __rshift__ = _operator(int.__rshift__, arith.shrui, neutral=0)
 
     def __invert__(self) -> Int:
         return self ^ -1

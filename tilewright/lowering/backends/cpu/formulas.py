@@ -1,4 +1,4 @@
-"""The elementwise formulas, on scalars. `semantic.numerics` defines what they must give.
+"""The elementwise formulas, on scalars. `semantic.ir.numerics` defines what they must give.
 
 The user's multiplies and adds never fuse: a value may be computed in two loops, and must be the same in both.
 """
@@ -30,23 +30,10 @@ _FLOAT_OPS: dict[Formula, Any] = {
     Formula.MINIMUM: arith.minimumf,
     Formula.FMOD: arith.remf,
     Formula.ABS: maths.absf,
-    Formula.FMA: maths.fma,
-    Formula.FLOOR: maths.floor,
-    Formula.CEIL: maths.ceil,
-    Formula.TRUNC: maths.trunc,
     Formula.ROUND: maths.roundeven,
-    Formula.SQRT: maths.sqrt,
-    Formula.RSQRT: maths.rsqrt,
-    Formula.EXP: maths.exp,
-    Formula.EXP2: maths.exp2,
-    Formula.LOG: maths.log,
-    Formula.LOG2: maths.log2,
-    Formula.SIN: maths.sin,
-    Formula.COS: maths.cos,
-    Formula.TANH: maths.tanh,
-    Formula.ERF: maths.erf,
     Formula.POW: maths.powf,
 }
+"""Any other float formula is the op of the same name in the `math` dialect."""
 _COUNTS = {Formula.POPCOUNT: maths.ctpop, Formula.CLZ: maths.ctlz, Formula.CTZ: maths.cttz}
 
 
@@ -66,7 +53,7 @@ def apply(formula: Formula, inputs: Sequence[Scalar], source: DType, dtype: DTyp
         return compare(FLOAT_PREDICATES[formula], *inputs).value
     if source is F32 and formula in APPROXIMATIONS:
         return APPROXIMATIONS[formula](*inputs)
-    return _FLOAT_OPS[formula](*inputs)
+    return (_FLOAT_OPS.get(formula) or getattr(maths, formula.spelling))(*inputs)
 
 
 def _of_narrow_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, cpu: CpuFeatures) -> Scalar:
