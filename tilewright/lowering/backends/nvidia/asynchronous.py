@@ -94,7 +94,7 @@ def _tma_load(op: ops.TmaLoad, context: Context) -> None:
 def _tma_store(op: ops.TmaStore, context: Context) -> None:
     for address, tensor_map, corner in _boxes(op, context):
         ptx.bulk_store(tensor_map, corner, address, op.reduction.spelling if op.reduction else None, context.leader)
-    ptx.plain("cp.async.bulk.commit_group", context.leader)
+    ptx.plain("cp.async.bulk.commit_group", when=context.leader)
 
 
 def wait_for_stores(in_flight: int, done: bool) -> None:

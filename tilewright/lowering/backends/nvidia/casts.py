@@ -25,7 +25,7 @@ def cast(values: Sequence[Scalar], source: DType, dtype: DType, target: Target) 
         return cast(halves, F16, dtype, target)
     if dtype.is_fp8:
         singles = [_to_single(x, source) for x in values]
-        return _encode_pairs(singles, dtype) if native else [_encode(x, dtype) for x in singles]
+        return narrow_in_pairs(singles, dtype) if native else [_encode(x, dtype) for x in singles]
     return [_cast(x, source, dtype) for x in values]
 
 
@@ -60,8 +60,9 @@ def _pairs(values: Sequence[Scalar]) -> list[tuple[Scalar, Scalar]]:
 
 
 def narrow_in_pairs(singles: Sequence[Scalar], dtype: DType) -> list[Scalar]:
-    """Casts `f32` to a 16-bit float two at a time. ptxas serializes `wgmma`s whose results are cast one at a time."""
-    words = [ptx.compute(f"cvt.rn.{dtype.name}x2.f32", integer(32), high, low) for low, high in _pairs(singles)]
+    """Casts `f32` to a narrower float two at a time. ptxas serializes `wgmma`s whose results are cast one at a time."""
+    name = f"satfinite.{dtype.name[2:]}" if dtype.is_fp8 else dtype.name
+    words = [ptx.compute(f"cvt.rn.{name}x2.f32", integer(2 * dtype.bits), high, low) for low, high in _pairs(singles)]
     return unpack(words, dtype, 2 * len(words))[: len(singles)]
 
 
@@ -69,12 +70,6 @@ def _decode_pairs(values: Sequence[Scalar], source: DType) -> list[Scalar]:
     form = f"cvt.rn.f16x2.{source.name[2:]}x2"
     words = [ptx.compute(form, integer(32), *pack(pair, source)) for pair in _pairs(values)]
     return unpack(words, F16, 2 * len(words))[: len(values)]
-
-
-def _encode_pairs(singles: Sequence[Scalar], dtype: DType) -> list[Scalar]:
-    form = f"cvt.rn.satfinite.{dtype.name[2:]}x2.f32"
-    words = [ptx.compute(form, integer(16), high, low) for low, high in _pairs(singles)]
-    return unpack(words, dtype, 2 * len(words))[: len(singles)]
 
 
 def _decode(x: Scalar, source: DType) -> Scalar:

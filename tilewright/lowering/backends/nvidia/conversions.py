@@ -11,8 +11,8 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shared_access import register_groups
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar
-from tilewright.lowering.backends.nvidia import shared_memory
 from tilewright.lowering.backends.nvidia.context import Context, emits, shuffle
+from tilewright.lowering.backends.nvidia.shared_memory import Placement
 from tilewright.lowering.memory.exchanges import padded_bytes
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DType
@@ -40,14 +40,15 @@ def shuffled(values: Sequence[Scalar], dtype: DType, lane: Int, butterfly: bool 
 
 
 def through_shared(values: Sequence[Scalar], plan: ThroughShared, dtype: DType, context: Context) -> Registers:
-    placement = shared_memory.Placement(context.scratch(padded_bytes(plan, context.target)), plan.window, [Int(0)])
+    scratch = context.scratch(padded_bytes(plan, context.target))
+    placement = Placement(scratch, plan.window, [Int(0)], dtype, context.role.thread)
     result: dict[int, Scalar] = {}
     for number, (written, read) in enumerate(plan.rounds):
         if number:
             context.sync()
-        shared_memory.write(placement, plan.source, plan.write, [values[i] for i in written], dtype, context)
+        placement.write(plan.source, plan.write, [values[i] for i in written])
         context.sync()
-        result.update(zip(read, shared_memory.read(placement, plan.destination, plan.read, dtype, context)))
+        result.update(zip(read, placement.read(plan.destination, plan.read)))
     return [result[register] for register in range(len(result))]
 
 

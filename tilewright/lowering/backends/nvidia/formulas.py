@@ -1,4 +1,4 @@
-"""The elementwise formulas, and inline PTX. `semantic.numerics` defines what formulas must give.
+"""The elementwise formulas, and inline PTX. `semantic.ir.numerics` defines what formulas must give.
 
 LLVM treats a shift past the width as something that cannot happen, so it is guarded.
 """

@@ -60,10 +60,10 @@ def user_text(text: str, results: Sequence[ir.Type], inputs: Sequence[Scalar]) -
     return name.emit(text, pure=True)
 
 
-def plain(instruction: str, when: Int = TRUE) -> None:
-    """Emits an instruction with no operands in registers: a fence, a commit or a wait."""
+def plain(instruction: str, *operands: Int | Scalar, when: Int = TRUE) -> None:
+    """Emits an instruction that has no result, and stays in order with memory accesses. Each `%s` takes an operand."""
     name = Operands()
-    name.emit(f"{name.guard(when)}{instruction};", memory=True)
+    name.emit(f"{name.guard(when)}{instruction % tuple(map(name, operands))};", memory=True)
 
 
 def pin(values: Sequence[Scalar]) -> list[Scalar]:
@@ -121,8 +121,7 @@ def atomic(form: str, address: Int, words: Sequence[Scalar], when: Int) -> Scala
 
 
 def reduce_into(form: str, address: Int, word: Scalar, when: Int) -> None:
-    name = Operands()
-    name.emit(f"{name.guard(when)}red.{form} [{name(address)}], {name(word)};", memory=True)
+    plain(f"red.{form} [%s], %s", address, word, when=when)
 
 
 def load_matrices(address: Int, count: int, transposed: bool) -> list[Scalar]:
@@ -142,20 +141,17 @@ def in_peer(address: Int, rank: Int) -> Int:
 
 def copy_async(destination: Int, source: Int, size_bytes: int, read_bytes: Int, when: Int) -> None:
     """The bytes that are not read become zero."""
-    name, form = Operands(), f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global"
-    text = f"{name.guard(when)}{form} [{name(destination)}], [{name(source)}], {size_bytes}, {name(read_bytes)};"
-    name.emit(text, memory=True)
+    form = f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global"
+    plain(f"{form} [%s], [%s], {size_bytes}, %s", destination, source, read_bytes, when=when)
 
 
 def arrive_after_copies(barrier: Int) -> None:
     """Holds the phase open until this thread's copies have landed. It does not count as an arrival."""
-    name = Operands()
-    name.emit(f"cp.async.mbarrier.arrive.shared.b64 [{name(barrier)}];", memory=True)
+    plain("cp.async.mbarrier.arrive.shared.b64 [%s]", barrier)
 
 
 def init_barrier(barrier: Int, count: int, when: Int) -> None:
-    name = Operands()
-    name.emit(f"{name.guard(when)}mbarrier.init.shared.b64 [{name(barrier)}], {count};", memory=True)
+    plain(f"mbarrier.init.shared.b64 [%s], {count}", barrier, when=when)
 
 
 def arrive(barrier: Int, expected_bytes: Int | None, when: Int, remote: bool, cluster_scope: bool) -> None:

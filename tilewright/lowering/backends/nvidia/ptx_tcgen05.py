@@ -15,14 +15,12 @@ def _group(pair: bool) -> str:
 
 def allocate(slot: Int, columns: int, pair: bool) -> None:
     """One whole warp must run this. It writes the address to `slot` in shared memory, and gives up allocating more."""
-    name = Operands()
-    name.emit(f"tcgen05.alloc.{_group(pair)}.sync.aligned.shared::cta.b32 [{name(slot)}], {columns};", memory=True)
+    plain(f"tcgen05.alloc.{_group(pair)}.sync.aligned.shared::cta.b32 [%s], {columns}", slot)
     plain(f"tcgen05.relinquish_alloc_permit.{_group(pair)}.sync.aligned")
 
 
 def deallocate(address: Int, columns: int, pair: bool) -> None:
-    name = Operands()
-    name.emit(f"tcgen05.dealloc.{_group(pair)}.sync.aligned.b32 {name(address)}, {columns};", memory=True)
+    plain(f"tcgen05.dealloc.{_group(pair)}.sync.aligned.b32 %s, {columns}", address)
 
 
 def fence_before_sync() -> None:
@@ -67,8 +65,7 @@ def mma(kind: str, pair: bool, acc: Int, a: Int, b: Int, descriptor: int, scales
 
 
 def copy(shape: str, target: Int, source: Int) -> None:
-    name = Operands()
-    name.emit(f"tcgen05.cp.cta_group::1.{shape} [{name(target)}], {name(source)};", memory=True)
+    plain(f"tcgen05.cp.cta_group::1.{shape} [%s], %s", target, source)
 
 
 def commit(barrier: Int, multicast: Int | None, pair: bool) -> None:

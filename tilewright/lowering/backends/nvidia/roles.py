@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import dropwhile
 from typing import TypeVar
 
 from mlir.dialects import nvvm
@@ -170,16 +170,11 @@ def _registers_of(warps: range, by_group: Sequence[int], context: Context) -> di
 
 def _split(keys: Mapping[int, Key], run: Callable[[Key, range], None], context: Context) -> None:
     """Branches to one copy of `run` for each stretch of consecutive warps that have the same key."""
-    arms = []
-    for key, stretch in groupby(keys, keys.__getitem__):
-        warps = list(stretch)
-        arms.append((warps[-1] + 1, partial(run, key, range(warps[0], warps[-1] + 1))))
-    _first_below(arms, context.block.warp)
-
-
-def _first_below(arms: Sequence[tuple[int, Callable[[], None]]], warp: Int) -> None:
-    (end, arm), *others = arms
-    branch(warp.less(end) if others else TRUE, arm, lambda: _first_below(others, warp))
+    first, key = next(iter(keys.items()))
+    rest = dict(dropwhile(lambda item: item[1] == key, keys.items()))
+    stretch = range(first, first + len(keys) - len(rest))
+    inside = context.block.warp.less(stretch.stop) if rest else TRUE
+    branch(inside, lambda: run(key, stretch), lambda: _split(rest, run, context))
 
 
 def _set_registers(old: int | None, new: int | None) -> None:

@@ -7,7 +7,7 @@ from tilewright.layouts.shared_access import register_groups
 from tilewright.lowering.backends.common.addresses import TensorAccess, element_offset, is_constant
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Registers, constant, type_of
-from tilewright.lowering.backends.nvidia import ptx, shared_memory
+from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, base_address, element_addresses, space_of
 from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, shared_plan
@@ -45,7 +45,7 @@ def _load(op: ops.Load, context: Context) -> list[Registers]:
         words = [ptx.load(space, address(i), dtype.bytes, pack([x], dtype), mask[i]) for i, x in enumerate(others)]
         return [[unpack(word, dtype, 1)[0] for word in words]]
     plan, masked = shared_plan(op, view, layout, context.op_context), (mask, others) if op.mask else None
-    return [shared_memory.read(Placement.of(view, context), layout, plan, dtype, context, masked)]
+    return [Placement.of(view, context).read(layout, plan, masked)]
 
 
 def _load_global(
@@ -89,7 +89,7 @@ def _store(op: ops.Store, context: Context) -> None:
             ptx.store(space_of(view), address(i), dtype.bytes, pack([x], dtype), owner & mask[i])
     else:
         plan = shared_plan(op, view, layout, context.op_context)
-        shared_memory.write(Placement.of(view, context), layout, plan, values, dtype, context, mask)
+        Placement.of(view, context).write(layout, plan, values, mask)
 
 
 @emits(ops.CopyAsync)
