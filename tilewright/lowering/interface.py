@@ -5,17 +5,18 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tilewright.lang.codes import Code
+from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import error
 from tilewright.layouts.instructions.nvidia.descriptors import BulkCopy
 from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
 from tilewright.lowering.canonical.cleanup import used_values
-from tilewright.lowering.memory.tmem_columns import works_in_pairs
 from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Access, Effect, effects_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
+from tilewright.semantic.ir.program import Program
 
 
 @dataclass
@@ -63,7 +64,7 @@ def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: boo
         elif site := _site(op, op_context, debug):
             resources.sites[op] = len(sites)
             sites.append(site)
-    resources.pairs = works_in_pairs(program)
+    resources.pairs = _works_in_pairs(program)
     if resources.pairs or _threads_share_across_blocks(analyses):
         resources.cluster_scope = {
             op.barrier.memory for op in program.body.walk() if isinstance(op, ops.Arrive) and op.barrier.peer
@@ -87,6 +88,17 @@ def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: boo
     symbol = "tile_" + "".join(c if c.isascii() else f"u{ord(c):x}" for c in program.name)
     described = tuple(slots), tuple(maps), tuple(sites)
     return Interface(symbol, program.target.lanes * warps, shared_bytes, *described, program.blocks_per_sm), resources
+
+
+def _works_in_pairs(program: Program) -> bool:
+    """Every `tcgen05` instruction of a kernel must name the same `.cta_group`."""
+    work = [op for op in program.body.walk() if isinstance(op, (ops.Tcgen05Mma, ops.Tcgen05Copy))]
+    pairs = [op for op in work if isinstance(op, ops.Tcgen05Mma) and op.pair]
+    if pairs and (alone := next((op for op in work if op not in pairs), None)):
+        message = f"this `{alone.name}` works in one block, and the hardware cannot mix that with pairs in one kernel"
+        advice = "give every `tcgen05_mma` `pair=True`, and fill tensor memory with `store`"
+        raise error(Code.INSTRUCTION, message, alone.span, related=[Label(pairs[0].span, "for a pair")], help=advice)
+    return bool(pairs)
 
 
 def _threads_share_across_blocks(analyses: Analyses) -> bool:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
@@ -20,7 +20,6 @@ from tilewright.layouts.instructions.nvidia.tcgen05 import OPERAND_ALIGNMENT_BYT
 from tilewright.layouts.memory import CHUNK_BYTES, SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.layouts.tensor_memory import COLUMN_BYTES
-from tilewright.lowering.memory import tmem_columns
 from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
 from tilewright.semantic.ir import ops
@@ -33,6 +32,8 @@ from tilewright.semantic.ir.program import Program
 PATTERN_BYTES = SWIZZLE_ROWS * WIDEST_SWIZZLE_BYTES
 """TMA and `wgmma` swizzle by address, in a pattern that repeats at this length."""
 _WIDE_TMEM_ALIGNMENT_BYTES = 32 * COLUMN_BYTES
+_RESERVED_BYTES = 1024
+"""The shared memory that the driver reserves for each block."""
 _SMALL_SCRATCH_BYTES = 1024
 _SPARE_BYTES = 8192
 """Small scratch areas stay apart up to this much in all, since sharing one costs a barrier."""
@@ -158,9 +159,19 @@ def _plan_columns(program: Program, timeline: _Timeline, plan: MemoryPlan) -> No
         message = f"the kernel needs {used:,} columns of tensor memory at once, and a block has {most}"
         advice = "use narrower tiles or fewer stages, or end one buffer's uses before the next one's begin"
         raise _overflow(Code.TENSOR_MEMORY, message, allocations, used, advice)
-    plan.tmem_columns = tmem_columns.columns_to_allocate(used, program.target)
-    plan.least_bytes = tmem_columns.least_shared_bytes(program, plan.tmem_columns)
+    plan.tmem_columns = max(program.target.tmem_least_columns, next_power_of_two(used))
+    plan.least_bytes = _least_shared_bytes(program, plan.tmem_columns)
     plan.tmem_slot = Allocation("the address of tensor memory", program.span, 4, 1, CHUNK_BYTES, *timeline.forever)
+
+
+def _least_shared_bytes(program: Program, columns: int) -> int:
+    """A block waits until its columns are free, and the hardware ignores tensor memory when it places blocks on SMs.
+
+    So blocks that wait for one another could hang. Asking for this much shared memory keeps too many off one SM.
+    """
+    if not program.resident and program.cluster_size == 1:
+        return 0
+    return (program.target.shared_bytes + _RESERVED_BYTES) // (program.target.tmem_columns // columns + 1)
 
 
 class _Timeline:
@@ -171,19 +182,13 @@ class _Timeline:
         self._waits: list[Effectful] = []
         self._commits: list[Op] = []
         self._partitions = roles.partitions
-        self._number(body, (), (body,), roles.partitions[body], None)
+        self._number(_ProgramPoint(0, (), (body,), roles.partitions[body], None))
         self.forever = 0, len(self.points)
 
-    def _number(
-        self,
-        region: Region,
-        ancestors: tuple[Op, ...],
-        path: tuple[Region, ...],
-        partition: WarpPartition,
-        role: tuple[Op, Region] | None,
-    ) -> None:
-        for op in region.ops:
-            self.points[op] = _ProgramPoint(len(self.points), ancestors, path, partition, role)
+    def _number(self, start: _ProgramPoint) -> None:
+        """Numbers the ops of the region that begins at `start`."""
+        for op in start.regions[-1].ops:
+            self.points[op] = replace(start, number=len(self.points))
             for effect in effects_of(op):
                 self.uses[root_buffer(effect.view.memory)].append((op, effect))
             if isinstance(op, ops.Wait) or (isinstance(op, Effectful) and op.awaits()):
@@ -191,8 +196,9 @@ class _Timeline:
             elif isinstance(op, ops.CopyCommit):
                 self._commits.append(op)
             for inner in op.regions:
-                within = (op, inner) if isinstance(op, ops.Specialize) else role
-                self._number(inner, (*ancestors, op), (*path, inner), self._partitions.get(inner, partition), within)
+                role = (op, inner) if isinstance(op, ops.Specialize) else start.role
+                partition = self._partitions.get(inner, start.partition)
+                self._number(_ProgramPoint(0, (*start.ancestors, op), (*start.regions, inner), partition, role))
             self._ends[op] = len(self.points) - 1
 
     def life(self, buffer: Op, uses: Sequence[tuple[Op, Effect]]) -> tuple[int, int]:

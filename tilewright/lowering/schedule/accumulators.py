@@ -20,7 +20,7 @@ from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
 from tilewright.lowering.schedule.mma_selection import StagedOperands, suits_wgmma
-from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, pair_tiles
+from tilewright.lowering.schedule.pairing import BOTH_BLOCKS
 from tilewright.lowering.schedule.persistence import make_persistent
 from tilewright.lowering.schedule.rings import (
     Counts,
@@ -60,7 +60,7 @@ def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remar
     where = f"accumulated by `tcgen05_mma` in tensor memory, which has {sets} set{'s' * (sets > 1)} of accumulators"
     remarks += [Remark(x.span, where, Rewrite.TENSOR_MEMORY) for dots in pipeline.in_flight_dots.values() for x in dots]
     head, acc_elements = Builder(pipeline.span), count_accumulators(program.body)
-    work = make_persistent(analyses, pipeline, blocks_per_sm, pair_tiles(analyses, pipeline, remarks), head, remarks)
+    work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
     rings = _TmemRings(pipeline, head, work, sets)
     helpers = {"producer": rings.producer(work), "multiplier": rings.multiplier(work)}
     rings.load_accumulators(work)

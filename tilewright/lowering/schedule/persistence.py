@@ -10,6 +10,7 @@ from itertools import combinations
 
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.pairing import pair_tiles
 from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
@@ -26,14 +27,10 @@ _GROUP_ROWS = 16
 
 
 def make_persistent(
-    analyses: Analyses,
-    pipeline: PipelineAnalysis,
-    blocks_per_sm: int,
-    paired: int | None,
-    head: Builder,
-    remarks: list[Remark],
+    analyses: Analyses, pipeline: PipelineAnalysis, blocks_per_sm: int, head: Builder, remarks: list[Remark]
 ) -> Region:
     """Hoists the ops that are the same for every tile into `head`. Returns a region that holds the loop over tiles."""
+    paired = pair_tiles(analyses, pipeline, remarks)
     program, invariant, varying = analyses.program, set(analyses.program.body.arguments), list[Op]()
     for op in program.body.ops:
         if _is_invariant(op, invariant):

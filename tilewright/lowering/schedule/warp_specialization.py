@@ -20,7 +20,6 @@ from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
 from tilewright.lowering.schedule.mma_selection import StagedOperands
-from tilewright.lowering.schedule.pairing import pair_tiles
 from tilewright.lowering.schedule.persistence import make_persistent
 from tilewright.lowering.schedule.rings import Rings
 from tilewright.lowering.schedule.streams import PipelineAnalysis, size_rings
@@ -43,7 +42,7 @@ def pipeline_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]
     if not (blocks_per_sm := size_rings(pipeline, program, reserve_bytes, remarks)):
         return None
     head = Builder(pipeline.span)
-    work = make_persistent(analyses, pipeline, blocks_per_sm, pair_tiles(analyses, pipeline, remarks), head, remarks)
+    work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
     for loop in pipeline.in_flight_dots:
         remarks.append(Remark(loop.span, "each iteration's MMAs run on into the next", Rewrite.MMAS_IN_FLIGHT))
     rings = Rings(pipeline, head)
