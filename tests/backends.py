@@ -39,7 +39,7 @@ def plan_of(case, arguments, target="sm_90a", debug=False):
 
 
 def build_of(plan):
-    return plan.build(lambda build: build.lowered.interface)
+    return plan.build()
 
 
 def simulated(case, arguments, target=None):

@@ -11,7 +11,6 @@ import tilewright.simulator as simulator
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.interrupts import import_whole
-from tilewright.lowering.abi import Interface
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds.build import Build, KernelInstance, warn
 from tilewright.runtime.calls.arguments import Call, Header
@@ -46,7 +45,7 @@ class Kernel(Launcher):
         """`sources` is a digest of the files' names and texts. `texts` omits the names, and keys the tuning results."""
         super().__init__(Header(definition))
         self.span, self.__doc__, self.settings = definition.span, definition.doc, settings
-        self._definition, self._sources, self._texts = definition, sources, texts
+        self.definition, self._sources, self._texts = definition, sources, texts
         self._instances: BoundedCache[Hashable, KernelInstance] = BoundedCache(256)
         self.candidates, self._winners = definition.candidates, Winners(self.name, texts or sources)
 
@@ -55,13 +54,9 @@ class Kernel(Launcher):
         """The CPU launcher. It is imported on first use, since a program that only uses the GPU never needs it."""
         return import_whole("tilewright.runtime.devices.cpu.launch").HostLauncher()
 
-    @property
-    def definition(self) -> KernelDefinition:
-        return self._definition
-
     def for_target(self, target: str) -> Kernel:
         """The same kernel, as if its file had been loaded for another target."""
-        return Kernel(self._definition, self._sources, Settings.of(target, self.settings.options), self._texts)
+        return Kernel(self.definition, self._sources, Settings.of(target, self.settings.options), self._texts)
 
     def simulate(self, /, *arguments: Any, **named: Any) -> Any:
         """Runs on the CPU, with every check on. Tensors on a GPU are copied there and back."""
@@ -84,14 +79,15 @@ class Kernel(Launcher):
         is_complete = bool(call.tensors) and call.values.keys() >= set(self.header.required)
         if self.settings.target == CPU:
             specialization = self.plan(call, target, self._host.cores()).specialization if is_complete else None
-            return self._host.build(
-                self.instance(self.header.bind(call, sample=not is_complete), target), specialization
-            ).checked()
+            instance = self.instance(self.header.bind(call, sample=not is_complete), target)
+            build = self._host.build(instance, specialization)
+            _ = build.plan  # Report the program's errors now, rather than when an attribute is read.
+            return build
         if is_complete:
             num_sms = _NOMINAL_SMS if call.device is None else driver.device(call.device).num_sms
-            return self._tuned(call, lambda call: self.plan(call, target, num_sms).build(_lowered_interface))
+            return self._tuned(call, lambda call: self.plan(call, target, num_sms).build())
         build = self.instance(self.header.bind(call, sample=True), target).build()
-        _lowered_interface(build)  # Report the program's errors now, rather than when an attribute is read.
+        _ = build.lowered  # Report the program's errors now, rather than when an attribute is read.
         return build
 
     def tune(
@@ -104,7 +100,7 @@ class Kernel(Launcher):
         if (tuning := self._borrowing(partial(self.tune, candidates=candidates), arguments, named)) is not MISS:
             return tuning
         call = self.header.classify(arguments, named)
-        listed = checked_candidates(self._definition, self.candidates if candidates is None else candidates, call)
+        listed = checked_candidates(self.definition, self.candidates if candidates is None else candidates, call)
         if call.device is None:
             why = "its tensors are on the CPU" if inventory.first_capability() else "there is none here"
             raise LaunchError(f"tuning times `{self.name}` on a GPU, and {why}")
@@ -126,7 +122,7 @@ class Kernel(Launcher):
         `backward(grad, result, *arguments)` returns a gradient, or None, for each tensor argument.
         """
         make_op = import_whole("tilewright.runtime.frameworks.torch_ops").make_op
-        return make_op(self, self._definition, (self._sources, self.settings), name, backward, statics)
+        return make_op(self, self.definition, (self._sources, self.settings), name, backward, statics)
 
     def _case(self, call: Call, device: driver.Device) -> Case:
         inputs = {name: memory for name, memory in call.tensors.items() if name not in self.header.results}
@@ -154,7 +150,7 @@ class Kernel(Launcher):
     def instance(self, binding: Binding, target: Target, show_notes: bool = True) -> KernelInstance:
         if found := self._instances.get((binding.key, target.name)):
             return found
-        program = instantiate(self._definition, binding, target)
+        program = instantiate(self.definition, binding, target)
         for note in program.notes if show_notes else ():
             print(note, file=sys.stderr)
         instance = KernelInstance(program, self.settings.options, (self._sources, self.name, binding.key))
@@ -174,7 +170,7 @@ class Kernel(Launcher):
             for stream in current_streams(device := driver.device(call.device), call.libraries.values()):
                 device.wait(stream)
         call.mark_written(planned.written)
-        return run_simulated(planned, call.values, call.libraries, checks, trace, as_written)
+        return run_simulated(planned, call, checks, trace, as_written)
 
     def plan(self, call: Call, target: Target, num_sms: int) -> Plan:
         binding = self.header.bind(call)
@@ -184,7 +180,7 @@ class Kernel(Launcher):
             if all(found.code is Code.REQUIRE for found in error.diagnostics):
                 raise LaunchError(str(error)) from None
             raise
-        return make_plan(instance, call.tensors, call.scalars, binding.dimensions, call.device, num_sms)
+        return make_plan(instance, call, binding.dimensions, num_sms)
 
     def _run_on_cpu(self, call: Call) -> Any:
         return self.run_on_host(call, checks=False)
@@ -195,8 +191,4 @@ class Kernel(Launcher):
     def _prepare_as_given(self, device: driver.Device, call: Call) -> CudaLaunch:
         plan = self.plan(call, self.settings.target_on(device), device.num_sms)
         self._free_scalars -= planning_names(plan.program)
-        return CudaLaunch.of(plan, device, call)
-
-
-def _lowered_interface(build: Build) -> Interface:
-    return build.lowered.interface
+        return CudaLaunch(plan, device, call)

@@ -83,7 +83,7 @@ class PreparedLaunch:
                 return
             device = driver.device(call.device)
             plan = self.kernel.plan(call, self.kernel.settings.target_on(device), device.num_sms)
-            launch = CudaLaunch.of(plan, device, replace(call, values=named), self._private)
+            launch = CudaLaunch(plan, device, replace(call, values=named), self._private)
             self._address_getters = [
                 (at, launch.libraries[name].address_getter()) for at, name in enumerate(named) if name in self._views
             ]

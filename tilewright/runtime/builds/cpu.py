@@ -33,11 +33,6 @@ class HostBuild(Build):
     def plan(self) -> CpuProgram:
         return self._planned()
 
-    def checked(self) -> HostBuild:
-        """Reports the program's errors now, rather than when an attribute is first read."""
-        _ = self.plan
-        return self
-
     @property
     def ir(self) -> str:
         return print_program(self.plan.program)

@@ -9,13 +9,13 @@ from __future__ import annotations
 from collections.abc import Mapping, Set
 from functools import lru_cache
 from itertools import combinations
-from types import SimpleNamespace
 
 import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
-from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.runtime.frameworks.arrays import ArrayInfo, host_view
+from tilewright.semantic.ir.dtypes import UNSIGNED_OF_BYTES
 
 _MAX_WORK = 1 << 20
 """How many candidate solutions NumPy may try. Slices and transposes of one array need only a few."""
@@ -87,11 +87,4 @@ def _share_bytes(a: _Pattern, b: _Pattern, distance_bytes: int) -> bool:
 
 def _dummy_array(pattern: _Pattern, address: int) -> np.ndarray:
     size, shape, strides = pattern
-    interface = {
-        "version": 3,
-        "typestr": f"<u{size}",
-        "data": (address, True),
-        "shape": shape,
-        "strides": tuple(stride * size for stride in strides),
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return host_view(ArrayInfo(UNSIGNED_OF_BYTES[size], shape, strides, address, None, writable=False), owner=None)

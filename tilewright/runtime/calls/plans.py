@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from math import gcd, prod
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.layouts.shapes import show
 from tilewright.lowering.abi import Interface
 from tilewright.runtime.builds.build import Build, KernelInstance
+from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.calls.scalars import checked_scalar
 from tilewright.runtime.devices.cuda.tensor_maps import check_tensor_map
@@ -74,11 +76,11 @@ class Plan:
         rows = -(-clusters // (SMALL // cluster))
         return -(-clusters // rows) * cluster, rows, 1
 
-    def build(self, interface_of: Callable[[Build], Interface]) -> Build:
-        """The build for these tensors, with its tensor maps checked. `interface_of` decides how far it is compiled."""
+    def build(self, assemble: bool = False) -> Build:
+        """The build for these tensors, with its tensor maps checked. It is lowered, and assembled if asked."""
         build = self.instance.build(self.specialization)
         try:
-            interface = interface_of(build)
+            interface = build.binary.interface if assemble else build.lowered.interface
         except CompileError as error:
             if any(found.code is not Code.TMA for found in error.diagnostics):
                 raise
@@ -87,6 +89,14 @@ class Plan:
             raise LaunchError(f"TMA cannot copy these tensors: {self._describe()}\n{error}") from None
         self._check_maps(interface)
         return build
+
+    def allocate(self, name: str, allocator: Callable[[], Any]) -> Any:
+        """Allocates a result, and raises `LaunchError` if the host has no memory for it."""
+        try:
+            return allocator()
+        except MemoryError:
+            dtype, shape, *_ = self.tensors[name]
+            raise LaunchError(f"there is no memory for the result `{name}`, {dtype}{show(shape)}") from None
 
     def _check_maps(self, interface: Interface) -> None:
         for tensor_map in interface.tensor_maps:
@@ -97,31 +107,23 @@ class Plan:
         return "; ".join(f"`{name}` has shape {show(m.shape)} and strides {show(m.strides)}" for name, m in found)
 
 
-def make_plan(
-    instance: KernelInstance,
-    given: Mapping[str, ArrayInfo],
-    scalars: Mapping[str, object],
-    dimensions: Mapping[str, int],
-    device: int | None,
-    num_sms: int,
-) -> Plan:
+def make_plan(instance: KernelInstance, call: Call, dimensions: Mapping[str, int], num_sms: int) -> Plan:
     program = instance.program
     for name in program.dimensions:
         if name not in dimensions:
             raise LaunchError(f"no argument gives the dimension `{name}`; pass it by name, as in `{name}=128`")
         if dimensions[name] > I64.limits[1]:
             raise LaunchError(f"the dimension `{name}` does not fit `i64`")
-    numbers = {p.name: _scalar(p, scalars) for p in program.parameters if p.value.is_scalar}
+    scalars = [p for p in program.parameters if p.value.is_scalar]
+    numbers = {p.name: checked_scalar(p.name, call.scalars.get(p.name, p.default), p.value.dtype) for p in scalars}
     names: dict[str, TypedNumber] = {name: (size, I64) for name, size in {**dimensions, NUM_SMS: num_sms}.items()}
-    names |= {
-        p.name: (numerics.to_number(numbers[p.name]), p.value.dtype) for p in program.parameters if p.name in numbers
-    }
+    names |= {p.name: (numerics.to_number(numbers[p.name]), p.value.dtype) for p in scalars}
     _check_requirements(program, names)
 
     parameters = [p for p in program.parameters if isinstance(p.value.type, Tensor)]
     written = frozenset(p.name for p in parameters if isinstance(p.value.type, Tensor) and p.value.type.mutable)
-    tensors = {p.name: _tensor(p, given.get(p.name), p.name in written, names, device) for p in parameters}
-    same_as = check_overlaps({name: memory for name, memory in tensors.items() if name in given}, written)
+    tensors = {p.name: _tensor(p, call.tensors.get(p.name), p.name in written, names, call.device) for p in parameters}
+    same_as = check_overlaps({name: memory for name, memory in tensors.items() if name in call.tensors}, written)
     fills = {
         p.name: numerics.from_number(evaluate(p.fill, names), p.value.dtype) for p in parameters if p.fill is not None
     }
@@ -134,7 +136,7 @@ def make_plan(
         folded=any(side > limit for side, limit in zip(grid, program.target.grid_limits)),
         pairable=pairable_axes(program, grid, strides),
     )
-    allocated = tuple(name for name in tensors if name not in given)
+    allocated = tuple(name for name in tensors if name not in call.tensors)
     return Plan(instance, tensors, allocated, written, numbers, dict(dimensions), fills, grid, specialization, num_sms)
 
 
@@ -144,10 +146,6 @@ def planning_names(program: Program) -> set[str]:
     for parameter in program.parameters:
         expressions += [*parameter.extents, *([] if parameter.fill is None else [parameter.fill])]
     return {name for expression in expressions for name in free_names(expression)}
-
-
-def _scalar(parameter: Parameter, scalars: Mapping[str, object]) -> np.ndarray:
-    return checked_scalar(parameter.name, scalars.get(parameter.name, parameter.default), parameter.value.dtype)
 
 
 def _check_requirements(program: Program, names: Mapping[str, TypedNumber]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -41,27 +42,21 @@ def checked_scalar(name: str, value: object, dtype: DType) -> np.ndarray:
 
 def encoder(name: str, dtype: DType) -> Callable[[object], bytes]:
     """A function that returns the bytes of `checked_scalar`, with a fast path for plain ints and floats."""
-    if dtype is F32 or dtype is F64:
-        pack, high = struct.Struct("<f" if dtype is F32 else "<d").pack, float(np.finfo(dtype.numpy).max)
-        return _encoder(name, dtype, float, -high, high, pack)
-    if dtype.is_integer:
-        return _encoder(name, dtype, int, *dtype.limits, struct.Struct("<" + dtype.numpy.char.translate(_SIZED)).pack)
-    return lambda value: checked_scalar(name, value, dtype).tobytes()
+    if not (dtype.is_integer or dtype in (F32, F64)):
+        return lambda value: checked_scalar(name, value, dtype).tobytes()
+    fast_type, (low, high) = (int, dtype.limits) if dtype.is_integer else (float, (-dtype.largest, dtype.largest))
+    pack = struct.Struct("<" + dtype.numpy.char.translate(_SIZED)).pack
 
-
-_SIZED = str.maketrans("lL", "qQ")
-"""NumPy's `l` has 64 bits, and that of `struct` has 32."""
-
-
-def _encoder(
-    name: str, dtype: DType, fast_type: type[float], low: float, high: float, pack: Callable[..., bytes]
-) -> Callable[[object], bytes]:
-    def encode(value: object) -> bytes:
+    def encode(value: Any) -> bytes:
         if type(value) is fast_type and low <= value <= high:
             return pack(value)
         return checked_scalar(name, value, dtype).tobytes()
 
     return encode
+
+
+_SIZED = str.maketrans("lL", "qQ")
+"""NumPy's `l` has 64 bits, and that of `struct` has 32."""
 
 
 def kind_of(value: object) -> str:

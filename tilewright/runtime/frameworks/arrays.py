@@ -78,9 +78,6 @@ class Library(ABC):
     def to_numpy(self, array: Any) -> np.ndarray:
         """Returns a view of a host array, or a copy of a device array."""
 
-    @abstractmethod
-    def assign(self, array: Any, values: np.ndarray) -> None: ...
-
     def write_marker(self) -> Callable[[Sequence[Any]], None] | None:
         """A function that tells the library that a kernel writes some arrays, or None if it does not track writes."""
         return None
@@ -106,6 +103,9 @@ class DeviceLibrary(Library):
     @abstractmethod
     def view(self, data: Any, memory: ArrayInfo) -> Any:
         """The array that `memory` describes, as a view into `data`, a flat array of bytes."""
+
+    @abstractmethod
+    def assign(self, array: Any, values: np.ndarray) -> None: ...
 
     @abstractmethod
     def address_getter(self) -> Callable[[Any], int]: ...
@@ -145,9 +145,6 @@ class NumPy(Library):
 
     def to_numpy(self, array: np.ndarray) -> np.ndarray:
         return np.asarray(array)
-
-    def assign(self, array: np.ndarray, values: np.ndarray) -> None:
-        array[...] = values
 
 
 NUMPY = NumPy()

@@ -98,8 +98,10 @@ class Foreign(DeviceLibrary):
     def memory(self, name: str, array: Borrowed) -> ArrayInfo:
         return array.memory
 
-    def fingerprint(self, array: Borrowed, addresses: list[int]) -> Hashable:
-        return fingerprint(array, addresses)
+    @staticmethod
+    def fingerprint(array: Borrowed, addresses: list[int]) -> Hashable:
+        addresses.append(address := array.memory.address)
+        return array.library, array.memory._replace(address=address & 15), addresses.index(address)
 
     def matcher(self, array: Borrowed, narrow: bool) -> Callable[[Any], bool]:
         form = array.memory._replace(address=0)
@@ -177,11 +179,6 @@ class Foreign(DeviceLibrary):
             for start, size in _runs(memory):  # The gaps between runs may belong to another array.
                 device.call("cuMemcpyHtoD", memory.address + low + start, data.ctypes.data + start, size)
         device.wait(0)
-
-
-def fingerprint(array: Borrowed, addresses: list[int]) -> Hashable:
-    addresses.append(address := array.memory.address)
-    return array.library, array.memory._replace(address=address & 15), addresses.index(address)
 
 
 _ADAPTERS: BoundedCache[Hashable, Foreign] = BoundedCache(256)

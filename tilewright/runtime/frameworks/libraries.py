@@ -47,7 +47,7 @@ def with_borrowed(run: Callable[[dict[str, Any]], Any], values: Mapping[str, Any
     libraries = [found for value in on_gpu if (found := library_of(value))]
     tensors = {name: value for name, value in values.items() if is_foreign(value)}
     foreign = import_whole("tilewright.runtime.frameworks.foreign")  # Most programs never need it.
-    FINGERPRINTS[foreign.Borrowed] = foreign.fingerprint
+    FINGERPRINTS[foreign.Borrowed] = foreign.Foreign.fingerprint
     return foreign.run_borrowing(run, tensors, libraries, written)
 
 

@@ -93,7 +93,7 @@ class Tuner:
                 scratch.reset()
                 with self._trying(trial.candidate):
                     plan = self._plan(call.with_statics(trial.candidate))
-                    launch = CudaLaunch.of(plan, self._device, call, private=plan.written)
+                    launch = CudaLaunch(plan, self._device, call, private=plan.written)
                     trial.run = partial(launch.run, *call.values.values(), *(x.address for x in call.tensors.values()))
                     trial.run()
                 try:

@@ -41,16 +41,7 @@ class BundleEntry(KernelInstance):
         self.number: int = fields["number"]
         self._statics: dict[str, Any] = fields["statics"]
         super().__init__(_program(name, fields, kinds), Options(), fields["cubin"])
-        tensors = tuple(
-            (
-                x["name"],
-                TensorSpecialization(
-                    x["contiguous"], x["alignment"], x["extent_bytes"], x["same_as"], not x["any_strides"]
-                ),
-            )
-            for x in fields["parameters"]
-            if "extents" in x
-        )
+        tensors = tuple((x["name"], _assumed(x)) for x in fields["parameters"] if "extents" in x)
         self._optional = [name for name, kind in kinds.items() if kind["kind"] == "tensor" and not kind["required"]]
         binary = Binary(interface_from_json(fields), code[fields["ptx"]].decode(), code[fields["cubin"]], 0, ())
         self.stored = Build(self, Specialization(tensors, fields["small"], fields["folded"]), binary)
@@ -68,7 +59,7 @@ class BundleEntry(KernelInstance):
             if not any(_equal(value, _expression(stored)) for stored in self._statics[name]["values"]):
                 raise LaunchError(f"it has {name}={self.program.statics[name]}, and the call has {name}={value}")
         dimensions = dimensions_of(self.program, call)
-        return make_plan(self, call.tensors, call.scalars, dimensions, call.device, num_sms)
+        return make_plan(self, call, dimensions, num_sms)
 
     def missing_statics(self, call: Call, plan: Plan) -> list[str]:
         """The omitted compile-time parameters for which the source might not choose this entry's values."""
@@ -93,7 +84,7 @@ class BundleEntry(KernelInstance):
                 raise LaunchError(f"it needs `{name}` {needed}")
         specialized = replace(plan, specialization=specialization)
         if not plan.is_empty:
-            specialized.build(lambda build: build.binary.interface)
+            specialized.build(assemble=True)
         return specialized
 
     def inferred_config(self, call: Call) -> dict[str, object]:
@@ -123,16 +114,17 @@ class BundleEntry(KernelInstance):
                 fields = {"same_as": found.same_as}
             elif _mismatch(usual, plan.tensors[name], found):
                 fields = {"contiguous": found.unit, "alignment": found.aligned_bytes}
-                fields |= {"multiple_of": found.extent_bytes // size} | (
-                    {} if found.ascending else {"any_strides": True}
-                )
+                fields["multiple_of"] = found.extent_bytes // size
+                if not found.ascending:
+                    fields["any_strides"] = True
             if fields or name in self._optional:
                 config[name] = fields
-        return config | {
-            key: True
-            for key, on in (("$large", not plan.specialization.small), ("$folded", plan.specialization.folded))
-            if on
-        }
+        flags = {"$large": not plan.specialization.small, "$folded": plan.specialization.folded}
+        return config | {key: True for key, on in flags.items() if on}
+
+
+def _assumed(x: Mapping[str, Any]) -> TensorSpecialization:
+    return TensorSpecialization(x["contiguous"], x["alignment"], x["extent_bytes"], x["same_as"], not x["any_strides"])
 
 
 def _equal(passed: object, stored: object) -> bool:

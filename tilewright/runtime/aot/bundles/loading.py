@@ -11,7 +11,7 @@ from tilewright.runtime.aot.bundles import archive
 from tilewright.runtime.aot.bundles.entries import BundleEntry
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.launchers import Launcher
-from tilewright.runtime.calls.plans import Plan, planning_names
+from tilewright.runtime.calls.plans import planning_names
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.modules import Module
@@ -82,20 +82,17 @@ class BundledKernel(Launcher):
                 if missing := entry.missing_statics(call, plan):
                     passed = ", ".join(f"{name}={entry.program.statics[name]}" for name in missing)
                     raise LaunchError(f"it serves this call only if that passes {passed}")
-                return CudaLaunch.of(specialized, device, call)
+                return CudaLaunch(specialized, device, call)
             except LaunchError as error:
                 reason = str(error).partition("\n")[0]
                 reasons.append(f"entry {entry.number}, {entry.stored.title}: {reason}")
             if plan and not advice and not entry.missing_statics(call, plan):
-                advice = self._advice(entry, plan, device)
+                advice = f"add this entry, and build it again: {self._config_json(entry.matching_config(plan), device)}"
         if len(reasons) > _MAX_REASONS:
             reasons[_MAX_REASONS:] = [f"and {len(reasons) - _MAX_REASONS:,} more"]
         advice = advice or self._fallback_advice(call, device)
         lines = [f"no entry of {self._path} serves this call of `{self.header}`", *reasons]
         raise LaunchError("\n  ".join(lines) + f"\nhelp: {advice}")
-
-    def _advice(self, entry: BundleEntry, plan: Plan, device: driver.Device) -> str:
-        return f"add this entry, and build it again: {self._config_json(entry.matching_config(plan), device)}"
 
     def _fallback_advice(self, call: Call, device: driver.Device) -> str:
         """Advice for when no entry has the call's parameters. Without the source, the call may not even be valid."""

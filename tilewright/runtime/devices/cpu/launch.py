@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang.errors import LaunchError
-from tilewright.layouts.shapes import show
 from tilewright.lowering.backends.cpu.plan import SCRATCH_ALIGNMENT, cpu_specialization, find_obstacle
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds.build import KernelInstance, warn
@@ -22,7 +21,7 @@ from tilewright.runtime.calls.fast_paths import value_key
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.calls.plans import Plan
 from tilewright.runtime.devices.cpu import processor, workers
-from tilewright.runtime.frameworks.arrays import NUMPY, Library
+from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, Library
 from tilewright.semantic.analysis.specialization import Specialization
 
 _FUNCTION = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -86,7 +85,7 @@ class HostLaunch:
     def __init__(self, plan: Plan, build: HostBuild, call: Call) -> None:
         self._plan, self._results = plan, plan.results
         self._library: Library = next((call.libraries[name] for name in plan.tensors if name in call.libraries), NUMPY)
-        self._allocators = {name: _allocator(self._library, name, plan) for name in plan.allocated}
+        self._allocators = {name: _allocator(self._library, plan.tensors[name]) for name in plan.allocated}
         self._may_overlap = len(call.tensors) > 1 and not plan.written.isdisjoint(call.tensors)
         blocks, work = prod(plan.grid), build.plan.block_work
         self._code = build.code if blocks else None
@@ -112,8 +111,8 @@ class HostLaunch:
 
     def run(self, call: Call) -> Any:
         arrays, tensors = dict(call.values), dict(call.tensors)
-        for name, allocate in self._allocators.items():
-            arrays[name] = allocate()
+        for name, allocator in self._allocators.items():
+            arrays[name] = self._plan.allocate(name, allocator)
             tensors[name] = self._library.memory(name, arrays[name])
         for name, value in self._plan.fills.items():
             call.libraries.get(name, self._library).fill(arrays[name], value)
@@ -153,16 +152,7 @@ class _Scratch:
         self.address = -(-self._memory.ctypes.data // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
 
 
-def _allocator(library: Library, name: str, plan: Plan) -> Callable[[], Any]:
-    """A function that allocates the result. As on a GPU, its contents are uninitialized."""
-    memory = plan.tensors[name]
-    dtype, shape = memory.dtype, memory.shape
-    make = partial(np.empty, shape, dtype.numpy) if library is NUMPY else library.allocator(dtype, shape, None)
-
-    def allocate() -> Any:
-        try:
-            return make()
-        except MemoryError:
-            raise LaunchError(f"there is no memory for the result `{name}`, {dtype}{show(shape)}") from None
-
-    return allocate
+def _allocator(library: Library, memory: ArrayInfo) -> Callable[[], Any]:
+    """A function that allocates a result. As on a GPU, its contents are uninitialized."""
+    dtype, shape, *_ = memory
+    return partial(np.empty, shape, dtype.numpy) if library is NUMPY else library.allocator(dtype, shape, None)

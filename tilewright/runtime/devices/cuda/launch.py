@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Set
 from functools import partial
 from itertools import combinations
 from math import prod
@@ -31,23 +31,14 @@ _MAPS_KEPT = 256
 class CudaLaunch:
     """`run(*values, *addresses)` takes a call's values and the addresses of its tensors, and returns its results."""
 
-    def __init__(
-        self,
-        plan: Plan,
-        device: Device,
-        names: Sequence[str],
-        libraries: Mapping[str, DeviceLibrary],
-        private: Set[str],
-    ) -> None:
-        """`names` are those of the call's values, in order, and `libraries` has one for each tensor among them.
-
-        The user has not seen the `private` tensors, so their libraries need not be told of writes to them.
-        """
-        self._plan, self._device, self.names, self.libraries = plan, device, names, libraries
-        given = [name for name in names if name in libraries]
+    def __init__(self, plan: Plan, device: Device, call: Call, private: Set[str] = frozenset()) -> None:
+        """The user has not seen the `private` tensors, so their libraries need not be told of writes to them."""
+        self._plan, self._device, self.names = plan, device, list(call.values)
+        self.libraries = {name: found for name, found in call.libraries.items() if isinstance(found, DeviceLibrary)}
+        given = [name for name in self.names if name in self.libraries]
         self._marked = [name for name in given if name in plan.written - private]
         self._tensors = [*given, *plan.allocated]
-        self._scalars = [name for name in names if name in plan.scalars]
+        self._scalars = [name for name in self.names if name in plan.scalars]
         self.pairs = [
             (i, j, a.address == b.address)
             for (i, a), (j, b) in combinations(enumerate(plan.tensors[name] for name in given), 2)
@@ -57,11 +48,6 @@ class CudaLaunch:
         if not plan.is_empty:
             self._load()
         self.run = self._generate_run()
-
-    @staticmethod
-    def of(plan: Plan, device: Device, call: Call, private: Set[str] = frozenset()) -> CudaLaunch:
-        libraries = {name: found for name, found in call.libraries.items() if isinstance(found, DeviceLibrary)}
-        return CudaLaunch(plan, device, list(call.values), libraries, private)
 
     def _generate_run(self) -> Callable[..., Any]:
         plan, tensors = self._plan, self._tensors
@@ -121,7 +107,7 @@ class CudaLaunch:
 
     def _load(self) -> None:
         plan, device = self._plan, self._device
-        binary = plan.build(lambda build: build.binary.interface).binary
+        binary = plan.build(assemble=True).binary
         interface = binary.interface
         if interface.shared_bytes > device.shared_bytes:
             raise LaunchError(
