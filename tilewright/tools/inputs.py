@@ -32,6 +32,7 @@ _SHAPING_SAMPLE = 4
 class Inputs:
     values: dict[str, object]
     """Every argument of the call, by name."""
+    given: set[str]
     files: dict[str, Path]
     random: list[str]
     outputs: list[str]
@@ -67,7 +68,7 @@ def gather(kernel: Kernel, given: dict[str, str], defines: dict[str, str], seed:
     made_up = {name: text for name, text in binding.texts.items() if name in binding.sampled}
     written = [p for p in program.parameters if isinstance(p.value.type, Tensor) and p.value.type.mutable]
     outputs = [parameter.name for parameter in sorted(written, key=lambda parameter: not parameter.is_result)]
-    return Inputs(binding.dimensions | made_up | values, files, random, outputs)
+    return Inputs(binding.dimensions | made_up | values, set(texts), files, random, outputs)
 
 
 def _file(name: str, text: str) -> Path:

@@ -13,7 +13,6 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, Error, LaunchError
 from tilewright.lang.source import Source
 from tilewright.lowering.pipeline import Options
-from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
 from tilewright.runtime.settings import TARGET_NAMES, Settings
 from tilewright.tools import options
@@ -87,7 +86,8 @@ def _check(module: Module, values: dict[str, str], every_error: bool) -> None:
     diagnostics = {}
     for kernel in module:
         try:
-            _lower(kernel, options.defined(kernel, values))
+            binding = sample_binding(kernel, options.defined(kernel, values))
+            _ = kernel.instance(binding, kernel.settings.host_target(), show_notes=False).build().lowered
         except CompileError as error:
             if values or every_error or any(found.code not in _OF_ONE_INSTANCE for found in error.diagnostics):
                 diagnostics.update({str(found): found for found in error.diagnostics})
@@ -98,8 +98,3 @@ def _check(module: Module, values: dict[str, str], every_error: bool) -> None:
                 raise
     if diagnostics:
         raise CompileError(diagnostics.values())
-
-
-def _lower(kernel: Kernel, values: dict[str, object]) -> object:
-    instance = kernel.instance(sample_binding(kernel, values), kernel.settings.host_target(), show_notes=False)
-    return instance.build().lowered

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,34 +34,22 @@ seed_option = click.option("--seed", type=click.IntRange(min=0), default=0, help
 @click.option("--simulate", is_flag=True, help="Run on the CPU, with every check on.")
 @click.option("--trace", type=click.Path(dir_okay=False, path_type=Path), help="Simulate, and write a Chrome trace.")
 @click.option("-o", "--output", "folder", type=click.Path(file_okay=False, path_type=Path), help="For DIR/NAME.npy.")
-def run(
-    file: Path,
-    arguments: tuple[str, ...],
-    name: str | None,
-    defines: tuple[str, ...],
-    seed: int,
-    simulate: bool,
-    trace: Path | None,
-    folder: Path | None,
-    **settings: Any,
-) -> None:
+def run(file: Path, simulate: bool, trace: Path | None, folder: Path | None, **choices: Any) -> None:
     """Run a kernel: on the GPU if there is one that can, else on the CPU. Inputs not given are seeded random."""
+    kernel, inputs_for = _requested(file, **choices)
+    options.with_fallback(kernel, lambda kernel: _run(kernel, file, inputs_for(kernel), simulate, trace, folder))
+
+
+def _requested(
+    file: Path, arguments: tuple[str, ...], name: str | None, defines: tuple[str, ...], seed: int, **settings: Any
+) -> tuple[Kernel, Callable[[Kernel], Inputs]]:
+    """The kernel that the command line names, and a function that gathers its inputs for any target."""
     given, values = options.assignments(arguments), options.assignments(defines)
     kernel = options.one_kernel(api.load(file, **settings), name, file)
-    options.with_fallback(kernel, lambda kernel: _run(kernel, file, given, values, seed, simulate, trace, folder))
+    return kernel, lambda kernel: gather(kernel, given, values, seed)
 
 
-def _run(
-    kernel: Kernel,
-    file: Path,
-    given: dict[str, str],
-    values: dict[str, str],
-    seed: int,
-    simulate: bool,
-    trace: Path | None,
-    folder: Path | None,
-) -> None:
-    inputs = gather(kernel, given, values, seed)
+def _run(kernel: Kernel, file: Path, inputs: Inputs, simulate: bool, trace: Path | None, folder: Path | None) -> None:
     paths = {name: folder / f"{name}.npy" for name in inputs.outputs} if folder else {}
     for path in [*paths.values(), *([trace] if trace else [])]:
         options.check_not_input(path, [file, *inputs.files.values()])
@@ -91,18 +79,15 @@ def _run(
 @arguments_option
 @options.common_options
 @seed_option
-def tune(
-    file: Path, arguments: tuple[str, ...], name: str | None, defines: tuple[str, ...], seed: int, **settings: Any
-) -> None:
+def tune(**choices: Any) -> None:
     """Time the candidates of a kernel's `tune` lines on the GPU, and store the winner for later calls."""
-    given, values = options.assignments(arguments), options.assignments(defines)
-    kernel = options.one_kernel(api.load(file, **settings), name, file)
+    kernel, inputs_for = _requested(**choices)
     if not options.uses_gpu(kernel):
         why = options.gpu_mismatch(kernel) or ("the target is `cpu`" if driver.has_gpu() else "there is none here")
         raise LaunchError(f"tuning times `{kernel.name}` on a GPU, and {why}")
-    inputs = gather(kernel, given, values, seed)
+    inputs = inputs_for(kernel)
     place, call = placed(kernel, inputs)
-    made_up = {name for candidate in kernel.candidates for name in candidate} - {*given, *values}
+    made_up = {name for candidate in kernel.candidates for name in candidate} - inputs.given
     passed: dict[str, Any] = {name: value for name, value in call.items() if name not in made_up}
     found = kernel.tune(**passed)
     click.echo(f"tuned `{kernel.name}` {place}{described(kernel, inputs)}\n{found}")

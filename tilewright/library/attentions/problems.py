@@ -110,7 +110,7 @@ def problem_of(operands: Operands, options: CallOptions) -> Problem:
             views[kernel_name] = broadcast(operand, shape)
     same_starts = "k_starts" in views and views["q_starts"] == views["k_starts"]
     equal = same_starts or (not paged and "q_starts" not in views and queries == k.shape[2])
-    scalars = _band(options, equal, "slopes" in views) | _numbers(options, size)
+    scalars = _window(options, equal, "slopes" in views) | _numbers(options, size)
     result = dtype_named("dtype", options.dtype) if options.dtype is not None else BF16 if q.dtype in FP8 else q.dtype
     if result not in (*HALF_DTYPES, F32):
         raise LaunchError(f"`dtype` must be f16, bf16 or f32, not {result}")
@@ -172,7 +172,7 @@ def broadcast(operand: Operand, shape: Shape) -> ArrayInfo:
     return viewed(operand.info, shape, (0,) * missing + operand.info.strides)
 
 
-def _band(options: CallOptions, equal_lengths: bool, has_alibi: bool) -> dict[str, float]:
+def _window(options: CallOptions, equal_lengths: bool, has_alibi: bool) -> dict[str, float]:
     causal, align, both = options.causal, options.align, " or ".join(map(repr, ALIGNMENTS))
     if causal not in (False, True, *ALIGNMENTS):
         raise LaunchError(f"`causal` is False, True, {both}, not {causal!r}")

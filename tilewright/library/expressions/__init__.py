@@ -21,7 +21,7 @@ from tilewright.library import standard_source
 from tilewright.library.expressions.blocks import choose_blocks
 from tilewright.library.expressions.checking import check
 from tilewright.library.expressions.terms import Terms
-from tilewright.library.expressions.writing import KERNEL, write_kernel
+from tilewright.library.expressions.writing import KERNEL, KernelWriter
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.bounded_cache import BoundedCache, MemoCache
 from tilewright.runtime.calls.scalars import checked_scalar, kind_of
@@ -102,7 +102,7 @@ def translate(text: str, values: Mapping[str, Any], on_gpu: bool | None = None) 
         terms = Terms(result, arguments)
         blocks = choose_blocks(terms, {names.index(name): info for name, info in infos.items()}, bool(on_gpu))
         parameters = [(dtype, shape if name in infos else None) for name, (dtype, shape) in types.items()]
-        return write_kernel(terms, blocks, parameters)
+        return KernelWriter(terms, blocks, parameters).source()
 
     namespace = _standard() if mentioned - values.keys() - GLOBALS.keys() else Namespace(source)
     return check(node, namespace, types, write, known=values), names

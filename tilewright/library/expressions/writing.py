@@ -23,11 +23,6 @@ from tilewright.semantic.ir.printer.text import Text, call, group, operator_form
 KERNEL = "expr"
 
 
-def write_kernel(terms: Terms, blocks: Blocks, parameters: Sequence[tuple[DType, Shape | None]]) -> str:
-    """A parameter without a shape is a scalar."""
-    return _Writer(terms, blocks, parameters).source()
-
-
 def _number(value: Number, dtype: DType) -> str:
     return f"({value!r}).to({dtype})"
 
@@ -44,8 +39,9 @@ def _formula(formula: Formula, operands: Sequence[str], dtype: DType) -> str:
     return str(operator_form(formula, list(map(Text, operands))) or call(formula.spelling, *operands))
 
 
-class _Writer:
+class KernelWriter:
     def __init__(self, terms: Terms, blocks: Blocks, parameters: Sequence[tuple[DType, Shape | None]]) -> None:
+        """A parameter without a shape is a scalar."""
         self._terms, self._blocks, self._parameters = terms, blocks, parameters
         self._sizes, self._extents = blocks.sizes, terms.extents
         self._tiled = [axis for axis, size in blocks.sizes.items() if size > 1]

@@ -34,7 +34,8 @@ def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list
     conversions = list(lowered.conversions)
     for op, context in lowered.analyses.op_contexts():
         if isinstance(op, _SYNC_OPS) and op.span not in own:
-            notes.append(_inserted(op, neighbours[op]))
+            text = f"inserted `{op.name}`{neighbours[op]}"
+            notes.append(Note(NoteKind.BARRIER, op.span, text, figures={"op": op.name}))
         notes += _of_op(op, context, lowered, catalogue)
         if conversions and op.span == conversions[0].span and _results_in(op, conversions[0]):
             notes.append(_conversion(conversions.pop(0), op, lowered, catalogue))
@@ -150,7 +151,3 @@ def _neighbours(program: Program) -> dict[Op, str]:
                 else:
                     found[op] = f" after the `{before.name}`" if before else ""
     return found
-
-
-def _inserted(op: Op, where: str) -> Note:
-    return Note(NoteKind.BARRIER, op.span, f"inserted `{op.name}`{where}", figures={"op": op.name})

@@ -37,20 +37,19 @@ def completions(cursor: Cursor) -> list[types.CompletionItem]:
     return list(found.values())
 
 
+def _ends_in(tokens: list[Token], cursor: Cursor, *kinds: TokenKind) -> bool:
+    return bool(tokens) and tokens[-1].kind in kinds and tokens[-1].end >= cursor.offset
+
+
 def _before(cursor: Cursor) -> list[Token]:
     """The tokens before the cursor, but for the word that is being typed."""
     tokens = [token for token in cursor.tokens if token.start < cursor.offset]
-    typing = tokens and tokens[-1].kind in (TokenKind.NAME, TokenKind.KEYWORD) and tokens[-1].end >= cursor.offset
-    return tokens[:-1] if typing else tokens
+    return tokens[:-1] if _ends_in(tokens, cursor, TokenKind.NAME, TokenKind.KEYWORD) else tokens
 
 
 def _candidates(cursor: Cursor) -> Iterator[types.CompletionItem]:
     tokens = _before(cursor)
-    if (
-        tokens
-        and tokens[-1].kind in (TokenKind.COMMENT, TokenKind.STRING, TokenKind.NUMBER)
-        and tokens[-1].end >= cursor.offset
-    ):
+    if _ends_in(tokens, cursor, TokenKind.COMMENT, TokenKind.STRING, TokenKind.NUMBER):
         return
     line_start = cursor.source.text.rfind("\n", 0, cursor.offset) + 1
     line = [token.text for token in tokens if token.start >= line_start]

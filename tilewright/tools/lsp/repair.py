@@ -78,7 +78,7 @@ def _without_line(text: str, at: int) -> str:
     standing = code.rstrip()  # If a choice stands there already, it did not help.
     choices = choices[choices.index(standing) + 1 :] if standing in choices else choices
     chosen = next((choice for choice in choices if len(choice) <= len(code)), "")
-    if standing == "0" or (opens_block and not chosen):
+    if standing == "0":
         chosen = ""
     return text[:start] + (margin + chosen).ljust(len(line)) + text[end:]
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 from tilewright.lang import limits, syntax
 from tilewright.lang.source import Source, Span
@@ -30,12 +31,7 @@ class Cursor:
     @cached_property
     def tokens(self) -> list[Token]:
         """The tokens that start at the cursor or before it."""
-        found = []
-        for token in scan(self.source.text):
-            if token.start > self.offset:
-                break
-            found.append(token)
-        return found
+        return list(takewhile(lambda token: token.start <= self.offset, scan(self.source.text)))
 
     @cached_property
     def word(self) -> int | None:
