@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import singledispatch
-from typing import Any
+from functools import partial, singledispatch
+from typing import Any, get_type_hints
 
 import numpy as np
 
@@ -18,6 +18,11 @@ Step = Callable[[Agent], Running | None]
 @singledispatch
 def prepare(op: Op) -> Step:
     raise NotImplementedError(f"the simulator has no handler for {type(op).__name__}")
+
+
+def executes(handler: Callable[[Any, Agent], Running | None]) -> None:
+    """Registers a handler that takes the op and the agent together, for an op with nothing to work out in advance."""
+    prepare.register(get_type_hints(handler)["op"], lambda op: partial(handler, op))
 
 
 def prepare_region(region: Region) -> list[Step]:

@@ -12,12 +12,12 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op
 from tilewright.semantic.ir.views import View
 from tilewright.simulator import tracing
-from tilewright.simulator.agents import Agent, Block, Running, Site, Waiting
-from tilewright.simulator.barriers import Barrier, Phase, Signal
+from tilewright.simulator.agents import Agent, Block, Running, Waiting
+from tilewright.simulator.barriers import Barrier, Signal
 from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.atomics import combine
-from tilewright.simulator.steps import Step, prepare
+from tilewright.simulator.steps import Step, executes, prepare
 from tilewright.simulator.views import block_of, locator, peer_block
 
 
@@ -47,50 +47,33 @@ def barrier_of(agent: Agent, view: View, op: Op, block: Block | None = None) -> 
     return row[index]
 
 
-@prepare.register
-def _mbarriers(op: ops.MBarriers) -> Step:
-    def step(agent: Agent) -> None:
-        agent.values[op.result] = BarrierRow(op)
-
-    return step
+@executes
+def _mbarriers(op: ops.MBarriers, agent: Agent) -> None:
+    agent.values[op.result] = BarrierRow(op)
 
 
-@prepare.register
-def _arrive(op: ops.Arrive) -> Step:
-    def step(agent: Agent) -> None:
-        barrier, site = barrier_of(agent, op.barrier, op), agent.site(op)
-        expected = agent.values[op.expected] if op.expected else 0
-        most = agent.launch.program.target.mbarrier_count_limit
-        if not 0 <= expected <= most:
-            message = f"`{barrier}` cannot expect {expected:,} bytes: the range is 0 to {most:,}"
-            raise sim_error("barrier", message, [label(site, "expects them")])
-        tracing.executed(site, barrier)
-        barrier.receive(Signal(site, (agent.signal(),), agent.release(), agent.time, arrivals=1, expected=expected))
-
-    return step
+@executes
+def _arrive(op: ops.Arrive, agent: Agent) -> None:
+    barrier, site = barrier_of(agent, op.barrier, op), agent.site(op)
+    expected = agent.values[op.expected] if op.expected else 0
+    most = agent.launch.program.target.mbarrier_count_limit
+    if not 0 <= expected <= most:
+        message = f"`{barrier}` cannot expect {expected:,} bytes: the range is 0 to {most:,}"
+        raise sim_error("barrier", message, [label(site, "expects them")])
+    tracing.executed(site, barrier)
+    barrier.receive(Signal(site, (agent.signal(),), agent.release(), agent.time, arrivals=1, expected=expected))
 
 
-@prepare.register
-def _wait(op: ops.Wait) -> Step:
-    def finish(site: Site, barrier: Barrier, phase: Phase) -> None:
-        site.agent.acquire(phase.clock)
-        site.agent.signal()
-        tracing.executed(site, barrier, phase.time)
-
-    def block(site: Site, barrier: Barrier, phase: Phase) -> Running:
+@executes
+def _wait(op: ops.Wait, agent: Agent) -> Running:
+    barrier, site = barrier_of(agent, op.barrier, op), agent.site(op)
+    phase = barrier.begin_wait(site, agent.values[op.parity] & 1)
+    if phase is barrier.current:
         reason = f"waits for phase {phase.number} (parity {phase.number % 2}) of `{barrier}`"
         yield Waiting(site, lambda: barrier.current is not phase, reason, barrier)
-        finish(site, barrier, phase)
-
-    def step(agent: Agent) -> Running | None:
-        barrier, site = barrier_of(agent, op.barrier, op), agent.site(op)
-        phase = barrier.begin_wait(site, agent.values[op.parity] & 1)
-        if phase is barrier.current:
-            return block(site, barrier, phase)
-        finish(site, barrier, phase)
-        return None
-
-    return step
+    agent.acquire(phase.clock)
+    agent.signal()
+    tracing.executed(site, barrier, phase.time)
 
 
 def _receivers(agent: Agent, op: ops.TmaLoad) -> list[Block]:
@@ -143,16 +126,13 @@ def _tma_store(op: ops.TmaStore) -> Step:
     return step
 
 
-@prepare.register
-def _tma_store_wait(op: ops.TmaStoreWait) -> Step:
-    def step(agent: Agent) -> None:
-        finished = agent.store_reads.issued - op.in_flight
-        agent.observe(agent.store_reads, finished)
-        if op.done:
-            agent.observe(agent.store_writes, finished)
-        tracing.awaited(agent, op, agent.store_reads, finished)
-
-    return step
+@executes
+def _tma_store_wait(op: ops.TmaStoreWait, agent: Agent) -> None:
+    finished = agent.store_reads.issued - op.in_flight
+    agent.observe(agent.store_reads, finished)
+    if op.done:
+        agent.observe(agent.store_writes, finished)
+    tracing.awaited(agent, op, agent.store_reads, finished)
 
 
 @prepare.register
@@ -170,51 +150,41 @@ def _copy_async(op: ops.CopyAsync) -> Step:
     return step
 
 
-@prepare.register
-def _copy_commit(op: ops.CopyCommit) -> Step:
-    return lambda agent: agent.copy_groups.append(agent.copies.issued)
+@executes
+def _copy_commit(op: ops.CopyCommit, agent: Agent) -> None:
+    agent.copy_groups.append(agent.copies.issued)
 
 
-@prepare.register
-def _copy_wait(op: ops.CopyWait) -> Step:
-    def step(agent: Agent) -> None:
-        finished = agent.copy_groups[-1 - op.in_flight] if len(agent.copy_groups) > op.in_flight else 0
-        agent.observe(agent.copies, finished)
-        tracing.awaited(agent, op, agent.copies, finished)
-
-    return step
+@executes
+def _copy_wait(op: ops.CopyWait, agent: Agent) -> None:
+    finished = agent.copy_groups[-1 - op.in_flight] if len(agent.copy_groups) > op.in_flight else 0
+    agent.observe(agent.copies, finished)
+    tracing.awaited(agent, op, agent.copies, finished)
 
 
-@prepare.register
-def _copy_arrive(op: ops.CopyArrive) -> Step:
-    def step(agent: Agent) -> None:
-        barrier, site, copies = barrier_of(agent, op.barrier, op), agent.site(op), agent.copies
-        tracing.executed(site, barrier)
-        stamps = agent.signal(), (copies, copies.issued)
-        clock = {**agent.copy_clock(), copies: copies.issued}
-        barrier.receive(Signal(site, stamps, clock, max([agent.time, *copies.times[-1:]]), arrivals=1))
-
-    return step
+@executes
+def _copy_arrive(op: ops.CopyArrive, agent: Agent) -> None:
+    barrier, site, copies = barrier_of(agent, op.barrier, op), agent.site(op), agent.copies
+    tracing.executed(site, barrier)
+    stamps = agent.signal(), (copies, copies.issued)
+    clock = {**agent.copy_clock(), copies: copies.issued}
+    barrier.receive(Signal(site, stamps, clock, max([agent.time, *copies.times[-1:]]), arrivals=1))
 
 
-@prepare.register
-def _cluster_sync(op: ops.ClusterSync) -> Step:
-    def step(agent: Agent) -> Running:
-        block, cluster, site = agent.block, agent.block.cluster, agent.site(op)
-        if block.syncs == len(cluster.syncs):
-            cluster.syncs.append([])
-        present = cluster.syncs[block.syncs]
-        present.append((agent.release(), agent.time))
-        block.syncs += 1
-        yield Waiting(site, lambda: len(present) == len(cluster.blocks), "waits for the rest of the cluster")
-        for clock, _ in present:
-            agent.acquire(clock)
-        tracing.executed(site, until=max(time for _, time in present))
-
-    return step
+@executes
+def _cluster_sync(op: ops.ClusterSync, agent: Agent) -> Running:
+    block, cluster, site = agent.block, agent.block.cluster, agent.site(op)
+    if block.syncs == len(cluster.syncs):
+        cluster.syncs.append([])
+    present = cluster.syncs[block.syncs]
+    present.append((agent.release(), agent.time))
+    block.syncs += 1
+    yield Waiting(site, lambda: len(present) == len(cluster.blocks), "waits for the rest of the cluster")
+    for clock, _ in present:
+        agent.acquire(clock)
+    tracing.executed(site, until=max(time for _, time in present))
 
 
-@prepare.register
-def _within_role(op: ops.RoleBarrier | ops.ProxyFence) -> Step:
+@executes
+def _within_role(op: ops.RoleBarrier | ops.ProxyFence, agent: Agent) -> None:
     """A role copy's synchronous accesses are in program order already."""
-    return lambda agent: None

@@ -10,7 +10,7 @@ from tilewright.semantic.ir.views import View
 from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent
 from tilewright.simulator.checks.shadow import Mode
-from tilewright.simulator.steps import Step, computing, prepare
+from tilewright.simulator.steps import Step, computing, executes, prepare
 from tilewright.simulator.views import locator
 
 _TF32_BITS = np.uint32(0xFFFFE000)
@@ -32,13 +32,9 @@ def multiply_add(a: np.ndarray, b: np.ndarray, acc: np.ndarray, tf32: bool) -> n
 
 
 @prepare.register
-def _dot(op: ops.Dot) -> Step:
-    return computing(op, lambda a, b, acc: multiply_add(a, b, acc, op.tf32), op.a, op.b, op.acc)
-
-
-@prepare.register
-def _mma(op: ops.Mma) -> Step:
-    return computing(op, lambda a, b, acc: multiply_add(a, b, acc, tf32=True), op.a, op.b, op.acc)
+def _dot(op: ops.Dot | ops.Mma) -> Step:
+    tf32 = isinstance(op, ops.Mma) or op.tf32
+    return computing(op, lambda a, b, acc: multiply_add(a, b, acc, tf32), op.a, op.b, op.acc)
 
 
 @prepare.register
@@ -60,12 +56,9 @@ def _wgmma(op: ops.Wgmma) -> Step:
     return step
 
 
-@prepare.register
-def _wgmma_wait(op: ops.WgmmaWait) -> Step:
-    def step(agent: Agent) -> None:
-        finished = agent.wgmmas.issued - op.in_flight
-        agent.observe(agent.wgmmas, finished)
-        tracing.awaited(agent, op, agent.wgmmas, finished)
-        agent.values.update(zip(op.results, [agent.values[value] for value in op.values]))
-
-    return step
+@executes
+def _wgmma_wait(op: ops.WgmmaWait, agent: Agent) -> None:
+    finished = agent.wgmmas.issued - op.in_flight
+    agent.observe(agent.wgmmas, finished)
+    tracing.awaited(agent, op, agent.wgmmas, finished)
+    agent.values.update(zip(op.results, [agent.values[value] for value in op.values]))

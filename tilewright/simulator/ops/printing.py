@@ -11,7 +11,7 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import FROM_NUMPY
 from tilewright.simulator.agents import Agent
 from tilewright.simulator.checks.reports import label, role_name, sim_error
-from tilewright.simulator.steps import Step, array_of, prepare
+from tilewright.simulator.steps import array_of, executes
 
 
 def format_message(block: tuple[int, int, int], role: str | None, copy: int, items: Sequence[str | np.ndarray]) -> str:
@@ -31,33 +31,24 @@ def _format_item(item: str | np.ndarray) -> str:
     return ("\n" if array.ndim > 1 else "") + np.array2string(array, max_line_width=120, threshold=1024)
 
 
-@prepare.register
-def _print(op: ops.Print) -> Step:
-    def step(agent: Agent) -> None:
-        items = [item if isinstance(item, str) else array_of(agent, item) for item in op.items]
-        agent.launch.out(format_message(agent.block.position, role_name(agent), agent.copy, items))
-
-    return step
+@executes
+def _print(op: ops.Print, agent: Agent) -> None:
+    items = [item if isinstance(item, str) else array_of(agent, item) for item in op.items]
+    agent.launch.out(format_message(agent.block.position, role_name(agent), agent.copy, items))
 
 
-@prepare.register
-def _assert(op: ops.Assert) -> Step:
-    def step(agent: Agent) -> None:
-        holds = array_of(agent, op.condition)
-        if not holds.all():
-            failures = np.argwhere(~holds)
-            where = f"false at {show(failures[0].tolist())} ({len(failures):,} of {holds.size:,} elements)"
-            message = "assertion failed" + (f": {op.message}" if op.message else "")
-            raise sim_error("assert", message, [label(agent.site(op), where if holds.ndim else "false")])
-
-    return step
+@executes
+def _assert(op: ops.Assert, agent: Agent) -> None:
+    holds = array_of(agent, op.condition)
+    if not holds.all():
+        failures = np.argwhere(~holds)
+        where = f"false at {show(failures[0].tolist())} ({len(failures):,} of {holds.size:,} elements)"
+        message = "assertion failed" + (f": {op.message}" if op.message else "")
+        raise sim_error("assert", message, [label(agent.site(op), where if holds.ndim else "false")])
 
 
-@prepare.register
-def _assume(op: ops.Assume) -> Step:
-    def step(agent: Agent) -> None:
-        if not agent.values[op.condition]:
-            note = "the compiler relies on it, so on a device the kernel could do anything"
-            raise sim_error("assert", "an assumption is false", [label(agent.site(op), "false")], notes=[note])
-
-    return step
+@executes
+def _assume(op: ops.Assume, agent: Agent) -> None:
+    if not agent.values[op.condition]:
+        note = "the compiler relies on it, so on a device the kernel could do anything"
+        raise sim_error("assert", "an assumption is false", [label(agent.site(op), "false")], notes=[note])

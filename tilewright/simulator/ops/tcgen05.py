@@ -20,7 +20,7 @@ from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.asynchronous import barrier_of
 from tilewright.simulator.ops.mma import multiply_add
-from tilewright.simulator.steps import Step, prepare
+from tilewright.simulator.steps import Step, executes, prepare
 from tilewright.simulator.views import ResolvedView, locator, peer_block
 
 _COPIES, _COMMITS = "copies", "commits"
@@ -111,17 +111,14 @@ def _copy(op: ops.Tcgen05Copy) -> Step:
     return step
 
 
-@prepare.register
-def _commit(op: ops.Tcgen05Commit) -> Step:
-    def step(agent: Agent) -> None:
-        site, blocks = agent.site(op), [agent.block]
-        if op.multicast:
-            blocks = [peer_block(agent, rank, op) for rank in range(64) if agent.values[op.multicast] >> rank & 1]
-        stamps = agent.signal(), _queue(agent, _COMMITS).issue(site)
-        clock = agent.release() | {queue: queue.issued for queue in agent.tcgen05.values()}
-        for barrier in (barrier_of(agent, op.barrier, op, block) for block in blocks):
-            tracing.executed(site, barrier)
-            end = max([agent.time, *(time for queue in agent.tcgen05.values() for time in queue.times[-1:])])
-            barrier.receive(Signal(site, stamps, clock, end, arrivals=1))
-
-    return step
+@executes
+def _commit(op: ops.Tcgen05Commit, agent: Agent) -> None:
+    site, blocks = agent.site(op), [agent.block]
+    if op.multicast:
+        blocks = [peer_block(agent, rank, op) for rank in range(64) if agent.values[op.multicast] >> rank & 1]
+    stamps = agent.signal(), _queue(agent, _COMMITS).issue(site)
+    clock = agent.release() | {queue: queue.issued for queue in agent.tcgen05.values()}
+    for barrier in (barrier_of(agent, op.barrier, op, block) for block in blocks):
+        tracing.executed(site, barrier)
+        end = max([agent.time, *(time for queue in agent.tcgen05.values() for time in queue.times[-1:])])
+        barrier.receive(Signal(site, stamps, clock, end, arrivals=1))

@@ -11,28 +11,25 @@ from tilewright.simulator.checks.races import missing_wait
 from tilewright.simulator.checks.reports import label, op_name, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.memory import BufferRef
-from tilewright.simulator.steps import Step, array_of, prepare, to_stored
+from tilewright.simulator.steps import Step, array_of, executes, prepare, to_stored
 from tilewright.simulator.views import locator
 
 
-@prepare.register
-def _shared(op: ops.Shared | ops.Tmem) -> Step:
-    def step(agent: Agent) -> None:
-        buffer = agent.values[op.result] = BufferRef(op.result, (agent.role, agent.copy))
-        memory = buffer.in_block(agent.block)
-        shadow = memory.storage.shadow
-        if shadow is None or op not in agent.declared:
-            agent.declared.add(op)
-            return
-        if earlier := shadow.unfinished(agent.clock):
-            site, name = agent.site(op), op_name(earlier.site.op)
-            message = f"`{memory.name}` is allocated again while a `{name}` may still be using the last one"
-            labels = [label(site, "reuses the space"), label(earlier.site, f"{earlier.mode.value} `{earlier.window}`")]
-            raise sim_error("race", message, labels, help=missing_wait(earlier, site))
-        memory.storage.shadow = shadow.blank()
-        memory.storage.released.clear()
-
-    return step
+@executes
+def _shared(op: ops.Shared | ops.Tmem, agent: Agent) -> None:
+    buffer = agent.values[op.result] = BufferRef(op.result, (agent.role, agent.copy))
+    memory = buffer.in_block(agent.block)
+    shadow = memory.storage.shadow
+    if shadow is None or op not in agent.declared:
+        agent.declared.add(op)
+        return
+    if earlier := shadow.unfinished(agent.clock):
+        site, name = agent.site(op), op_name(earlier.site.op)
+        message = f"`{memory.name}` is allocated again while a `{name}` may still be using the last one"
+        labels = [label(site, "reuses the space"), label(earlier.site, f"{earlier.mode.value} `{earlier.window}`")]
+        raise sim_error("race", message, labels, help=missing_wait(earlier, site))
+    memory.storage.shadow = shadow.blank()
+    memory.storage.released.clear()
 
 
 @prepare.register

@@ -13,7 +13,7 @@ from tilewright.semantic.ir.ops import Quantity
 from tilewright.simulator.agents import NUM_SMS, Agent
 from tilewright.simulator.checks.reports import sim_error
 from tilewright.simulator.ops.scalars import scalar_step
-from tilewright.simulator.steps import Step, array_of, computing, prepare, to_stored
+from tilewright.simulator.steps import Step, array_of, computing, executes, prepare, to_stored
 
 Arrays = Sequence[np.ndarray]
 _POSITIONS: dict[Quantity, Callable[[Agent, int], int]] = {
@@ -71,14 +71,9 @@ def _arange(op: ops.Arange) -> Step:
     return _fixed(op, np.arange(op.extent, dtype=np.int32))
 
 
-@prepare.register
-def _position(op: ops.Position) -> Step:
-    result, find = op.result, _POSITIONS[op.quantity]
-
-    def step(agent: Agent) -> None:
-        agent.values[result] = find(agent, op.axis)
-
-    return step
+@executes
+def _position(op: ops.Position, agent: Agent) -> None:
+    agent.values[op.result] = _POSITIONS[op.quantity](agent, op.axis)
 
 
 @prepare.register
@@ -86,13 +81,10 @@ def _elementwise(op: ops.Elementwise) -> Step:
     return scalar_step(op) or computing(op, lambda *inputs: numerics.evaluate(op.formula, inputs, op.dtype), *op.inputs)
 
 
-@prepare.register
-def _inline_ptx(op: ops.InlinePtx) -> Step:
-    def step(agent: Agent) -> None:
-        results = _model(op, [array_of(agent, value) for value in op.inputs], agent)
-        agent.values.update(zip(op.results, map(to_stored, results)))
-
-    return step
+@executes
+def _inline_ptx(op: ops.InlinePtx, agent: Agent) -> None:
+    results = _model(op, [array_of(agent, value) for value in op.inputs], agent)
+    agent.values.update(zip(op.results, map(to_stored, results)))
 
 
 @prepare.register
