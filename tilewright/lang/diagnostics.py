@@ -71,15 +71,16 @@ class Diagnostic:
             if not any(label.span.source is caller.source and label.span.start == caller.start for label in labels):
                 labels.append(Label(caller, "in this call"))
             caller = caller.caller
-        footer = [f"note: {note}" for note in self.notes] + ([f"help: {self.help}"] if self.help else [])
-        return f"{self.severity}[{self.code}]: {self.message}\n{excerpt([self.primary, *labels], footer)}"
+        return (
+            f"{self.severity}[{self.code}]: {self.message}\n{excerpt([self.primary, *labels], self.notes, self.help)}"
+        )
 
 
 def has_errors(diagnostics: Iterable[Diagnostic]) -> bool:
     return any(each.severity == "error" for each in diagnostics)
 
 
-def excerpt(labels: Sequence[Label], footer: Sequence[str] = ()) -> str:
+def excerpt(labels: Sequence[Label], notes: Iterable[str] = (), help: str | None = None) -> str:
     """The source lines of the labels, with carets under the first and dashes under the others."""
     marks = [(label.span.in_user_code(), label.text, "-" if i else "^") for i, label in enumerate(labels)]
     margin = " " * max(len(str(span.line)) for span, _, _ in marks)
@@ -96,6 +97,7 @@ def excerpt(labels: Sequence[Label], footer: Sequence[str] = ()) -> str:
                 rows.append(f"{span.line:>{len(margin)}} | {line}".rstrip())
             shown = span.line, line
             rows.append(f"{margin} | {' ' * indent}{sign * width} {text}".rstrip())
+    footer = [f"note: {note}" for note in notes] + ([f"help: {help}"] if help else [])
     rows += [f"{margin} = " + text.replace("\n", f"\n{margin}   ") for text in footer]
     return "\n".join(rows)
 

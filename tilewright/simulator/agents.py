@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from tilewright.lang.errors import SimulationError
 from tilewright.lang.records import record
-from tilewright.lang.source import Span
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.ops import Alias, Loop, Role, TmemAlias
@@ -31,10 +30,6 @@ class Site(NamedTuple):
     agent: Agent
     role: Role | None
     loop_nest: LoopNest
-
-    @property
-    def span(self) -> Span:
-        return self.op.span
 
     @property
     def line(self) -> int:

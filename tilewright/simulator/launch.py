@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -61,13 +61,11 @@ def simulate(
     The arrays, the prints and the trace are those of the first run, though the checks may make more.
     """
     runs = _Runs(program, dimensions, grid, unwritten, checks, prepare_region(program.body))
-    if not (checks and AtomicLog(program).observers):
-        runs.run(runs.launch(AgentSchedule(), out, trace), arguments)
-        return
-    initial = _copy_written(program, arguments)
+    initial = _copy_written(program, arguments) if checks and AtomicLog(program).observers else None
     runs.run(runs.launch(AgentSchedule(), out, trace), arguments)
-    sliced = _sliced(program, arguments)
-    _try_other_orders(replace(runs, program=sliced, steps=prepare_region(sliced.body)), initial)
+    if initial is not None:
+        sliced = _sliced(program, arguments)
+        _try_other_orders(replace(runs, program=sliced, steps=prepare_region(sliced.body)), initial)
 
 
 def _try_other_orders(runs: _Runs, initial: Arguments) -> None:
@@ -159,7 +157,10 @@ class _Runs:
         log: AtomicLog | None = None,
         delays_end: int = 0,
     ) -> LaunchState:
-        program, aliases = self.program, _aliases(self.program)
+        program, aliases = self.program, dict[Value, list[ops.Alias | ops.TmemAlias]]()
+        for op in program.body.walk():
+            if isinstance(op, (ops.Alias, ops.TmemAlias)):
+                aliases.setdefault(root_buffer(op.result), []).append(op)
         scopes = frozenset(op.scope for op in program.body.walk() if isinstance(op, ops.Atomic))
         return LaunchState(program, self.grid, self.checks, out, trace, scopes, aliases, schedule, log, delays_end)
 
@@ -168,14 +169,6 @@ class _Runs:
         values.update({value: int(self.dimensions[name]) for name, value in self.program.dimensions.items()})
         _run_blocks(launch, self.steps, values)
         _check_results(self.program, values)
-
-
-def _aliases(program: Program) -> dict[Value, list[ops.Alias | ops.TmemAlias]]:
-    aliases: dict[Value, list[ops.Alias | ops.TmemAlias]] = {}
-    for op in program.body.walk():
-        if isinstance(op, (ops.Alias, ops.TmemAlias)):
-            aliases.setdefault(root_buffer(op.result), []).append(op)
-    return aliases
 
 
 def _run_blocks(launch: LaunchState, steps: Sequence[Step], values: dict[Value, Any]) -> None:
@@ -190,23 +183,19 @@ def _run_blocks(launch: LaunchState, steps: Sequence[Step], values: dict[Value, 
         if not unfinished[cluster]:
             for each in cluster.blocks:
                 _retire(each)
-            _name_tracks([cluster])
+            for each in cluster.blocks:
+                tracing.name_tracks(each)
             del unfinished[cluster]
 
     try:
         with np.errstate(all="ignore"):
             run_clusters(launch, ([run_block(block) for block in cluster.blocks] for cluster in _clusters(launch)))
     except SimulationError as error:
-        _name_tracks(unfinished)
+        for block in (block for cluster in unfinished for block in cluster.blocks):
+            tracing.name_tracks(block)
         raise _first_cause(launch.deferred, error) from None
     if launch.deferred:
         raise launch.deferred
-
-
-def _name_tracks(clusters: Iterable[Cluster]) -> None:
-    for cluster in clusters:
-        for block in cluster.blocks:
-            tracing.name_tracks(block)
 
 
 def _first_cause(deferred: SimulationError | None, error: SimulationError) -> SimulationError:

@@ -68,21 +68,20 @@ class ScatteredMemory(Memory):
         self.table, self.shape, self.dtype, self.key = table, table.shape[:-1], dtype, None
 
     def get(self, index: Any) -> np.ndarray:
-        return np.ascontiguousarray(self.array[self.table[self._elements(index)]]).view(self.dtype)[..., 0]
+        return np.ascontiguousarray(self.array[self._byte_offsets(index)]).view(self.dtype)[..., 0]
 
     def set(self, index: Any, values: np.ndarray) -> None:
-        offsets = self.table[self._elements(index)]
+        offsets = self._byte_offsets(index)
         self.array[offsets] = np.ascontiguousarray(values).reshape(-1).view(np.uint8).reshape(offsets.shape)
 
     def labels(self, everything: np.ndarray, index: Any) -> tuple[np.ndarray, Any]:
-        return everything, self.table[self._elements(index)]
+        return everything, self._byte_offsets(index)
 
     def offsets_bytes(self, flat: np.ndarray) -> np.ndarray:
         return self.table[..., 0].reshape(-1)[flat]
 
-    @staticmethod
-    def _elements(index: Any) -> Any:
-        return tuple(item for item in index if item is not Ellipsis)
+    def _byte_offsets(self, index: Any) -> np.ndarray:
+        return self.table[tuple(item for item in index if item is not Ellipsis)]
 
 
 @identity_record

@@ -157,8 +157,8 @@ def _check_requirements(program: Program, names: Mapping[str, TypedNumber]) -> N
             statics = {name: value for name, value in program.statics.items() if name in words}
             shown = ", ".join(f"{name} = {value}" for name, value in (values | statics).items())
             message = f"`{program.name}` requires `{text}`" + (f", and here {shown}" if shown else "")
-            footer = [f"note: {requirement.message}"] if requirement.message else []
-            raise LaunchError(f"{message}\n{excerpt([Label(requirement.span, 'not met')], footer)}")
+            notes = [requirement.message] if requirement.message else []
+            raise LaunchError(f"{message}\n{excerpt([Label(requirement.span, 'not met')], notes)}")
 
 
 def _tensor(

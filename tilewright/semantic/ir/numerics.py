@@ -139,13 +139,14 @@ def _fma_double(a: float, b: float, c: float) -> float:
         return math.inf if exact > 0 else -math.inf
 
 
-def _unsigned(x: Array) -> Array:
+def bits_of(x: Array) -> Array:
+    """The same bits, as unsigned integers."""
     return x.view(UNSIGNED_OF_BYTES[x.dtype.itemsize].numpy)
 
 
 def _shift(x: Array, count: Array, left: bool) -> Array:
     bits = 8 * x.dtype.itemsize
-    past = _unsigned(count) >= bits
+    past = bits_of(count) >= bits
     safe = np.where(past, bits - 1, count).astype(x.dtype)
     moved = x << safe if left else x >> safe
     return moved if x.dtype.kind == "i" and not left else np.where(past, 0, moved)
@@ -157,7 +158,7 @@ def _mulhi(a: Array, b: Array) -> Array:
 
 def _smeared(x: Array) -> Array:
     """Sets every bit below the highest set bit."""
-    x = _unsigned(x)
+    x = bits_of(x)
     for step in (1, 2, 4, 8, 16, 32)[: (8 * x.dtype.itemsize).bit_length() - 1]:
         x = x | x >> step
     return np.asarray(x)
@@ -192,9 +193,9 @@ _EXACT: dict[Formula, Callable[..., Array]] = {
     Formula.INVERT: np.invert,
     Formula.SHIFT_LEFT: lambda x, count: _shift(x, count, True),
     Formula.SHIFT_RIGHT: lambda x, count: _shift(x, count, False),
-    Formula.POPCOUNT: lambda x: np.bitwise_count(_unsigned(x)),
+    Formula.POPCOUNT: lambda x: np.bitwise_count(bits_of(x)),
     Formula.CLZ: lambda x: np.bitwise_count(~_smeared(x)),
-    Formula.CTZ: lambda x: np.bitwise_count(~_unsigned(x) & _unsigned(x) - 1),
+    Formula.CTZ: lambda x: np.bitwise_count(~bits_of(x) & bits_of(x) - 1),
     Formula.NEXT_POW2: lambda x: np.where(x <= 1, 1, _smeared(np.asarray(x - 1)) + 1).astype(x.dtype),
     Formula.EQ: np.equal,
     Formula.NE: np.not_equal,

@@ -39,7 +39,7 @@ def repeats_of(loop: ops.Loop, values: dict[Value, Any]) -> Repeats | None:
     if loop.stop is not None:
         iteration.keep_sign(values[loop.counter] + step - values[loop.stop], step)
     for argument, following in carried:
-        if _is_integer(argument):
+        if argument.is_scalar and argument.dtype.is_integer:
             iteration.advance(argument, values[following] - values[argument])
         elif np.asarray(values[argument]).tobytes() != np.asarray(values[following]).tobytes():
             return None
@@ -47,10 +47,6 @@ def repeats_of(loop: ops.Loop, values: dict[Value, Any]) -> Repeats | None:
     if not iteration.follow(loop.body) or strides != [iteration.stride(following) for _, following in carried]:
         return None
     return Repeats(iteration.remaining, strides) if iteration.remaining > 0 else None
-
-
-def _is_integer(value: Value) -> bool:
-    return value.is_scalar and not value.dtype.is_float and value.dtype is not BOOL
 
 
 class _Iteration:

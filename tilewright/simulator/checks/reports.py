@@ -8,22 +8,21 @@ from tilewright.lang.diagnostics import Label, excerpt
 from tilewright.lang.errors import SimulationError
 from tilewright.semantic.ir.core import Op
 from tilewright.semantic.ir.ops import Arrive, Atomic
-from tilewright.simulator.agents import Agent, Block, LoopNest, Site
+from tilewright.simulator.agents import Block, LoopNest, Site
 from tilewright.simulator.checks.schedules import AgentId, AgentSchedule, Delay, Triple
 
 
 def sim_error(
     kind: str, message: str, labels: Sequence[Label], *, notes: Iterable[str] = (), help: str | None = None
 ) -> SimulationError:
-    footer = [f"note: {note}" for note in notes] + ([f"help: {help}"] if help else [])
     lines = dict.fromkeys(each.span.in_user_code().line for each in labels)
-    return SimulationError(kind, f"error[{kind}]: {message}\n{excerpt(labels, footer)}", lines)
+    return SimulationError(kind, f"error[{kind}]: {message}\n{excerpt(labels, notes, help)}", lines)
 
 
 def label(site: Site, text: str) -> Label:
     """Says what happened at a site, who did it and in which iteration."""
     counters = _describe_iteration(site.loop_nest)
-    return Label(site.span, f"{text}: {who(site)}" + (f", at {', '.join(counters)}" if counters else ""))
+    return Label(site.op.span, f"{text}: {who(site)}" + (f", at {', '.join(counters)}" if counters else ""))
 
 
 def with_schedule(error: SimulationError, schedule: AgentSchedule, grid: Triple, has_orders: bool) -> SimulationError:
@@ -44,8 +43,8 @@ def with_schedule(error: SimulationError, schedule: AgentSchedule, grid: Triple,
 
 def untried_order(loop: Op) -> str:
     message = "the simulator could not try the order in which this loop gives up, so a race after it may go unreported"
-    advice = "help: simulate with a small limit, or let the loop do nothing but poll and count in equal steps"
-    return f"{message}\n{excerpt([Label(loop.span, 'still polls when a late atomic has to run')], [advice])}"
+    advice = "simulate with a small limit, or let the loop do nothing but poll and count in equal steps"
+    return f"{message}\n{excerpt([Label(loop.span, 'still polls when a late atomic has to run')], help=advice)}"
 
 
 def _delay_text(delay: Delay, grid: Triple) -> str:
@@ -70,10 +69,6 @@ def block_name(block: Block) -> str:
 
 def _block_at(position: Triple, grid: Triple) -> str:
     return f"block {position[0] if grid[1:] == (1, 1) else position}"
-
-
-def role_name(agent: Agent) -> str | None:
-    return agent.role.name if agent.role else None
 
 
 def op_name(op: Op) -> str:

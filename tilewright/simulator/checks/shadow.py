@@ -1,6 +1,6 @@
 """Shadow memory: records the last accesses to each part of a tensor or a buffer, and finds those that nothing orders.
 
-Elements with one history form a cell, and each element's label names its cell. A ring of four stages that is filled by
+Elements with one history form a cell, and each element's label names its cell. A ring of four stages that is written by
 stage and read by half-stage settles into eight cells, and the cells of each window are cached, so an access costs a few
 look-ups however many elements it has. Only a new window, a mask or a gather looks at the labels, and splits the cells
 that it covers in part.

@@ -7,8 +7,9 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from tilewright.semantic.ir import numerics, ops
-from tilewright.semantic.ir.dtypes import FROM_NUMPY, UNSIGNED_OF_BYTES
+from tilewright.semantic.ir.dtypes import FROM_NUMPY
 from tilewright.semantic.ir.effects import Order
+from tilewright.semantic.ir.numerics import bits_of
 from tilewright.semantic.ir.ops import AtomicKind
 from tilewright.semantic.ir.ops.memory import SCOPES
 from tilewright.simulator import tracing
@@ -29,16 +30,12 @@ _MODES = {
 def combine(kind: AtomicKind, old: np.ndarray, operands: Sequence[np.ndarray], is_global: bool) -> np.ndarray:
     """What an atomic leaves in memory."""
     if kind is AtomicKind.CAS:
-        return np.where(_bits(old) == _bits(operands[0]), operands[1], old)
+        return np.where(bits_of(old) == bits_of(operands[0]), operands[1], old)
     if kind.formula is None:
         return operands[0]
     if kind is AtomicKind.ADD and is_global and old.dtype == np.float32:
         return _flushed(_flushed(old) + _flushed(operands[0]))
     return numerics.evaluate(kind.formula, [old, operands[0]], FROM_NUMPY[old.dtype])
-
-
-def _bits(x: np.ndarray) -> np.ndarray:
-    return x.view(UNSIGNED_OF_BYTES[x.itemsize].numpy)
 
 
 def _flushed(x: np.ndarray) -> np.ndarray:
@@ -74,7 +71,7 @@ def _update(kind: AtomicKind, resolved: ResolvedView, operands: Sequence[np.ndar
             chosen = order[starts[live] + repeat]
             found[chosen] = old = current[live]
             current[live] = combine(kind, old, [x[chosen] for x in operands], resolved.view.is_global)
-    if not np.array_equal(_bits(before), _bits(current)):
+    if not np.array_equal(bits_of(before), bits_of(current)):
         memory.set(index, current)
         memory.storage.changes += 1
     return found
@@ -155,7 +152,7 @@ def _atomic(op: ops.Atomic) -> Step:
             operands = [array_of(agent, value)[resolved.within] for value in op.values]
             old[resolved.within] = found = _update(op.kind, resolved, operands)
             if checked and (order or storage.released):
-                stored = flat[_bits(found) == _bits(operands[0])] if op.kind is AtomicKind.CAS else flat
+                stored = flat[bits_of(found) == bits_of(operands[0])] if op.kind is AtomicKind.CAS else flat
                 _release(agent, op, resolved, memory.offsets_bytes(np.unique(stored)).tolist())
         storage.old_values.changes = storage.changes
         agent.values.update(zip(op.results, [to_stored(old)]))

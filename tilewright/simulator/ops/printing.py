@@ -10,7 +10,7 @@ from tilewright.layouts.shapes import show
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import FROM_NUMPY
 from tilewright.simulator.agents import Agent
-from tilewright.simulator.checks.reports import label, role_name, sim_error
+from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.steps import array_of, executes
 
 
@@ -34,7 +34,8 @@ def _format_item(item: str | np.ndarray) -> str:
 @executes
 def _print(op: ops.Print, agent: Agent) -> None:
     items = [item if isinstance(item, str) else array_of(agent, item) for item in op.items]
-    agent.launch.out(format_message(agent.block.position, role_name(agent), agent.copy, items))
+    role = agent.role.name if agent.role else None
+    agent.launch.out(format_message(agent.block.position, role, agent.copy, items))
 
 
 @executes
