@@ -172,9 +172,8 @@ def _unexpected(caught: UnexpectedToken, span: Span, related: list[Label]) -> Co
     elif "NUMBER" in expected:
         wanted = "an expression"
         help = {"+": "there is no unary `+`", ":": "a slice has no step"}.get(token)
-        help = (
-            "there is no `...`: write a `:` for each axis" if span.source.text.startswith("...", span.start) else help
-        )
+        if span.source.text.startswith("...", span.start):
+            help = "there is no `...`: write a `:` for each axis"
     else:
         if "STAR" in expected:  # an expression could also go on here: name only what would end it
             expected &= {"COLON", "RPAR", "RSQB", "COMMA", "_NL", "_ELSE"}

@@ -1,9 +1,10 @@
-"""Turns lark's parse tree into the syntax tree: one method for each named rule of `grammar.lark`."""
+"""Turns lark's parse tree into the syntax tree: a constructor or a method for each named rule of `grammar.lark`."""
 
 from __future__ import annotations
 
 import ast
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from lark import Token, Tree
@@ -22,6 +23,25 @@ KEYWORDS = frozenset(
 Parameters = tuple[s.Parameter, ...]
 Arguments = tuple[tuple[s.Expr, ...], tuple[s.Keyword, ...]]
 _GROUPING_RULES = frozenset({"start", "suite", "args", "params"})
+_CONSTRUCTORS: dict[str, Callable[..., s.Node]] = {
+    "evaluate": s.Evaluate,
+    "assert_": s.Assert,
+    "return_": s.Return,
+    "pass_": s.Pass,
+    "break_": s.Break,
+    "continue_": s.Continue,
+    "conditional": s.Conditional,
+    "slice": s.Slice,
+    "window": s.Window,
+    "or_": lambda span, left, right: s.Logical(span, "or", left, right),
+    "and_": lambda span, left, right: s.Logical(span, "and", left, right),
+    "negation": lambda span, operand: s.Unary(span, "not", operand),
+    "fn_kind": lambda span: s.Name(span, "fn"),
+    "true": lambda span: s.Literal(span, True),
+    "false": lambda span: s.Literal(span, False),
+    "none": lambda span: s.Literal(span, None),
+}
+"""The rules whose children go into a node as they are. Each of the others has a method of `TreeBuilder`."""
 
 
 class TreeBuilder:
@@ -39,7 +59,8 @@ class TreeBuilder:
         children: list[Any] = []
         for child in tree.children:
             children.append(self.build(child, depth) if isinstance(child, Tree) else child)
-        return getattr(self, tree.data)(span, *children)
+        make = _CONSTRUCTORS.get(tree.data) or getattr(self, tree.data)
+        return make(span, *children)
 
     def _span(self, start: int | None, end: int | None) -> Span:
         size = len(self._source.text)
@@ -97,14 +118,8 @@ class TreeBuilder:
                 return s.Reference(span, mut is not None, tensor, True)
         return s.Reference(span, mut is not None, target, False)
 
-    def fn_kind(self, span: Span) -> s.Expr:
-        return s.Name(span, "fn")
-
     def suite(self, span: Span, *statements: s.Stmt) -> s.Block:
         return statements
-
-    def evaluate(self, span: Span, value: s.Expr) -> s.Stmt:
-        return s.Evaluate(span, value)
 
     def assign(self, span: Span, *parts: s.Expr) -> s.Stmt:
         return s.Assign(span, tuple(map(_target, parts[:-1])), None, parts[-1])
@@ -126,21 +141,6 @@ class TreeBuilder:
 
     def require(self, span: Span, condition: s.Expr, message: Token | None) -> s.Stmt:
         return s.Require(span, condition, None if message is None else str(self.string(span, message).value))
-
-    def assert_(self, span: Span, condition: s.Expr, message: s.Expr | None) -> s.Stmt:
-        return s.Assert(span, condition, message)
-
-    def return_(self, span: Span, value: s.Expr | None) -> s.Stmt:
-        return s.Return(span, value)
-
-    def pass_(self, span: Span) -> s.Stmt:
-        return s.Pass(span)
-
-    def break_(self, span: Span) -> s.Stmt:
-        return s.Break(span)
-
-    def continue_(self, span: Span) -> s.Stmt:
-        return s.Continue(span)
 
     def if_(self, span: Span, condition: s.Expr, then: s.Block, otherwise: s.Block | None) -> s.Stmt:
         return s.If(_through(span, condition), condition, then, otherwise or ())
@@ -165,18 +165,6 @@ class TreeBuilder:
 
     def sequence(self, span: Span, *items: s.Expr) -> s.Expr:
         return s.Tuple(span, items)
-
-    def conditional(self, span: Span, then: s.Expr, condition: s.Expr, otherwise: s.Expr) -> s.Expr:
-        return s.Conditional(span, then, condition, otherwise)
-
-    def or_(self, span: Span, left: s.Expr, right: s.Expr) -> s.Expr:
-        return s.Logical(span, "or", left, right)
-
-    def and_(self, span: Span, left: s.Expr, right: s.Expr) -> s.Expr:
-        return s.Logical(span, "and", left, right)
-
-    def negation(self, span: Span, operand: s.Expr) -> s.Expr:
-        return s.Unary(span, "not", operand)
 
     def compare(self, span: Span, *parts: Any) -> s.Expr:
         return s.Compare(span, parts[1::2], parts[::2])
@@ -215,12 +203,6 @@ class TreeBuilder:
     def attribute(self, span: Span, base: s.Expr, name: Token) -> s.Expr:
         return s.Attribute(span, base, str(name))
 
-    def slice(self, span: Span, start: s.Expr | None, stop: s.Expr | None) -> s.Expr:
-        return s.Slice(span, start, stop)
-
-    def window(self, span: Span, start: s.Expr, size: s.Expr) -> s.Expr:
-        return s.Window(span, start, size)
-
     def name(self, span: Span, name: Token) -> s.Expr:
         return s.Name(*self._named(name))
 
@@ -241,15 +223,6 @@ class TreeBuilder:
         except (SyntaxError, ValueError):
             raise error(Code.SYNTAX, "this string has a malformed escape", span) from None
         return s.Literal(span, value)
-
-    def true(self, span: Span) -> s.Expr:
-        return s.Literal(span, True)
-
-    def false(self, span: Span) -> s.Expr:
-        return s.Literal(span, False)
-
-    def none(self, span: Span) -> s.Expr:
-        return s.Literal(span, None)
 
 
 def _through(span: Span, last: s.Node) -> Span:
