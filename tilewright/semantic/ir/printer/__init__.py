@@ -63,10 +63,8 @@ class _Printer(Scope):
         settled = "".join(f", {name} = {text}" for name, text in program.statics.items())
         constants = "\n".join(f"const {name} = {text}" for text, name in self.constants.items())
         kernel = "\n".join([header, *_indented(body)])
-        return (
-            "\n\n".join(filter(None, [f"# For {program.target.name}{settled}", constants, *self.functions, kernel]))
-            + "\n"
-        )
+        sections = [f"# For {program.target.name}{settled}", constants, *self.functions, kernel]
+        return "\n\n".join(filter(None, sections)) + "\n"
 
     def _parameter(self, parameter: Parameter) -> str:
         kind = parameter.value.type
@@ -117,9 +115,8 @@ class _Printer(Scope):
         lines: list[str] = []
         inlined = self._inlined(region)
         for op in region.ops:
-            if self._is_implied(op) or (
-                _is_arithmetic(op) and (isinstance(op, ops.Constant) or not self.uses[op.result])
-            ):
+            needs_no_line = _is_arithmetic(op) and (isinstance(op, ops.Constant) or not self.uses[op.result])
+            if needs_no_line or self._is_implied(op):
                 continue
             if isinstance(op, ops.If):
                 lines += self._if(op)
@@ -141,9 +138,7 @@ class _Printer(Scope):
         scalars = set(region.results)
         for op in reversed(region.ops):
             if op.pure and len(op.results) == 1 and self.uses[value := op.result] == 1 and not op.regions:
-                shown = value.layout is not None and not (
-                    op.rematerializable and isinstance(op, (ops.Elementwise, ops.Broadcast))
-                )
+                shown = value.layout is not None and not isinstance(op, (ops.Elementwise, ops.Broadcast))
                 close = value in (scalars if value.is_scalar else nearby) and not isinstance(op, traits.AliasesBuffer)
                 if close and not shown and (value.name is None or nearby.get(value)):
                     found.add(op)
@@ -176,11 +171,8 @@ class _Printer(Scope):
     def _if(self, op: ops.If) -> list[str]:
         names = [self._name(result) for result in op.results]
         then, otherwise = ([*self._block(x), *self._assign(names, x.results)] for x in (op.then, op.otherwise))
-        return [
-            f"if {self.bare(op.condition)}:",
-            *_indented(then),
-            *(["else:", *_indented(otherwise)] if otherwise else []),
-        ]
+        lines = [f"if {self.bare(op.condition)}:", *_indented(then)]
+        return [*lines, "else:", *_indented(otherwise)] if otherwise else lines
 
     def _loop(self, op: ops.Loop) -> list[str]:
         carried = op.body.arguments[1:]
@@ -206,11 +198,8 @@ class _Printer(Scope):
     def _specialize(self, op: ops.Specialize) -> list[str]:
         names, lines = [self._name(result) for result in op.results], []
         for role in op.roles:
-            settings = {
-                "warps": role.warps,
-                "registers": role.registers,
-                "copies": role.copies if role.copies > 1 else None,
-            }
+            copies = role.copies if role.copies > 1 else None
+            settings = {"warps": role.warps, "registers": role.registers, "copies": copies}
             header = ", ".join(f"{key}={value}" for key, value in settings.items() if value)
             body = [*self._block(role.body), *self._assign(names, role.body.results)]
             lines += [f"role {role.name}({header}):", *_indented(body)]

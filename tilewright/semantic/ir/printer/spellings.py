@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import fields
 from functools import singledispatch
 
@@ -16,6 +15,9 @@ from tilewright.semantic.ir.printer.text import Text, group, infix
 from tilewright.semantic.ir.printer.views import view_text
 from tilewright.semantic.ir.views import View
 
+_UNWRITTEN = ("span", "results", "reason", "explicit")
+"""The fields that only the compiler sets, and that no builtin takes."""
+
 
 @singledispatch
 def spelling(op: Op, scope: Scope) -> Text:
@@ -26,15 +28,15 @@ def spelling(op: Op, scope: Scope) -> Text:
     """
     arguments, functions, keywords = list[object](), list[object](), dict[str, object]()
     for field in fields(op):
-        match None if field.name in ("span", "results") else getattr(op, field.name):
+        match None if field.name in _UNWRITTEN else getattr(op, field.name):
             case None | False:
                 pass
             case Value() as value if field.default is None:
                 keywords[field.name] = scope.bare(value)
-            case Value() as value:
+            case (Value() as value) | [Value() as value]:
                 arguments.append(scope.typed(value))
             case [Value(), *_] as values:
-                arguments.append(_several(scope, values))
+                arguments.append(group([scope.typed(value) for value in values]))
             case View() as view:
                 arguments.append(view_text(scope, view))
             case Region() as region:
@@ -46,10 +48,6 @@ def spelling(op: Op, scope: Scope) -> Text:
 
 def quoted(text: str | None) -> str | None:
     return None if text is None else '"' + repr(text + '"')[1:-2].replace('"', '\\"') + '"'
-
-
-def _several(scope: Scope, values: Sequence[Value]) -> object:
-    return scope.typed(values[0]) if len(values) == 1 else group([scope.typed(value) for value in values])
 
 
 @spelling.register
@@ -131,11 +129,6 @@ def _fix_layout(op: ops.FixLayout, scope: Scope) -> Text:
     return Text(f"{scope.typed(op.x).then('')} @ {scope.constant('LAYOUT', op.spelled)}", precedence=0)
 
 
-@spelling.register
-def _convert_layout(op: ops.ConvertLayout, scope: Scope) -> Text:
-    return scope.call("convert_layout", scope.typed(op.x), assert_trivial=op.assert_trivial or None)
-
-
 def _one_formula(combiner: Region) -> Formula | None:
     """The formula of a combiner that does nothing else, in a dtype that the builtin for it would keep."""
     match combiner.ops:
@@ -164,31 +157,21 @@ def _dot(op: ops.Dot, scope: Scope) -> Text:
 
 
 @spelling.register
-def _mma(op: ops.Mma, scope: Scope) -> Text:
-    return scope.call("mma", *map(scope.typed, (op.a, op.b, op.acc)))
-
-
-@spelling.register
-def _wgmma(op: ops.Wgmma, scope: Scope) -> Text:
-    a = scope.typed(op.a) if isinstance(op.a, Value) else view_text(scope, op.a)
-    return scope.call("wgmma", a, view_text(scope, op.b), scope.typed(op.acc))
-
-
-@spelling.register
 def _waits(op: ops.WgmmaWait | ops.CopyWait, scope: Scope) -> Text:
     return scope.call(op.name, op.in_flight)
 
 
 @spelling.register
-def _shared(op: ops.Shared, scope: Scope) -> Text:
-    layout = op.layout or op.result.shared_layout
+def _buffer(op: ops.Shared | ops.Tmem, scope: Scope) -> Text:
+    layout = op.layout or op.result.shared_layout or op.result.tmem_layout
     kind = scope.type(op.type.dtype, op.type.shape)
-    return scope.call("shared", kind, layout=layout and scope.constant("SHARED", layout))
+    return scope.call(op.name, kind, layout=layout and scope.constant(op.name.upper(), layout))
 
 
 @spelling.register
-def _alias(op: ops.Alias, scope: Scope) -> Text:
-    kind, layout = scope.type(op.type.dtype, op.type.shape), op.layout and scope.constant("SHARED", op.layout)
+def _alias(op: ops.Alias | ops.TmemAlias, scope: Scope) -> Text:
+    kind, stem = scope.type(op.type.dtype, op.type.shape), "TMEM" if op.source.in_tmem else "SHARED"
+    layout = op.layout and scope.constant(stem, op.layout)
     return scope.call("reinterpret", view_text(scope, op.source), kind, layout=layout)
 
 
@@ -257,25 +240,6 @@ def _print(op: ops.Print, scope: Scope) -> Text:
 @spelling.register
 def _assert(op: ops.Assert, scope: Scope) -> Text:
     return Text(f"assert {scope.bare(op.condition)}, {quoted(op.message)}")
-
-
-@spelling.register
-def _assume(op: ops.Assume, scope: Scope) -> Text:
-    return scope.call("assume", scope.bare(op.condition))
-
-
-@spelling.register
-def _tmem(op: ops.Tmem, scope: Scope) -> Text:
-    layout = op.layout or op.result.tmem_layout
-    return scope.call(
-        "tmem", scope.type(op.type.dtype, op.type.shape), layout=layout and scope.constant("TMEM", layout)
-    )
-
-
-@spelling.register
-def _tmem_alias(op: ops.TmemAlias, scope: Scope) -> Text:
-    kind = scope.type(op.type.dtype, op.type.shape)
-    return scope.call("reinterpret", view_text(scope, op.source), kind, layout=scope.constant("TMEM", op.layout))
 
 
 @spelling.register
