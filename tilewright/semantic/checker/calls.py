@@ -17,7 +17,7 @@ from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.annotations import Subject, check_static, conform
 from tilewright.semantic.checker.arguments import either
 from tilewright.semantic.checker.builtins import ALIASES, BUILTINS
-from tilewright.semantic.checker.context import RESULT, STOPPED, Context, Frame, Poisoned
+from tilewright.semantic.checker.context import RESULT, STOPPED, Context, Frame, Poisoned, scoped
 from tilewright.semantic.checker.conversions import cast, numeric
 from tilewright.semantic.checker.values import (
     ANY_FLOAT,
@@ -115,11 +115,8 @@ def _call_builtin(cx: Context, builtin: Builtin, arguments: Sequence[CallArg]) -
         message = f"`{builtin.name}` needs {either(missing, 'and')}"
         raise cx.error(Code.ARGUMENTS, message, help=f"it is `{builtin.name}{builtin.signature}`")
     values = [bound[name].value if name in bound else parameters[name].default for name in positional]
-    outer, cx.argument_nodes = cx.argument_nodes, {name: given.node for name, given in bound.items() if given.node}
-    try:
+    with scoped(cx, argument_nodes={name: given.node for name, given in bound.items() if given.node}):
         return builtin.run(cx, *values, *(x.value for x in rest), **{x: bound[x].value for x in named if x in bound})
-    finally:
-        cx.argument_nodes = outer
 
 
 def specialized(cx: Context, generic: Function | Struct, values: Sequence[object]) -> Function | Struct:
@@ -140,14 +137,9 @@ def _entered(cx: Context, namespace: Namespace, mutable: Sequence[str] = ()) -> 
     if cx.call_depth >= limits.CALL_DEPTH:
         message = f"calls are nested more than {limits.CALL_DEPTH} deep here"
         raise cx.limit_reached(message, "functions are inlined, so a recursion must end at compile time")
-    outer = cx.frame, cx.carry.path, cx.argument_nodes
-    cx.frame, cx.carry.path, cx.argument_nodes = Frame(namespace, cx.span, mutable), (cx.carry.path, cx.node), {}
-    cx.call_depth += 1
-    try:
-        yield cx.frame
-    finally:
-        cx.frame, cx.carry.path, cx.argument_nodes = outer
-        cx.call_depth -= 1
+    frame, path = Frame(namespace, cx.span, mutable), (cx.carry.path, cx.node)
+    with scoped(cx, frame=frame, argument_nodes={}, call_depth=cx.call_depth + 1), scoped(cx.carry, path=path):
+        yield frame
 
 
 class _Arguments:

@@ -22,7 +22,7 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.records import record
 from tilewright.semantic.checker import trees
-from tilewright.semantic.checker.context import BROKE, FLAGS, RESULT, RETURNED, Context
+from tilewright.semantic.checker.context import BROKE, FLAGS, RESULT, RETURNED, Context, scoped
 from tilewright.semantic.checker.conversions import materialize, zero
 from tilewright.semantic.checker.trees import Mismatch
 from tilewright.semantic.checker.values import (
@@ -127,18 +127,16 @@ class _Search:
             cx.carry.weak.update(value for value, carry in zip(values, carries.values()) if carry.weak)
             region.arguments += values
             entered[name] = self._replaced(frame[name], dict(zip(carries, values)))
-        partial, frame.partial = frame.partial, {}
-        cx.loop_depth += 1
-        cx.carry.depth += weak
-        try:
-            with cx.inside(region), frame.trial() as changes:
-                frame.update(entered)
-                self.always_runs = self.body(region.arguments[0])
-                end_iteration(cx)
-        finally:
-            frame.partial = partial
-            cx.loop_depth -= 1
-            cx.carry.depth -= weak
+        with (
+            scoped(cx, loop_depth=cx.loop_depth + 1),
+            scoped(cx.carry, depth=cx.carry.depth + weak),
+            scoped(frame, partial={}),
+            cx.inside(region),
+            frame.trial() as changes,
+        ):
+            frame.update(entered)
+            self.always_runs = self.body(region.arguments[0])
+            end_iteration(cx)
         return _Iteration(region, entered, changes)
 
     def _replaced(self, value: object, new: dict[int, Value]) -> object:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Any, TypeVar
@@ -13,11 +13,11 @@ from tilewright.lang import limits, syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import CompileError, error
-from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.layouts.shapes import LARGEST_REPEAT, LayoutError, Shape, is_extent, show
 from tilewright.semantic.checker.values import NOTHING, DeferredError, Namespace, spell
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.ops import Role
 from tilewright.semantic.ir.program import Requirement
 from tilewright.semantic.ir.size_expressions import Expression
 from tilewright.targets import DEFAULT_TARGET, Feature, Target, targets_with
@@ -44,6 +44,17 @@ class NotConstant(Exception):
 
 class LimitReached(Exception):
     """Abandons the whole check, as a limit has been reached. It holds the diagnostic."""
+
+
+@contextmanager
+def scoped(owner: object, **attributes: object) -> Iterator[None]:
+    """Sets attributes of the owner inside the block, and restores them however it ends."""
+    outer = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        vars(owner).update(outer)
 
 
 class Frame:
@@ -95,12 +106,6 @@ class LaunchSettings:
     """The location of the `launch` statement, once it has been checked."""
 
 
-@record
-class InRole:
-    name: str
-    warps: int | None
-
-
 @dataclass
 class CarryState:
     """The state of the search for loop-carried values and their dtypes, which `carries.py` explains."""
@@ -128,7 +133,7 @@ class Context(ABC):
         self.argument_nodes: Mapping[str, syntax.Node] = {}
         """The syntax of each argument of the builtin being called, by parameter name."""
         self.launch = LaunchSettings()
-        self.role: InRole | None = None
+        self.role: Role | None = None
         self.host_names: dict[Value, str] = {}
         self.declared_at: dict[Value, Span] = {}
         """Where each tensor is declared."""
@@ -139,7 +144,7 @@ class Context(ABC):
         self.in_combiner = self.constants_only = False
         self.steps = self.region_depth = self.loop_depth = self.call_depth = 0
         self.unrolled = 1
-        """The product of the trip counts of the unrolled loops around this point."""
+        """The product of the iteration counts of the unrolled loops around this point."""
 
     @abstractmethod
     def evaluate(self, node: syntax.Expr) -> object: ...
@@ -239,21 +244,11 @@ class Context(ABC):
             raise NotConstant
         if self.region_depth > limits.NESTING:
             raise self.limit_reached(f"after inlining, blocks are nested more than {limits.NESTING} deep here")
-        outer, self.region = self.region, region
-        self.region_depth += 1
-        try:
+        with scoped(self, region=region, region_depth=self.region_depth + 1):
             yield region
-        finally:
-            self.region = outer
-            self.region_depth -= 1
 
-    @contextmanager
-    def at(self, node: syntax.Node) -> Iterator[None]:
-        outer, self.node = self.node, node
-        try:
-            yield
-        finally:
-            self.node = outer
+    def at(self, node: syntax.Node) -> AbstractContextManager[None]:
+        return scoped(self, node=node)
 
     @contextmanager
     def layout_errors(self, at: str | None = None, prefix: str = "") -> Iterator[None]:

@@ -13,7 +13,7 @@ from tilewright.lang.diagnostics import Diagnostic
 from tilewright.lang.errors import CompileError
 from tilewright.semantic.checker import calls, statements
 from tilewright.semantic.checker.annotations import Subject, check_static, conform
-from tilewright.semantic.checker.context import Context, Frame, LimitReached, Poisoned
+from tilewright.semantic.checker.context import Context, Frame, LimitReached, Poisoned, scoped
 from tilewright.semantic.checker.expressions import EVALUATORS
 from tilewright.semantic.checker.values import POISON, Function, Namespace, Struct
 
@@ -58,13 +58,12 @@ class Interpreter(Context):
     def _define(self, namespace: Namespace, node: syntax.Const) -> None:
         """Every `const` is evaluated when its file is loaded, and so never inside a kernel."""
         namespace.values[node.name], value = _IN_PROGRESS, POISON
-        outer, self.frame = self.frame, Frame(namespace)
         try:
-            with self.recovering(), self.at(node.value):
+            with scoped(self, frame=Frame(namespace)), self.recovering(), self.at(node.value):
                 subject = Subject(f"`{node.name}`", node.value.span)
                 value = self.constant(conform(self, self.evaluate(node.value), node.annotation, subject))  # type: ignore[assignment]
         finally:
-            namespace.values[node.name], self.frame = value, outer
+            namespace.values[node.name] = value
 
     def constant(self, value: object) -> object:
         check_static(self, value, Subject("this", self.span))

@@ -11,7 +11,7 @@ from tilewright.lang.diagnostics import Label, has_errors
 from tilewright.semantic.checker.arithmetic import negated, truth
 from tilewright.semantic.checker.branches import guard
 from tilewright.semantic.checker.carries import check_loop, end_iteration
-from tilewright.semantic.checker.context import BROKE, FLAGS, RETURNED, STOPPED, Context, NotConstant, Poisoned
+from tilewright.semantic.checker.context import BROKE, FLAGS, RETURNED, STOPPED, Context, NotConstant, Poisoned, scoped
 from tilewright.semantic.checker.values import RangeValue, ViewRef, describe, is_tile, spell
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops import Loop
@@ -66,30 +66,24 @@ def _unroll(cx: Context, node: syntax.For, items: Sequence[object]) -> None:
         cx.assign(node.target, item)
         cx.run(node.body)
 
-    outer = cx.unrolled
-    if outer * len(items) > limits.CHECKED_STEPS:
+    if (unrolled := cx.unrolled * len(items)) > limits.CHECKED_STEPS:
         raise cx.too_long()
-    cx.unrolled *= len(items)
     try:
-        for i, item in enumerate(items):
-            if cx.frame[STOPPED] is True:
-                break
-            _unrolled_iteration(cx, (node, i), partial(iteration, item))
+        with scoped(cx, unrolled=unrolled):
+            for i, item in enumerate(items):
+                if cx.frame[STOPPED] is True:
+                    break
+                _unrolled_iteration(cx, (node, i), partial(iteration, item))
     finally:
-        cx.unrolled = outer
         cx.frame.update(dict.fromkeys(FLAGS, cx.frame[RETURNED]))
 
 
 def _unrolled_iteration(cx: Context, name: tuple[syntax.Node, int], iteration: Callable[[], None]) -> None:
-    frame, path, unfinished = cx.frame, cx.carry.path, cx.frame.partial
-    cx.carry.path, frame.partial = (path, *name), {}
     cx.step()
-    try:
+    with scoped(cx.carry, path=(cx.carry.path, *name)), scoped(cx.frame, partial={}):
         guard(cx, iteration)
         end_iteration(cx)
-        frame[STOPPED] = frame[BROKE]
-    finally:
-        cx.carry.path, frame.partial = path, unfinished
+        cx.frame[STOPPED] = cx.frame[BROKE]
 
 
 def check_while(cx: Context, node: syntax.While) -> None:
@@ -123,18 +117,15 @@ def check_while(cx: Context, node: syntax.While) -> None:
 
 def _try_unrolling(cx: Context, node: syntax.While, constants_only: bool) -> bool:
     """Runs the loop at compile time if that ends soon and without an error. Otherwise it leaves no trace."""
-    reported, ops, outer = len(cx.diagnostics), len(cx.region.ops), cx.constants_only
-    cx.constants_only = constants_only and cx.target is not None
+    reported, ops = len(cx.diagnostics), len(cx.region.ops)
     try:
-        with cx.frame.trial() as changes:
+        with scoped(cx, constants_only=constants_only and cx.target is not None), cx.frame.trial() as changes:
             _unroll_while(cx, node)
     except NotConstant:
         if cx.target is None and has_errors(cx.diagnostics[reported:]):
             raise Poisoned from None
         del cx.diagnostics[reported:], cx.region.ops[ops:]
         return False
-    finally:
-        cx.constants_only = outer
     cx.frame.update(changes)
     return True
 

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from tilewright.lang import syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.layouts.shapes import is_power_of_two
 from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.arguments import static_int
-from tilewright.semantic.checker.context import Context, InRole
+from tilewright.semantic.checker.context import Context, scoped
 from tilewright.semantic.checker.values import POISON, DeferredError, is_tile, spell
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops import Role, Specialize
@@ -78,18 +76,11 @@ def _check_role(cx: Context, role: Role, body: syntax.Block) -> dict[str, object
     frame = cx.frame
     with frame.trial():
         if role.warps is not None:
-            frame.update({name: _outer_tile(cx, name, role) for name in _holding_tiles(cx)})
-        cx.role = InRole(role.name, role.warps)
-        try:
-            with cx.inside(role.body), frame.trial() as changes:
-                cx.run(body)
-        finally:
-            cx.role = None
+            holding_tiles = [name for name, x in frame.variables.items() if any(map(is_tile, trees.nodes(cx, x)))]
+            frame.update({name: _outer_tile(cx, name, role) for name in holding_tiles})
+        with scoped(cx, role=role), cx.inside(role.body), frame.trial() as changes:
+            cx.run(body)
     return {name: value for name, value in changes.items() if name.isidentifier()}
-
-
-def _holding_tiles(cx: Context) -> Collection[str]:
-    return [name for name, value in cx.frame.variables.items() if any(map(is_tile, trees.nodes(cx, value)))]
 
 
 def _outer_tile(cx: Context, name: str, role: Role) -> DeferredError:

@@ -9,7 +9,7 @@ from tilewright.lang.diagnostics import Label, plural
 from tilewright.lang.errors import error
 from tilewright.semantic.checker import trees
 from tilewright.semantic.checker.arguments import expected
-from tilewright.semantic.checker.context import Context
+from tilewright.semantic.checker.context import Context, scoped
 from tilewright.semantic.checker.values import Builtin, Function, Method, describe, is_numeric
 from tilewright.semantic.ir.core import Region, Value, captured
 from tilewright.semantic.ir.dtypes import DType
@@ -17,12 +17,8 @@ from tilewright.semantic.ir.types import Tile
 
 
 def build_region(cx: Context, inputs: Sequence[DType], body: Callable[..., Sequence[Value]]) -> Region:
-    outer, cx.in_combiner = cx.in_combiner, True
-    try:
-        with cx.inside(Region([Value(Tile(dtype)) for dtype in inputs])) as region:
-            region.results = list(body(*region.arguments))
-    finally:
-        cx.in_combiner = outer
+    with scoped(cx, in_combiner=True), cx.inside(Region([Value(Tile(dtype)) for dtype in inputs])) as region:
+        region.results = list(body(*region.arguments))
     return region
 
 
