@@ -6,6 +6,8 @@ from tilewright.lang.errors import CompileError
 from tilewright.library import standard_source
 from tilewright.semantic.ir.dtypes import BF16
 
+KERNEL = "kernel k(): pass\n"
+
 
 def faults(text, **files):
     with pytest.raises(CompileError) as caught:
@@ -13,16 +15,20 @@ def faults(text, **files):
     return [(fault.code, fault.file, fault.line) for fault in caught.value.diagnostics]
 
 
+def constant(module, name):
+    return module.kernels["k"].namespace.values[name]
+
+
 def test_a_file_that_two_others_import_is_loaded_once():
     files = {"base": "const N = 3\nfn area(n): return n * N\n", "left": "from base import area as f\nconst A = f(2)\n"}
-    module = module_of("import left\nimport base as b\nconst X = left.A + b.area(10), [bf16, 0.5]\n", **files)
-    assert module.constants == {"X": (36, (BF16, 0.5))}
+    module = module_of("import left\nimport base as b\nconst X = left.A + b.area(10), [bf16, 0.5]\n" + KERNEL, **files)
+    assert constant(module, "X") == (36, (BF16, 0.5))
     assert [source.name for source in module.sources] == ["test.tile", "left.tile", "base.tile"]
 
 
 def test_a_constant_may_call_functions_with_loops():
     text = "const A = f(B)\nconst B = 100\nfn f(n):\n    t = 0\n    for i in range(n): t += i\n    return t\n"
-    assert module_of(text).constants["A"] == 4950
+    assert constant(module_of(text + KERNEL), "A") == 4950
 
 
 def test_a_cycle_is_reported_where_it_closes():

@@ -29,7 +29,7 @@ def builtin_entries():
         for builtin in (x for x in BUILTINS.values() if x.section == section):
             signature = str(builtin.signature).replace("'", '"')
             yield f"### `{builtin.name}{signature}`{', a method' * (builtin.name in METHODS)}\n\n{builtin.doc}"
-    rows = (f"| `{alias}` | `{names[0]}` |" for alias, names in ALIASES.items())
+    rows = (f"| `{alias}` | `{name}` |" for alias, name in ALIASES.items())
     yield "## Other names for parameters\n\n| As in Triton, Gluon or NumPy | Stands for |\n|---|---|\n" + "\n".join(
         rows
     )

@@ -132,8 +132,7 @@ def test_a_buffer_is_rebuilt_from_its_bases_and_from_its_text(layout):
 @more_examples(3)
 @given(BUFFERS, st.data())
 def test_views_of_a_buffer_name_the_same_memory(layout, data):
-    offsets, order = layout.offsets(), data.draw(st.permutations(range(len(layout.shape))))
-    assert np.array_equal(layout.permuted(order).offsets(), offsets.transpose(order))
+    offsets = layout.offsets()
     shape = data.draw(same_size(layout.shape))
     if reshaped := layout.reshaped(shape):
         assert np.array_equal(reshaped.offsets(), offsets.reshape(shape))

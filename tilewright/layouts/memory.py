@@ -155,12 +155,6 @@ class SharedLayout:
         order = [cut + axis for axis in self._order()] + list(reversed(range(cut)))
         return SharedLayout.of(leading + self.shape, ((0,) * cut + basis for basis in self.atom), order, self.padding)
 
-    def permuted(self, order: Sequence[int]) -> SharedLayout:
-        def move(items: Sequence[int]) -> tuple[int, ...]:
-            return tuple(items[axis] for axis in order)
-
-        return SharedLayout(move(self.shape), tuple(map(move, self.atom)), move(self.strides), self.padding)
-
     def reshaped(self, shape: Shape) -> SharedLayout | None:
         """The layout of the same memory after a row-major reshape, or None if no layout can express that."""
         if all(map(is_power_of_two, shape)):

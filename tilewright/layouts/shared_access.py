@@ -14,7 +14,7 @@ from tilewright.layouts.gf2 import combinations
 from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
-from tilewright.layouts.shapes import Coordinate, Shape, linear_part, log2, next_power_of_two, powers_below, unit, xor
+from tilewright.layouts.shapes import Coordinate, Shape, log2, next_power_of_two, powers_below, unit, xor
 
 _MATRIX_BYTES = 8 * CHUNK_BYTES
 """`ldmatrix` moves eight rows of 16 bytes in each wavefront (PTX manual, "ldmatrix")."""
@@ -186,8 +186,3 @@ def _conflicts(
     """The bank conflicts of one wavefront, in which each of the lanes accesses `width_bytes`."""
     starts = {window.offset_bytes(layout.unpack(vector)) for vector in combinations(map(layout.pack, lanes))}
     return banks.ways(start + i for start in starts for i in range(0, width_bytes, banks.width_bytes)) - 1
-
-
-def multiple_of(number: int) -> int:
-    """The largest power of two that divides a number. Zero counts as a multiple of them all."""
-    return linear_part(abs(number)) or 1 << 62

@@ -54,9 +54,9 @@ def static_ints(cx: Context, value: object, parameter: str) -> tuple[int, ...]:
     return tuple(static_int(cx, item, parameter) for item in (value if isinstance(value, tuple) else (value,)))
 
 
-def static_bool(cx: Context, value: object, parameter: str, at: At = None) -> bool:
+def static_bool(cx: Context, value: object, parameter: str) -> bool:
     if not isinstance(value, bool):
-        raise expected(cx, "a compile-time `bool`", value, parameter, at)
+        raise expected(cx, "a compile-time `bool`", value, parameter)
     return value
 
 

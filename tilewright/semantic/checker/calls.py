@@ -89,8 +89,8 @@ def _bind_arguments(
     for given in arguments[len(unnamed) :]:
         assert given.keyword
         name = given.keyword.name
-        if name not in known and callee in BUILTINS:
-            name = next((x for x in ALIASES.get(name, ()) if x in known and x not in bound), name)
+        if name not in known and callee in BUILTINS and ALIASES.get(name) in known and ALIASES[name] not in bound:
+            name = ALIASES[name]
         if name not in known:
             help = did_you_mean(name, known) or (
                 f"it takes {either([f'`{x}`' for x in known], 'and')}" if known else None

@@ -25,10 +25,6 @@ class Static:
     annotation: str
     node: syntax.Parameter = field(repr=False)
 
-    @property
-    def has_default(self) -> bool:
-        return self.default is not None
-
 
 @record
 class Argument:

@@ -11,15 +11,13 @@ from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.parser import parse
 from tilewright.lang.records import identity_record
 from tilewright.lang.source import Source
-from tilewright.layouts.specs import Spec
 from tilewright.semantic.checker import instantiate
 from tilewright.semantic.checker.candidates import read_candidates
 from tilewright.semantic.checker.definitions import KernelDefinition
 from tilewright.semantic.checker.interpreter import Interpreter, distinct
 from tilewright.semantic.checker.names import Resolver
 from tilewright.semantic.checker.signature import bind, dimensions_of, read_signature
-from tilewright.semantic.checker.values import POISON, Namespace, Typed
-from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.checker.values import POISON, Namespace
 from tilewright.targets import DEFAULT_TARGET
 
 __all__ = ["CheckedModule", "KernelDefinition", "Loader", "load_module"]
@@ -36,8 +34,6 @@ class CheckedModule:
     kernels: dict[str, KernelDefinition]
     sources: list[Source]
     """This file, and every one that it depends on."""
-    constants: dict[str, object]
-    """The file's constants that are numbers, strings, dtypes, layouts, or tuples of them."""
     imports: dict[tuple[Source, str], Source]
     """What the loader answered, for each importer and dotted path."""
 
@@ -51,20 +47,7 @@ def load_module(source: Source, loader: Loader) -> CheckedModule:
     kernels = {
         name: files.kernels[value] for name, value in namespace.values.items() if isinstance(value, syntax.Kernel)
     }
-    constants = {}
-    for name, node in namespace.declarations.items():
-        if not isinstance(node, syntax.Kernel) and (value := _in_python(namespace.values.get(name))) is not None:
-            constants[name] = value
-    return CheckedModule(source, kernels, files.sources, constants, files.imports)
-
-
-def _in_python(value: object, depth: int = 0) -> object:
-    if isinstance(value, tuple) and depth < limits.TILE_RANK:
-        items = [_in_python(item, depth + 1) for item in value]
-        return None if any(item is None for item in items) else tuple(items)
-    if isinstance(value, Typed):
-        return value.value
-    return value if isinstance(value, (int, float, str, DType, Spec)) else None
+    return CheckedModule(source, kernels, files.sources, files.imports)
 
 
 class _Files:

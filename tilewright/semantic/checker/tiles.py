@@ -159,10 +159,10 @@ def index_tile(cx: Context, x: Numeric, indices: Sequence[IndexValue]) -> Value:
     return reshape(cx, cut(cx, x, starts, box) if is_tile(x) else x, (*shape, *old[axis:]))
 
 
-def register_layout(cx: Context, spec: object, shape: Shape, parameter: str = "layout") -> RegisterLayout:
+def register_layout(cx: Context, spec: object, shape: Shape) -> RegisterLayout:
     if not isinstance(spec, RegisterSpec):
-        raise _wrong_layout(cx, spec, parameter, "a tile", "blocked")
-    with cx.layout_errors(parameter, f"`{spec}` does not fit a tile of {show(shape)}: "):
+        raise _wrong_layout(cx, spec, "layout", "a tile", "blocked")
+    with cx.layout_errors("layout", f"`{spec}` does not fit a tile of {show(shape)}: "):
         spec.check_lanes(cx.chip.lanes)  # A module's constant was made before the target was known.
         return spec.bind(shape)
 

@@ -74,7 +74,7 @@ class Graph:
                 self.group(value, context).rules.append(rule)
         return rule
 
-    def merge(self, first: LayoutGroup, second: LayoutGroup) -> LayoutGroup:
+    def merge(self, first: LayoutGroup, second: LayoutGroup) -> None:
         if len(first.members) < len(second.members):
             first, second = second, first
         first.members += second.members
@@ -83,7 +83,6 @@ class Graph:
         if first.layout is None:
             first.layout, first.origin = second.layout, second.origin
         self._groups.update(dict.fromkeys(second.members, first))
-        return first
 
     def assign(self, group: LayoutGroup, layout: RegisterLayout, origin: Label | None = None) -> None:
         group.layout, group.origin = layout, origin

@@ -34,7 +34,6 @@ class BarrierState:
     """One mbarrier. Copies complete as late as possible, at a wait, so that a phase counts all that were started."""
 
     row: Value
-    index: int
     phase: int = 0
     events: list[BarrierEvent] = field(default_factory=list)
     arrivals: int = 0

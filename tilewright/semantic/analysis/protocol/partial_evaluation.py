@@ -229,7 +229,7 @@ class _Evaluator:
         index = agent.need(view.indices[0].origin).number
         if not (0 <= index < view.memory.shape[0] and 0 <= rank < self.program.cluster_size):
             raise Undecided
-        return self.barriers.setdefault((view.memory, index, rank), BarrierState(view.memory, index))
+        return self.barriers.setdefault((view.memory, index, rank), BarrierState(view.memory))
 
     def _signal(self, op: traits.Arrives | ops.TmaLoad, agent: _Agent) -> None:
         expected = agent.need(op.expected) if isinstance(op, ops.Arrive) and op.expected else Scalar(0)
