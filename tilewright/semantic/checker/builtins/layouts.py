@@ -68,7 +68,7 @@ def mma_layout(cx: Context, version: object, warps: object, instr_shape: object)
 
 @builtin()
 def dot_operand(cx: Context, parent: object, index: object, k_width: object) -> specs.Spec:
-    """CallArg 0 or 1 of an MMA with the accumulator `parent`, with `k_width` consecutive elements in each thread."""
+    """Operand 0 or 1 of an MMA with the accumulator `parent`, with `k_width` consecutive elements in each thread."""
     if not isinstance(parent, specs.MmaLayout):
         raise expected(cx, "an `mma_layout`", parent, "parent")
     return _make(cx, specs.DotOperand, parent, _int(cx, index, "index"), _int(cx, k_width, "k_width"))

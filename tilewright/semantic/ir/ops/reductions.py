@@ -62,7 +62,7 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
 
 
 class _AlongAxis(Propagates):
-    """All ports share one layout, in the form that `RegisterLayout.tidied` gives."""
+    """All ports share one layout, in the form that `RegisterLayout.as_permutation` gives."""
 
     axis: int
 
