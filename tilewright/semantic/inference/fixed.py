@@ -33,7 +33,7 @@ def propagate_fixed(graph: Graph) -> None:
                 errors += _tie(graph, [value for value in values if value.is_tile], op, context)
         elif isinstance(op, Ruled) and op.ports:
             errors += _propagate(graph, [graph.add_rule(op, context)], instructions=False)
-    explicit = [rule for rule in graph.rules if rule.op.is_explicit]
+    explicit = [rule for rule in graph.rules if rule.op.explicit]
     for rule in sorted(explicit, key=lambda rule: not any(graph.known(rule))):
         if not errors:
             errors += _settle_instruction(graph, rule)
@@ -86,13 +86,13 @@ def _propagate(graph: Graph, rules: Iterable[Rule], instructions: bool) -> list[
         rule = worklist.pop()
         known, groups = graph.known(rule), graph.groups_of(rule)
         drivers = [port for port, layout in enumerate(known) if layout and rule.op.fixes(port)]
-        if not (instructions if rule.op.is_explicit else drivers):
+        if not (instructions if rule.op.explicit else drivers):
             continue
         options = rule.options(known)
         if option := next((option for option in options if _agrees(option, known)), None):
             worklist += _adopt(graph, rule, option)
             continue
-        fitting = [x for x in options if rule.op.is_explicit or x.layouts[drivers[0]] == known[drivers[0]]]
+        fitting = [x for x in options if rule.op.explicit or x.layouts[drivers[0]] == known[drivers[0]]]
         if fitting:  # Otherwise the op cannot work in that layout at all, and a conversion is inserted before it.
             option = max(fitting, key=lambda x: sum(mine == theirs for mine, theirs in zip(x.layouts, known)))
             port = next(i for i, layout in enumerate(known) if layout and layout != option.layouts[i])
@@ -107,7 +107,7 @@ def _agrees(option: Option, known: Sequence[RegisterLayout | None]) -> bool:
 
 
 def _origin(graph: Graph, rule: Rule) -> Label:
-    if rule.op.is_explicit:
+    if rule.op.explicit:
         return Label(rule.op.span, f"`{rule.op.name}` fixes the layout here")
     groups = graph.groups_of(rule)
     return next(group.origin for i, group in enumerate(groups) if group and group.origin and rule.op.fixes(i))

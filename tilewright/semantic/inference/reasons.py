@@ -33,7 +33,7 @@ def _fixed(group: LayoutGroup) -> str:
     if any(isinstance(value.producer, ops.FixLayout) for value in group.members):
         return "fixed as written"
     origin = group.origin and group.origin.span
-    needing = next((rule.op for rule in group.rules if rule.op.is_explicit and rule.op.span == origin), None)
+    needing = next((rule.op for rule in group.rules if rule.op.explicit and rule.op.span == origin), None)
     return f"fixed by the `{needing.name}`" if needing else "derived from a layout that is fixed"
 
 

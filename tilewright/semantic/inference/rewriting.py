@@ -57,7 +57,7 @@ def isolate_chosen_mmas(body: Region) -> None:
     A conversion goes wherever a tile starts or stops being pending. Between equal layouts it emits no code.
     """
     chosen = any(isinstance(op, ops.Wgmma) and not op.explicit for op in body.walk())
-    fixing = (isinstance(op, ops.FixLayout) or (isinstance(op, Ruled) and op.is_explicit) for op in body.walk())
+    fixing = (isinstance(op, ops.FixLayout) or (isinstance(op, Ruled) and op.explicit) for op in body.walk())
     if not chosen or not any(fixing):
         return
     reason = "the MMA works in a layout of its own"

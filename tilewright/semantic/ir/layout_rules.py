@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from tilewright.lang.records import record
 from tilewright.layouts.global_access import Contiguity
@@ -62,6 +62,11 @@ class Tied(Op):
 class Ruled(Op):
     """An op that offers options. Its ports are its tile operands, then its tile results."""
 
+    is_instruction: ClassVar[bool] = False
+    """Whether the hardware dictates its layouts, so that they are chosen before those of the ops around it."""
+    explicit: bool = False
+    """Whether the user wrote this instruction, so that its layouts are fixed."""
+
     @property
     def ports(self) -> list[Value]:
         return [value for value in (*self.operands, *self.results) if value.is_tile]
@@ -76,16 +81,6 @@ class Ruled(Op):
 
     def fixes(self, port: int) -> bool:
         """Whether a fixed layout at this port makes the others fixed."""
-        return False
-
-    @property
-    def is_instruction(self) -> bool:
-        """Whether the hardware dictates its layouts, so that they are chosen before those of the ops around it."""
-        return False
-
-    @property
-    def is_explicit(self) -> bool:
-        """Whether the user wrote this instruction, so that its layouts are fixed."""
         return False
 
 

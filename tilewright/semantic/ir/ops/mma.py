@@ -60,15 +60,7 @@ class Dot(traits.MultipliesInRegisters):
 class _Instruction(Ruled):
     """Its last two ports are the accumulator and the result, whose layout determines the operands'."""
 
-    explicit: bool
-
-    @property
-    def is_instruction(self) -> bool:
-        return True
-
-    @property
-    def is_explicit(self) -> bool:
-        return self.explicit
+    is_instruction = True
 
     def fixes(self, port: int) -> bool:
         return self.explicit

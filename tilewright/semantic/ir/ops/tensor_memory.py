@@ -63,15 +63,12 @@ def verify_matrix(view: View) -> None:
 class TmemTransfer(Ruled, Effectful, UsesTmem):
     """Each warp moves its part of a window, within its own 32 lanes, and waits until that is done."""
 
+    is_instruction = True
     view: View
 
     def verify(self) -> None:
         verify_matrix(self.view)
         assert self.ports[0].type == self.view.tile
-
-    @property
-    def is_instruction(self) -> bool:
-        return True
 
     def plan(self, layout: RegisterLayout, context: RuleContext) -> TmemAccess:
         return plan_tmem_access(layout, context.tmem_window(self.view))

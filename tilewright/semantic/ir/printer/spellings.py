@@ -17,14 +17,15 @@ from tilewright.semantic.ir.views import View
 
 _UNWRITTEN = ("span", "results", "reason", "explicit")
 """The fields that only the compiler sets, and that no builtin takes."""
+_COUNTS = ("extent", "bins", "size", "in_flight")
 
 
 @singledispatch
 def spelling(op: Op, scope: Scope) -> Text:
     """An op with no spelling of its own is a call of its name.
 
-    Its operands and regions come first, in the order of its fields. The other fields, and optional operands, are
-    keywords, and are left out where they are None or False.
+    Its operands, counts and regions come first, in the order of its fields. The other fields, and optional operands,
+    are keywords, and are left out where they are None or False.
     """
     arguments, functions, keywords = list[object](), list[object](), dict[str, object]()
     for field in fields(op):
@@ -41,6 +42,8 @@ def spelling(op: Op, scope: Scope) -> Text:
                 arguments.append(view_text(scope, view))
             case Region() as region:
                 functions.append(scope.function("combine", region))
+            case count if field.name in _COUNTS:
+                arguments.append(count)
             case other:
                 keywords[field.name] = other
     return scope.call(op.name, *arguments, *functions, **keywords)
@@ -56,11 +59,6 @@ def _constant(op: ops.Constant, scope: Scope) -> Text:
     if repr(op.value) in ("0", "0.0", "False"):
         return scope.call("zeros", kind)
     return scope.call("full", kind, scope.number(op.value))
-
-
-@spelling.register
-def _arange(op: ops.Arange, scope: Scope) -> Text:
-    return scope.call("arange", op.extent)
 
 
 @spelling.register
@@ -147,17 +145,12 @@ def _combines(op: traits.Combines, scope: Scope) -> Text:
 
 
 @spelling.register
-def _histogram(op: ops.Histogram, scope: Scope) -> Text:
-    return scope.call("histogram", scope.typed(op.x), op.bins, mask=scope.optional(op.mask))
-
-
-@spelling.register
 def _dot(op: ops.Dot, scope: Scope) -> Text:
     return scope.call("dot", *map(scope.typed, (op.a, op.b, op.acc)), precision='"tf32"' if op.tf32 else None)
 
 
 @spelling.register
-def _waits(op: ops.WgmmaWait | ops.CopyWait, scope: Scope) -> Text:
+def _wgmma_wait(op: ops.WgmmaWait, scope: Scope) -> Text:
     return scope.call(op.name, op.in_flight)
 
 
@@ -201,11 +194,6 @@ def _atomic(op: ops.Atomic, scope: Scope) -> Text:
 
 
 @spelling.register
-def _mbarriers(op: ops.MBarriers, scope: Scope) -> Text:
-    return scope.call("mbarriers", op.size, count=op.count)
-
-
-@spelling.register
 def _arrive(op: ops.Arrive, scope: Scope) -> Text:
     barrier = view_text(scope, op.barrier)
     return scope.call("expect", barrier, scope.bare(op.expected)) if op.expected else scope.call("arrive", barrier)
@@ -220,11 +208,6 @@ def _wait(op: ops.Wait, scope: Scope) -> Text:
 def _tma_store(op: ops.TmaStore, scope: Scope) -> Text:
     reduction = op.reduction and quoted(op.reduction.spelling)
     return scope.call("tma_store", view_text(scope, op.view), view_text(scope, op.buffer), reduce=reduction)
-
-
-@spelling.register
-def _tma_store_wait(op: ops.TmaStoreWait, scope: Scope) -> Text:
-    return scope.call("tma_store_wait", op.in_flight, done=op.done or None)
 
 
 @spelling.register
