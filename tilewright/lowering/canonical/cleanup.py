@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops, traits
-from tilewright.semantic.ir.core import Op, Region, Value, field_names, map_items
-from tilewright.semantic.ir.layout_rules import Tied
+from tilewright.semantic.ir.core import Op, Region, Value, field_names, map_items, reachable
 from tilewright.semantic.ir.views import View
 
 Users = dict[Value, list[Op | None]]
@@ -91,18 +90,13 @@ def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) ->
 
     for op in body.ops:
         mark(op)
-    wanted = [value for op in needed for value in op.controls]
-    live: set[Value] = set()
-    while wanted:
-        if (value := wanted.pop()) not in live:
-            live.add(value)
-            wanted += sources.get(value, ())
+    live = reachable((value for op in needed for value in op.controls), sources)
 
     def sweep(region: Region) -> None:
         region.ops = [op for op in region.ops if op in needed or live.intersection(op.results)]
         for op in region.ops:
             if isinstance(op, traits.ControlFlow):
-                _prune(op, [value in live for value in op.results])
+                op.keep_results([value in live for value in op.results])
                 for inner in op.regions:
                     sweep(inner)
 
@@ -112,19 +106,6 @@ def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) ->
 def used_values(body: Region) -> set[Value]:
     used = {value for op in body.walk() for value in op.operands}
     return used.union(*(region.results for region in body.regions()))
-
-
-def _prune(op: Tied, keep: list[bool]) -> None:
-    def kept(values: list[Value], skip: int = 0) -> list[Value]:
-        return values[:skip] + [value for value, wanted in zip(values[skip:], keep) if wanted]
-
-    op.results = kept(op.results)
-    if isinstance(op, ops.Loop):
-        op.initial = tuple(kept(list(op.initial)))
-        op.body.arguments, op.body.results = kept(op.body.arguments, 1), kept(op.body.results, 1)
-    else:
-        for region in op.regions:
-            region.results = kept(region.results)
 
 
 def users_in(body: Region) -> Users:

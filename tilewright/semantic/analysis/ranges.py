@@ -7,7 +7,7 @@ With `N` at most 2**30 and `at = program_id(0) * 1024` under `grid=cdiv(N, 1024)
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from math import gcd
+from math import gcd, lcm
 
 from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part, next_power_of_two
@@ -65,6 +65,9 @@ class Range:
     def join(self, other: Range) -> Range:
         return Range(min(self.low, other.low), max(self.high, other.high), gcd(self.multiple, other.multiple))
 
+    def meet(self, other: Range) -> Range:
+        return Range(max(self.low, other.low), min(self.high, other.high), lcm(self.multiple, other.multiple))
+
     def wrapped(self, dtype: DType) -> Range:
         if self.fits(dtype):
             return self if self.constant is None else Range.exactly(self.low)
@@ -94,11 +97,8 @@ class Ranges:
 
     def _set(self, value: Value, found: Range) -> None:
         if isinstance(value.type, Tile) and not value.dtype.is_float:
-            if assumed := self._assumed.get(value):
-                multiple = found.multiple * assumed.multiple // (gcd(found.multiple, assumed.multiple) or 1)
-                low, high = max(found.low, assumed.low), min(found.high, assumed.high)
-                found = Range(low, high, multiple) if low <= high else found
-            self._ranges[value] = found
+            narrowed = found.meet(self._assumed[value]) if value in self._assumed else found
+            self._ranges[value] = narrowed if narrowed.low <= narrowed.high else found
 
     def _seed(self) -> None:
         program, largest = self._program, SMALL if self._specialization.small else I64.limits[1]
@@ -130,7 +130,7 @@ class Ranges:
 
     def _gather_assumptions(self, region: Region) -> None:
         """A region always runs to its end, so what it assumes of its own values holds wherever they are seen."""
-        own = {*region.arguments, *(value for op in region.ops for value in op.results)}
+        own = region.local_values()
         conditions = [op.condition for op in region.ops if isinstance(op, ops.Assume)]
         while conditions:
             match conditions.pop().producer:
@@ -139,10 +139,7 @@ class Ranges:
                 case ops.Elementwise(formula=formula, inputs=(left, right)) if formula in COMPARISONS:
                     for value, assumed in _assumed_ranges(formula, left, right):
                         if value in own:
-                            old = self._assumed.get(value, Range.of(value.dtype))
-                            multiple = old.multiple * assumed.multiple // gcd(old.multiple, assumed.multiple)
-                            low, high = max(old.low, assumed.low), min(old.high, assumed.high)
-                            self._assumed[value] = Range(low, high, multiple)
+                            self._assumed[value] = assumed.meet(self._assumed.get(value, Range.of(value.dtype)))
 
     def _visit(self, region: Region) -> None:
         for op in region.ops:

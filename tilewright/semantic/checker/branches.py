@@ -101,7 +101,7 @@ def _check_side(cx: Context, side: Callable[[], object]) -> _Side:
     with cx.inside(Region()) as region, cx.frame.trial() as changes:
         value = side()
     locations = {name: cx.frame.assigned_at[name] for name in changes if name in cx.frame.assigned_at}
-    return _Side(region, changes, value, locations, trees.defined_in(region))
+    return _Side(region, changes, value, locations, region.local_values())
 
 
 class _Join:

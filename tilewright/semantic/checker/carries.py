@@ -201,7 +201,7 @@ class _Search:
             with cx.inside(region):
                 region.results += [trees.coerce(cx, ends[i], x.kind) for i, x in carries.items()]  # type: ignore[arg-type]
         outcome = self._outcome(iteration, endless=bounds[1] is None)
-        local = trees.defined_in(region)
+        local = region.local_values()
         for name, value in outcome.items():
             if name not in slots:
                 slots[name] = self._export(name, value, region, local, initial)

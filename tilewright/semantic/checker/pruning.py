@@ -6,14 +6,11 @@ tie the layouts of tiles that the user never brought together. The user's own op
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Sequence
 
-from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.core import Op, Region, Value, reachable
 from tilewright.semantic.ir.ops import Constant, If, Loop
 from tilewright.semantic.ir.traits import ControlFlow
-
-_T = TypeVar("_T")
 
 
 def prune(body: Region) -> None:
@@ -38,12 +35,7 @@ def _live_values(body: Region) -> set[Value]:
             needs |= dict.fromkeys(op.results, op.operands)
         else:
             roots += [*op.operands, *(value for region in op.regions for value in region.results)]
-    live: set[Value] = set()
-    while roots:
-        if (value := roots.pop()) not in live:
-            live.add(value)
-            roots += needs.get(value, ())
-    return live
+    return reachable(roots, needs)
 
 
 def _sweep(region: Region, live: set[Value]) -> None:
@@ -52,22 +44,9 @@ def _sweep(region: Region, live: set[Value]) -> None:
         for inner in op.regions:
             _sweep(inner, live)
         if isinstance(op, ControlFlow):
-            _drop_results(op, [result in live for result in op.results])
+            op.keep_results([result in live for result in op.results])
     region.ops = [op for op in region.ops if not (isinstance(op, If) and _is_empty(op))]
 
 
 def _is_empty(op: If) -> bool:
     return not (op.results or op.then.ops or op.otherwise.ops)
-
-
-def _drop_results(op: ControlFlow, kept: list[bool]) -> None:
-    def remaining(items: Iterable[_T]) -> list[_T]:
-        return [item for item, keep in zip(items, kept) if keep]
-
-    op.results = remaining(op.results)
-    if isinstance(op, Loop):
-        op.initial = tuple(remaining(op.initial))
-        op.body.arguments[1:], op.body.results[1:] = remaining(op.body.arguments[1:]), remaining(op.body.results[1:])
-    else:
-        for inner in op.regions:
-            inner.results = remaining(inner.results)

@@ -99,7 +99,7 @@ def _made_in(cx: Context, name: str, role: Role) -> DeferredError:
 
 def _export(cx: Context, body: Region, kept: dict[str, object]) -> list[Value]:
     """Makes the run-time values that the role assigned into its results."""
-    local, exported = trees.defined_in(body), dict[Value, None]()
+    local, exported = body.local_values(), dict[Value, None]()
     for name, value in kept.items():
         if ref := trees.local_memory(cx, value, local):
             message = f"`{name}` is a view of `{ref.name}`, which was made in a role and ends with it"

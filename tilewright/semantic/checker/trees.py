@@ -24,7 +24,7 @@ from tilewright.semantic.checker.values import (
     is_numeric,
     type_of,
 )
-from tilewright.semantic.ir.core import Region, Value
+from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F32, F64, I64
 from tilewright.semantic.ir.types import Tile
 
@@ -143,10 +143,6 @@ def with_leaves(value: object, new: Iterator[object]) -> Any:
             )
             return replace(value, peer=items[0], shape=tuple(items[1 : 1 + len(value.shape)]), dims=dims)
     return tuple(items)
-
-
-def defined_in(region: Region) -> set[Value]:
-    return {*region.arguments, *(result for op in region.ops for result in op.results)}
 
 
 def local_memory(cx: Context, value: object, local: set[Value]) -> ViewRef | None:

@@ -93,6 +93,9 @@ class Region:
         for inner in self.walk():
             yield from inner.regions
 
+    def local_values(self) -> set[Value]:
+        return {*self.arguments, *(result for inner in self.ops for result in inner.results)}
+
     def substitute(self, mapping: Mapping[Value, Value]) -> None:
         """Replaces uses, at any depth. A replacement that is itself replaced is followed."""
 
@@ -207,6 +210,16 @@ def captured(region: Region) -> list[Value]:
         defined.update(inner.arguments, *(each.results for each in inner.ops))
         used.update(dict.fromkeys([*(value for each in inner.ops for value in each.operands), *inner.results]))
     return [value for value in used if value not in defined]
+
+
+def reachable(roots: Iterable[_Item], edges: Mapping[_Item, Iterable[_Item]]) -> set[_Item]:
+    """The roots, and every node that the edges lead to from them."""
+    found, stack = set[_Item](), list(roots)
+    while stack:
+        if (node := stack.pop()) not in found:
+            found.add(node)
+            stack += edges.get(node, ())
+    return found
 
 
 def types_of(values: Iterable[Value]) -> list[Type]:

@@ -6,6 +6,7 @@ The traits for layouts are in `layout_rules`, and those for memory in `effects`.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import ClassVar
 
 from tilewright.layouts.reduction import Gathering
@@ -18,6 +19,12 @@ from tilewright.semantic.ir.views import View
 
 class ControlFlow(Tied):
     """Its regions hold any ops, and see the values around it."""
+
+    def keep_results(self, kept: Sequence[bool]) -> None:
+        """Drops each result whose flag is false, and the values that its regions yield for it."""
+        self.results = list(compress(self.results, kept))
+        for region in self.regions:
+            region.results = list(compress(region.results, kept))
 
 
 class Rearranges(Op):

@@ -16,7 +16,7 @@ from collections.abc import Hashable, Mapping
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import dependencies, remove_dead, used_values
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.core import Op, Region, Value, reachable
 from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.ops.memory import root_buffer
 from tilewright.semantic.ir.program import Program
@@ -57,12 +57,7 @@ def _live(body: Region, tensors: Mapping[Value, Hashable]) -> set[Hashable]:
         sources[op] += data
         for result in op.results:
             sources[result] += [op]
-    live: set[Hashable] = set()
-    while wanted:
-        if (node := wanted.pop()) not in live:
-            live.add(node)
-            wanted += sources[node]
-    return live
+    return reachable(wanted, sources)
 
 
 def _data(op: Op) -> list[Value]:

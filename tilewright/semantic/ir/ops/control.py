@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from itertools import compress
 
 from tilewright.lang.records import record
 from tilewright.lang.source import Span
@@ -69,6 +70,11 @@ class Loop(traits.ControlFlow):
 
     def ties(self) -> Iterable[Sequence[Value]]:
         return zip(self.initial, self.body.arguments[1:], self.body.results[1:], self.results)
+
+    def keep_results(self, kept: Sequence[bool]) -> None:
+        self.results, self.initial = list(compress(self.results, kept)), tuple(compress(self.initial, kept))
+        self.body.arguments = [self.counter, *compress(self.body.arguments[1:], kept)]
+        self.body.results = [self.leave, *compress(self.body.results[1:], kept)]
 
 
 @record
