@@ -277,6 +277,10 @@ class File:
     declarations: tuple[Declaration, ...]
 
 
+def names_in(*nodes: Node | None) -> list[Name]:
+    return [inner for node in nodes if node for inner in node.walk() if isinstance(inner, Name)]
+
+
 def docstring(body: Block) -> str | None:
     match body:
         case (Evaluate(value=Literal(value=str(text))), *_):

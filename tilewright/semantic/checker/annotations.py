@@ -9,7 +9,7 @@ from __future__ import annotations
 from tilewright.lang import syntax
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
-from tilewright.lang.errors import CompileError, error
+from tilewright.lang.errors import error
 from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.layouts.specs import Spec
@@ -67,7 +67,9 @@ def conform(cx: Context, value: object, annotation: syntax.Expr | None, subject:
         return value if annotation is None else _match(cx, value, annotation, subject.is_static)
     except _NoMatch as mismatch:
         assert annotation
-        raise _type_error(cx, value, annotation, subject, mismatch) from None
+        message = f"{subject.name} must be `{annotation.span.text}`, and is {describe(value)}"
+        related = [] if annotation.span.source.builtin else [Label(annotation.span, "declared here")]
+        raise error(Code.TYPE, message, subject.span, related=related, notes=mismatch.args) from None
 
 
 def check_static(cx: Context, value: object, subject: Subject) -> None:
@@ -75,12 +77,6 @@ def check_static(cx: Context, value: object, subject: Subject) -> None:
         if isinstance(part, (Value, ViewRef)):
             message = f"{subject.name} must be known at compile time, and is {describe(part)}"
             raise error(Code.NOT_STATIC, message, subject.span)
-
-
-def _type_error(cx: Context, value: object, annotation: syntax.Expr, subject: Subject, why: _NoMatch) -> CompileError:
-    message = f"{subject.name} must be `{annotation.span.text}`, and is {describe(value)}"
-    related = [] if annotation.span.source.builtin else [Label(annotation.span, "declared here")]
-    return error(Code.TYPE, message, subject.span, related=related, notes=why.args)
 
 
 def _is_unbound(cx: Context, node: syntax.Expr) -> bool:

@@ -160,7 +160,7 @@ def truth(cx: Context, value: object, at: syntax.Node | str | None = None) -> bo
     return cx.emit(Elementwise(Formula.CAST, (value,), BOOL, span=cx.span)).result
 
 
-def negated(cx: Context, condition: bool | Value) -> bool | Value:
+def negated(cx: Context, condition: Numeric) -> bool | Value:
     result = not condition if isinstance(condition, bool) else apply(cx, Formula.INVERT, condition)
     assert isinstance(result, (bool, Value))
     return result

@@ -207,7 +207,7 @@ def _binders(annotation: syntax.Expr | None) -> Iterator[syntax.Name]:
 
 def _is_closed(default: syntax.Expr | None, frame: Frame) -> bool:
     """Whether a parameter's default can be evaluated before the arguments are matched."""
-    names = [node.name for node in default.walk() if isinstance(node, syntax.Name)] if default else []
+    names = [node.name for node in syntax.names_in(default)]
     return all(frame[x] is not NOTHING or x in frame.namespace.declarations or x in BUILTINS for x in names)
 
 

@@ -45,8 +45,8 @@ def _choices(
         if name == "warps":
             help = "declare `WARPS: int = 4`, write `launch ..., warps=WARPS`, and tune that"
         raise cx.error(Code.PARAMETER, f"`{name}` is not a compile-time parameter", setting, help=help)
-    for inner in node.walk():
-        if isinstance(inner, syntax.Name) and inner.name in local:
+    for inner in syntax.names_in(node):
+        if inner.name in local:
             help = "list plain values, and rule out those that do not suit with `require`"
             raise cx.error(Code.NOT_STATIC, f"a candidate cannot depend on `{inner.name}`", inner, help=help)
     listed = cx.constant(cx.evaluate(node))

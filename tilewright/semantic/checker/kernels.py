@@ -31,10 +31,8 @@ def instantiate(kernel: KernelDefinition, binding: Binding, target: Target) -> P
     cx = _Instance(kernel, binding, target, LaunchSettings())
     with cx.checking():
         program = cx.check()
-        if (cx.launch.warps, cx.launch.cluster) != (
-            LaunchSettings.warps,
-            LaunchSettings.cluster,
-        ) and cx.came_before_launch():
+        as_assumed = (cx.launch.warps, cx.launch.cluster) == (LaunchSettings.warps, LaunchSettings.cluster)
+        if not as_assumed and cx.came_before_launch():
             again = _Instance(kernel, binding, target, replace(cx.launch, span=None))
             cx.diagnostics = again.diagnostics
             program = again.check()
@@ -94,8 +92,7 @@ class _Instance(Interpreter):
         )
 
     def _dimensions(self, present: list[Argument]) -> dict[str, Value]:
-        nodes = (node for argument in present for extent in argument.extents for node in extent.walk())
-        mentioned = {node.name for node in nodes if isinstance(node, syntax.Name)}
+        mentioned = {node.name for argument in present for node in syntax.names_in(*argument.extents)}
         dimensions = {name: Value(Tile(I64), name) for name in self.kernel.signature.dimensions if name in mentioned}
         for name in self.kernel.signature.dimensions:
             message = f"`{name}` is a size of an optional tensor that is absent"

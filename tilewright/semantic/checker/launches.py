@@ -96,7 +96,7 @@ def check_require(cx: Context, node: syntax.Require) -> None:
 
 def known_values(cx: Context, condition: syntax.Node) -> str:
     """Lists the compile-time numbers that a condition mentions, as in "with STAGES = 1", for an error message."""
-    names = dict.fromkeys(node.name for node in condition.walk() if isinstance(node, syntax.Name))
+    names = dict.fromkeys(node.name for node in syntax.names_in(condition))
     values = {name: cx.frame.variables.get(name, cx.frame.namespace.values.get(name)) for name in names}
     known = [f"{name} = {spell(value)}" for name, value in values.items() if isinstance(value, (int, float))]
     return f"with {', '.join(known)}" if known else ""

@@ -15,10 +15,6 @@ from tilewright.semantic.checker.statements import assigned_by
 from tilewright.semantic.checker.values import Namespace
 
 
-def names_in(nodes: Iterable[syntax.Node | None]) -> list[syntax.Name]:
-    return [inner for node in nodes if node for inner in node.walk() if isinstance(inner, syntax.Name)]
-
-
 class Resolver:
     def __init__(self, namespace: Namespace) -> None:
         self.namespace = namespace
@@ -89,22 +85,17 @@ class Resolver:
         for node in nodes:
             if len(self.errors) >= limits.REPORTED_ERRORS:
                 return
-            if isinstance(node, syntax.Name) and not (
-                node.name in known or node.name in declared or node.name in GLOBALS
-            ):
-                if (node.name, node.span.line) not in reported:
-                    reported.add((node.name, node.span.line))
-                    help = RENAMED.get(node.name) or did_you_mean(node.name, [*known, *declared, *GLOBALS])
-                    self.report(Code.UNKNOWN_NAME, f"unknown name `{node.name}`", node, help)
-            elif (
-                isinstance(node, syntax.Attribute)
-                and isinstance(node.base, syntax.Name)
-                and node.base.name not in known
-            ):
-                module = self.namespace.values.get(node.base.name)
-                if isinstance(module, Namespace) and node.name not in module.declarations:
-                    help = did_you_mean(node.name, module.declarations)
-                    self.report(Code.UNKNOWN_NAME, f"module `{node.base.name}` has no `{node.name}`", node, help)
+            match node:
+                case syntax.Name(name=name) if not (name in known or name in declared or name in GLOBALS):
+                    if (name, node.span.line) not in reported:
+                        reported.add((name, node.span.line))
+                        help = RENAMED.get(name) or did_you_mean(name, [*known, *declared, *GLOBALS])
+                        self.report(Code.UNKNOWN_NAME, f"unknown name `{name}`", node, help)
+                case syntax.Attribute(base=syntax.Name(name=base), name=name) if base not in known:
+                    module = self.namespace.values.get(base)
+                    if isinstance(module, Namespace) and name not in module.declarations:
+                        help = did_you_mean(name, module.declarations)
+                        self.report(Code.UNKNOWN_NAME, f"module `{base}` has no `{name}`", node, help)
 
     def _check_placement(
         self, block: syntax.Block, is_kernel: bool, loop: syntax.Node | None, role: syntax.Role | None
@@ -137,11 +128,10 @@ class Resolver:
                         self._check_placement(inner.body, is_kernel, inner, inner)
 
     def _launch(self, node: syntax.Launch, at_top: bool) -> None:
+        has_grid = any(setting.name == "grid" for setting in node.settings)
         if not at_top:
             self.report(Code.MISPLACED, "`launch` belongs at the top of a kernel", node)
-        elif self._settings(node.settings, LAUNCH_SETTINGS, "`launch`", Code.LAUNCH) and all(
-            setting.name != "grid" for setting in node.settings
-        ):
+        elif self._settings(node.settings, LAUNCH_SETTINGS, "`launch`", Code.LAUNCH) and not has_grid:
             self.report(Code.LAUNCH, "`launch` needs `grid=`", node, "for one block, write `grid=1`")
 
     def _settings(self, settings: Sequence[syntax.Keyword], known: Sequence[str], owner: str, code: Code) -> bool:

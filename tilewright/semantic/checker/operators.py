@@ -16,6 +16,7 @@ from tilewright.semantic.checker.tiles import fix_layout
 from tilewright.semantic.checker.values import (
     ANY_FLOAT,
     DTypeSet,
+    Numeric,
     StaticKind,
     TileType,
     ViewRef,
@@ -98,37 +99,33 @@ def compare(cx: Context, operator: str, a: object, b: object, nodes: Nodes) -> o
         return (a is b or (not isinstance(a, tuple) and identical(a, b))) == (operator == "is")
     if operator in ("in", "not in"):
         found = _contains(cx, b, a)
-        return found if operator == "in" else _inverted(cx, found)
+        return found if operator == "in" else negated(cx, found)
     if is_numeric(a) and is_numeric(b):
         return apply(cx, _FORMULAS[operator], a, b, nodes=nodes)
     if operator not in ("==", "!=") or (any(isinstance(x, ViewRef) for x in (a, b)) and None not in (a, b)):
         raise _unsupported(cx, operator, (a, b), nodes)
-    return _equal(cx, a, b) if operator == "==" else _inverted(cx, _equal(cx, a, b))
+    return _equal(cx, a, b) if operator == "==" else negated(cx, _equal(cx, a, b))
 
 
-def _inverted(cx: Context, condition: object) -> object:
-    return apply(cx, Formula.INVERT, numeric(cx, condition))
-
-
-def _contains(cx: Context, items: object, x: object) -> object:
+def _contains(cx: Context, items: object, x: object) -> Numeric:
     if isinstance(x, DType) and not isinstance(items, tuple) and dtypes_in(items):
         return x in dtypes_in(items)
     if not isinstance(items, tuple):
         raise cx.error(Code.TYPE, f"`in` looks through a tuple, and this is {describe(items)}")
-    found: object = False
+    found: Numeric = False
     for item in items:
-        found = apply(cx, Formula.OR, numeric(cx, found), numeric(cx, _equal(cx, x, item)))
+        found = apply(cx, Formula.OR, found, _equal(cx, x, item))
     return found
 
 
-def _equal(cx: Context, a: object, b: object) -> object:
+def _equal(cx: Context, a: object, b: object) -> Numeric:
     cx.step()
     if is_numeric(a) and is_numeric(b):
         return apply(cx, Formula.EQ, a, b)
     if isinstance(a, tuple) and isinstance(b, tuple):
-        same: object = len(a) == len(b)
+        same: Numeric = len(a) == len(b)
         for x, y in zip(a, b) if same else ():
-            same = apply(cx, Formula.AND, numeric(cx, same), numeric(cx, _equal(cx, x, y)))
+            same = apply(cx, Formula.AND, same, _equal(cx, x, y))
         return same
     if isinstance(a, Spec) and isinstance(b, Spec):
         return a == b or _same_mapping(a, b)

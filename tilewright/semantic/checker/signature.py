@@ -23,7 +23,6 @@ from tilewright.semantic.checker.constants import evaluate_constant, evaluate_wi
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.definitions import Argument, Binding, KernelDefinition, Signature, Static
 from tilewright.semantic.checker.dimensions import DimensionSolver, Equation, checked_dimension
-from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.values import (
     NOTHING,
     Builtin,
@@ -63,7 +62,7 @@ def dimensions_of(kernel: syntax.Kernel, namespace: Namespace) -> tuple[str, ...
     extents = [extent for kind in types if isinstance(kind, syntax.Subscript) for extent in kind.indices]
     called = {node.callee for extent in extents for node in extent.walk() if isinstance(node, syntax.Call)}
     bases = {node.base for extent in extents for node in extent.walk() if isinstance(node, syntax.Attribute)}
-    names = (node.name for node in names_in(extents) if node not in called and node not in bases)
+    names = (node.name for node in syntax.names_in(*extents) if node not in called and node not in bases)
     return tuple(dict.fromkeys(name for name in names if name not in taken and not namespace.defines(name)))
 
 
@@ -89,14 +88,8 @@ def _read_static(cx: Context, node: syntax.Parameter) -> Static:
     if not dtypes and not isinstance(kind, StaticKind):
         raise cx.error(Code.SIGNATURE, f"{describe(found)} is not a kind", node.annotation, help=f"write {_KINDS}")
     default = node.default.span.text if node.default else None
-    return Static(
-        node.name,
-        kind if isinstance(kind, StaticKind) else StaticKind.DTYPE,
-        dtypes,
-        default,
-        node.annotation.span.text,
-        node,
-    )
+    kind = kind if isinstance(kind, StaticKind) else StaticKind.DTYPE
+    return Static(node.name, kind, dtypes, default, node.annotation.span.text, node)
 
 
 def _read_argument(cx: Context, node: syntax.Parameter, is_result: bool) -> Argument:
@@ -208,7 +201,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
         self.known[name], self.origins[name] = value, origin
 
     def unknowns(self, node: syntax.Expr) -> list[str]:
-        names = [node.name] if isinstance(node, syntax.Name) else (name.name for name in names_in([node]))
+        names = [node.name] if isinstance(node, syntax.Name) else (name.name for name in syntax.names_in(node))
         return list(dict.fromkeys(name for name in names if name in self.variables and name not in self.known))
 
     def evaluate(self, node: syntax.Expr, guess: Mapping[str, int] | None = None) -> object:
@@ -290,7 +283,7 @@ class _Solver(DimensionSolver[syntax.Expr]):
                     raise LaunchError(f"{found}, but axis {axis} must be {wanted}{self._why(node)}")
 
     def _why(self, node: syntax.Expr) -> str:
-        names = dict.fromkeys(name.name for name in names_in([node]) if name.name in self.known)
+        names = dict.fromkeys(name.name for name in syntax.names_in(node) if name.name in self.known)
         reasons = [f"`{name}` is {spell(self.known[name])}, {self.origins[name]}" for name in names]
         return ": " + "; ".join(reasons) if reasons else ""
 

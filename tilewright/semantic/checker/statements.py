@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from tilewright.lang import syntax
@@ -63,12 +63,11 @@ def _poison(cx: Context, node: syntax.Stmt) -> None:
         cx.frame.update(dict.fromkeys(FLAGS, True))
 
 
-def assigned_by(node: syntax.Node) -> Iterator[syntax.Name]:
+def assigned_by(node: syntax.Node) -> list[syntax.Name]:
     """The variables that the statement itself assigns, or assigns a field of."""
-    targets = (
-        node.targets if isinstance(node, syntax.Assign) else (node.target,) if isinstance(node, syntax.For) else ()
-    )
-    return (name for target in targets for name in target.walk() if isinstance(name, syntax.Name))
+    if isinstance(node, syntax.Assign):
+        return syntax.names_in(*node.targets)
+    return syntax.names_in(node.target) if isinstance(node, syntax.For) else []
 
 
 def assign(cx: Context, target: syntax.Expr, value: object) -> None:

@@ -82,11 +82,8 @@ def broadcast(cx: Context, x: Numeric, shape: Shape, parameter: str | None = Non
     if old == shape:
         return materialize(cx, x)
     if old and (len(old) != len(shape) or any(a not in (1, b) for a, b in zip(old, shape))):
-        help = (
-            _add_axes(as_operand(cx.argument_nodes.get(parameter or ""), "x"), old, shape)
-            if len(old) < len(shape)
-            else None
-        )
+        text = as_operand(cx.argument_nodes.get(parameter or ""), "x")
+        help = _add_axes(text, old, shape) if len(old) < len(shape) else None
         wanted = f"the shape {show(shape)}" if shape else "a scalar"
         raise cx.error(Code.BROADCAST, f"a tile of {show(old)} does not broadcast to {wanted}", parameter, help=help)
     if isinstance(x, Value):

@@ -50,38 +50,23 @@ class Mismatch(Exception):
         return DeferredError(Code.MERGE, message, tuple(related), help)
 
 
-def _children(value: object) -> list[object] | None:
+def _flatten(value: object) -> tuple[object, list[object]]:
+    """A node's structure, which two nodes must share for their children to be paired, and its children."""
     match value:
         case tuple():
-            return list(value)
+            return len(value), list(value)
         case StructValue():
-            return list(value.fields.values())
+            return value.struct, list(value.fields.values())
         case ViewRef():
             found: list[object] = [value.peer, *value.shape]
             for x in value.dims:
                 found += x.origin, _NO_LOW if x.low is None else x.low, _NO_HIGH if x.high is None else x.high
-            return found
+            return (value.memory, len(value.shape), [(x.axes, x.enforced, x.is_gather) for x in value.dims]), found
         case Method():
-            return [value.receiver]
+            return value.function, [value.receiver]
         case RangeValue():
-            return [value.start, value.stop, value.step]
-    return None
-
-
-def _structure(value: object) -> object:
-    """The structure of a node, which two nodes must share for their children to be paired."""
-    match value:
-        case tuple():
-            return len(value)
-        case StructValue():
-            return value.struct
-        case ViewRef():
-            return value.memory, len(value.shape), [(x.axes, x.enforced, x.is_gather) for x in value.dims]
-        case Method():
-            return value.function
-        case RangeValue():
-            return RangeValue
-    return None
+            return RangeValue, [value.start, value.stop, value.step]
+    return None, []
 
 
 def nodes(cx: Context, value: object) -> Iterator[object]:
@@ -89,7 +74,7 @@ def nodes(cx: Context, value: object) -> Iterator[object]:
     stack = [value]
     while stack:
         yield (current := stack.pop())
-        if children := _children(current):
+        if children := _flatten(current)[1]:
             cx.step(1 + len(children) // 4)
             stack += reversed(children)
 
@@ -116,7 +101,7 @@ def give_name(value: object, name: str) -> None:
 def paired_leaves(cx: Context, a: object, b: object) -> list[tuple[object, object]]:
     pairs = []
     for x, y in zip(nodes(cx, a), nodes(cx, b)):
-        if _structure(x) != _structure(y):
+        if _flatten(x)[0] != _flatten(y)[0]:
             raise Mismatch(x, y)
         if not isinstance(x, _CONTAINERS):
             pairs.append((x, y))
@@ -124,10 +109,9 @@ def paired_leaves(cx: Context, a: object, b: object) -> list[tuple[object, objec
 
 
 def with_leaves(value: object, new: Iterator[object]) -> Any:
-    children = _children(value)
-    if children is None:
+    if not isinstance(value, _CONTAINERS):
         return next(new)
-    items = [with_leaves(child, new) for child in children]
+    items = [with_leaves(child, new) for child in _flatten(value)[1]]
     match value:
         case StructValue():
             return StructValue(value.struct, dict(zip(value.fields, items)))

@@ -301,11 +301,8 @@ def describe(value: object) -> str:
             return "a row of barriers" if value.shape else "a barrier"
         case ViewRef():
             extents = show(extent if isinstance(extent, int) else extent.name or "?" for extent in value.shape)
-            memory = (
-                f"{'tensor' if value.is_tensor else '`tmem` buffer' if value.is_tmem else 'buffer'} `{name}`"
-                if (name := value.memory.name)
-                else "a buffer"
-            )
+            noun = "tensor" if value.is_tensor else "`tmem` buffer" if value.is_tmem else "buffer"
+            memory = f"{noun} `{value.memory.name}`" if value.memory.name else "a buffer"
             return f"a view `{value.dtype}{extents if value.shape else ''}` of {memory}"
         case StructValue():
             return f"a `{value.struct.node.name}`"

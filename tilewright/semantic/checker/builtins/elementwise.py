@@ -92,8 +92,8 @@ def bitcast(cx: Context, x: object, dtype: object) -> Numeric:
     """The same bits as another dtype of the same width."""
     source, target = numeric(cx, x, "x"), dtype_argument(cx, dtype)
     if is_literal(source):
-        own = dtype_of(source) if isinstance(source, float) else _integer_for(source, target)
-        source = typed(cx, source, own, "x")
+        as_wide_as_target = DTYPES[f"{'i' if source < 0 else 'u'}{8 * target.bytes}"]
+        source = typed(cx, source, F32 if isinstance(source, float) else as_wide_as_target, "x")
     if dtype_of(source) is target:
         return source
     if (bits := dtype_of(source).bits) != target.bits:
@@ -103,11 +103,6 @@ def bitcast(cx: Context, x: object, dtype: object) -> Numeric:
         return cx.emit(Elementwise(Formula.BITCAST, (source,), target, span=cx.span)).result
     array = numerics.from_number(number_of(source), dtype_of(source))
     return from_array(numerics.evaluate(Formula.BITCAST, [array], target), target)
-
-
-def _integer_for(pattern: int, target: DType) -> DType:
-    """The dtype of a literal given to `bitcast`: an integer as wide as the target."""
-    return DTYPES[f"{'i' if pattern < 0 else 'u'}{8 * target.bytes}"]
 
 
 @builtin()

@@ -15,10 +15,7 @@ from tilewright.semantic.checker.views import view_of
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BOOL, F32, F64, I32, DType
 from tilewright.semantic.ir.ops import Dot, Mma, Wgmma, WgmmaWait
-from tilewright.semantic.ir.ops.mma import (
-    ACCUMULATORS,
-    fits_tensor_cores,
-)
+from tilewright.semantic.ir.ops.mma import ACCUMULATORS, fits_tensor_cores
 from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature
 
