@@ -353,8 +353,8 @@ class Nvmma(SharedSpec):
             if self.swizzle_bytes:
                 return hardware_layout(shape, inner, outer, width_bytes, element_bytes)
             return SharedLayout.of(shape, (), (inner, outer))
-        atom = hardware_atom(shape, inner, outer, width_bytes, element_bytes) if self.swizzle_bytes else []
-        if atom:
+        if self.swizzle_bytes:
+            atom = hardware_atom(shape, inner, outer, width_bytes, element_bytes)
             atom += [bit for bit in coordinate_bits(shape, [outer])[3:] if max(bit) < _BOX_SIDE]
         else:
             atom = [bit for bit in coordinate_bits(shape, (inner, outer)) if max(bit) < _BOX_SIDE]

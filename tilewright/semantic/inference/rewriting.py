@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.semantic.analysis.analyses import OpContext
@@ -22,32 +23,26 @@ def isolate_remat_uses(body: Region) -> set[Value]:
     """Finds the rematerializable tiles, and puts a conversion before each use that would tie one to other tiles."""
     depths: dict[Value, int] = {}
     for op in body.walk():
-        tiles = [value for value in op.operands if value.is_tile]
-        if (
-            op.rematerializable
-            and op.result.is_tile
-            and all(depths.get(value, _MAX_REMAT_DEPTH) < _MAX_REMAT_DEPTH for value in tiles)
-        ):
-            depths[op.result] = 1 + max((depths[value] for value in tiles), default=0)
+        if op.rematerializable and op.result.is_tile:
+            depth = max((depths.get(value, _MAX_REMAT_DEPTH) for value in op.operands if value.is_tile), default=0)
+            if depth < _MAX_REMAT_DEPTH:
+                depths[op.result] = depth + 1
 
-    def isolate(into: list[Op]) -> Callable[[Value], Value]:
-        def convert(value: Value) -> Value:
-            if value not in depths:
-                return value
-            assert value.producer is not None
-            into.append(conversion := ops.ConvertLayout(value, span=value.producer.span))
-            conversion.result.name = value.name
-            return conversion.result
-
-        return convert
+    def isolate(into: list[Op], value: Value) -> Value:
+        if value not in depths:
+            return value
+        assert value.producer is not None
+        into.append(conversion := ops.ConvertLayout(value, span=value.producer.span))
+        conversion.result.name = value.name
+        return conversion.result
 
     for region in list(body.regions()):
         rewritten: list[Op] = []
         for op in region.ops:
             if not isinstance(op, Ruled) and not (op.results and op.results[0] in depths):
-                op.map_operands(isolate(rewritten))
+                op.map_operands(partial(isolate, rewritten))
             rewritten.append(op)
-        region.ops, region.results = rewritten, list(map(isolate(rewritten), region.results))
+        region.ops, region.results = rewritten, [isolate(rewritten, value) for value in region.results]
     return set(depths)
 
 

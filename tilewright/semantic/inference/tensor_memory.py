@@ -92,15 +92,9 @@ def check_fixed_transfers(graph: Graph) -> None:
             assert group is not None and group.origin is not None
             offered = workable_layouts(rule.context.tmem_window(op.view), rule.context.warps)
             notes = [f"it has {group.layout}", *(f'"{name}" would work: {x}' for name, x in offered.items())]
-            errors.append(
-                Diagnostic(
-                    Code.LAYOUT,
-                    f"`{op.name}` cannot move this window of tensor memory in this layout: {failure}",
-                    Label(op.span),
-                    (group.origin,) if group.origin.span != op.span else (),
-                    "take a layout from `tmem_register_layout`, leave it to inference, or write `convert_layout`",
-                    tuple(notes),
-                )
-            )
+            message = f"`{op.name}` cannot move this window of tensor memory in this layout: {failure}"
+            related = (group.origin,) if group.origin.span != op.span else ()
+            advice = "take a layout from `tmem_register_layout`, leave it to inference, or write `convert_layout`"
+            errors.append(Diagnostic(Code.LAYOUT, message, Label(op.span), related, advice, tuple(notes)))
     if errors:
         raise CompileError(errors)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from functools import lru_cache
 from itertools import product
 
@@ -82,16 +81,12 @@ def plan_accumulator(window: TmemWindow, widths: tuple[int, ...]) -> Parts:
     """Splits an accumulator into the widest parts. Each element has its own column, even a 16-bit one."""
     size, rows = window.layout.element_bytes, window.layout.block[0]
     failure = LayoutError(f"no instruction has a width that divides {window.shape[1]} columns, with {rows} rows")
-    for width in _dividing(widths, window.shape[1]):
+    for width in sorted((width for width in widths if window.shape[1] % width == 0), reverse=True):
         try:
             return _parts(window, (rows, width), TmemLayout((rows, width), size, (rows, width), COLUMN_BYTES // size))
         except LayoutError as error:
             failure = error
     raise failure
-
-
-def _dividing(widths: Iterable[int], extent: int) -> list[int]:
-    return sorted((width for width in widths if extent % width == 0), reverse=True)
 
 
 @lru_cache(maxsize=256)
