@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -174,7 +175,7 @@ class Agent(Timeline):
         """The timeline of its waits and arrivals. Even a signal that releases no memory is ordered after them."""
         self.clock: Clock = {self: 1, self.signals: 1}
         self.wgmmas, self.copies, self.store_reads, self.store_writes = Queue(), Queue(), Queue(), Queue()
-        self.tcgen05: dict[Hashable, Queue] = {}
+        self.tcgen05: dict[Hashable, Queue] = defaultdict(Queue)
         self.copy_groups: list[int] = []
         """How many copies had been issued at each commit."""
         self.idle: Spinning | None = None

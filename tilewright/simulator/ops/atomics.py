@@ -130,7 +130,9 @@ def _delay_of(agent: Agent, op: ops.Atomic) -> int | None:
 def _atomic(op: ops.Atomic) -> Step:
     locate, order = locator(op.view, op, op.mask, scattered=True), op.order()
 
-    def execute(agent: Agent) -> None:
+    def step(agent: Agent) -> Running:
+        if agent.launch.may_delay and (delay := _delay_of(agent, op)) is not None:
+            yield Delayed(delay)
         resolved, site, launch = locate(agent), agent.site(op), agent.launch
         memory, storage, flat = resolved.memory, resolved.memory.storage, resolved.flat()
         checked, stale = storage.shadow is not None, {}
@@ -157,15 +159,5 @@ def _atomic(op: ops.Atomic) -> Step:
         storage.old_values.changes = storage.changes
         agent.values.update(zip(op.results, [to_stored(old)]))
         tracing.executed(site, resolved)
-
-    def execute_late(agent: Agent, delay: int) -> Running:
-        yield Delayed(delay)
-        execute(agent)
-
-    def step(agent: Agent) -> Running | None:
-        if agent.launch.may_delay and (delay := _delay_of(agent, op)) is not None:
-            return execute_late(agent, delay)
-        execute(agent)
-        return None
 
     return step

@@ -6,7 +6,7 @@ copies, one for its commits and one for each accumulator, since only within thos
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -26,10 +26,6 @@ from tilewright.simulator.views import ResolvedView, locator, peer_block
 _COPIES, _COMMITS = "copies", "commits"
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 _E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
-
-
-def _queue(agent: Agent, key: Hashable) -> Queue:
-    return agent.tcgen05.setdefault(key, Queue())
 
 
 @contextmanager
@@ -75,10 +71,10 @@ def _mma(op: ops.Tcgen05Mma) -> Step:
         site, blocks, adds = agent.site(op), _blocks_of(op, agent), agent.values[op.use_acc]
         accumulators = [locate_acc(agent, block) for block in blocks]
         own = accumulators[0]
-        queue = _queue(agent, (own.memory.storage, op.acc.dtype, _first_byte(own), op.acc.shape, op.kind.spelling))
+        queue = agent.tcgen05[own.memory.storage, op.acc.dtype, _first_byte(own), op.acc.shape, op.kind.spelling]
         operands = [[locate(agent, block) for locate in locators] for block in blocks]
         stamp = queue.issue(site)
-        with _ordered_after(agent, _queue(agent, _COPIES), queue):
+        with _ordered_after(agent, agent.tcgen05[_COPIES], queue):
             for resolved in (*(resolved for views in operands for resolved in views), *accumulators * adds):
                 resolved.check_access(Mode.READ, site, stamp)
             for resolved in accumulators:
@@ -101,7 +97,7 @@ def _copy(op: ops.Tcgen05Copy) -> Step:
     locate_source, locate_target = locator(op.source, op), locator(op.target, op)
 
     def step(agent: Agent) -> None:
-        source, target, site, queue = locate_source(agent), locate_target(agent), agent.site(op), _queue(agent, _COPIES)
+        source, target, site, queue = locate_source(agent), locate_target(agent), agent.site(op), agent.tcgen05[_COPIES]
         stamp = queue.issue(site)
         source.check_access(Mode.READ, site, stamp)
         target.check_access(Mode.WRITE, site, stamp)
@@ -116,7 +112,7 @@ def _commit(op: ops.Tcgen05Commit, agent: Agent) -> None:
     site, blocks = agent.site(op), [agent.block]
     if op.multicast:
         blocks = [peer_block(agent, rank, op) for rank in range(64) if agent.values[op.multicast] >> rank & 1]
-    stamps = agent.signal(), _queue(agent, _COMMITS).issue(site)
+    stamps = agent.signal(), agent.tcgen05[_COMMITS].issue(site)
     clock = agent.release() | {queue: queue.issued for queue in agent.tcgen05.values()}
     for barrier in (barrier_of(agent, op.barrier, op, block) for block in blocks):
         tracing.executed(site, barrier)
