@@ -12,10 +12,10 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.lang import syntax
+from tilewright.lang.syntax import names_in
 from tilewright.semantic.checker.constants import evaluate_with
 from tilewright.semantic.checker.dimensions import SYMBOLIC_FORMULAS, DimensionSolver, from_source
 from tilewright.semantic.checker.modules import KernelDefinition
-from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.signature import bind
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.formulas import Formula
@@ -57,7 +57,7 @@ class ResultShapes(DimensionSolver[syntax.Expr]):
         return [(self.evaluate(x.dtype), [self.evaluate(node) for node in x.extents]) for x in results]
 
     def unknowns(self, node: syntax.Expr) -> list[str]:
-        return [x.name for x in names_in([node]) if x.name in self._variables and x.name not in self._known]
+        return [x.name for x in names_in(node) if x.name in self._variables and x.name not in self._known]
 
     def evaluate(self, node: syntax.Expr, guess: Mapping[str, int] | None = None) -> Any:
         """No guess is ever checked here, because comparing symbols would add guards to the trace."""
@@ -67,7 +67,7 @@ class ResultShapes(DimensionSolver[syntax.Expr]):
     def _leaf(self, node: syntax.Expr) -> Any:
         if isinstance(node, syntax.Name) and node.name in self._variables:
             return self._value(node.name)
-        values = {x.name: self._value(x.name) for x in names_in([node]) if x.name in self._variables}
+        values = {x.name: self._value(x.name) for x in names_in(node) if x.name in self._variables}
         plain = {name: operator.index(x) if _is_symbol(x) else x for name, x in values.items()}
         return evaluate_with(node, self._kernel.namespace, plain)
 
@@ -77,7 +77,7 @@ class ResultShapes(DimensionSolver[syntax.Expr]):
         return self._known[name]
 
     def _find(self, name: str) -> Any:
-        uses = [(node, value) for node, value in self._uses if any(x.name == name for x in names_in([node]))]
+        uses = [(node, value) for node, value in self._uses if any(x.name == name for x in names_in(node))]
         for node, extent in uses if name in self._kernel.signature.dimensions else ():
             match node:  # These have at most one solution, so it need not be checked against the other extents.
                 case syntax.Binary(operator="+" | "-" | "*", left=syntax.Name()) if not self.unknowns(node.right):

@@ -14,6 +14,7 @@ from typing import Any
 
 from tilewright.lang.errors import CompileError, Error, LaunchError
 from tilewright.lang.interrupts import import_whole
+from tilewright.lang.syntax import names_in
 from tilewright.runtime.builds.cache import digest_of
 from tilewright.runtime.calls.arguments import static_value
 from tilewright.runtime.calls.result_shapes import ResultShapes
@@ -21,7 +22,6 @@ from tilewright.runtime.frameworks.arrays import unsupported_dtype
 from tilewright.runtime.frameworks.libraries import dtype_of
 from tilewright.semantic.checker.constants import evaluate_with
 from tilewright.semantic.checker.modules import KernelDefinition
-from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.signature import Argument, bind
 from tilewright.semantic.ir.dtypes import BOOL, DType
 from tilewright.semantic.ir.formulas import Formula
@@ -86,9 +86,9 @@ def schema_of(kernel: KernelDefinition, statics: Mapping[str, object]) -> str:
             kind, default = _scalar_schema(kernel, argument, statics)
         is_last = all(x.optional or x.has_default for x in signature.arguments[at:])
         items.append(f"{kind} {argument.name}" + (f"={default}" if default and is_last else ""))
-    seen = {node.name for x in signature.arguments for node in names_in(x.extents)}
-    sure = {node.name for x in signature.arguments if not x.optional for node in names_in(x.extents)}
-    wanted = {node.name for x in signature.results for node in names_in(x.extents)}
+    seen = {node.name for x in signature.arguments for node in names_in(*x.extents)}
+    sure = {node.name for x in signature.arguments if not x.optional for node in names_in(*x.extents)}
+    wanted = {node.name for x in signature.results for node in names_in(*x.extents)}
     if free := [name for name in signature.dimensions if name in wanted - sure]:
         items += ["*", *(f"SymInt? {name}=None" if name in seen else f"SymInt {name}" for name in free)]
     results = ", ".join("Tensor" for _ in signature.results)

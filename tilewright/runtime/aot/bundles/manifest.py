@@ -10,13 +10,13 @@ from typing import Any
 
 from tilewright.lang import syntax
 from tilewright.lang.errors import CompileError, LaunchError
+from tilewright.lang.syntax import names_in
 from tilewright.runtime.aot.bundles.configs import Config
 from tilewright.runtime.builds.interfaces import interface_to_json
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.checker.constants import evaluate_with
 from tilewright.semantic.checker.dimensions import SIZE_FORMULAS, from_source
-from tilewright.semantic.checker.names import names_in
 from tilewright.semantic.checker.signature import Static
 from tilewright.semantic.checker.values import spell
 from tilewright.semantic.ir.dtypes import BOOL
@@ -108,12 +108,12 @@ def _is_default(static: Static, config: Config) -> Expression:
     definition, statics = config.kernel.definition, config.binding.statics
     if (default := static.node.default) is None:
         extents = [node for x in definition.signature.arguments if not x.optional for node in x.extents]
-        return any(node.name == static.name for node in names_in(extents))
+        return any(node.name == static.name for node in names_in(*extents))
     dimensions = config.build.instance.program.dimensions
     dynamic = {*definition.signature.dimensions, *config.kernel.header.scalars}
 
     def is_dynamic(node: syntax.Expr) -> bool:
-        return any(name.name in dynamic for name in names_in([node]))
+        return any(name.name in dynamic for name in names_in(node))
 
     def leaf(node: syntax.Expr) -> Expression | None:
         if not is_dynamic(node):
