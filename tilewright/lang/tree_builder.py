@@ -23,7 +23,7 @@ KEYWORDS = frozenset(
 Parameters = tuple[s.Parameter, ...]
 Arguments = tuple[tuple[s.Expr, ...], tuple[s.Keyword, ...]]
 _GROUPING_RULES = frozenset({"start", "suite", "args", "params"})
-_CONSTRUCTORS: dict[str, Callable[..., s.Node]] = {
+_CONSTRUCTORS: dict[str, Callable[..., object]] = {
     "evaluate": s.Evaluate,
     "assert_": s.Assert,
     "return_": s.Return,
@@ -36,12 +36,16 @@ _CONSTRUCTORS: dict[str, Callable[..., s.Node]] = {
     "or_": lambda span, left, right: s.Logical(span, "or", left, right),
     "and_": lambda span, left, right: s.Logical(span, "and", left, right),
     "negation": lambda span, operand: s.Unary(span, "not", operand),
+    "sequence": lambda span, *items: s.Tuple(span, items),
+    "subscript": lambda span, base, *indices: s.Subscript(span, base, indices),
+    "params": lambda span, *parameters: parameters,
+    "suite": lambda span, *statements: statements,
     "fn_kind": lambda span: s.Name(span, "fn"),
     "true": lambda span: s.Literal(span, True),
     "false": lambda span: s.Literal(span, False),
     "none": lambda span: s.Literal(span, None),
 }
-"""The rules whose children go into a node as they are. Each of the others has a method of `TreeBuilder`."""
+"""The rules whose children go into the tree as they are. Each of the others has a method of `TreeBuilder`."""
 
 
 class TreeBuilder:
@@ -106,9 +110,6 @@ class TreeBuilder:
         statics, parameters, results, body = parts
         return [s.Kernel(*self._named(name), statics or (), parameters or (), results or (), body)]
 
-    def params(self, span: Span, *parameters: s.Parameter) -> Parameters:
-        return parameters
-
     def param(self, span: Span, mut: Token | None, name: Token, kind: s.Expr | None, default: s.Expr | None) -> s.Node:
         return s.Parameter(*self._named(name), mut is not None, kind, default)
 
@@ -117,9 +118,6 @@ class TreeBuilder:
             case s.Binary(operator="|", left=tensor, right=s.Literal(value=None)):
                 return s.Reference(span, mut is not None, tensor, True)
         return s.Reference(span, mut is not None, target, False)
-
-    def suite(self, span: Span, *statements: s.Stmt) -> s.Block:
-        return statements
 
     def assign(self, span: Span, *parts: s.Expr) -> s.Stmt:
         return s.Assign(span, tuple(map(_target, parts[:-1])), None, parts[-1])
@@ -163,9 +161,6 @@ class TreeBuilder:
             raise error(Code.SYNTAX, "a role's settings go by name", unnamed[0].span, help="write `warps=4`, say")
         return s.Role(*self._named(name), settings, body)
 
-    def sequence(self, span: Span, *items: s.Expr) -> s.Expr:
-        return s.Tuple(span, items)
-
     def compare(self, span: Span, *parts: Any) -> s.Expr:
         return s.Compare(span, parts[1::2], parts[::2])
 
@@ -196,9 +191,6 @@ class TreeBuilder:
 
     def keyword(self, span: Span, name: Token, value: s.Expr) -> s.Keyword:
         return s.Keyword(span, str(name), value)
-
-    def subscript(self, span: Span, base: s.Expr, *indices: s.Expr) -> s.Expr:
-        return s.Subscript(span, base, indices)
 
     def attribute(self, span: Span, base: s.Expr, name: Token) -> s.Expr:
         return s.Attribute(span, base, str(name))
