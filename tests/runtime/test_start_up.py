@@ -10,7 +10,7 @@ from tilewright.semantic.ir.dtypes import DTYPES, FROM_NUMPY
 
 
 def test_the_shipped_tables_parse_as_the_grammar_does():
-    shipped, computed = tables.shipped_parser(parser._Blocks()), tables.computed_parser(parser._Blocks())
+    shipped, computed = tables.shipped_parser(parser._Indenter()), tables.computed_parser(parser._Indenter())
     assert shipped, 'run `python -c "from tilewright.lang.tables import write_tables; write_tables()"`'
     for path in EXAMPLES.glob("*.tile"):
         assert shipped.parse(path.read_text(), start="start") == computed.parse(path.read_text(), start="start")
@@ -19,7 +19,7 @@ def test_the_shipped_tables_parse_as_the_grammar_does():
 def test_tables_of_another_grammar_are_not_used(monkeypatch, tmp_path):
     (edited := tmp_path / "grammar.lark").write_text(tables._GRAMMAR.read_text() + "\n")
     monkeypatch.setattr(tables, "_GRAMMAR", edited)
-    assert tables.shipped_parser(parser._Blocks()) is None
+    assert tables.shipped_parser(parser._Indenter()) is None
 
 
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
