@@ -9,9 +9,9 @@ The names in `__all__` are the public interface. The packages below are the comp
 
 from typing import Any as _Any
 
-from tilewright.lang.interrupts import uninterrupted as _uninterrupted
+from tilewright.lang.interrupts import importing as _importing
 
-with _uninterrupted():
+with _importing():
     # Python binds a subpackage only when it first loads it, which may have been in an import that was interrupted.
     from tilewright import library as library
     from tilewright.api import compile, expr, install_import_hook, load

@@ -1,5 +1,8 @@
 """What is written down ahead, to start quickly, is what would have been computed."""
 
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -29,3 +32,10 @@ def test_dtypes_state_what_numpy_does(dtype):
     if dtype.is_float:
         info = ml_dtypes.finfo(dtype.numpy)
         assert (dtype.mantissa_bits, dtype.largest) == (info.nmant, float(info.max))
+
+
+@pytest.mark.parametrize("before", ["pass", "gc.disable()", "gc.freeze()"])
+def test_importing_leaves_the_collector_as_it_was(before):
+    state = "(gc.isenabled(), gc.get_freeze_count() > 0, gc.get_threshold())"
+    code = f"import gc; {before}; old = {state}; import tilewright; assert old == {state}"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,6 +7,7 @@ bindings crash the process, and NumPy refuses to load twice.
 from __future__ import annotations
 
 import ctypes
+import gc
 import importlib
 import os
 import signal
@@ -50,6 +51,22 @@ def _set_python_handler(handler: Any) -> None:
     finally:
         if is_saved:
             _sigaction(signal.SIGINT, native, None)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Defers Ctrl-C, and pauses the garbage collector, which would walk the new modules many times and free nothing."""
+    with uninterrupted():
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if not gc.get_freeze_count():  # This pair moves them to the oldest generation without that walk.
+                gc.freeze()
+                gc.unfreeze()
+            if was_enabled:
+                gc.enable()
 
 
 @cache

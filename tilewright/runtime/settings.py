@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import Error, LaunchError
+from tilewright.lang.records import record
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.devices.cuda import driver, inventory
 from tilewright.targets import DEFAULT_TARGET, TARGETS, Target
@@ -14,7 +13,7 @@ CPU = "cpu"
 TARGET_NAMES = (*TARGETS, CPU)
 
 
-@dataclass(frozen=True)
+@record
 class Settings:
     target: str | None
     """None means the GPU that is present. `CPU` runs kernels on the host, and checks them as for the default target."""

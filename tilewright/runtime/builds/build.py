@@ -19,7 +19,6 @@ from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.analysis.specialization import Specialization
-from tilewright.semantic.ir.printer import print_program
 from tilewright.semantic.ir.program import Program
 
 _PACKAGE = str(Path(__file__).parents[2])
@@ -91,7 +90,7 @@ class Build:
     @property
     def ir(self) -> str:
         """The kernel as the compiler rewrote it, with its layouts and barriers."""
-        return print_program(self.lowered.program)
+        return import_whole("tilewright.semantic.ir.printer").print_program(self.lowered.program)
 
     @property
     def mlir(self) -> str:

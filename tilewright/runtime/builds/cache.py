@@ -12,13 +12,13 @@ import os
 import re
 import tempfile
 import time
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 
+from tilewright.lang.records import record
 from tilewright.lowering.abi import Interface
 from tilewright.runtime.builds.interfaces import interface_from_json, interface_to_json
 
@@ -32,7 +32,7 @@ _TEMPORARY_LIFE_NS = 3600 * 10**9
 _COMPILER = ("lang", "layouts", "targets", "semantic", "lowering")
 
 
-@dataclass(frozen=True)
+@record
 class Binary:
     """The machine code of a build, and everything needed to launch it."""
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import gcd, prod
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label, excerpt
 from tilewright.lang.errors import CompileError, LaunchError
+from tilewright.lang.records import record
 from tilewright.layouts.shapes import show
 from tilewright.lowering.abi import Interface
 from tilewright.runtime.builds.build import Build, KernelInstance
@@ -38,7 +39,7 @@ Grid = tuple[int, int, int]
 _MAX_BYTES = 1 << 48
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     instance: KernelInstance
     tensors: dict[str, ArrayInfo]

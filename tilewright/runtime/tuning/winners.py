@@ -10,12 +10,13 @@ import json
 import os
 from collections.abc import Collection, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
 import platformdirs
 
+from tilewright.lang.records import record
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.build import warn
 from tilewright.runtime.frameworks.arrays import ArrayInfo
@@ -24,7 +25,7 @@ from tilewright.semantic.checker.definitions import Binding, Candidate
 VERSION = 1
 
 
-@dataclass(frozen=True)
+@record
 class Case:
     """The key of a tuning result: calls with the same case share a winner."""
 

@@ -14,10 +14,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
-from dataclasses import dataclass
 from queue import SimpleQueue
 
 from tilewright.lang.errors import Error
+from tilewright.lang.records import record
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.builds.build import Build, KernelInstance
 from tilewright.semantic.analysis.specialization import Specialization
@@ -28,7 +28,7 @@ _MIN_BUILDS = 3
 """Fewer builds are compiled in this process, since starting a worker takes about as long as compiling a kernel."""
 
 
-@dataclass(frozen=True)
+@record
 class _Job:
     program: Program
     options: Options

@@ -80,6 +80,8 @@ def _lay_out(buffer: ops.Shared, aliases: Sequence[ops.Alias], uses: Sequence[_U
         try:
             layouts = _with_aliases(buffer, layout, aliases)
             for use in uses:
+                if best and sum(costs) >= best[0]:
+                    break
                 costs.append(_cost(use, layouts[use.view.memory], buffer))
         except CompileError as failure:
             if closest is None or len(costs) > closest[0]:

@@ -6,11 +6,11 @@ its regions are the `Region`s found in the same way. So passes can walk and rewr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import cache
-from typing import Any, ClassVar, TypeVar, cast, dataclass_transform, get_args, get_type_hints
+from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args, get_type_hints
 
 from tilewright.lang.records import record
 from tilewright.lang.source import Span
@@ -159,7 +159,8 @@ class Op:
 
     @property
     def regions(self) -> list[Region]:
-        return _collect(self, Region, []) if _can_hold_regions(cast(Hashable, type(self))) else []
+        kind: type = type(self)
+        return _collect(self, Region, []) if _can_hold_regions(kind) else []
 
     def map_operands(self, function: Callable[[Value], Value]) -> None:
         """Calls the function on each operand in turn, and puts what it returns in that place."""
@@ -190,6 +191,7 @@ def op(
     def declare(kind: _OpClass) -> _OpClass:
         kind.name, kind.pure, kind.rematerializable, kind.portable = name, pure, rematerializable, portable
         OPS.append(kind)
+        kind.__doc__ = kind.__doc__ or name  # `dataclass` would take its time to make one up
         return dataclass(eq=False, repr=False)(kind)  # type: ignore[return-value]
 
     return declare

@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import Error
+from tilewright.lang.records import record
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
@@ -27,7 +28,7 @@ _SETTINGS = ("$kernel", "$target", "$free", "$large", "$folded")
 _TENSOR_KEYS = ("contiguous", "alignment", "multiple_of", "any_strides", "same_as")
 
 
-@dataclass(frozen=True)
+@record
 class Config:
     kernel: Kernel
     binding: Binding
