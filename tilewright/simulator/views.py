@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -106,7 +106,6 @@ class ResolvedView:
         return _window(self.memory, self.view, self.origins)
 
 
-Locator = Callable[..., ResolvedView]
 """Takes an agent and, for a multicast, the block whose buffer is meant."""
 
 
@@ -127,36 +126,30 @@ def peer_block(agent: Agent, rank: int, op: Op) -> Block:
     return blocks[rank]
 
 
-def locator(view: View, op: Op, mask: Value | None = None, *, scattered: bool = False) -> Locator:
-    """A function that resolves the view. With `scattered`, its result always lists the elements one by one."""
-    windows = [axis for axis in view.axes if axis is not None]
-    loose = [axis for axis in range(len(view.shape)) if axis not in windows]
-    boxed = not scattered and not view.is_gather and all(view.shape[axis] == 1 for axis in loose)
-    axes, is_global = (*windows, *loose), view.is_global
-    sizes = [1 if axis is None else view.shape[axis] for axis in view.axes]
-
-    def locate(agent: Agent, block: Block | None = None) -> ResolvedView:
-        values = agent.values
-        memory = values[view.memory] if is_global else values[view.memory].in_block(block or block_of(agent, view, op))
-        origins = [values[index.origin] for index in view.indices]
-        bounds = _bounds(agent, view, memory.shape)
-        enabled = True if mask is None else values[mask]
-        if not boxed or not (enabled is True or np.all(enabled)):
-            return _scattered(agent, op, memory, view, origins, bounds, enabled)
-        index, within, whole = [], [], True
-        for origin, size, (low, high), axis in zip(origins, sizes, bounds, view.axes):
-            start, stop = max(origin, low), min(origin + size, high)
-            if stop - start != size:
-                if not is_global:
-                    raise _outside(agent.site(op), memory, view, origins, "")
-                whole, (start, stop) = False, ((start, stop) if start < stop else (0, 0))
-            index.append(slice(start, stop))
-            if axis is not None:
-                within.append(slice(start - origin, stop - origin))
-        key = memory.key and (memory.key, *[(item.start, item.stop) for item in index])
-        return ResolvedView(memory, view, origins, (*index, ...), None if whole else (*within, ...), axes, key)
-
-    return locate
+def locate(
+    agent: Agent, op: Op, view: View, mask: Value | None = None, *, block: Block | None = None, scattered: bool = False
+) -> ResolvedView:
+    """Resolves one of the op's views. With `scattered`, the result always lists the elements one by one."""
+    values, is_global = agent.values, view.is_global
+    memory = values[view.memory] if is_global else values[view.memory].in_block(block or block_of(agent, view, op))
+    origins = [values[index.origin] for index in view.indices]
+    bounds = _bounds(agent, view, memory.shape)
+    enabled = True if mask is None else values[mask]
+    if scattered or view.box_axes is None or not (enabled is True or np.all(enabled)):
+        return _scattered(agent, op, memory, view, origins, bounds, enabled)
+    index, within, whole = [], [], True
+    for origin, (low, high), axis in zip(origins, bounds, view.axes):
+        size = 1 if axis is None else view.shape[axis]
+        start, stop = max(origin, low), min(origin + size, high)
+        if stop - start != size:
+            if not is_global:
+                raise _outside(agent.site(op), memory, view, origins, "")
+            whole, (start, stop) = False, ((start, stop) if start < stop else (0, 0))
+        index.append(slice(start, stop))
+        if axis is not None:
+            within.append(slice(start - origin, stop - origin))
+    key = memory.key and (memory.key, *[(item.start, item.stop) for item in index])
+    return ResolvedView(memory, view, origins, (*index, ...), None if whole else (*within, ...), view.box_axes, key)
 
 
 def _bounds(agent: Agent, view: View, shape: Shape) -> list[tuple[int, int]]:

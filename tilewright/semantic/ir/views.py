@@ -6,6 +6,8 @@ the tile `rows` broadcast to [16, 64], and `at` with axis 1. Element [i, j] is `
 
 from __future__ import annotations
 
+from functools import cached_property
+
 from tilewright.lang.records import record
 from tilewright.layouts.shapes import Shape
 from tilewright.semantic.ir.core import Part, Value
@@ -71,9 +73,16 @@ class View(Part):
     def is_narrowed(self) -> bool:
         return any(index.low or index.high for index in self.indices)
 
-    @property
+    @cached_property
     def axes(self) -> tuple[int | None, ...]:
         return tuple(index.axis for index in self.indices)
+
+    @cached_property
+    def box_axes(self) -> tuple[int, ...] | None:
+        """If it is a box of its memory, its axes in the order of the memory's dimensions, and then any new ones."""
+        windows = [axis for axis in self.axes if axis is not None]
+        new = [axis for axis in range(len(self.shape)) if axis not in windows]
+        return None if self.is_gather or any(self.shape[axis] != 1 for axis in new) else (*windows, *new)
 
     def verify(self, mask: Value | None = None) -> None:
         assert len(self.indices) == len(self.memory.shape), self

@@ -17,8 +17,8 @@ from tilewright.simulator.barriers import Barrier, Signal
 from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.atomics import combine
-from tilewright.simulator.steps import Step, executes, prepare
-from tilewright.simulator.views import block_of, locator, peer_block
+from tilewright.simulator.steps import executes
+from tilewright.simulator.views import block_of, locate, peer_block
 
 
 @record
@@ -85,45 +85,35 @@ def _receivers(agent: Agent, op: ops.TmaLoad) -> list[Block]:
     return sorted(blocks, key=lambda block: block is not agent.block)
 
 
-@prepare.register
-def _tma_load(op: ops.TmaLoad) -> Step:
-    locate_source, locate_buffer, size = locator(op.view, op), locator(op.buffer, op), op.buffer.tile.bytes
-
-    def step(agent: Agent) -> None:
-        source, site, blocks = locate_source(agent), agent.site(op), _receivers(agent, op)
-        if op.multicast is None and block_of(agent, op.barrier, op) is not blocks[0]:
-            message = "a copy's buffer and its barrier belong to different blocks"
-            raise sim_error("barrier", message, [label(site, "copies")])
-        tile, end = source.read(), tracing.issued(site, None, source)
-        for block in blocks:
-            barrier, buffer = barrier_of(agent, op.barrier, op, block), locate_buffer(agent, block)
-            stamp = barrier, barrier.current.number + 1
-            if block is blocks[0]:
-                source.check_access(Mode.READ, site, stamp)
-            buffer.check_access(Mode.WRITE, site, stamp)
-            buffer.write(tile)
-            barrier.last_copy = site, stamp
-            barrier.receive(Signal(site, (stamp,), agent.copy_clock(), end, landed=size))
-
-    return step
+@executes
+def _tma_load(op: ops.TmaLoad, agent: Agent) -> None:
+    source, site, blocks = locate(agent, op, op.view), agent.site(op), _receivers(agent, op)
+    if op.multicast is None and block_of(agent, op.barrier, op) is not blocks[0]:
+        message = "a copy's buffer and its barrier belong to different blocks"
+        raise sim_error("barrier", message, [label(site, "copies")])
+    tile, end = source.read(), tracing.issued(site, None, source)
+    for block in blocks:
+        barrier, buffer = barrier_of(agent, op.barrier, op, block), locate(agent, op, op.buffer, block=block)
+        stamp = barrier, barrier.current.number + 1
+        if block is blocks[0]:
+            source.check_access(Mode.READ, site, stamp)
+        buffer.check_access(Mode.WRITE, site, stamp)
+        buffer.write(tile)
+        barrier.last_copy = site, stamp
+        barrier.receive(Signal(site, (stamp,), agent.copy_clock(), end, landed=op.buffer.tile.bytes))
 
 
-@prepare.register
-def _tma_store(op: ops.TmaStore) -> Step:
-    locate_buffer, locate_target = locator(op.buffer, op), locator(op.view, op)
-
-    def step(agent: Agent) -> None:
-        buffer, target, site = locate_buffer(agent), locate_target(agent), agent.site(op)
-        if min(corner := [int(agent.values[index.origin]) for index in op.view.indices]) < 0:
-            message = f"a TMA store cannot start at a negative index, and this one starts at {corner}"
-            raise sim_error("bounds", message, [label(site, "the device would trap")], help="use `store`")
-        buffer.check_access(Mode.READ, site, agent.store_reads.issue(site))
-        target.check_access(Mode.ATOMIC_UPDATE if op.reduction else Mode.WRITE, site, agent.store_writes.issue(site))
-        tile = buffer.read()
-        target.write(combine(op.reduction, target.read(), [tile], is_global=True) if op.reduction else tile)
-        tracing.issued(site, agent.store_reads, target)
-
-    return step
+@executes
+def _tma_store(op: ops.TmaStore, agent: Agent) -> None:
+    buffer, target, site = locate(agent, op, op.buffer), locate(agent, op, op.view), agent.site(op)
+    if min(corner := [int(agent.values[index.origin]) for index in op.view.indices]) < 0:
+        message = f"a TMA store cannot start at a negative index, and this one starts at {corner}"
+        raise sim_error("bounds", message, [label(site, "the device would trap")], help="use `store`")
+    buffer.check_access(Mode.READ, site, agent.store_reads.issue(site))
+    target.check_access(Mode.ATOMIC_UPDATE if op.reduction else Mode.WRITE, site, agent.store_writes.issue(site))
+    tile = buffer.read()
+    target.write(combine(op.reduction, target.read(), [tile], is_global=True) if op.reduction else tile)
+    tracing.issued(site, agent.store_reads, target)
 
 
 @executes
@@ -135,19 +125,14 @@ def _tma_store_wait(op: ops.TmaStoreWait, agent: Agent) -> None:
     tracing.awaited(agent, op, agent.store_reads, finished)
 
 
-@prepare.register
-def _copy_async(op: ops.CopyAsync) -> Step:
-    locate_source, locate_buffer = locator(op.view, op, op.mask), locator(op.buffer, op)
-
-    def step(agent: Agent) -> None:
-        source, buffer, site = locate_source(agent), locate_buffer(agent), agent.site(op)
-        stamp = agent.copies.issue(site)
-        source.check_access(Mode.READ, site, stamp)
-        buffer.check_access(Mode.WRITE, site, stamp)
-        buffer.write(source.read())
-        tracing.issued(site, agent.copies, source)
-
-    return step
+@executes
+def _copy_async(op: ops.CopyAsync, agent: Agent) -> None:
+    source, buffer, site = locate(agent, op, op.view, op.mask), locate(agent, op, op.buffer), agent.site(op)
+    stamp = agent.copies.issue(site)
+    source.check_access(Mode.READ, site, stamp)
+    buffer.check_access(Mode.WRITE, site, stamp)
+    buffer.write(source.read())
+    tracing.issued(site, agent.copies, source)
 
 
 @executes

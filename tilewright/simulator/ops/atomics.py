@@ -16,8 +16,8 @@ from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent, Delayed, Running
 from tilewright.simulator.checks.clocks import Clock, joined
 from tilewright.simulator.checks.shadow import Mode
-from tilewright.simulator.steps import Step, array_of, prepare, to_stored
-from tilewright.simulator.views import ResolvedView, elements, locator
+from tilewright.simulator.steps import array_of, executes, to_stored
+from tilewright.simulator.views import ResolvedView, elements, locate
 
 _COARSE = 2.0**-100
 _MODES = {
@@ -126,38 +126,34 @@ def _delay_of(agent: Agent, op: ops.Atomic) -> int | None:
     return agent.launch.schedule.delay_of(op, agent.id)
 
 
-@prepare.register
-def _atomic(op: ops.Atomic) -> Step:
-    locate, order = locator(op.view, op, op.mask, scattered=True), op.order()
-
-    def step(agent: Agent) -> Running:
-        if agent.launch.may_delay and (delay := _delay_of(agent, op)) is not None:
-            yield Delayed(delay)
-        resolved, site, launch = locate(agent), agent.site(op), agent.launch
-        memory, storage, flat = resolved.memory, resolved.memory.storage, resolved.flat()
-        checked, stale = storage.shadow is not None, {}
-        if launch.log:
-            launch.log.add(storage, op, agent.id)
-        if checked and (launch.schedule.stale or Order.ACQUIRE in order):
-            offsets = memory.offsets_bytes(flat).tolist()
-            if launch.schedule.stale:
-                stale = _stale_values(agent, op, resolved, offsets)
-            if Order.ACQUIRE in order:
-                _acquire(agent, op, resolved, [offset for index, offset in enumerate(offsets) if index not in stale])
-        resolved.check_access(_MODES.get(op.kind, Mode.ATOMIC_UPDATE), site, agent.stamp())
-        old = np.zeros(op.view.shape, memory.dtype)
-        if op.kind is AtomicKind.LOAD:
-            old = resolved.read()
-            if stale:
-                old.flat[np.flatnonzero(resolved.within)[list(stale)]] = list(stale.values())
-        elif flat.size:
-            operands = [array_of(agent, value)[resolved.within] for value in op.values]
-            old[resolved.within] = found = _update(op.kind, resolved, operands)
-            if checked and (order or storage.released):
-                stored = flat[bits_of(found) == bits_of(operands[0])] if op.kind is AtomicKind.CAS else flat
-                _release(agent, op, resolved, memory.offsets_bytes(np.unique(stored)).tolist())
-        storage.old_values.changes = storage.changes
-        agent.values.update(zip(op.results, [to_stored(old)]))
-        tracing.executed(site, resolved)
-
-    return step
+@executes
+def _atomic(op: ops.Atomic, agent: Agent) -> Running:
+    if agent.launch.may_delay and (delay := _delay_of(agent, op)) is not None:
+        yield Delayed(delay)
+    resolved = locate(agent, op, op.view, op.mask, scattered=True)
+    site, launch, order = agent.site(op), agent.launch, op.order()
+    memory, storage, flat = resolved.memory, resolved.memory.storage, resolved.flat()
+    checked, stale = storage.shadow is not None, {}
+    if launch.log:
+        launch.log.add(storage, op, agent.id)
+    if checked and (launch.schedule.stale or Order.ACQUIRE in order):
+        offsets = memory.offsets_bytes(flat).tolist()
+        if launch.schedule.stale:
+            stale = _stale_values(agent, op, resolved, offsets)
+        if Order.ACQUIRE in order:
+            _acquire(agent, op, resolved, [offset for index, offset in enumerate(offsets) if index not in stale])
+    resolved.check_access(_MODES.get(op.kind, Mode.ATOMIC_UPDATE), site, agent.stamp())
+    old = np.zeros(op.view.shape, memory.dtype)
+    if op.kind is AtomicKind.LOAD:
+        old = resolved.read()
+        if stale:
+            old.flat[np.flatnonzero(resolved.within)[list(stale)]] = list(stale.values())
+    elif flat.size:
+        operands = [array_of(agent, value)[resolved.within] for value in op.values]
+        old[resolved.within] = found = _update(op.kind, resolved, operands)
+        if checked and (order or storage.released):
+            stored = flat[bits_of(found) == bits_of(operands[0])] if op.kind is AtomicKind.CAS else flat
+            _release(agent, op, resolved, memory.offsets_bytes(np.unique(stored)).tolist())
+    storage.old_values.changes = storage.changes
+    agent.values.update(zip(op.results, [to_stored(old)]))
+    tracing.executed(site, resolved)

@@ -11,7 +11,7 @@ from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.steps import Step, computing, executes, prepare
-from tilewright.simulator.views import locator
+from tilewright.simulator.views import locate
 
 _TF32_BITS = np.uint32(0xFFFFE000)
 
@@ -37,23 +37,18 @@ def _dot(op: ops.Dot | ops.Mma) -> Step:
     return computing(op, lambda a, b, acc: multiply_add(a, b, acc, tf32), op.a, op.b, op.acc)
 
 
-@prepare.register
-def _wgmma(op: ops.Wgmma) -> Step:
-    result, locators = op.result, [locator(view, op) for view in op.views]
-
-    def step(agent: Agent) -> None:
-        site = agent.site(op)
-        stamp = agent.wgmmas.issue(site)
-        views = [locate(agent) for locate in locators]
-        for resolved in views:
-            resolved.check_access(Mode.READ, site, stamp)
-        if result in agent.launch.used:
-            operands = [] if isinstance(op.a, View) else [agent.values[op.a]]
-            operands += [resolved.read() for resolved in views]
-            agent.values[result] = multiply_add(operands[0], operands[1], agent.values[op.acc], tf32=True)
-        tracing.issued(site, agent.wgmmas)
-
-    return step
+@executes
+def _wgmma(op: ops.Wgmma, agent: Agent) -> None:
+    site = agent.site(op)
+    stamp = agent.wgmmas.issue(site)
+    views = [locate(agent, op, view) for view in op.views]
+    for resolved in views:
+        resolved.check_access(Mode.READ, site, stamp)
+    if op.result in agent.launch.used:
+        operands = [] if isinstance(op.a, View) else [agent.values[op.a]]
+        operands += [resolved.read() for resolved in views]
+        agent.values[op.result] = multiply_add(operands[0], operands[1], agent.values[op.acc], tf32=True)
+    tracing.issued(site, agent.wgmmas)
 
 
 @executes

@@ -20,8 +20,8 @@ from tilewright.simulator.checks.reports import label, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.ops.asynchronous import barrier_of
 from tilewright.simulator.ops.mma import multiply_add
-from tilewright.simulator.steps import Step, executes, prepare
-from tilewright.simulator.views import ResolvedView, locator, peer_block
+from tilewright.simulator.steps import executes
+from tilewright.simulator.views import ResolvedView, locate, peer_block
 
 _COPIES, _COMMITS = "copies", "commits"
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -62,49 +62,39 @@ def _first_byte(resolved: ResolvedView) -> int:
     return int(resolved.memory.offsets_bytes(np.asarray(first)))
 
 
-@prepare.register
-def _mma(op: ops.Tcgen05Mma) -> Step:
-    locate_acc, scaling = locator(op.acc, op), op.scaling
-    locators = [locator(view, op) for view in (op.a, op.b, *op.scales)]
-
-    def step(agent: Agent) -> None:
-        site, blocks, adds = agent.site(op), _blocks_of(op, agent), agent.values[op.use_acc]
-        accumulators = [locate_acc(agent, block) for block in blocks]
-        own = accumulators[0]
-        queue = agent.tcgen05[own.memory.storage, op.acc.dtype, _first_byte(own), op.acc.shape, op.kind.spelling]
-        operands = [[locate(agent, block) for locate in locators] for block in blocks]
-        stamp = queue.issue(site)
-        with _ordered_after(agent, agent.tcgen05[_COPIES], queue):
-            for resolved in (*(resolved for views in operands for resolved in views), *accumulators * adds):
-                resolved.check_access(Mode.READ, site, stamp)
-            for resolved in accumulators:
-                resolved.check_access(Mode.WRITE, site, stamp)
-        b = np.concatenate([views[1].read() for views in operands], axis=1)
-        for total, (left, _, *scales) in zip(accumulators, operands):
-            acc = total.read() if adds else np.zeros(op.acc.shape, op.acc.dtype.numpy)
-            if scaling:
-                x, y = (_scaled(rows, scale.read(), scaling) for rows, scale in zip((left.read(), b.T), scales))
-                total.write((x @ y.T + acc).astype(acc.dtype))
-            else:
-                total.write(multiply_add(left.read(), b, acc, tf32=True))
-        tracing.issued(site, queue)
-
-    return step
+@executes
+def _mma(op: ops.Tcgen05Mma, agent: Agent) -> None:
+    site, blocks, adds = agent.site(op), _blocks_of(op, agent), agent.values[op.use_acc]
+    accumulators = [locate(agent, op, op.acc, block=block) for block in blocks]
+    own = accumulators[0]
+    queue = agent.tcgen05[own.memory.storage, op.acc.dtype, _first_byte(own), op.acc.shape, op.kind.spelling]
+    operands = [[locate(agent, op, view, block=block) for view in (op.a, op.b, *op.scales)] for block in blocks]
+    stamp = queue.issue(site)
+    with _ordered_after(agent, agent.tcgen05[_COPIES], queue):
+        for resolved in (*(resolved for views in operands for resolved in views), *accumulators * adds):
+            resolved.check_access(Mode.READ, site, stamp)
+        for resolved in accumulators:
+            resolved.check_access(Mode.WRITE, site, stamp)
+    b = np.concatenate([views[1].read() for views in operands], axis=1)
+    for total, (left, _, *scales) in zip(accumulators, operands):
+        acc = total.read() if adds else np.zeros(op.acc.shape, op.acc.dtype.numpy)
+        if scaling := op.scaling:
+            x, y = (_scaled(rows, scale.read(), scaling) for rows, scale in zip((left.read(), b.T), scales))
+            total.write((x @ y.T + acc).astype(acc.dtype))
+        else:
+            total.write(multiply_add(left.read(), b, acc, tf32=True))
+    tracing.issued(site, queue)
 
 
-@prepare.register
-def _copy(op: ops.Tcgen05Copy) -> Step:
-    locate_source, locate_target = locator(op.source, op), locator(op.target, op)
-
-    def step(agent: Agent) -> None:
-        source, target, site, queue = locate_source(agent), locate_target(agent), agent.site(op), agent.tcgen05[_COPIES]
-        stamp = queue.issue(site)
-        source.check_access(Mode.READ, site, stamp)
-        target.check_access(Mode.WRITE, site, stamp)
-        target.write(source.read())
-        tracing.issued(site, queue, target)
-
-    return step
+@executes
+def _copy(op: ops.Tcgen05Copy, agent: Agent) -> None:
+    source, target = locate(agent, op, op.source), locate(agent, op, op.target)
+    site, queue = agent.site(op), agent.tcgen05[_COPIES]
+    stamp = queue.issue(site)
+    source.check_access(Mode.READ, site, stamp)
+    target.check_access(Mode.WRITE, site, stamp)
+    target.write(source.read())
+    tracing.issued(site, queue, target)
 
 
 @executes

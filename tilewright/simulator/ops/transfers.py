@@ -11,8 +11,8 @@ from tilewright.simulator.checks.races import missing_wait
 from tilewright.simulator.checks.reports import label, op_name, sim_error
 from tilewright.simulator.checks.shadow import Mode
 from tilewright.simulator.memory import BufferRef
-from tilewright.simulator.steps import Step, array_of, executes, prepare, to_stored
-from tilewright.simulator.views import locator
+from tilewright.simulator.steps import array_of, executes, to_stored
+from tilewright.simulator.views import locate
 
 
 @executes
@@ -32,40 +32,26 @@ def _shared(op: ops.Shared | ops.Tmem, agent: Agent) -> None:
     memory.storage.released.clear()
 
 
-@prepare.register
-def _alias(op: ops.Alias | ops.TmemAlias) -> Step:
-    locate, scalars = locator(op.source, op), [index.origin for index in op.source.indices if index.axis is None]
-
-    def step(agent: Agent) -> None:
-        locate(agent)
-        parent, slab = agent.values[op.source.memory], tuple(agent.values[value] for value in scalars)
-        agent.values[op.result] = BufferRef(op.result, parent.owner, parent, slab)
-
-    return step
+@executes
+def _alias(op: ops.Alias | ops.TmemAlias, agent: Agent) -> None:
+    locate(agent, op, op.source)
+    parent = agent.values[op.source.memory]
+    slab = tuple(agent.values[index.origin] for index in op.source.indices if index.axis is None)
+    agent.values[op.result] = BufferRef(op.result, parent.owner, parent, slab)
 
 
-@prepare.register
-def _load(op: ops.Load | ops.TmemLoad) -> Step:
+@executes
+def _load(op: ops.Load | ops.TmemLoad, agent: Agent) -> None:
     mask, other = (op.mask, op.other) if isinstance(op, ops.Load) else (None, None)
-    result, locate = op.result, locator(op.view, op, mask)
-
-    def step(agent: Agent) -> None:
-        resolved, site = locate(agent), agent.site(op)
-        resolved.check_access(Mode.READ, site, agent.stamp())
-        agent.values[result] = to_stored(np.array(resolved.read(agent.values[other] if other else 0), order="C"))
-        tracing.executed(site, resolved)
-
-    return step
+    resolved, site = locate(agent, op, op.view, mask), agent.site(op)
+    resolved.check_access(Mode.READ, site, agent.stamp())
+    agent.values[op.result] = to_stored(np.array(resolved.read(agent.values[other] if other else 0), order="C"))
+    tracing.executed(site, resolved)
 
 
-@prepare.register
-def _store(op: ops.Store | ops.TmemStore) -> Step:
-    locate = locator(op.view, op, op.mask if isinstance(op, ops.Store) else None)
-
-    def step(agent: Agent) -> None:
-        resolved, site = locate(agent), agent.site(op)
-        resolved.check_access(Mode.WRITE, site, agent.stamp())
-        resolved.write(array_of(agent, op.value))
-        tracing.executed(site, resolved)
-
-    return step
+@executes
+def _store(op: ops.Store | ops.TmemStore, agent: Agent) -> None:
+    resolved, site = locate(agent, op, op.view, op.mask if isinstance(op, ops.Store) else None), agent.site(op)
+    resolved.check_access(Mode.WRITE, site, agent.stamp())
+    resolved.write(array_of(agent, op.value))
+    tracing.executed(site, resolved)
