@@ -37,7 +37,7 @@ def test_some_seed_reaches(rewrite):
     assert any(rewrite in compared(name)[1] for name in KERNELS), f"no seed reaches `{rewrite}`; {advice}"
 
 
-@pytest.mark.parametrize("value, rewrites", [("n", set()), ("n * n + n * n", {"merge_scalars"})])
+@pytest.mark.parametrize("value, rewrites", [("n", set()), ("n * n + n * n", {"eliminate_common_scalars"})])
 def test_a_pass_that_changes_nothing_is_not_reached(value, rewrites):
     source = f"kernel plain(y: &mut i64[N], n: i64):\n    launch grid=1\n    store(y[n], {value})\n"
     with coverage.recording() as reached:

@@ -81,5 +81,10 @@ def test_a_change_in_the_compiler_is_listed(repository):
     assert "ex2.approx.f32" in (repository / "kept/new/sm_80/example softmax.softmax").read_text()
 
 
-def test_a_pattern_that_matches_nothing_is_an_error(repository):
-    assert "no name matches" in replay(repository, "--only", "no such kernel").stderr
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [(["--only", "no such kernel"], "no name matches"), (["--only", "(add"], "regular expression"), (["nix"], "nix")],
+)
+def test_what_cannot_be_compared_is_no_difference(repository, arguments, words):
+    done = replay(repository, *arguments)
+    assert done.returncode == 2 and words in done.stderr and "Traceback" not in done.stderr

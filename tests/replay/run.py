@@ -10,6 +10,7 @@ import argparse
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,10 +27,15 @@ from tilewright.runtime.settings import TARGET_NAMES  # noqa: E402
 INPUTS = ("tilewright", "examples", "tests")
 
 
+def fail(message):
+    print(message, file=sys.stderr)
+    sys.exit(2)
+
+
 def git(*arguments, **environment):
     done = subprocess.run(["git", *arguments], env=os.environ | environment, capture_output=True)
     if done.returncode:
-        sys.exit(done.stderr.decode().strip())
+        fail(f"git {' '.join(arguments)}: {done.stderr.decode().strip()}")
     return done.stdout
 
 
@@ -52,7 +58,7 @@ def compiled(tree, target, pattern, store):
             environment = {"PYTHONPATH": os.pathsep.join([folder, f"{folder}/tests"]), "PYTHONHASHSEED": "0"}
             command = [sys.executable, HERE / "compile_tree.py", target, "codes.json", pattern]
             if subprocess.run(command, cwd=folder, env=os.environ | environment).returncode:
-                sys.exit(f"the compiler of {tree} crashed for {target}")
+                fail(f"the compiler of {tree} crashed for {target}")
             path.with_suffix(".part").write_bytes(Path(folder, "codes.json").read_bytes())
         path.with_suffix(".part").replace(path)
     return json.loads(path.read_bytes())
@@ -80,6 +86,10 @@ def main():
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="write the differing code to old/ and new/ in it")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
+    try:
+        re.compile(options.only)
+    except re.error as error:
+        parser.error(f"--only is not a regular expression: {error}")
     keep = options.keep and options.keep.resolve()
     os.chdir(git("rev-parse", "--show-toplevel").decode().strip())
     (store := Path("build/replay").resolve()).mkdir(parents=True, exist_ok=True)
@@ -94,7 +104,7 @@ def main():
             old, new = (jobs[target, tree].result() for tree in trees)
             changed, total = changed + report(target, old, new, keep), total + len(old | new)
     if not total:
-        sys.exit(f"no name matches {options.only!r}")
+        fail(f"no name matches {options.only!r}; names are like `example add.add`, `case NAME` and `library NAME`")
     return int(changed > 0)
 
 

@@ -74,9 +74,9 @@ def _why_narrow(op: Transfer, bits: int, layout: RegisterLayout, context: OpCont
     if isinstance(op, ops.Atomic):
         return "atomics go one by one"
     if bits < len(vector_bases(layout, memory)):
-        return "the buffer has no longer runs"
+        return "the buffer has no more consecutive elements"
     if 1 << bits < memory.vector:
-        return "the layout gives a thread no longer runs"
+        return "the layout gives a thread no more consecutive elements"
     if memory.vector < context.contiguity(op.view).vector:
         return "the mask may change within a wider vector"
     return "a wider vector is not known to be aligned"

@@ -23,6 +23,9 @@ class Handlers(ChainMap[type[Op], Handler]):
 
         return add
 
+    def __missing__(self, kind: type[Op]) -> Handler:
+        raise NotImplementedError(f"this back end has no handler for {kind.__name__}")
+
     def emit(self, op: Op, context: object) -> Iterable[tuple[Value, Any]]:
         return zip(op.results, self[type(op)](op, context) or (), strict=True)
 
