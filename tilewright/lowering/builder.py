@@ -33,7 +33,8 @@ class Builder:
 
     def apply(self, formula: Formula, *inputs: Value | int) -> Value:
         """Adds an elementwise op. A Python number takes the dtype of the first input."""
-        assert isinstance(first := inputs[0], Value)
+        first = inputs[0]
+        assert isinstance(first, Value)
         values = tuple(x if isinstance(x, Value) else self.constant(x, first.dtype) for x in inputs)
         dtype = BOOL if formula in COMPARISONS else values[-1].dtype
         return self.add(ops.Elementwise(formula, values, dtype, span=self.span)).result

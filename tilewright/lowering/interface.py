@@ -54,7 +54,8 @@ def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: boo
     quantities = set()
     for op, op_context in analyses.op_contexts():
         if isinstance(op, BulkTransfer):
-            assert (window := op_context.window(op.buffer)) is not None
+            window = op_context.window(op.buffer)
+            assert window is not None
             plan = op.plan(window, op_context)
             resources.copies[op] = maps.setdefault(_tensor_map(op, plan, analyses), len(maps)), plan
         elif isinstance(op, ops.MBarriers):

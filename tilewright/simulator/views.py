@@ -106,9 +106,6 @@ class ResolvedView:
         return _window(self.memory, self.view, self.origins)
 
 
-"""Takes an agent and, for a multicast, the block whose buffer is meant."""
-
-
 def elements(memory: Memory, flat: np.ndarray) -> Any:
     """An index that picks the elements with these row-major numbers."""
     return np.unravel_index(flat, memory.shape) if memory.shape else (np.bool_(len(flat)),)
@@ -129,7 +126,7 @@ def peer_block(agent: Agent, rank: int, op: Op) -> Block:
 def locate(
     agent: Agent, op: Op, view: View, mask: Value | None = None, *, block: Block | None = None, scattered: bool = False
 ) -> ResolvedView:
-    """Resolves one of the op's views. With `scattered`, the result always lists the elements one by one."""
+    """Resolves a view, in `block` for a multicast. With `scattered`, the result lists the elements one by one."""
     values, is_global = agent.values, view.is_global
     memory = values[view.memory] if is_global else values[view.memory].in_block(block or block_of(agent, view, op))
     origins = [values[index.origin] for index in view.indices]

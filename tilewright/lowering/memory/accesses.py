@@ -20,7 +20,8 @@ LEAST_ASYNC_BYTES = 4
 
 def shared_plan(op: Transfer, view: View, layout: RegisterLayout, op_context: OpContext) -> SharedAccess:
     """Plans an access to a buffer. A vector is moved whole or not at all, so it ends where the mask may change."""
-    assert (window := op_context.window(view)) is not None
+    window = op_context.window(view)
+    assert window is not None
     plan = plan_shared_access(layout, window, op_context.target.banks, op.can_use_matrices(op_context))
     if plan.instruction is not Instruction.VECTOR:
         return plan

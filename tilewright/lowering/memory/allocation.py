@@ -121,7 +121,8 @@ def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal:
             name = op.result.name or "mbarriers"
             plan.buffers[op.result] = Allocation(name, op.span, op.result.type.bytes, 1, barrier_bytes, *forever)
         elif isinstance(op, ops.Shared):
-            assert (layout := op.result.shared_layout) is not None
+            layout = op.result.shared_layout
+            assert layout is not None
             size, uses = layout.size * op.type.dtype.bytes, timeline.uses[op.result]
             alignment = CHUNK_BYTES if size < line_bytes else line_bytes
             alignment = PATTERN_BYTES if any(effect.async_proxy for _, effect in uses) else alignment
@@ -147,7 +148,8 @@ def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal:
 def _plan_columns(program: Program, timeline: _Timeline, plan: MemoryPlan) -> None:
     for op, point in timeline.points.items():
         if isinstance(op, ops.Tmem):
-            assert (layout := op.result.tmem_layout) is not None
+            layout = op.result.tmem_layout
+            assert layout is not None
             name, size = op.result.name or op.reason or "a buffer", layout.columns * COLUMN_BYTES
             alignment = min(max(next_power_of_two(size), OPERAND_ALIGNMENT_BYTES), _WIDE_TMEM_ALIGNMENT_BYTES)
             details = point.partition.copies, alignment, *timeline.life(op, timeline.uses[op.result]), point.role

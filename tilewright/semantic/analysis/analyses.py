@@ -133,7 +133,8 @@ class OpContext:
 
     def tmem_window(self, view: View) -> TmemWindow:
         """Origins that would take the window outside the buffer are ignored here. The simulator reports them."""
-        assert (layout := view.memory.tmem_layout) is not None
+        layout = view.memory.tmem_layout
+        assert layout is not None
         origins = []
         for index, extent in zip(view.indices, layout.shape):
             known = self.analyses.ranges[index.origin]

@@ -98,7 +98,9 @@ class DimensionSolver(ABC, Generic[Extent]):
         if isinstance(extent, str | syntax.Name):
             return size
         formula, operands = _split(extent)
-        if len(operands) != 2 or (in_left := bool(self.unknowns(operands[0]))) == bool(self.unknowns(operands[1])):
+        if len(operands) != 2 or formula in (Formula.MINIMUM, Formula.MAXIMUM):
+            return None
+        if (in_left := bool(self.unknowns(operands[0]))) == bool(self.unknowns(operands[1])):
             return None
         inner, known = operands if in_left else operands[::-1]
         if isinstance(other := self.evaluate(known), bool) or not hasattr(other, "__index__"):

@@ -43,8 +43,10 @@ def window_obstacle(
     """Adds what a build knows: the tensor's contiguous dimension `inner`, and the alignment of an index in elements."""
     if obstacle := view_obstacle(view, target):
         return obstacle
-    if inner is None or view.axes[inner] is None:
-        return Obstacle("the window does not run along a dimension with a stride of 1")
+    if inner is None:
+        return Obstacle("no dimension has a stride of 1")
+    if view.axes[inner] is None:
+        return Obstacle(f"the window does not run along dimension {inner}, which has the stride of 1")
     if alignment(view.indices[inner].origin) < (step := ALIGNMENT_BYTES // view.dtype.bytes):
         help = f"if its start along dimension {inner} is one, say `assume(start % {step} == 0)` beside it"
         return Obstacle(f"the window may not start at a multiple of {step} elements (16 bytes)", help)

@@ -53,7 +53,8 @@ def _shared(op: ops.Shared, context: Context) -> list[MemRef]:
 @emits(ops.Alias)
 def _alias(op: ops.Alias, context: Context) -> list[MemRef]:
     whole: MemRef = context.values[op.source.memory]
-    assert (start := whole.start_bytes) is not None
+    start = whole.start_bytes
+    assert start is not None
     for at, extent, stride in zip(op.source.indices, op.source.memory.shape, whole.strides):
         if at.axis is None:
             start += context.integer(at.origin).maximum(0).minimum(extent - 1) * stride * op.source.dtype.bytes

@@ -69,7 +69,8 @@ def _elementwise(op: ops.Elementwise, context: Context) -> list[Tile]:
 
 @emits(ops.InlinePtx)
 def _inline_ptx(op: ops.InlinePtx, context: Context) -> Sequence[Tile]:
-    assert (model := op.model) is not None
+    model = op.model
+    assert model is not None
     inputs, results = [context[x] for x in op.inputs], [context.allocate(x.dtype, x.shape) for x in op.results]
     generate(results, lambda nest, at: context.call(model, [nest.read(x, at) for x in inputs]))
     return results

@@ -106,7 +106,8 @@ def element_addresses(view: View, layout: RegisterLayout, context: Context) -> C
     if not view.is_gather:
         return Placement.of(view, context).addresses(layout)
     positions, base = Positions(layout, context.role.thread), base_address(view, context)
-    assert (shared := view.memory.shared_layout) is not None
+    shared = view.memory.shared_layout
+    assert shared is not None
 
     def address(register: int) -> Int:
         origins = [Int.of(context.spread(index.origin, layout.size)[register]).to(32) for index in view.indices]
