@@ -1,6 +1,8 @@
 """Every name, parameter, flag, error code and `--json` key of each release is still there."""
 
 import json
+import subprocess
+import sys
 
 import fake_cuda
 import numpy as np
@@ -11,6 +13,7 @@ from release import RELEASES, surface
 from release.stored import RACE
 from tilewright.runtime import driver
 from tilewright.runtime.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver as cuda_driver
 from tilewright.runtime.kernels import Kernel
 
 
@@ -51,9 +54,15 @@ def test_only_additions_to_a_signature_pass(later, is_compatible):
 
 def test_the_attributes_that_the_first_tutorials_and_demo_use(monkeypatch):
     """These are set on instances, so `surface.py` does not see them."""
-    fake_cuda.install(monkeypatch)
+    assert (driver.device, driver.has_gpu) == (cuda_driver.device, cuda_driver.has_gpu)
+    fake_cuda.install(monkeypatch)  # The forwarded `device` would keep the fake one in its cache, so it is not called.
     kernel = tw.compile(RACE, target="sm_90a").k
     assert isinstance(kernel, Kernel) and kernel.name == "k"
-    assert driver.has_gpu() and driver.device(0).target.name == kernel.settings.target == "sm_90a"
+    assert cuda_driver.has_gpu() and cuda_driver.device(0).target.name == kernel.settings.target == "sm_90a"
     kernel(x := DeviceArray.of(np.full(1, -1, np.int32)))
     assert x.to_numpy()[0] in (0, 1)
+
+
+def test_the_modules_of_choices_are_attributes_of_the_library():
+    code = "from tilewright import library; library.tiling.Tiling, library.tiling.Costs, library.attentions.__all__"
+    subprocess.run([sys.executable, "-c", code], check=True)

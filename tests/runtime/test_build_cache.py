@@ -140,3 +140,9 @@ def test_a_hit_repeats_the_warnings(monkeypatch):
 def test_only_a_hit_imports_cattrs():
     command = [sys.executable, "-c", BUILD.replace("mlir", "cattrs")]
     assert [subprocess.check_output(command, text=True) for _ in range(2)] == ["False\n", "True\n"]
+
+
+def test_without_cattrs_a_hit_compiles_again_and_says_why():
+    command = [sys.executable, "-c", "import sys; sys.modules['cattrs'] = None" + BUILD]
+    done = [subprocess.run(command, capture_output=True, text=True, check=True) for _ in range(2)][-1]
+    assert done.stdout == "True\n" and "pip install cattrs" in done.stderr

@@ -254,5 +254,5 @@ def test_a_manifest_field_is_never_coerced_or_made_up(field, value):
     if value is ...:
         del entry[field]
     Path("copy.twb").write_bytes(archive.pack(kernels, code))
-    with pytest.raises(tw.Error, match="is damaged .its manifest has an unknown or missing"):
+    with pytest.raises(tw.Error, match="is damaged .its manifest (has an unknown or missing '|is malformed: )"):
         tw.load("copy.twb")

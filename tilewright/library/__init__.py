@@ -25,6 +25,8 @@ __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("attentions", "tiling"):  # the modules that users name
+        return import_whole(f"{__name__}.{name}")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return globals().setdefault(name, getattr(import_whole(f"{__name__}.{_MODULES[name]}"), name))

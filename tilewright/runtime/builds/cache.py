@@ -12,12 +12,14 @@ import os
 import re
 import tempfile
 import time
+import warnings
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 
+from tilewright.lang.errors import Error
 from tilewright.lang.records import record
 from tilewright.lowering.abi import Interface
 from tilewright.runtime.builds.interfaces import interface_from_json, interface_to_json
@@ -71,7 +73,10 @@ def read(key: str) -> Binary | None:
     try:
         fields = json.loads(line)
         return Binary(interface_from_json(fields), fields["ptx"], cubin, fields["registers"], tuple(fields["warnings"]))
-    except (ValueError, KeyError, TypeError, ImportError):
+    except Error as error:
+        warnings.warn(f"compiling again, because {error}", RuntimeWarning, stacklevel=1)
+        return None
+    except (ValueError, KeyError, TypeError):
         return None
 
 

@@ -11,6 +11,7 @@ from enum import Enum
 from functools import cache
 from typing import Any, get_args, get_origin
 
+from tilewright.lang.errors import Error
 from tilewright.lang.interrupts import import_whole
 from tilewright.lowering.abi import Interface, Printed, Site, Slot, SlotKind, TensorMap
 
@@ -50,7 +51,10 @@ def interface_from_json(stored: Mapping[str, Any]) -> Interface:
 @cache
 def _converter() -> Any:
     """Made on first use, because cattrs is slow to import. The hooks replace its rules that would coerce a value."""
-    cattrs = import_whole("cattrs")
+    try:
+        cattrs = import_whole("cattrs")
+    except ImportError as error:
+        raise Error(f"reading a bundle or the build cache needs cattrs ({error}); run `pip install cattrs`") from error
     converter = cattrs.Converter(detailed_validation=False)
     structure, hook = converter.structure, converter.register_structure_hook
 
@@ -75,5 +79,5 @@ def _converter() -> Any:
 
 def _exactly(value: Any, kind: type) -> Any:
     if type(value) is not kind:
-        raise TypeError(f"value: {value!r} is not of type `{kind.__name__}`")
+        raise TypeError(f"{value!r} is not of type `{kind.__name__}`")
     return value

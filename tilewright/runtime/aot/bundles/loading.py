@@ -29,7 +29,8 @@ class Bundle(Module):
         try:
             self._set_kernels(path, {name: BundledKernel(name, x, code, path, target) for name, x in kernels.items()})
         except (KeyError, TypeError, ValueError) as error:
-            raise archive.damaged(path, f"its manifest has an unknown or missing {error}") from None
+            problem = "has an unknown or missing" if isinstance(error, KeyError) else "is malformed:"
+            raise archive.damaged(path, f"its manifest {problem} {error}") from None
 
     def __reduce__(self) -> tuple[object, ...]:
         return Bundle, self.__arguments
