@@ -53,7 +53,7 @@ def run_afresh(code, cache):
 
 
 def at_end_of(module):
-    return f"event == 'return' and frame.f_code.co_name == '<module>' and frame.f_globals['__name__'] == {module!r}"
+    return f"event == 'return' and frame.f_code.co_name == '<module>' and frame.f_globals.get('__name__') == {module!r}"
 
 
 def in_call_of(function):

@@ -171,7 +171,10 @@ def unroll_loops(analyses: Analyses, remarks: list[Remark]) -> bool:
         first = build.add(ops.Loop(op.start, resume, stride, op.initial, region, span=op.span))
         return build.add(ops.Loop(resume, op.stop, op.step, tuple(first.results), op.body, span=op.span)).results
 
-    return replace_ops(analyses.program.body, unroll, inner_first=True)
+    body = analyses.program.body
+    asked = any(isinstance(op, ops.Loop) and op.unroll != 1 for op in body.walk())
+    replace_ops(body, unroll, inner_first=True)
+    return asked  # A loop that cannot be unrolled changes too: it loses its request.
 
 
 def sink_scalars(body: Region) -> bool:
