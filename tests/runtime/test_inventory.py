@@ -70,7 +70,7 @@ def test_a_child_forked_after_work_on_the_host_can_use_the_gpu():
     code = f"""
 import ctypes, os, numpy, torch, tilewright as tw
 from tilewright import library
-from tilewright.runtime import inventory
+from tilewright.runtime.devices.cuda import inventory
 
 double = tw.compile({TUNED!r}).double
 for x in (numpy.ones(8, "f4"), torch.ones(8)):
