@@ -62,7 +62,8 @@ def importing() -> Iterator[None]:
         try:
             yield
         finally:
-            if not gc.get_freeze_count():  # This pair moves them to the oldest generation without that walk.
+            # This pair moves them to the oldest generation without that walk, but would undo the program's own freeze.
+            if gc.get_freeze_count() < 1000:  # Python 3.12 itself starts with a few hundred.
                 gc.freeze()
                 gc.unfreeze()
             if was_enabled:
