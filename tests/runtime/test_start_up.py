@@ -39,3 +39,10 @@ def test_importing_leaves_the_collector_as_it_was(before):
     state = "(gc.isenabled(), gc.get_freeze_count() > 1000, gc.get_threshold())"
     code = f"import gc; {before}; old = {state}; import tilewright; assert old == {state}"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_checking_imports_nothing_that_only_building_needs():
+    command = [sys.executable, "-X", "importtime", "-m", "tilewright", "check", EXAMPLES / "matmul_hopper.tile"]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert "lark" in imported and imported.isdisjoint({"mlir", "cattrs", "platformdirs", "fractions"})

@@ -12,7 +12,6 @@ from cases import EXAMPLES
 from click.testing import CliRunner
 
 import tilewright as tw
-from tilewright.runtime.builds import build as builds
 from tilewright.tools.cli import tile
 from tilewright.tools.explain import explanation
 
@@ -156,7 +155,7 @@ def test_without_a_toolchain_only_registers_and_ptx_are_missing(monkeypatch):
     def missing():
         raise tw.Error("ptxas was not found")
 
-    monkeypatch.setattr(builds, "toolchain_version", missing)
+    monkeypatch.setattr("tilewright.lowering.backends.nvidia.assembler.toolchain_version", missing)
     text = run("explain", "flip.tile")
     assert "8-way bank conflicts" in text and "ptxas was not found" in text and "registers each" not in text
 

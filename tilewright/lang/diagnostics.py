@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.lang.codes import Code
+from tilewright.lang.interrupts import import_whole
 from tilewright.lang.source import Span
 
 _WIDEST_LINE = 160
@@ -122,7 +122,7 @@ def _width(text: str) -> int:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     by_lower = {candidate.lower(): candidate for candidate in sorted(known) if candidate != name}
-    close = difflib.get_close_matches(name.lower()[:80], by_lower, n=1, cutoff=0.65)
+    close = import_whole("difflib").get_close_matches(name.lower()[:80], by_lower, n=1, cutoff=0.65)
     return f"did you mean `{by_lower[close[0]]}`?" if close else None
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum
 
+from tilewright.lang.records import record
 from tilewright.layouts.banks import Banks
 from tilewright.layouts.global_access import CacheLines
 
@@ -23,7 +23,7 @@ class Feature(Enum):
     FP8_CASTS = "fp8 conversions"
 
 
-@dataclass(frozen=True)
+@record
 class MmaShape:
     """The smallest M, N and K of an MMA instruction. K is in bytes, so that one shape serves every dtype."""
 
@@ -35,7 +35,7 @@ class MmaShape:
         return rows % self.rows == columns % self.columns == depth_bytes % self.depth_bytes == 0
 
 
-@dataclass(frozen=True, repr=False)
+@record
 class Target:
     """A field that describes a `Feature` applies only if the chip has that feature."""
 

@@ -39,7 +39,7 @@ _SPARE_BYTES = 8192
 """Small scratch areas stay apart up to this much in all, since sharing one costs a barrier."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Allocation:
     name: str
     span: Span

@@ -29,7 +29,7 @@ BOOKKEEPING_BYTES = 2 * PATTERN_BYTES
 """The shared memory that rings leave for mbarriers, small scratch areas and alignment."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class StreamedLoad:
     load: ops.Load
     transposes: list[ops.Permute]
@@ -40,7 +40,7 @@ class StreamedLoad:
     multicast: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LoadGroup:
     """Streamed loads that are needed together, and so share their full and empty barriers."""
 

@@ -13,7 +13,6 @@ from typing import Any, ClassVar
 
 from tilewright.lang.errors import CompileWarning, Error
 from tilewright.lang.interrupts import import_whole
-from tilewright.lowering.backends.nvidia.assembler import toolchain_version
 from tilewright.lowering.pipeline import Lowered, Options, lower
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds import cache
@@ -136,9 +135,8 @@ class Build:
 
     @property
     def _key(self) -> str:
-        return cache.key_of(
-            self.instance.identity, self.specialization, self.target, self.instance.options, toolchain_version()
-        )
+        version = import_whole("tilewright.lowering.backends.nvidia.assembler").toolchain_version()
+        return cache.key_of(self.instance.identity, self.specialization, self.target, self.instance.options, version)
 
     def _read_or_compile(self) -> Binary:
         if found := cache.read(key := self._key):

@@ -17,9 +17,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-import platformdirs
-
 from tilewright.lang.errors import Error
+from tilewright.lang.interrupts import import_whole
 from tilewright.lang.records import record
 from tilewright.lowering.abi import Interface
 from tilewright.runtime.builds.interfaces import interface_from_json, interface_to_json
@@ -46,7 +45,8 @@ class Binary:
 
 
 def folder() -> Path:
-    return Path(os.path.expanduser(os.environ.get("TILEWRIGHT_CACHE") or platformdirs.user_cache_dir("tilewright")))
+    chosen = os.environ.get("TILEWRIGHT_CACHE") or import_whole("platformdirs").user_cache_dir("tilewright")
+    return Path(os.path.expanduser(chosen))
 
 
 def digest_of(value: object) -> str:

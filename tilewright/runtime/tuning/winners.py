@@ -14,8 +14,7 @@ from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
-import platformdirs
-
+from tilewright.lang.interrupts import import_whole
 from tilewright.lang.records import record
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.build import warn
@@ -66,8 +65,9 @@ def folder() -> Path:
     """Where tuning results are kept. It is apart from the build cache, since they must not be evicted."""
     if chosen := os.environ.get("TILEWRIGHT_TUNING"):
         return Path(os.path.expanduser(chosen))
-    home = cache.folder() if os.environ.get("TILEWRIGHT_CACHE") else platformdirs.user_data_path("tilewright")
-    return home / "tuning"
+    if os.environ.get("TILEWRIGHT_CACHE"):
+        return cache.folder() / "tuning"
+    return import_whole("platformdirs").user_data_path("tilewright") / "tuning"
 
 
 def stored() -> list[Path]:

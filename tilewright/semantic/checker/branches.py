@@ -50,7 +50,7 @@ class _Side:
     local: set[Value]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Phi:
     """One result of the `If`, like a phi node. A leaf is None where that side's value is never read."""
 

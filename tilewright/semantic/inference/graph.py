@@ -13,7 +13,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.layout_rules import Option, Ruled
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class LayoutGroup:
     members: list[Value]
     context: OpContext
@@ -31,7 +31,7 @@ class LayoutGroup:
         return next((value.name for value in self.members if value.name), None)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Rule:
     op: Ruled
     context: OpContext

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
+from tilewright.lang.interrupts import import_whole
 from tilewright.semantic.ir.dtypes import BOOL, F32, F64, FROM_NUMPY, UNSIGNED_OF_BYTES, DType
 from tilewright.semantic.ir.formulas import Formula
 
@@ -62,7 +62,7 @@ def from_number(number: Number, dtype: DType) -> Array:
         spare = max(0, number.bit_length() - 53)
         kept = abs(number) >> spare | bool(abs(number) & (1 << spare) - 1)
         if dtype is F64 and spare:
-            kept = round(Fraction(abs(number), 1 << spare))
+            kept = round(import_whole("fractions").Fraction(abs(number), 1 << spare))
         size = math.ldexp(kept, spare) if kept.bit_length() + spare <= 1024 else math.inf
         number = -size if number < 0 else size
     return cast(np.asarray(number, np.float64), dtype)
@@ -132,7 +132,8 @@ def _fma_double(a: float, b: float, c: float) -> float:
         return a * b + c
     if not math.isfinite(c):
         return c
-    exact = Fraction(a) * Fraction(b) + Fraction(c)
+    fraction = import_whole("fractions").Fraction
+    exact = fraction(a) * fraction(b) + fraction(c)
     try:
         return float(exact)
     except OverflowError:

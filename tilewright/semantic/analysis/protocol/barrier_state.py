@@ -29,7 +29,7 @@ class BarrierEvent:
     copied: int = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class BarrierState:
     """One mbarrier. Copies complete as late as possible, at a wait, so that a phase counts all that were started."""
 

@@ -42,7 +42,7 @@ class _InvalidSample(Exception):
     """The sample sizes break a `require`, an `assume` or an `assert`."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class _Agent:
     """The state of one role copy, or of a block outside any role."""
 
@@ -84,6 +84,7 @@ class _Evaluator:
         self.progress = 0
         self.syncs = [0] * program.cluster_size
         self.relevant: dict[Op, bool] = {}
+        self.integers = {value for op in program.body.walk() for value in op.results if is_integer_scalar(value)}
 
     def run(self) -> list[Diagnostic]:
         for rank, position in enumerate(product(*map(range, reversed(self.program.cluster)))):
@@ -122,7 +123,7 @@ class _Evaluator:
             if agent.op_count > _MOST_OPS + len(region.ops):
                 raise Undecided
             if isinstance(op, (ops.Elementwise, ops.Constant)):  # the commonest ops, so tested first
-                if is_integer_scalar(result := op.results[0]):
+                if (result := op.results[0]) in self.integers:
                     agent.values[result] = self._scalar(op, agent)
             elif isinstance(op, ops.If):
                 yield from self._if(op, agent)
@@ -143,7 +144,7 @@ class _Evaluator:
             elif isinstance(op, (ops.Assume, ops.Assert)):
                 if (holds := agent.values.get(op.condition)) and not holds.number:
                     raise _InvalidSample
-            elif len(op.results) == 1 and is_integer_scalar(op.result):
+            elif len(op.results) == 1 and op.result in self.integers:
                 agent.values[op.result] = self._scalar(op, agent)
 
     def _is_relevant(self, op: Op) -> bool:
