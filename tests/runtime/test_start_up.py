@@ -42,7 +42,7 @@ def test_importing_leaves_the_collector_as_it_was(before):
 
 
 def test_checking_imports_nothing_that_only_building_needs():
-    command = [sys.executable, "-X", "importtime", "-m", "tilewright", "check", EXAMPLES / "matmul_hopper.tile"]
-    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
-    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    code = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import tilewright.__main__"
+    command = [sys.executable, "-c", code, "check", EXAMPLES / "matmul_hopper.tile"]
+    imported = set(subprocess.check_output(command, text=True).splitlines()[-1].split())
     assert "lark" in imported and imported.isdisjoint({"mlir", "cattrs", "platformdirs", "fractions"})
