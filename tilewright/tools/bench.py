@@ -20,13 +20,13 @@ import numpy as np
 from tilewright import api
 from tilewright.lang.errors import CompileError, Error
 from tilewright.lang.files import write_file
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda import driver, peaks
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.tuning import timing
 from tilewright.semantic.checker import evaluate_constant
 from tilewright.semantic.ir.dtypes import U8
-from tilewright.tools import charts, options, peaks, run
+from tilewright.tools import charts, options, run
 from tilewright.tools.inputs import gather
 
 _MAX_POINTS = 1000

@@ -19,12 +19,12 @@ from tilewright.lang.errors import Error
 from tilewright.layouts.pictures import Picture
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.builds.cpu import HostBuild
-from tilewright.tools.explain.collect import collect_report
-from tilewright.tools.explain.data import as_data
-from tilewright.tools.explain.memory_map import memory_svg
-from tilewright.tools.explain.page import as_page
-from tilewright.tools.explain.report import MemoryUsage, Report
-from tilewright.tools.explain.text import as_text, sentence
+from tilewright.runtime.explain.collect import collect_report
+from tilewright.runtime.explain.data import as_data
+from tilewright.runtime.explain.memory_map import memory_svg
+from tilewright.runtime.explain.page import as_page
+from tilewright.runtime.explain.report import MemoryUsage, Report
+from tilewright.runtime.explain.text import as_text, sentence
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,12 +10,12 @@ from typing import Any
 import click
 
 from tilewright.lang.files import write_file
+from tilewright.runtime.explain.text import as_text
 from tilewright.runtime.settings import CPU
 from tilewright.tools import options
 from tilewright.tools.build import built
 from tilewright.tools.error_codes import FileOrCode
 from tilewright.tools.explain import explanation
-from tilewright.tools.explain.text import as_text
 
 
 @click.command()

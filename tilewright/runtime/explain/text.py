@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import click
 
 from tilewright.layouts.shapes import show
-from tilewright.tools.explain.report import Line, MemoryUsage, Note, NoteKind, Report
+from tilewright.runtime.explain.report import Line, MemoryUsage, Note, NoteKind, Report
 
 _COLOURS = {NoteKind.TILE: "blue", NoteKind.BUFFER: "blue", NoteKind.CONVERSION: "magenta", NoteKind.SCHEDULE: "green"}
 _TAG = max(len(kind.value) for kind in NoteKind)

@@ -11,6 +11,8 @@ from tilewright.layouts.reduction import plan_reduction
 from tilewright.layouts.shapes import show
 from tilewright.lowering.memory.conversions import ListedConversion
 from tilewright.lowering.pipeline import Lowered
+from tilewright.runtime.explain import transfers
+from tilewright.runtime.explain.report import Catalogue, Note, NoteKind
 from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Reason, Value
@@ -18,8 +20,6 @@ from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.program import Program
-from tilewright.tools.explain import transfers
-from tilewright.tools.explain.report import Catalogue, Note, NoteKind
 
 _SYNC_OPS = (ops.RoleBarrier, ops.ProxyFence)
 _FORWARDING_OPS = (traits.ControlFlow, ops.WgmmaWait)

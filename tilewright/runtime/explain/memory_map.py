@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.layouts.pictures.grids import HUES
 from tilewright.layouts.pictures.svg import FAINT, document, paint, words
-from tilewright.tools.explain.report import MemoryUsage
+from tilewright.runtime.explain.report import MemoryUsage
 
 _LEFT, _BAR, _ROW, _RIGHT = 190, 420, 17, 70
 _LONGEST_NAME = 29

@@ -15,9 +15,9 @@ from tilewright.lowering.memory.allocation import Allocation
 from tilewright.lowering.pipeline import Lowered
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.explain.notes import find_notes
+from tilewright.runtime.explain.report import Catalogue, Line, MemoryUsage, Note, NoteKind, Report, RoleSummary, Segment
 from tilewright.semantic.ir import ops
-from tilewright.tools.explain.notes import find_notes
-from tilewright.tools.explain.report import Catalogue, Line, MemoryUsage, Note, NoteKind, Report, RoleSummary, Segment
 
 _DEFINITION = re.compile(r"(kernel|fn|struct)\b")
 _STATEMENT = re.compile(r"[^\s)\]]")

@@ -10,9 +10,9 @@ from html import escape
 from importlib import resources
 from itertools import groupby
 
-from tilewright.tools.explain.memory_map import memory_svg
-from tilewright.tools.explain.report import Line, Note, NoteKind, Report
-from tilewright.tools.explain.text import sentence
+from tilewright.runtime.explain.memory_map import memory_svg
+from tilewright.runtime.explain.report import Line, Note, NoteKind, Report
+from tilewright.runtime.explain.text import sentence
 
 _KEYWORDS = "kernel|fn|struct|const|import|from|launch|require|tune|specialize|role|if|elif|else|for|in|while|return"
 _TOKENS = re.compile(

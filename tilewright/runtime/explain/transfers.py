@@ -13,13 +13,13 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import show
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window, bank_conflicts
 from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, edge_vector, shared_plan
+from tilewright.runtime.explain.report import Catalogue, Note, NoteKind
 from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.views import View
-from tilewright.tools.explain.report import Catalogue, Note, NoteKind
 
 
 def of_transfer(op: Transfer, context: OpContext, catalogue: Catalogue) -> Iterator[Note]:

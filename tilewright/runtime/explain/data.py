@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.tools.explain.report import Line, NamedLayout, Note, Report
+from tilewright.runtime.explain.report import Line, NamedLayout, Note, Report
 
 
 def as_data(report: Report) -> dict[str, Any]:
