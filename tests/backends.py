@@ -5,7 +5,9 @@ Strides, alignment and overlaps reach the kernel as they are.
 """
 
 import copy
+from dataclasses import replace
 from functools import lru_cache
+from math import prod
 
 import numpy as np
 from cases import assert_close
@@ -16,15 +18,18 @@ import tilewright as tw
 from tilewright.lowering.abi import LOG_BYTES, SlotKind
 from tilewright.lowering.backends.cpu.plan import find_obstacle
 from tilewright.lowering.backends.nvidia.toolchain import Compilation
+from tilewright.lowering.probes.placement import instrument
+from tilewright.lowering.probes.plan import BUFFER
 from tilewright.runtime.devices.cpu import processor
 from tilewright.runtime.devices.cuda import device_log, driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.profiling.samples import Selection
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DTYPES
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import TARGETS
 
-_LOG = "the log"
+_LOG, _SAMPLES = "the log", "the samples"
 
 
 @lru_cache(16)
@@ -84,8 +89,26 @@ def emulated(case, arguments, target="sm_90a", debug=False):
     return arrays
 
 
-def emulate(plan, lowered, arrays):
+def instrumented(case, arguments, target="sm_90a", samples=1024, found=None):
+    """Emulates the build that `profile` runs. Its probes and what they recorded are appended to `found`."""
+    plan = plan_of(case, arguments, target)
+    arrays = _tensors(plan, arguments)
+    if not plan.is_empty:
+        lowered = instrument(build_of(plan).lowered)
+        selection = Selection.within(1 << 22, prod(plan.launched_grid(lowered.interface)), lowered.roles.warps, samples)
+        data = np.full(selection.size_bytes, 0xEE, np.uint8)
+        emulate(replace(plan, scalars=plan.scalars | selection.parameters(0)), lowered, arrays, data)
+        if found is not None:
+            found += lowered, selection.decode(data)
+    return arrays
+
+
+def emulate(plan, lowered, arrays, samples=None):
+    """An instrumented program writes to `samples`, wherever the plan says that its buffer is."""
     interface, memory = lowered.interface, GlobalMemory(arrays, plan.written)
+    if samples is not None:
+        memory.add({_SAMPLES: samples}, {_SAMPLES}, tracked=False)
+        plan = replace(plan, scalars=plan.scalars | {BUFFER: np.array(memory.address_of(_SAMPLES), np.uint64)})
     if interface.sites:
         memory.add({_LOG: np.zeros(LOG_BYTES // 8, np.uint64)}, {_LOG}, tracked=False)
     parameters = [_parameter(slot, plan, memory) for slot in interface.slots]
@@ -95,6 +118,8 @@ def emulate(plan, lowered, arrays):
     kernel, sizes = decode(Compilation(lowered).module()[0]), (interface.threads, interface.shared_bytes)
     Launch(kernel, plan.cuda_grid(interface), *sizes, parameters, memory, maps, copies, scatters).run()
     _copy_back(memory, plan, arrays)
+    if samples is not None:
+        samples[:] = memory[_SAMPLES]
     if interface.sites:
         log = memory[_LOG].view(np.uint8)
         device_log.report(lambda at, size: log[at : at + size].tobytes(), interface.sites, plan.grid)

@@ -9,6 +9,7 @@ from types import GeneratorType
 import numpy as np
 
 from emulator.faults import Fault, require, uniform
+from emulator.ptx_text import SPECIAL_REGISTERS
 from emulator.values import GUARDED, Pending, bits_of, merged, plain
 
 NVVM = {}
@@ -49,6 +50,7 @@ def run_text(text, threads, operands):
     if not text.statements[0].name.startswith("wgmma.mma_async"):
         plain(operands)
     registers = {name: _bits(x) for name, x in zip(text.inputs, operands)}
+    registers |= {name: threads.block.named[name][threads.numbers] for name in text.named}
     at = 0
     while at < len(text.statements):
         statement, at = text.statements[at], at + 1
@@ -57,6 +59,8 @@ def run_text(text, threads, operands):
             at = text.labels[statement.sources[0]] if uniform(chosen, "a branch in inline PTX") else at
         elif chosen.any():
             yield from _run(statement, threads, None if chosen.all() else chosen, registers, text.results)
+    for name in text.named:
+        threads.block.named[name][threads.numbers] = registers[name]
     for name in text.results:
         require(name in registers, "undefined", f"nothing writes {name}")
     return [_typed(registers[name], dtype) for name, dtype in text.results.items()]
@@ -81,7 +85,7 @@ def _run(statement, threads, chosen, registers, results):
     def read(source):
         if isinstance(source, list):
             return list(map(read, source))
-        if not isinstance(source, str) or source == "%globaltimer":
+        if not isinstance(source, str) or source in SPECIAL_REGISTERS:
             return source
         if source not in registers:
             raise Fault("undefined", f"{source} is read before it is written")

@@ -51,6 +51,7 @@ class Block:
         """For each warp, every `setmaxnreg` that it ran, and when."""
         self.wgmma_fenced = np.zeros(launch.threads, bool)
         self.tensor_memory, self.tensor_engines = None, {}
+        self.named = defaultdict(lambda: np.full(launch.threads, 0xDEADBEEF, np.uint32))
         self.running, self.store_began = None, 0
 
     def exit(self):
@@ -135,7 +136,7 @@ class Threads:
             if access is Access.WRITE and not peers_since:
                 kept = storage.get(offsets, data.shape[1]) == data[chosen]
                 require(kept, "race", f"one instruction writes two values to one place in {storage.name}")
-        self.block.scheduler.changes += space == "global" or access is Access.UPDATE
+            self.block.scheduler.changes += (space == "global" and storage.may_be_polled) or access is Access.UPDATE
 
     def commit(self, kind):
         members = np.zeros(len(self.block.everyone), bool)

@@ -70,6 +70,7 @@ class Allocation(Storage):
         self._readable, self.writable = (np.zeros(len(self.data), bool) for _ in range(2))
         self._cell_bytes = min(array.itemsize for array in arrays.values())
         self.is_constant = written.isdisjoint(arrays)
+        self.may_be_polled = tracked
         self._tracked = tracked and not self.is_constant
         for name, whole in arrays.items():
             array = whole[(*(slice(None if stride else 1) for stride in whole.strides), ...)]  # Without its repeats.

@@ -102,10 +102,19 @@ def _shift(statement, threads, x, count):
     return [x << count if statement.parts[0] == "shl" else x >> count]
 
 
+def _special_register(name, block):
+    """Each SM has a clock of its own, which runs at 1 GHz and is about to wrap."""
+    sm = hash(block.position) % 4
+    if name == "%clock":
+        block.scheduler.ticks += 10
+        return (block.scheduler.nanoseconds - 200 - 50 * sm) % (1 << 32)
+    return sm if name == "%smid" else block.scheduler.nanoseconds
+
+
 @ptx("mov")
 def _move(statement, threads, x):
     if isinstance(x, str):
-        return [np.full(len(threads), threads.block.scheduler.nanoseconds, np.uint64)]
+        return [np.full(len(threads), _special_register(x, threads.block), statement.types[-1])]
     dtype = statement.types[-1]
     if isinstance(x, list):
         parts = [_as(part, UNSIGNED[dtype.itemsize // len(x)], threads) for part in x]
@@ -116,9 +125,10 @@ def _move(statement, threads, x):
 
 
 @ptx(*(f"setp.{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge")))
-def _compare(statement, threads, a, b):
+def _compare(statement, threads, a, b, also=True):
+    require(not statement.one_of("or", "xor"), "unmodelled", statement.name)
     a, b = (_as(x, statement.types[-1], threads) for x in (a, b))
-    return [getattr(operator, statement.parts[1])(a, b) & (a == a) & (b == b)]
+    return [getattr(operator, statement.parts[1])(a, b) & (a == a) & (b == b) & also]
 
 
 @ptx("selp")

@@ -18,6 +18,7 @@ from emulator.values import FLOATS, PTX_TYPES
 _CONSTRAINTS = {"b": "pred", "h": "b16", "r": "b32", "l": "b64", "f": "f32", "d": "f64"}
 _STATEMENT = re.compile(r"[\s{}]*(?:(\w+):(?!:)\s*)?(?:@(!?)([$%\w]+)\s+)?([.\w:]+)\s*(.*)", re.DOTALL)
 _TOKEN = re.compile(r"[\[\]{}]|[^\s,\[\]{}]+")
+SPECIAL_REGISTERS = ("%globaltimer", "%clock", "%smid")
 _WITHOUT_TARGETS = ("cp", "fence", "bra", "prefetch", "wgmma.wait_group", "tcgen05.dealloc")
 
 
@@ -54,6 +55,8 @@ class Text:
     """The dtype of each, by name."""
     inputs: tuple
     """The register that each operand of the op goes into."""
+    named: tuple
+    """The 32-bit registers of the function that it uses by name, which outlive it."""
 
 
 @cache
@@ -76,7 +79,8 @@ def parse(text, constraints):
             first, *sources = sources
             targets = first if isinstance(first, list) else [first]
         statements.append(Statement(name, guard, bool(negated), tuple(targets), tuple(sources)))
-    return Text(tuple(statements), labels, results, inputs)
+    named = set(re.findall(r"%\w+", text)) - set(SPECIAL_REGISTERS)
+    return Text(tuple(statements), labels, results, inputs, tuple(named))
 
 
 def _operands(tokens):

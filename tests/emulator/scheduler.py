@@ -32,13 +32,14 @@ class Scheduler:
     def __init__(self, has_timer):
         self._tasks, self._has_timer = [], has_timer
         self.timeouts = 0
+        self.ticks = 0
         self.changes = 0
         """Of memory that a task may be polling."""
 
     @property
     def nanoseconds(self):
-        """Time passes only while every task is blocked."""
-        return self.timeouts * _TIMEOUT_NANOSECONDS
+        """Time passes only while every task is blocked, and when a warp reads its clock."""
+        return self.timeouts * _TIMEOUT_NANOSECONDS + self.ticks
 
     def start(self, steps):
         self._tasks.append(task := Task(steps, Blocked()))

@@ -3,7 +3,7 @@
 import numpy as np
 
 from emulator.faults import require
-from emulator.instructions import nvvm
+from emulator.instructions import nvvm, ptx
 from emulator.machine import LANES, warpgroup_of
 from emulator.scheduler import Blocked
 
@@ -40,6 +40,11 @@ def _shuffle(op, threads, mask, x, b, c):
     source = {"up": lane - b, "down": lane + b, "bfly": lane ^ b, "idx": low | (b & ~segment)}[kind]
     source = np.where(source >= high if kind == "up" else source <= high, source, lane)
     return [x[np.arange(len(threads)) - lane + source]]
+
+
+@ptx("redux.sync.max.u32")
+def _greatest_in_warp(statement, threads, x, mask):
+    return [x.reshape(len(_whole_warps(threads, mask)), LANES).max(1).repeat(LANES)]
 
 
 @nvvm("elect.sync")

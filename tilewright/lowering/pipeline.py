@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tilewright.lang import limits
 from tilewright.lang.codes import Code
@@ -38,8 +39,12 @@ from tilewright.semantic.inference import infer_layouts
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Order
 from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.types import Tensor
 from tilewright.semantic.ir.verifier import verify
 from tilewright.targets import Feature
+
+if TYPE_CHECKING:
+    from tilewright.lowering.probes.plan import ProbePlan
 
 
 @record
@@ -64,6 +69,8 @@ class Lowered:
     remarks: list[Remark]
     interface: Interface
     resources: OpResources
+    probes: ProbePlan | None = None
+    """Set in a build that is instrumented for profiling."""
 
     @cached_property
     def overlapped_work(self) -> dict[Op, list[Value]]:
@@ -76,6 +83,14 @@ class Lowered:
     @property
     def program(self) -> Program:
         return self.analyses.program
+
+    def is_constant(self, tensor: Value) -> bool:
+        """Whether a tensor cannot change during the launch. If an atomic has a memory order, others may write it."""
+        if self.tensor_orders:
+            return False
+        analyses = self.analyses
+        aliases = (other.type for other in analyses.names if analyses.storage(other) == analyses.storage(tensor))
+        return not any(isinstance(kind, Tensor) and kind.mutable for kind in aliases)
 
 
 @record

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property, partial
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import tilewright.simulator as simulator
 from tilewright.lang.codes import Code
@@ -29,6 +29,9 @@ from tilewright.semantic.checker import instantiate
 from tilewright.semantic.checker.modules import KernelDefinition
 from tilewright.semantic.checker.signature import Binding
 from tilewright.targets import Target
+
+if TYPE_CHECKING:
+    from tilewright.runtime.profiling.profiles import Profile
 
 _NOMINAL_SMS = 840
 """The SM count assumed when building from host arrays. Every cluster size divides it."""
@@ -101,10 +104,7 @@ class Kernel(Launcher):
             return tuning
         call = self.header.classify(arguments, named)
         listed = checked_candidates(self.definition, self.candidates if candidates is None else candidates, call)
-        if call.device is None:
-            why = "its tensors are on the CPU" if inventory.first_capability() else "there is none here"
-            raise LaunchError(f"tuning times `{self.name}` on a GPU, and {why}")
-        device = driver.device(call.device)
+        device = self._gpu_for(call, "tuning times")
         plan = partial(self.plan, target=self.settings.target_on(device), num_sms=device.num_sms)
         case = self._case(call, device)
         # The tuner's process and thread modules are slow to import, and most programs never tune.
@@ -113,6 +113,27 @@ class Kernel(Launcher):
         path = self._winners.put(case, *times[0])
         self._forget_launches()
         return Tuning(times, tuner.dropped, path)
+
+    def profile(self, /, *arguments: Any, **named: Any) -> Profile:
+        """Runs on copies of the tensors with the clock read throughout, and reports where each role's time goes."""
+        if (found := self._borrowing(self.profile, arguments, named)) is not MISS:
+            return found
+        call = self.header.classify(arguments, named)
+        device = self._gpu_for(call, "profiling needs to run")
+        plan = partial(self.plan, target=self.settings.target_on(device), num_sms=device.num_sms)
+
+        def prepared(call: Call) -> tuple[Call, Plan]:
+            (planned := plan(call)).build(assemble=True)
+            return call, planned
+
+        profiling = import_whole("tilewright.runtime.profiling.profiles")
+        return profiling.take_profile(self.header, device, *self._tuned(call, prepared))
+
+    def _gpu_for(self, call: Call, purpose: str) -> driver.Device:
+        if call.device is None:
+            why = "its tensors are on the CPU" if inventory.first_capability() else "there is none here"
+            raise LaunchError(f"{purpose} `{self.name}` on a GPU, and {why}")
+        return driver.device(call.device)
 
     def torch_op(
         self, name: str | None = None, /, *, backward: Callable[..., Any] | None = None, **statics: object

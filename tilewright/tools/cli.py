@@ -16,7 +16,7 @@ from tilewright import __version__
 from tilewright.lang.errors import CompileError, CompileWarning, Error, SimulationError
 
 _MODULES = {"check": "check", "build": "build", "explain": "explain.command", "layout": "layout"}
-_MODULES |= {"cache": "caches", "run": "run", "bench": "bench", "tune": "run"}
+_MODULES |= {"cache": "caches", "run": "run", "bench": "bench", "tune": "run", "profile": "profile"}
 _MODULES |= {"fmt": "fmt", "lsp": "lsp", "doctor": "doctor"}
 """The module of each command, which is imported only to run it."""
 

@@ -12,7 +12,8 @@ import click
 from tilewright import api
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import did_you_mean
-from tilewright.lang.errors import CompileError
+from tilewright.lang.errors import CompileError, LaunchError
+from tilewright.lang.files import write_file
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
@@ -46,6 +47,33 @@ def common_options(command: Command) -> Command:
     for option in reversed(_COMMON):
         command = option(command)
     return command
+
+
+def report_options(page: str) -> Callable[[Command], Command]:
+    """`--json`, `--html` and `-o`, for a command that prints a report. `page` is the help of `--html`."""
+
+    def add(command: Command) -> Command:
+        path = click.Path(dir_okay=False, allow_dash=True, path_type=Path)
+        command = click.option("-o", "--output", metavar="OUT", type=path, help="A file for the report.")(command)
+        command = click.option("--html", "as_html", is_flag=True, help=page)(command)
+        return click.option("--json", "as_json", is_flag=True, help="One object, for programs.")(command)
+
+    return add
+
+
+def report_form(as_json: bool, as_html: bool, output: Path | None) -> tuple[str, Path | None]:
+    """`json`, `html` or `text`, by the flags or else by the output's suffix, and the file to write if there is one."""
+    if as_json and as_html:
+        raise click.UsageError("choose one of --json and --html")
+    by_suffix = {".json": "json", ".html": "html", ".htm": "html"}.get(output.suffix if output else "", "text")
+    return "json" if as_json else "html" if as_html else by_suffix, None if output == Path("-") else output
+
+
+def write_report(text: str, form: str, output: Path | None) -> None:
+    if output:
+        write_file(output, f"{text if form == 'html' else click.unstyle(text)}\n".encode())
+    else:
+        click.echo(text.encode() if form == "html" else text)  # The page says that it is UTF-8, whatever the terminal.
 
 
 def assignments(items: Iterable[str]) -> dict[str, str]:
@@ -89,6 +117,12 @@ def driver_cuda() -> Version | None:
 
 def uses_gpu(kernel: Kernel) -> bool:
     return kernel.settings.target != CPU and driver.has_gpu() and not gpu_mismatch(kernel)
+
+
+def require_gpu(kernel: Kernel, purpose: str) -> None:
+    if not uses_gpu(kernel):
+        why = gpu_mismatch(kernel) or ("the target is `cpu`" if driver.has_gpu() else "there is none here")
+        raise LaunchError(f"{purpose} `{kernel.name}` on a GPU, and {why}")
 
 
 def gpu_mismatch(kernel: Kernel) -> str | None:

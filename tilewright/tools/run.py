@@ -11,7 +11,6 @@ import click
 import numpy as np
 
 from tilewright import api
-from tilewright.lang.errors import LaunchError
 from tilewright.lang.files import write_file, write_files
 from tilewright.layouts.shapes import show
 from tilewright.runtime.devices.cuda import driver
@@ -36,11 +35,11 @@ seed_option = click.option("--seed", type=click.IntRange(min=0), default=0, help
 @click.option("-o", "--output", "folder", type=click.Path(file_okay=False, path_type=Path), help="For DIR/NAME.npy.")
 def run(file: Path, simulate: bool, trace: Path | None, folder: Path | None, **choices: Any) -> None:
     """Run a kernel: on the GPU if there is one that can, else on the CPU. Inputs not given are seeded random."""
-    kernel, inputs_for = _requested(file, **choices)
+    kernel, inputs_for = requested(file, **choices)
     options.with_fallback(kernel, lambda kernel: _run(kernel, file, inputs_for(kernel), simulate, trace, folder))
 
 
-def _requested(
+def requested(
     file: Path, arguments: tuple[str, ...], name: str | None, defines: tuple[str, ...], seed: int, **settings: Any
 ) -> tuple[Kernel, Callable[[Kernel], Inputs]]:
     """The kernel that the command line names, and a function that gathers its inputs for any target."""
@@ -81,10 +80,8 @@ def _run(kernel: Kernel, file: Path, inputs: Inputs, simulate: bool, trace: Path
 @seed_option
 def tune(**choices: Any) -> None:
     """Time the candidates of a kernel's `tune` lines on the GPU, and store the winner for later calls."""
-    kernel, inputs_for = _requested(**choices)
-    if not options.uses_gpu(kernel):
-        why = options.gpu_mismatch(kernel) or ("the target is `cpu`" if driver.has_gpu() else "there is none here")
-        raise LaunchError(f"tuning times `{kernel.name}` on a GPU, and {why}")
+    kernel, inputs_for = requested(**choices)
+    options.require_gpu(kernel, "tuning times")
     inputs = inputs_for(kernel)
     place, call = placed(kernel, inputs)
     made_up = {name for candidate in kernel.candidates for name in candidate} - inputs.given

@@ -36,7 +36,7 @@ def collect_report(build: Build) -> Report:
         by_line.setdefault(span.source, {}).setdefault(span.line, [])
     ptx = ptx_by_line(binary.ptx) if binary else {}
     lines = [
-        Line(source, number, _condensed(noted.get(number, [])), ptx.get((_file_key(source.name), number), []))
+        Line(source, number, _condensed(noted.get(number, [])), ptx.get((file_key(source.name), number), []))
         for source, noted in by_line.items()
         for number in _worth_showing(source, set(noted))
     ]
@@ -68,20 +68,26 @@ def _assembled(build: Build) -> tuple[Binary | None, list[str]]:
         return None, [f"there are no register counts and no PTX: {error}"]
 
 
+def ptx_files(ptx: str) -> dict[str, str]:
+    """The `file_key` for each number by which a `.loc` names a file."""
+    files = re.findall(r'^\s*\.file\s+(\d+)\s+"(.*)"', ptx, re.MULTILINE)
+    return {number: file_key(_unescaped(name)) for number, name in files}
+
+
 def ptx_by_line(ptx: str) -> dict[tuple[str, int], list[str]]:
     """The instructions that follow each `.loc`, by the last part of the file's name and the line."""
-    files = dict(re.findall(r'^\s*\.file\s+(\d+)\s+"(.*)"', ptx, re.MULTILINE))
+    files = ptx_files(ptx)
     found: dict[tuple[str, int], list[str]] = defaultdict(list)
     current: list[str] = []
     for line in map(str.strip, ptx.splitlines()):
         if location := re.match(r"\.loc\s+(\d+)\s+(\d+)", line):
-            current = found[_file_key(_unescaped(files.get(location[1], ""))), int(location[2])]
+            current = found[files.get(location[1], ""), int(location[2])]
         elif line not in ("", "{", "}") and not line.startswith((".", "//", "$L__tmp", "$L__func")):
             current.append(re.sub(r"\s+", " ", line))
     return found
 
 
-def _file_key(name: str) -> str:
+def file_key(name: str) -> str:
     """The part of a file's name that survives the way to PTX."""
     return os.path.basename(name).replace('"', "'")
 

@@ -6,6 +6,8 @@ import base64
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from html import escape
 from importlib import resources
 from itertools import groupby
@@ -25,7 +27,15 @@ _MAX_PTX = 600
 """The most instructions that are shown for one source line."""
 
 
-def as_page(report: Report) -> str:
+@dataclass(frozen=True)
+class Overlay:
+    """HTML to add to the page: a part that goes above the source, and a column beside it, by file and line."""
+
+    head: str
+    column: Mapping[tuple[str, int], str]
+
+
+def as_page(report: Report, overlay: Overlay | None = None) -> str:
     style, script = (resources.files(__package__).joinpath(f"page.{x}").read_text("utf-8") for x in ("css", "js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
@@ -35,7 +45,8 @@ def as_page(report: Report) -> str:
         if line.source is not source:
             source, named = line.source, {}
             rows.append(f"<h2>{escape(source.name)}</h2>")
-        rows.append(_row(index, line, numbers, named))
+        heat = f'<div class="heat">{overlay.column.get((source.name, line.number), "")}</div>' if overlay else ""
+        rows.append(_row(index, line, numbers, named, heat))
     pictures = [f'<div id="{shown.name}" hidden>{shown.picture().svg(16, 32)}</div>' for shown in report.layouts]
     pictures += [f'<div id="v{numbers[id(x)]}" hidden>{x.view.svg()}</div>' for x in report.notes if x.view]
     summary = "".join(f"<li>{escape(item)}</li>" for item in (*report.headline, *(f"role {x}" for x in report.roles)))
@@ -46,7 +57,8 @@ def as_page(report: Report) -> str:
 <meta http-equiv="Content-Security-Policy" content="{policy}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{escape(report.title)}</title><style>{style}</style></head>
-<body><main><h1>{escape(report.title)}</h1><ul class="summary">{summary}</ul>{warnings}
+<body{' class="profiled"' if overlay else ""}><main><h1>{escape(report.title)}</h1><ul class="summary">{summary}</ul>
+{warnings}{overlay.head if overlay else ""}
 {"".join(rows)}<div class="maps">{maps}</div></main>
 <aside><p id="what" aria-live="polite">Point at a value or a note to see its layout and the PTX of its line.
 Click to keep it in view, and again to let go.</p>
@@ -56,13 +68,13 @@ Click to keep it in view, and again to let go.</p>
 """
 
 
-def _row(index: int, line: Line, numbers: dict[int, int], named: dict[str, Note]) -> str:
+def _row(index: int, line: Line, numbers: dict[int, int], named: dict[str, Note], heat: str) -> str:
     """`named` has the latest value of each name, and is brought up to date."""
     indent = len(line.text.expandtabs(4)) - len(line.text.expandtabs(4).lstrip())
     notes = "".join(_note(note, numbers[id(note)]) for note in line.notes)
     code = _code(line, numbers, named)
     return (
-        f'<div class="line" data-ptx="p{index}"><span class="number">{line.number}</span><code>{code}</code>'
+        f'<div class="line" data-ptx="p{index}">{heat}<span class="number">{line.number}</span><code>{code}</code>'
         f'<div class="notes" style="margin-left:{indent + 2}ch">{notes}</div></div>\n'
     )
 

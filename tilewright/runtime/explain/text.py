@@ -23,7 +23,7 @@ def as_text(report: Report, width: int = 120) -> str:
     for line in report.lines:
         if line.source is not source:
             source = line.source
-            lines += ["", f"{'':>{margin}}--> {_printable(source.name)}"]
+            lines += ["", f"{'':>{margin}}--> {printable(source.name)}"]
         lines += _annotated(line, margin, width)
     mentioned = {shown for note in report.notes if not note.minor for shown in note.layouts}
     if mentioned:
@@ -36,13 +36,13 @@ def as_text(report: Report, width: int = 120) -> str:
     return "\n".join(line.rstrip() for line in lines)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Replaces control characters, so that a comment in the source cannot drive the terminal."""
     return "".join(x if x.isprintable() else "\N{REPLACEMENT CHARACTER}" for x in text.expandtabs(4))
 
 
 def _annotated(line: Line, margin: int, width: int) -> Iterator[str]:
-    text = _printable(line.text)
+    text = printable(line.text)
     yield f"{line.number:>{margin}} | {click.style(text, bold=True) if line.notes else text}"
     indent = " " * (len(text) - len(text.lstrip()) + 2)
     for note in (note for note in line.notes if not note.minor):

@@ -19,8 +19,6 @@ from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.positions import Positions
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers
 from tilewright.lowering.memory.accesses import edge_vector
-from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.types import Tensor
 from tilewright.semantic.ir.views import View
 
 _FAR = 1 << 61
@@ -129,15 +127,6 @@ class TensorAccess:
             return move(bases)
 
         return branch(clean, lambda: arm(wide), lambda: arm(narrow), types)
-
-
-def is_constant(tensor: Value, context: GpuContext) -> bool:
-    """Whether a tensor cannot change during the launch. If an atomic has a memory order, others may write it."""
-    analyses = context.lowered.analyses
-    if context.lowered.tensor_orders:
-        return False
-    aliases = (other.type for other in analyses.names if analyses.storage(other) == analyses.storage(tensor))
-    return not any(isinstance(kind, Tensor) and kind.mutable for kind in aliases)
 
 
 def _split_offset(layout: SharedLayout, positions: Sequence[Int]) -> tuple[Int, Int]:

@@ -17,6 +17,7 @@ from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Sc
 from tilewright.lowering.memory.allocation import Allocation
 from tilewright.lowering.memory.exchanges import layout_of
 from tilewright.lowering.pipeline import Lowered
+from tilewright.lowering.probes.plan import ReadClock, StoreBatch
 from tilewright.lowering.schedule.roles import WarpPartition
 from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -60,6 +61,18 @@ class GpuContext:
                 self._scratch = allocation, 0
             with location(op.span):
                 self.values.update(self.handlers.emit(op, self))
+
+    def emit_body(self, region: Region) -> None:
+        """Emits the body of the kernel, a role, a loop or a branch, with its probes if the build has any."""
+        probes = self.lowered.probes
+        for step in probes.steps.get(region, region.ops) if probes else region.ops:
+            if isinstance(step, Op):
+                self.emit([step])
+            else:
+                self.emit_probe(step)
+
+    def emit_probe(self, step: ReadClock | StoreBatch) -> None:
+        raise NotImplementedError
 
     def apply(self, region: Region, arguments: Sequence[Scalar]) -> list[Scalar]:
         """Inlines a function of scalars."""

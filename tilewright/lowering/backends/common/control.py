@@ -44,7 +44,7 @@ def _if(op: ops.If, context: GpuContext) -> list[Registers]:
     carrier = _Carrier(op.results, context)
 
     def arm(region: Region) -> Registers:
-        context.emit(region.ops)
+        context.emit_body(region)
         return carrier.flatten(region.results)
 
     condition = context.scalar(op.condition)
@@ -70,7 +70,7 @@ def _loop(op: ops.Loop, context: GpuContext) -> list[Registers]:
         context.values[op.counter] = [counter.to(64, signed=counted.low < 0).value]
         context.values.update(zip(inside, carrier.split(carried[1:])))
         with context.as_thread(context.thread_in_iteration(op)):
-            context.emit(op.body.ops)
+            context.emit_body(op.body)
         may_wrap = op.stop and not following.fits(I64)
         more = has_next(counter, step, stop, up) if may_wrap else before_stop(counter + step)
         return more & ~context.scalar(op.leave), [(counter + step).value, *carrier.flatten(op.body.results[1:])]

@@ -12,7 +12,8 @@ from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
 from tilewright.lowering.backends.common.context import GPU_HANDLERS, GpuContext, ThreadContext
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, integer
-from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.backends.nvidia import probes, ptx
+from tilewright.lowering.probes.plan import ReadClock, StoreBatch
 from tilewright.lowering.schedule.roles import BLOCK_BARRIER
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
@@ -50,6 +51,9 @@ class Context(GpuContext):
         """
         is_tight = {ops.Mma, ops.Reduce} <= set(map(type, loop.body.ops))
         return replace(self.role, thread=Int(ptx.pin([self.role.thread.value])[0])) if is_tight else self.role
+
+    def emit_probe(self, step: ReadClock | StoreBatch) -> None:
+        probes.emit_step(step, self)
 
     def sync(self) -> None:
         """Waits for all the threads of the role copy."""

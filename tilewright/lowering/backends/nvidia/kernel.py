@@ -14,7 +14,7 @@ from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.handlers import location
 from tilewright.lowering.backends.common.packing import unpack
 from tilewright.lowering.backends.common.scalars import TRUE, Int, integer
-from tilewright.lowering.backends.nvidia import ptx, roles, tensor_memory
+from tilewright.lowering.backends.nvidia import probes, ptx, roles, tensor_memory
 from tilewright.lowering.backends.nvidia.context import Context, shuffle
 from tilewright.lowering.backends.nvidia.grid import block_number, grid_side
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
@@ -39,6 +39,8 @@ def build_module(lowered: Lowered) -> tuple[ir.Module, bool]:
             entry = _declare(lowered)
         with ir.InsertionPoint(entry):
             context = _enter(lowered, entry, device)
+            if lowered.probes:
+                probes.declare()
             is_real = TRUE
             if lowered.analyses.specialization.folded:
                 is_real = block_number().less(grid_side(0, context) * grid_side(1, context) * grid_side(2, context))
@@ -97,6 +99,8 @@ def _enter(lowered: Lowered, entry: ir.Block, device: ir.Block) -> Context:
 def _run_block(context: Context) -> None:
     lowered = context.lowered
     clustered = lowered.program.cluster_size > 1
+    if lowered.probes:
+        probes.start(context, block_number())
     for number in range(len(lowered.interface.tensor_maps)):
         ptx.prefetch_tensor_map(context.slot(SlotKind.TENSOR_MAP, index=number), context.leader)
     _initialize_barriers(context)
@@ -117,6 +121,8 @@ def _run_block(context: Context) -> None:
     roles.drain(lowered.program.body, done=False)
     if clustered:
         nvvm.cluster_wait()
+    if lowered.probes:
+        probes.stop(context)
 
 
 def _initialize_barriers(context: Context) -> None:

@@ -29,7 +29,7 @@ from tilewright.lowering.backends.common.flow import branch, repeat
 from tilewright.lowering.backends.common.handlers import location
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, integer
-from tilewright.lowering.backends.nvidia import ptx
+from tilewright.lowering.backends.nvidia import probes, ptx
 from tilewright.lowering.backends.nvidia.asynchronous import sync_cluster, wait_for_stores
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.semantic.ir import ops
@@ -80,7 +80,7 @@ def run_all_warps(context: Context) -> None:
 
 def _run_own_warps(context: Context) -> None:
     outer = dict(context.values)
-    context.emit(context.lowered.program.body.ops)
+    context.emit_body(context.lowered.program.body)
     context.values = outer
     if _is_dispatched(context):
         _post_event(_FINISHED, context)
@@ -191,7 +191,7 @@ def _run_role(role: ops.Role, is_own: bool, is_last: bool, context: Context) -> 
 
     def body(thread_context: ThreadContext) -> None:
         with context.as_thread(thread_context):
-            context.emit(role.body.ops)
+            context.emit_body(role.body)
             if not is_last and (partition.elected or not is_own):  # No other thread can wait for this role's stores.
                 drain(role.body, done=True)
 
@@ -199,6 +199,8 @@ def _run_role(role: ops.Role, is_own: bool, is_last: bool, context: Context) -> 
         alone = partial(body, ThreadContext(partition, Int(0), Int(0), copy))
         branch(warp.equals(0), lambda: branch(_elect(thread, context), alone))
         context.converge()
+        if context.lowered.probes:
+            probes.rejoin()
     else:
         body(ThreadContext(partition, thread, warp, copy))
 

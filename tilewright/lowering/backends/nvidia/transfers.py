@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.layouts.registers import Bases, RegisterLayout
 from tilewright.layouts.shared_access import register_groups
-from tilewright.lowering.backends.common.addresses import TensorAccess, element_offset, is_constant
+from tilewright.lowering.backends.common.addresses import TensorAccess, element_offset
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Registers, constant, type_of
 from tilewright.lowering.backends.nvidia import ptx
@@ -27,7 +27,7 @@ def _alias(op: ops.Alias, context: Context) -> list[Registers]:
 def _hints(op: ops.Load | ops.Store, context: Context) -> tuple[str, Int | None]:
     """PTX takes a cache operator or a priority for L1, not both. L2 takes its priority as a policy."""
     space = "global" + (f".{op.cache}" if op.cache else "")
-    if isinstance(op, ops.Load) and op.cache != "cv" and is_constant(op.view.memory, context):
+    if isinstance(op, ops.Load) and op.cache != "cv" and context.lowered.is_constant(op.view.memory):
         space += ".nc"
     if op.evict and not op.cache:
         space += ".L1::" + (op.evict if op.evict == "no_allocate" else f"evict_{op.evict}")

@@ -64,7 +64,7 @@ class BundledKernel(Launcher):
             self._free_scalars -= planning_names(entry.program)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("simulate", "build", "tune", "torch_op"):
+        if name in ("simulate", "build", "tune", "profile", "torch_op"):
             raise AttributeError(f"a bundle holds only machine code, and `{name}` needs the `.tile` file")
         raise AttributeError(name)
 

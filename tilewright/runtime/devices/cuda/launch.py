@@ -33,6 +33,8 @@ class CudaLaunch:
 
     def __init__(self, plan: Plan, device: Device, call: Call, private: Set[str] = frozenset()) -> None:
         """The user has not seen the `private` tensors, so their libraries need not be told of writes to them."""
+        self.reads_log = True
+        """Whether a launch of a kernel with `print` or `assert` waits for the GPU, and then prints or raises."""
         self._plan, self._device, self.names = plan, device, list(call.values)
         self.libraries = {name: found for name, found in call.libraries.items() if isinstance(found, DeviceLibrary)}
         given = [name for name in self.names if name in self.libraries]
@@ -178,14 +180,14 @@ class CudaLaunch:
 
     def _launch_with_log(self, block: ParameterBlock) -> None:
         device, stream = self._device, block.stream
-        captured = device.is_capturing(stream)
+        unread = device.is_capturing(stream) or not self.reads_log
         with device.log_lock:
             # A graph replays at any time, so it writes to a log of its own, which nothing reads.
-            log = device.reserved("captured log" if captured else "log", LOG_BYTES)
+            log = device.reserved("unread log" if unread else "log", LOG_BYTES)
             device.call("cuMemsetD8Async", log, 0, LOG_RECORD_BYTES, stream)
             block.set_log(log)
             if status := block.launch():
                 raise self._failure(status)
-            if not captured:
+            if not unread:
                 device.call("cuStreamSynchronize", stream)
                 device_log.report(lambda at, size: device.read(log + at, size).tobytes(), self._sites, self._plan.grid)

@@ -9,6 +9,23 @@ from tilewright.semantic.ir.program import Program
 
 _TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
 """The FLOPs of one SM in a cycle, for dense 16-bit inputs. For other capabilities they differ from card to card."""
+_FP64_LANES = {(8, 0): 32, (9, 0): 64, (10, 0): 64}
+
+
+def tensor_flops_per_cycle(device: Device) -> int:
+    """Of one SM, for dense 16-bit inputs. It is 0 where it is unknown."""
+    return _TENSOR_FLOPS.get(device.capability, 0)
+
+
+def lanes_per_cycle(capability: tuple[int, int]) -> dict[str, int]:
+    """The results that each unit of an SM gives in a cycle (CUDA C++ Programming Guide, "Arithmetic Instructions")."""
+    floats = {"fp32": 64 if capability == (8, 0) else 128, "fp64": _FP64_LANES.get(capability, 2)}
+    return {"issue": 128, **floats, "integer": 64, "special": 16}
+
+
+def cycles_per_second(device: Device) -> float:
+    """The highest clock of the SMs. It is 0 where the driver does not say."""
+    return 1e3 * _attribute(device, "CLOCK_RATE")
 
 
 def bytes_per_second(device: Device) -> float:
@@ -21,8 +38,7 @@ def flops_per_second(device: Device, lowered: Program) -> float:
     mmas = (op for op in lowered.body.walk() if isinstance(op, (ops.Mma, ops.Wgmma, ops.Tcgen05Mma)))
     if not (widest := max((op.a.dtype.bytes for op in mmas), default=0)):
         return 0
-    per_cycle = _TENSOR_FLOPS.get(device.capability, 0) * 2 / widest
-    return per_cycle * device.num_sms * 1e3 * _attribute(device, "CLOCK_RATE")
+    return tensor_flops_per_cycle(device) * 2 / widest * device.num_sms * cycles_per_second(device)
 
 
 def _attribute(device: Device, name: str) -> int:

@@ -1,0 +1,39 @@
+"""The stand-in for the driver, with real builds, and with the emulator to run the instrumented ones."""
+
+import backends
+import fake_cuda
+import numpy as np
+
+from tilewright.lowering.probes.plan import BUFFER
+from tilewright.runtime.builds.build import Build
+
+
+def install(monkeypatch, **features):
+    """An instrumented launch takes a tenth longer. Only the first of its repeats is emulated."""
+    really_compile, fake, emulated = Build._read_or_compile, fake_cuda.install(monkeypatch, **features), []
+
+    def compiled(build):
+        binary = really_compile(build)
+        fake.builds[binary.cubin] = build
+        return binary
+
+    def run(launch):
+        plan, lowered = launch.plan, launch.build.lowered
+        if not lowered.probes:
+            fake.simulate(launch)
+        elif not any(plan is done for done in emulated):
+            emulated.append(plan)
+            address = int(plan.scalars[BUFFER])
+            start, data = max((start, data) for start, data in fake.memory.items() if start <= address)
+            arrays = {name: _view(memory) for name, memory in plan.tensors.items()}
+            backends.emulate(plan, lowered, arrays, data[address - start :])
+
+    monkeypatch.setattr(Build, "_read_or_compile", compiled)
+    fake.on_launch, fake.milliseconds_of = run, lambda launch: 1.1 if launch.build.lowered.probes else 1.0
+    return fake
+
+
+def _view(memory):
+    if memory.is_empty:
+        return np.zeros(memory.shape, memory.dtype.numpy)
+    return fake_cuda.view_at(memory.address, memory.dtype.numpy, memory.shape, memory.strides)

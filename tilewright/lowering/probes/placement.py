@@ -1,0 +1,227 @@
+"""Chooses where the probes go. It runs on the finished program, and adds no op, barrier or shared memory to it.
+
+A probe stands wherever a warp turns from one activity to another, or starts to wait on another line. Arithmetic in
+registers gets no probe between its lines, because ptxas interleaves them and a probe would prevent that. The report
+divides such an interval by the instructions that each line has in it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tilewright.lowering.abi import Slot, SlotKind
+from tilewright.lowering.canonical.cleanup import used_values
+from tilewright.lowering.pipeline import Lowered
+from tilewright.lowering.probes.amounts import add_amounts
+from tilewright.lowering.probes.hoisting import with_loads_first
+from tilewright.lowering.probes.plan import (
+    PARAMETERS,
+    Activity,
+    Probe,
+    ProbePlan,
+    ReadClock,
+    SourceLine,
+    Step,
+    StoreBatch,
+)
+from tilewright.lowering.probes.waits import awaited_mmas, classify_waits
+from tilewright.lowering.schedule.roles import WarpPartition
+from tilewright.semantic.ir import ops, traits
+from tilewright.semantic.ir.core import Op, Region, Value, captured
+from tilewright.semantic.ir.effects import Access, effects_of
+
+_ACTIVITIES: list[tuple[tuple[type[Op], ...], Activity]] = [
+    ((ops.Wgmma, ops.WgmmaWait, ops.Tcgen05Mma), Activity.MMA),
+    ((ops.RoleBarrier, ops.ClusterSync, ops.ProxyFence), Activity.BARRIER),
+    ((ops.CopyWait,), Activity.FULL),
+    ((ops.TmaStoreWait,), Activity.STORE),
+]
+_FREE = (ops.Constant, ops.Assume, traits.Allocates, traits.AliasesBuffer, traits.Rearranges, ops.Concat)
+"""Unless they cross threads, these only rename registers or addresses."""
+_MOST_SCALAR_OPS = 16
+"""A shorter run of scalar ops, such as a ring's bookkeeping, stays in the interval before it."""
+
+
+def instrument(lowered: Lowered) -> Lowered:
+    slots = (*lowered.interface.slots, *(Slot(SlotKind.SCALAR, name) for name in PARAMETERS))
+    return replace(lowered, interface=replace(lowered.interface, slots=slots), probes=_Planner(lowered).plan)
+
+
+class _Planner:
+    def __init__(self, lowered: Lowered) -> None:
+        self.lowered, program = lowered, lowered.program
+        self._waits, self._used = classify_waits(lowered.analyses), used_values(program.body)
+        self._awaited_mmas, self.outer_role = awaited_mmas(program.body), self._outer_role()
+        self.plan = ProbePlan([Probe(Activity.WORK, self.outer_role, SourceLine.of(program.span))], {})
+        placer = _Placer(self, program.body, self.outer_role, lowered.roles.partitions[program.body])
+        placer.current = self.plan.probes[0]
+        placer.place_ops()
+        if stores := [op for op in program.body.walk() if isinstance(op, ops.TmaStore)]:
+            placer.start(Activity.STORE, SourceLine.of(stores[-1].span))  # A block outlives its TMA stores.
+        placer.finish()
+
+    def _outer_role(self) -> str:
+        """The code outside `specialize` counts as part of the role that the kernel's own warps always take."""
+        own = [op.own_role for op in self.lowered.program.body.walk() if isinstance(op, ops.Specialize)]
+        names = {x.name if x and not self.lowered.roles.partitions[x.body].elected else "kernel" for x in own}
+        return names.pop() if len(names) == 1 else "kernel"
+
+    def activity(self, op: Op) -> Activity | None:
+        """None for an op that is too brief to have an interval."""
+        if isinstance(op, traits.ControlFlow):
+            is_brief = isinstance(op, ops.If) and not any(self.activity(x) for arm in op.regions for x in arm.ops)
+            return None if is_brief else Activity.WORK
+        if found := self._waits.get(op) or next((x for kinds, x in _ACTIVITIES if isinstance(op, kinds)), None):
+            return found
+        if effect := next((effect for effect in effects_of(op) if effect.view.is_global), None):
+            is_read = effect.access is Access.READ or not self._used.isdisjoint(op.results)
+            return Activity.LOAD if is_read else Activity.STORE
+        if isinstance(op, _FREE) and not isinstance(op, ops.ConvertLayout):
+            return None
+        return Activity.WORK if any(x.is_tile for x in (*op.operands, *op.results)) else None
+
+    def line(self, op: Op) -> SourceLine:
+        return SourceLine.of(self._awaited_mmas.get(op, op).span)
+
+    def uses_shared_memory(self, op: Op) -> bool:
+        return op in self.lowered.memory.scratch or any(not effect.view.is_global for effect in effects_of(op))
+
+    def has_probes_inside(self, op: Op) -> bool:
+        """A branch whose arms both compute in registers, on one line, is like any other arithmetic on that line."""
+        if not isinstance(op, ops.If):
+            return isinstance(op, traits.ControlFlow)
+        arms = [[x for x in arm.ops if self.activity(x)] for arm in op.regions]
+        inside = [x for arm in arms for x in arm]
+        is_arithmetic = all(x.pure and not isinstance(x, ops.Mma) and not self.uses_shared_memory(x) for x in inside)
+        return bool(inside) and not (all(arms) and is_arithmetic and len({SourceLine.of(x.span) for x in inside}) == 1)
+
+
+class _Placer:
+    """Places the probes of one region."""
+
+    def __init__(self, planner: _Planner, region: Region, role: str, partition: WarpPartition) -> None:
+        self._planner, self._region, self._role, self._partition = planner, region, role, partition
+        self._probes, self._steps = planner.plan.probes, planner.plan.steps.setdefault(region, [])
+        self._batch: list[int] = []
+        self._awaited: list[Value] = []
+        self.current: Probe | None = None
+        """The probe whose interval is running. None where paths join."""
+        self.in_flight: dict[Value, SourceLine] = {}
+        """The results of loads that nothing has used yet, oldest first."""
+        self._uses_shared_memory = False
+        # ptxas interleaves `ldmatrix` with `mma`, or the fragments would not fit in registers.
+        self._interleaves = any(isinstance(op, traits.MultipliesInRegisters) for op in region.ops)
+
+    def start(self, activity: Activity, line: SourceLine, role: str | None = None) -> Probe:
+        self.current, self._uses_shared_memory = Probe(activity, role or self._role, line), False
+        self._steps.append(ReadClock(len(self._probes), len(self._batch), tuple(self._awaited)))
+        self._batch.append(len(self._probes))
+        self._probes.append(self.current)
+        self._awaited = []
+        if len(self._batch) == (1 if self._partition.elected else self._planner.lowered.program.target.lanes):
+            self.finish()
+        return self.current
+
+    def finish(self) -> None:
+        """Ends the batch."""
+        if self._batch:
+            self._steps.append(StoreBatch(self._batch[0], len(self._batch)))
+        self._batch = []
+
+    def place_ops(self) -> None:
+        planner = self._planner
+        order = with_loads_first(self._region, planner.lowered)
+        activities = list(map(planner.activity, order))
+        scalar_ops = [0] * (len(order) + 1)
+        for at in reversed(range(len(order))):
+            scalar_ops[at] = 0 if activities[at] else scalar_ops[at + 1] + (not isinstance(order[at], _FREE))
+        for op, activity, ahead in zip(order, activities, scalar_ops):
+            carried = op.initial if isinstance(op, ops.Loop) else ()
+            inside = [x for region in op.regions for x in captured(region)]
+            self.await_loads([*(x for x in op.operands if x not in carried), *inside])
+            if planner.has_probes_inside(op):
+                self._place_inside(op)
+                continue
+            if activity or self._awaited or ahead > _MOST_SCALAR_OPS:
+                self._cover(op, activity or Activity.WORK)
+            self._steps.append(op)
+            if activity is Activity.LOAD:
+                self.in_flight.update(dict.fromkeys(op.results, SourceLine.of(op.span)))
+
+    def _cover(self, op: Op, activity: Activity) -> None:
+        """Makes sure that the op runs in an interval of its activity."""
+        line, probe, shared = self._planner.line(op), self.current, self._planner.uses_shared_memory(op)
+        mixes_lines = activity is Activity.WORK and (self._interleaves or not (shared or self._uses_shared_memory))
+        ring = op.barrier.memory if isinstance(op, ops.Wait) and activity in (Activity.FULL, Activity.EMPTY) else None
+        goes_on = probe and probe.activity is activity and (mixes_lines or probe.line == line)
+        if not probe or not goes_on or self._awaited or ring:
+            probe = self.start(activity, line)
+        if ring and ring.producer:
+            probe.stages, probe.ring = ring.shape[0], SourceLine.of(ring.producer.span)
+        self._uses_shared_memory |= shared
+        warps = 1 if self._partition.elected else self._partition.warps
+        add_amounts(probe, op, warps, self._planner.lowered.analyses)
+
+    def await_loads(self, used: list[Value]) -> None:
+        """Times the wait for any of these that are in flight. Loads return in order, so older ones come first."""
+        pending = list(self.in_flight.items())
+        last = max((at for at, (value, _) in enumerate(pending) if value in used), default=-1)
+        for at, (value, line) in enumerate(pending if last >= 0 else ()):
+            if at > last and line != pending[last][1]:
+                break
+            if not self.current or (self.current.activity, self.current.line) != (Activity.LOAD, line):
+                self.start(Activity.LOAD, line)
+            self._awaited.append(value)
+            del self.in_flight[value]
+
+    def end_wait(self, line: SourceLine) -> None:
+        if self._awaited:
+            self.start(Activity.WORK, line)
+
+    def _place_inside(self, op: Op) -> None:
+        line = SourceLine.of(op.span)
+        if isinstance(op, ops.Specialize):
+            self.start(Activity.BARRIER, line)
+        self.end_wait(line)
+        self.finish()
+        if isinstance(op, ops.Specialize):
+            for role in op.roles:
+                self._place_role(role, op)
+        elif isinstance(op, ops.Loop):
+            self._place_loop(op)
+        else:
+            for arm in op.regions:
+                inner = _Placer(self._planner, arm, self._role, self._partition)
+                inner.place_ops()
+                inner.await_loads(arm.results)
+                inner.end_wait(line)
+                inner.finish()
+        self._steps.append(op)
+        self.current = None
+
+    def _place_role(self, role: ops.Role, op: ops.Specialize) -> None:
+        inner = _Placer(self._planner, role.body, role.name, self._planner.lowered.roles.partitions[role.body])
+        inner.start(Activity.WORK, SourceLine.of(role.span))
+        inner.place_ops()
+        joins = role is op.own_role and op is not self._planner.lowered.program.body.ops[-1]
+        inner.start(Activity.BARRIER if joins else Activity.IDLE, SourceLine.of(op.span), self._role)
+        inner.finish()
+
+    def _place_loop(self, loop: ops.Loop) -> None:
+        inner, line = _Placer(self._planner, loop.body, self._role, self._partition), SourceLine.of(loop.span)
+        read = {x for op in loop.body.walk() for x in op.operands}
+        for initial, argument, following in zip(loop.initial, loop.body.arguments[1:], loop.body.results[1:]):
+            load = following.producer
+            if load in loop.body.ops and following not in read and self._planner.activity(load) is Activity.LOAD:
+                inner.in_flight[argument] = SourceLine.of(load.span)  # It is fetched an iteration ahead.
+            elif initial in self.in_flight:
+                inner.in_flight[argument] = self.in_flight[initial]
+        self.in_flight = {value: at for value, at in self.in_flight.items() if value not in loop.initial}
+        inner.place_ops()
+        inner.await_loads([loop.leave])
+        inner.end_wait(line)
+        steps: list[Step] = self._planner.plan.steps[loop.body]
+        if not any(isinstance(step, ReadClock) for step in steps):
+            inner.start(Activity.WORK, line)
+        inner.finish()
+        self._probes[next(step.probe for step in steps if isinstance(step, ReadClock))].loop = line

@@ -1,0 +1,1 @@
+"""Runs an instrumented build, and reports where the time goes inside the kernel."""

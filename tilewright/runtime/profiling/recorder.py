@@ -1,0 +1,193 @@
+"""Profiles one call on a GPU: a survey that counts each warp's samples, and then launches that have room for them."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from math import prod
+
+import numpy as np
+
+from tilewright.lang.errors import LaunchError
+from tilewright.lowering.pipeline import Lowered
+from tilewright.lowering.probes.placement import instrument
+from tilewright.runtime.builds.build import COMPILING, Build, KernelInstance
+from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.calls.arguments import Call, Header
+from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.devices.cuda import peaks
+from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.devices.cuda.streams import current_streams
+from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.runtime.profiling.instructions import interval_costs
+from tilewright.runtime.profiling.recording import Gpu, Recording, Track
+from tilewright.runtime.profiling.samples import Samples, Selection
+from tilewright.runtime.tuning.scratch import Scratch
+from tilewright.runtime.tuning.timing import FLUSH_BYTES, device_seconds
+from tilewright.semantic.analysis.specialization import Specialization
+from tilewright.semantic.ir import ops
+
+BUFFER_BYTES = 64 << 20
+_ROUNDS, _REPEATS = 3, 5
+"""The two builds are timed in turn, so that a drift in the clock frequency affects both."""
+_MOST_BLOCKS = 1 << 31
+_LONGEST_BLOCK_NS = 10**9
+
+
+class InstrumentedBuild(Build):
+    """The same lowered program as the real build, with probes."""
+
+    def __init__(self, real: Build) -> None:
+        super().__init__(_InstrumentedInstance(self, real.instance), real.specialization)
+        self._real = real
+
+    @cached_property
+    def lowered(self) -> Lowered:
+        return instrument(self._real.lowered)
+
+    @cached_property
+    def binary(self) -> Binary:
+        """Its warnings go into the report, as they are not about the user's kernel."""
+        with COMPILING:
+            return self._read_or_compile()
+
+
+class _InstrumentedInstance(KernelInstance):
+    def __init__(self, build: Build, real: KernelInstance) -> None:
+        super().__init__(real.program, real.options, ("instrumented", real.identity))
+        self._only = build
+
+    def build(self, specialization: Specialization | None = None) -> Build:
+        return self._only
+
+
+def record(header: Header, device: Device, call: Call, plan: Plan) -> Recording:
+    name = plan.program.name
+    if plan.is_empty:
+        raise LaunchError(f"`{name}` has an empty grid for these arguments, so there is nothing to profile")
+    if prod(plan.launched_grid(plan.build().lowered.interface)) > _MOST_BLOCKS:
+        raise LaunchError(f"`{name}` has more than {_MOST_BLOCKS:,} blocks; profile it at a smaller size")
+    streams = current_streams(device, call.libraries.values())
+    with device.current():
+        if any(map(device.is_capturing, streams)):
+            raise LaunchError(f"`{name}` cannot be profiled while a CUDA graph is being captured")
+        for stream in streams:  # The tensors are all copied in the first one's stream.
+            device.wait(stream)
+        return _Recorder(header, device, call, plan).record()
+
+
+class _Recorder:
+    def __init__(self, header: Header, device: Device, call: Call, plan: Plan) -> None:
+        self._device, self._scratch = device, Scratch(call, plan, device)
+        self._call = header.classify((), self._scratch.values)
+        empty_results = tuple(name for name in plan.allocated if name not in self._call.tensors)
+        self._plan = replace(plan, tensors=plan.tensors | self._call.tensors, allocated=empty_results)
+        self._real = plan.build()
+        self._build = InstrumentedBuild(self._real)
+        self._grid = plan.launched_grid(self._real.lowered.interface)
+        self._flush = self._scratch.allocate(FLUSH_BYTES)
+
+    def record(self) -> Recording:
+        real = self._launcher(self._plan, reports=True)
+        within = partial(Selection.within, BUFFER_BYTES, prod(self._grid), self._real.lowered.roles.warps)
+        run, read = self._instrumented(within(0))
+        self._time(run, 2)
+        survey = read()
+        if (survey.end_ns - survey.start_ns).max() > _LONGEST_BLOCK_NS:
+            message = "runs for over a second, which the probes' clocks cannot time; profile it at a smaller size"
+            raise LaunchError(f"a block of `{self._plan.program.name}` {message}")
+        most = int(survey.wanted.max())
+        # Blocks that spin or share out their work take another number of samples in each launch.
+        run, read = self._instrumented(within(most + most // 4, int(survey.blocks[survey.cycles.argmax()])))
+        times = [[self._time(each, _REPEATS) for each in (real, run)] for _ in range(_ROUNDS)]
+        seconds, instrumented_seconds = (statistics.median(sum(column, [])) for column in zip(*times))
+        return self._described(survey, read(), seconds, instrumented_seconds)
+
+    def _launcher(self, plan: Plan, reports: bool = False) -> Callable[[], object]:
+        """With `reports`, the kernel first runs once as in a call, so that it prints and its assertions raise."""
+        launch, call = CudaLaunch(plan, self._device, self._call, private=plan.written), self._call
+        run = partial(launch.run, *call.values.values(), *(x.address for x in call.tensors.values()))
+        if reports:
+            self._scratch.reset()
+            run()
+        launch.reads_log = False
+        return run
+
+    def _instrumented(self, selection: Selection) -> tuple[Callable[[], object], Callable[[], Samples]]:
+        """A function that launches the instrumented build, and one that reads what the last launch recorded."""
+        buffer = self._scratch.allocate(selection.size_bytes)
+        scalars = self._plan.scalars | selection.parameters(buffer[1])
+        run = self._launcher(replace(self._plan, instance=self._build.instance, scalars=scalars))
+        return run, lambda: selection.decode(self._device.read(buffer[1], selection.size_bytes))
+
+    def _time(self, run: Callable[[], object], repeats: int) -> list[float]:
+        return device_seconds(run, repeats, self._device, self._flush[1], self._scratch.stream, self._scratch.reset)
+
+    def _gpu(self) -> Gpu:
+        device, lanes = self._device, self._plan.program.target.lanes
+        rates = peaks.cycles_per_second(device), peaks.bytes_per_second(device), peaks.tensor_flops_per_cycle(device)
+        return Gpu(str(device), device.num_sms, lanes, *rates, peaks.lanes_per_cycle(device.capability))
+
+    def _side_effects(self) -> Iterator[str]:
+        real, probed = self._real.binary, self._build.binary
+        for warning in probed.warnings:
+            if warning not in real.warnings:
+                yield f"with the probes, {warning.splitlines()[0].partition(': ')[2]}"
+        sizes, cluster = (real.interface.threads, real.interface.shared_bytes), self._real.lowered.program.cluster
+        functions = map(self._device.function, (real, probed))
+        before, after = (self._device.resident_blocks(function, *sizes, cluster) for function in functions)
+        if after < min(before, prod(self._grid)):
+            registers = f"a thread has {probed.registers} registers instead of {real.registers}"
+            yield f"with the probes, {registers}, so {after:,} blocks run at once instead of {before:,}"
+
+    def _described(self, survey: Samples, samples: Samples, seconds: float, instrumented_seconds: float) -> Recording:
+        lowered, gpu = self._build.lowered, self._gpu()
+        assert lowered.probes is not None
+        program, probes = lowered.program, lowered.probes.probes
+        spans = [program.span, *(op.span.in_user_code() for op in program.body.walk())]
+        sources, (pairs, _) = {x.source.name: x.source for x in spans}, samples.intervals(program.warps).pairs()
+        costs = interval_costs(self._build.ptx, pairs, sources, gpu.lanes_per_cycle)
+        lines = {*(probe.line for probe in probes), *(line for cost in costs.values() for line in cost.lines)}
+        sector_bytes = program.target.cache.sector_bytes
+        return Recording(
+            self._real.title,
+            gpu,
+            self._grid,
+            program.blocks_per_sm > 0,
+            program.warps,
+            _tracks(lowered),
+            probes,
+            costs,
+            {line: sources[line.file].line_text(line.number) for line in sorted(lines)},
+            {name: _footprint(memory, sector_bytes) for name, memory in self._plan.tensors.items()},
+            seconds,
+            instrumented_seconds,
+            survey,
+            samples,
+            list(self._side_effects()),
+        )
+
+
+def _tracks(lowered: Lowered) -> list[Track]:
+    """Roles of different `specialize`s that run on the same warp share its track."""
+    assert lowered.probes is not None
+    names: dict[int, dict[str, None]] = {}
+    for op in lowered.program.body.walk():
+        for role in op.roles if isinstance(op, ops.Specialize) else ():
+            partition = lowered.roles.partitions[role.body]
+            for copy, warp in enumerate(partition.span[:: partition.warps]):
+                names.setdefault(warp, {})[role.name + f" {copy}" * (partition.copies > 1)] = None
+    names.setdefault(0, {lowered.probes.probes[0].role: None})
+    return [Track(", ".join(each), warp) for warp, each in names.items()]
+
+
+def _footprint(memory: ArrayInfo, sector_bytes: int) -> int:
+    """An element with no neighbour in its sector still takes the whole sector."""
+    if memory.is_empty:
+        return 0
+    axes = [(extent, abs(stride)) for extent, stride in zip(memory.shape, memory.strides) if stride]
+    element_bytes = min(sector_bytes, memory.dtype.bytes * min((stride for _, stride in axes), default=1))
+    return min(int(np.diff(memory.byte_range)[0]), prod(extent for extent, _ in axes) * element_bytes)

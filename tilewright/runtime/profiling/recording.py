@@ -1,0 +1,54 @@
+"""All that was measured of one call, as plain data. A report needs nothing else, and so no GPU."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tilewright.lowering.probes.plan import Probe, SourceLine
+from tilewright.runtime.profiling.instructions import Cost
+from tilewright.runtime.profiling.samples import Samples
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A peak is 0 where it is unknown."""
+
+    name: str
+    sms: int
+    lanes: int
+    cycles_per_second: float
+    bytes_per_second: float
+    tensor_flops_per_cycle: int
+    lanes_per_cycle: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Track:
+    """A row of the timeline: one copy of a role, as its first warp saw it."""
+
+    name: str
+    warp: int
+
+
+@dataclass(frozen=True)
+class Recording:
+    title: str
+    gpu: Gpu
+    grid: tuple[int, int, int]
+    """As launched."""
+    is_persistent: bool
+    own_warps: int
+    tracks: list[Track]
+    probes: list[Probe]
+    costs: dict[tuple[int, int], Cost]
+    """For each pair of probes that followed one another."""
+    texts: dict[SourceLine, str]
+    tensor_bytes: dict[str, int]
+    """What one pass over the whole of each tensor moves."""
+    seconds: float
+    instrumented_seconds: float
+    survey: Samples
+    """A launch that kept only the headers, and so has room for many more blocks."""
+    samples: Samples
+    side_effects: list[str]
+    """What the probes did to the build, such as make it spill."""
