@@ -10,13 +10,13 @@ from tilewright.lowering.pipeline import Lowered
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region
 
-_GROUP_REGISTERS = 64
-"""The most registers of a thread that loads may fill together. Without a limit, an unrolled loop would spill."""
+BUDGETS = (64, 16, 0)
+"""Limits on the registers of a thread that loads may fill together. How far ptxas goes varies from kernel to kernel."""
 _SMALL_REGISTERS = 8
 """A load that fills no more than this also passes barriers and MMAs."""
 
 
-def with_loads_first(region: Region, lowered: Lowered) -> list[Op]:
+def with_loads_first(region: Region, lowered: Lowered, budget: int) -> list[Op]:
     order: list[Op] = []
     in_group: dict[Op, int] = {}
     for op in region.ops:
@@ -27,7 +27,7 @@ def with_loads_first(region: Region, lowered: Lowered) -> list[Op]:
         size = -(-(op.layout.size if op.layout else 1) * op.view.dtype.bytes // 4)
         at, chain = _earliest(op, size, order, lowered)
         in_group[op] = size + (in_group.get(order[at - 1], 0) if at else 0)
-        if in_group[op] > _GROUP_REGISTERS:
+        if in_group[op] > budget:
             in_group[op] = size
             order.append(op)
         else:

@@ -13,7 +13,7 @@ from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.probes.amounts import add_amounts
-from tilewright.lowering.probes.hoisting import with_loads_first
+from tilewright.lowering.probes.hoisting import BUDGETS, with_loads_first
 from tilewright.lowering.probes.plan import (
     PARAMETERS,
     Activity,
@@ -42,14 +42,15 @@ _MOST_SCALAR_OPS = 16
 """A shorter run of scalar ops, such as a ring's bookkeeping, stays in the interval before it."""
 
 
-def instrument(lowered: Lowered) -> Lowered:
+def instrument(lowered: Lowered, hoisting_budget: int = BUDGETS[0]) -> Lowered:
     slots = (*lowered.interface.slots, *(Slot(SlotKind.SCALAR, name) for name in PARAMETERS))
-    return replace(lowered, interface=replace(lowered.interface, slots=slots), probes=_Planner(lowered).plan)
+    probes = _Planner(lowered, hoisting_budget).plan
+    return replace(lowered, interface=replace(lowered.interface, slots=slots), probes=probes)
 
 
 class _Planner:
-    def __init__(self, lowered: Lowered) -> None:
-        self.lowered, program = lowered, lowered.program
+    def __init__(self, lowered: Lowered, hoisting_budget: int) -> None:
+        self.lowered, self.hoisting_budget, program = lowered, hoisting_budget, lowered.program
         self._waits, self._used = classify_waits(lowered.analyses), used_values(program.body)
         self._awaited_mmas, self.outer_role = awaited_mmas(program.body), self._outer_role()
         self.plan = ProbePlan([Probe(Activity.WORK, self.outer_role, SourceLine.of(program.span))], {})
@@ -130,7 +131,7 @@ class _Placer:
 
     def place_ops(self) -> None:
         planner = self._planner
-        order = with_loads_first(self._region, planner.lowered)
+        order = with_loads_first(self._region, planner.lowered, planner.hoisting_budget)
         activities = list(map(planner.activity, order))
         scalar_ops = [0] * (len(order) + 1)
         for at in reversed(range(len(order))):

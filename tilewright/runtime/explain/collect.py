@@ -7,6 +7,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from math import inf
 
 from tilewright.lang.errors import CompileError, CompileWarning, Error
 from tilewright.lang.source import Source
@@ -98,19 +99,34 @@ def _unescaped(name: str) -> str:
 
 
 def _condensed(notes: list[Note]) -> list[Note]:
-    """Unrolled copies become one note, and an unnamed value is minor if its line shows its layout anyway."""
+    """Unrolled or peeled copies become one note, and an unnamed value is minor if its line shows its layout anyway.
+
+    The copies of a value may have one layout for different reasons. The nearest reason stands for them all.
+    """
     merged: dict[object, Note] = {}
     for note in notes:
-        is_value = note.kind in (NoteKind.TILE, NoteKind.BUFFER)
-        first = merged.setdefault((note.kind, note.text, note.span.start * is_value, note.span.end * is_value), note)
-        first.count += first is not note and not is_value and note.kind is not NoteKind.SCHEDULE
+        if note.kind in (NoteKind.TILE, NoteKind.BUFFER):
+            key = _subject(note), note.span.start, note.span.end
+            merged[key] = min(merged.get(key, note), note, key=_distance_of_reason)
+        else:
+            first = merged.setdefault((note.kind, note.text), note)
+            first.count += first is not note and note.kind is not NoteKind.SCHEDULE
     seen: set[object] = {note.layouts for note in merged.values() if note.name}
     for note in merged.values():
         if note.kind is NoteKind.TILE:
             is_slight = note.figures["reason_line"] is None or 1 in note.layouts[0].layout.shape
-            note.minor = (note.text if note.name else note.layouts) in seen or (is_slight and not note.name)
-            seen.update((note.text, note.layouts))
+            note.minor = (_subject(note) if note.name else note.layouts) in seen or (is_slight and not note.name)
+            seen.update((_subject(note), note.layouts))
     return list(merged.values())
+
+
+def _subject(note: Note) -> object:
+    return note.kind, note.name, note.figures["type"], note.layouts
+
+
+def _distance_of_reason(note: Note) -> float:
+    line = note.figures["reason_line"]
+    return abs(line - note.span.line) if isinstance(line, int) else inf
 
 
 def _worth_showing(source: Source, active: set[int]) -> Iterator[int]:

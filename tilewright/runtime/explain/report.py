@@ -148,7 +148,8 @@ class RoleSummary:
         last = self.first_warp + self.warps * self.copies - 1
         parts = [f"warps {self.first_warp}-{last}" if last > self.first_warp else f"warp {last}"]
         parts += [f"{self.copies} copies"] * (self.copies > 1) + ["run by one thread"] * self.one_thread
-        return f"{self.name}: {', '.join(parts + [f'{self.registers} registers'] * bool(self.registers))}"
+        parts += [f"limited to {self.registers} registers a thread"] * bool(self.registers)
+        return f"{self.name}: {', '.join(parts)}"
 
 
 @dataclass(frozen=True)
@@ -173,6 +174,7 @@ class Report:
     @property
     def headline(self) -> list[str]:
         conversions = sum(note.count for note in self.notes if note.kind is NoteKind.CONVERSION)
-        parts = [f"{self.threads} threads", *[f"{self.registers} registers each"] * bool(self.registers)]
+        traded = " until the roles set their own limits" * any(role.registers for role in self.roles)
+        parts = [f"{self.threads} threads", *[f"{self.registers} registers each{traded}"] * bool(self.registers)]
         parts += [f"{memory.used:,} {memory.unit} of {memory.title}" for memory in self.memories]
         return [*parts, plural(conversions, "layout conversion")]

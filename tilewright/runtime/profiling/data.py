@@ -18,7 +18,7 @@ def as_data(found: Findings) -> dict[str, Any]:
         "device": recording.gpu.name,
         "seconds": recording.seconds,
         "instrumented_seconds": recording.instrumented_seconds,
-        "slowdown": found.slowdown,
+        "slowdown": recording.slowdown,
         "blocks": prod(recording.grid),
         "recorded_blocks": len(recording.samples.blocks),
         "samples": int(recording.samples.kept.sum()),

@@ -32,11 +32,13 @@ _UNITS = {
     "integer": "the integer and logic units",
     "special": "the special function units",
 }
+_NAMES = {"dram": "DRAM", "tensor cores": "tensor cores", "arithmetic": "arithmetic"}
 _BUSY = 0.6
 """A unit that is this busy bounds the kernel. Nsight Compute draws the line to latency at the same share."""
 _UNEVEN = 0.25
 _OUTLIER = 1.5
 _DISTORTED = 0.1
+_LEAST_ROLE = 0.01
 
 
 @dataclass(frozen=True)
@@ -67,9 +69,11 @@ class Findings:
     def __init__(self, recording: Recording) -> None:
         self.recording, self.totals = recording, summing.of_launch(recording)
         self.usage, self.straggler = Usage.of(recording, self.totals), _straggler(recording)
-        self.slowdown = recording.instrumented_seconds / recording.seconds - 1
         self.dropped = int((recording.samples.wanted - recording.samples.kept).sum())
         self.bound = self._bound()
+        least = _LEAST_ROLE * sum(self.totals.roles.values())
+        self.roles = [role for role, cycles in self.totals.roles.items() if cycles >= least]
+        """Those worth showing. Where roles do all the work, the code around them takes next to no time."""
         self.notes = list(self._notes())
 
     def where(self, line: SourceLine) -> str:
@@ -101,7 +105,7 @@ class Findings:
         elif usage.tensor_cores is None and on_mmas >= _BUSY:
             kind, share, figure = "tensor cores", on_mmas, f"the tensor cores: they run at {rate}, of an unknown peak"
         else:
-            kind, figure = "latency", f"latency: no unit is more than {share:.0%} busy"
+            kind, figure = "latency", f"latency: the busiest unit ({_NAMES[kind]}) is only {share:.0%} busy"
             hottest += self._upstream(role)
         return Bound(kind, share, line, f"Bound by {figure}, and {hottest}.")
 
@@ -156,7 +160,7 @@ class Findings:
                 f"buffers were full, so {self.dropped:,} of {self.dropped + kept:,} samples were dropped: "
                 f"the shares are those of each warp's first {room:,}, and a smaller size would show the rest"
             )
-        if abs(self.slowdown) > _DISTORTED:
+        if abs(recording.slowdown) > _DISTORTED:
             yield f"the probes changed the time by over {_DISTORTED:.0%}, so the real kernel's shares may differ"
         yield from recording.side_effects
         if straggler and straggler.loop and straggler.ratio >= _OUTLIER and self.bound.kind != "last wave":

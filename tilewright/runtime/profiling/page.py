@@ -22,8 +22,8 @@ def overlay(found: Findings) -> Overlay:
         f'<p class="bound">{_marked(found.bound.sentence)}</p><ul class="summary">{summary}</ul>{notes}'
         f'<ul class="key">{key}</ul>{timeline_svg(found)}'
     )
-    cells, named = defaultdict[SourceLine, str](str), len(found.totals.roles) > 1
-    for role in found.totals.roles:
+    cells, named = defaultdict[SourceLine, str](str), len(found.roles) > 1
+    for role in found.roles:
         for line, shares in found.totals.lines(role).items():
             if sum(shares.values()) >= LEAST_SHARE:
                 cells[line] += _bar(role if named else "", shares)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from math import prod
 
 import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.lowering.pipeline import Lowered
-from tilewright.lowering.probes.placement import instrument
-from tilewright.runtime.builds.build import COMPILING, Build, KernelInstance
-from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.builds.build import Build
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.plans import Plan
 from tilewright.runtime.devices.cuda import peaks
@@ -22,46 +20,20 @@ from tilewright.runtime.devices.cuda.driver import Device
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.devices.cuda.streams import current_streams
 from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.runtime.profiling.builds import instrumented_builds
 from tilewright.runtime.profiling.instructions import interval_costs
 from tilewright.runtime.profiling.recording import Gpu, Recording, Track
 from tilewright.runtime.profiling.samples import Samples, Selection
 from tilewright.runtime.tuning.scratch import Scratch
 from tilewright.runtime.tuning.timing import FLUSH_BYTES, device_seconds
-from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir import ops
 
 BUFFER_BYTES = 64 << 20
 _ROUNDS, _REPEATS = 3, 5
 """The two builds are timed in turn, so that a drift in the clock frequency affects both."""
+_CLOSE = 0.05
 _MOST_BLOCKS = 1 << 31
 _LONGEST_BLOCK_NS = 10**9
-
-
-class InstrumentedBuild(Build):
-    """The same lowered program as the real build, with probes."""
-
-    def __init__(self, real: Build) -> None:
-        super().__init__(_InstrumentedInstance(self, real.instance), real.specialization)
-        self._real = real
-
-    @cached_property
-    def lowered(self) -> Lowered:
-        return instrument(self._real.lowered)
-
-    @cached_property
-    def binary(self) -> Binary:
-        """Its warnings go into the report, as they are not about the user's kernel."""
-        with COMPILING:
-            return self._read_or_compile()
-
-
-class _InstrumentedInstance(KernelInstance):
-    def __init__(self, build: Build, real: KernelInstance) -> None:
-        super().__init__(real.program, real.options, ("instrumented", real.identity))
-        self._only = build
-
-    def build(self, specialization: Specialization | None = None) -> Build:
-        return self._only
 
 
 def record(header: Header, device: Device, call: Call, plan: Plan) -> Recording:
@@ -86,25 +58,34 @@ class _Recorder:
         empty_results = tuple(name for name in plan.allocated if name not in self._call.tensors)
         self._plan = replace(plan, tensors=plan.tensors | self._call.tensors, allocated=empty_results)
         self._real = plan.build()
-        self._build = InstrumentedBuild(self._real)
         self._grid = plan.launched_grid(self._real.lowered.interface)
         self._flush = self._scratch.allocate(FLUSH_BYTES)
 
     def record(self) -> Recording:
-        real = self._launcher(self._plan, reports=True)
-        within = partial(Selection.within, BUFFER_BYTES, prod(self._grid), self._real.lowered.roles.warps)
-        run, read = self._instrumented(within(0))
+        """Of the instrumented builds, takes the first whose time is close to the real one, or else the closest."""
+        real, found = self._launcher(self._plan, reports=True), list[Recording]()
+        for build in instrumented_builds(self._real):
+            found.append(self._record(build, real))
+            if abs(found[-1].slowdown) <= _CLOSE:
+                break
+        return min(found, key=lambda recording: abs(recording.slowdown))
+
+    def _record(self, build: Build, real: Callable[[], object]) -> Recording:
+        within = partial(Selection.within, BUFFER_BYTES, prod(self._grid), build.lowered.roles.warps)
+        run, read = self._instrumented(build, within(0))
         self._time(run, 2)
         survey = read()
         if (survey.end_ns - survey.start_ns).max() > _LONGEST_BLOCK_NS:
             message = "runs for over a second, which the probes' clocks cannot time; profile it at a smaller size"
             raise LaunchError(f"a block of `{self._plan.program.name}` {message}")
-        most = int(survey.wanted.max())
-        # Blocks that spin or share out their work take another number of samples in each launch.
-        run, read = self._instrumented(within(most + most // 4, int(survey.blocks[survey.cycles.argmax()])))
-        times = [[self._time(each, _REPEATS) for each in (real, run)] for _ in range(_ROUNDS)]
-        seconds, instrumented_seconds = (statistics.median(sum(column, [])) for column in zip(*times))
-        return self._described(survey, read(), seconds, instrumented_seconds)
+        most, longest = int(survey.wanted.max()), int(survey.blocks[survey.cycles.argmax()])
+        # Blocks that spin, or that share out their work, take another number of samples in each launch.
+        run, read = self._instrumented(build, within(most + most // 4, longest))
+        times: tuple[list[float], list[float]] = [], []
+        for _ in range(_ROUNDS):
+            for each, seconds in zip((real, run), times):
+                seconds += self._time(each, _REPEATS)
+        return self._described(build, survey, read(), *map(statistics.median, times))
 
     def _launcher(self, plan: Plan, reports: bool = False) -> Callable[[], object]:
         """With `reports`, the kernel first runs once as in a call, so that it prints and its assertions raise."""
@@ -116,11 +97,11 @@ class _Recorder:
         launch.reads_log = False
         return run
 
-    def _instrumented(self, selection: Selection) -> tuple[Callable[[], object], Callable[[], Samples]]:
+    def _instrumented(self, build: Build, selection: Selection) -> tuple[Callable[[], object], Callable[[], Samples]]:
         """A function that launches the instrumented build, and one that reads what the last launch recorded."""
         buffer = self._scratch.allocate(selection.size_bytes)
         scalars = self._plan.scalars | selection.parameters(buffer[1])
-        run = self._launcher(replace(self._plan, instance=self._build.instance, scalars=scalars))
+        run = self._launcher(replace(self._plan, instance=build.instance, scalars=scalars))
         return run, lambda: selection.decode(self._device.read(buffer[1], selection.size_bytes))
 
     def _time(self, run: Callable[[], object], repeats: int) -> list[float]:
@@ -131,25 +112,27 @@ class _Recorder:
         rates = peaks.cycles_per_second(device), peaks.bytes_per_second(device), peaks.tensor_flops_per_cycle(device)
         return Gpu(str(device), device.num_sms, lanes, *rates, peaks.lanes_per_cycle(device.capability))
 
-    def _side_effects(self) -> Iterator[str]:
-        real, probed = self._real.binary, self._build.binary
+    def _side_effects(self, build: Build) -> Iterator[str]:
+        real, probed = self._real.binary, build.binary
         for warning in probed.warnings:
             if warning not in real.warnings:
                 yield f"with the probes, {warning.splitlines()[0].partition(': ')[2]}"
         sizes, cluster = (real.interface.threads, real.interface.shared_bytes), self._real.lowered.program.cluster
         functions = map(self._device.function, (real, probed))
         before, after = (self._device.resident_blocks(function, *sizes, cluster) for function in functions)
-        if after < min(before, prod(self._grid)):
+        if min(after, prod(self._grid)) != min(before, prod(self._grid)):
             registers = f"a thread has {probed.registers} registers instead of {real.registers}"
             yield f"with the probes, {registers}, so {after:,} blocks run at once instead of {before:,}"
 
-    def _described(self, survey: Samples, samples: Samples, seconds: float, instrumented_seconds: float) -> Recording:
-        lowered, gpu = self._build.lowered, self._gpu()
+    def _described(
+        self, build: Build, survey: Samples, samples: Samples, seconds: float, instrumented_seconds: float
+    ) -> Recording:
+        lowered, gpu = build.lowered, self._gpu()
         assert lowered.probes is not None
         program, probes = lowered.program, lowered.probes.probes
         spans = [program.span, *(op.span.in_user_code() for op in program.body.walk())]
         sources, (pairs, _) = {x.source.name: x.source for x in spans}, samples.intervals(program.warps).pairs()
-        costs = interval_costs(self._build.ptx, pairs, sources, gpu.lanes_per_cycle)
+        costs = interval_costs(build.ptx, pairs, sources, gpu.lanes_per_cycle)
         lines = {*(probe.line for probe in probes), *(line for cost in costs.values() for line in cost.lines)}
         sector_bytes = program.target.cache.sector_bytes
         return Recording(
@@ -167,7 +150,7 @@ class _Recorder:
             instrumented_seconds,
             survey,
             samples,
-            list(self._side_effects()),
+            list(self._side_effects(build)),
         )
 
 

@@ -52,3 +52,7 @@ class Recording:
     samples: Samples
     side_effects: list[str]
     """What the probes did to the build, such as make it spill."""
+
+    @property
+    def slowdown(self) -> float:
+        return self.instrumented_seconds / self.seconds - 1

@@ -23,7 +23,7 @@ _CELL = 8
 
 def headline(found: Findings) -> list[str]:
     recording, usage = found.recording, found.usage
-    change = f"{abs(found.slowdown):.1%} {'slower' if found.slowdown >= 0 else 'faster'}"
+    change = f"{abs(recording.slowdown):.1%} {'slower' if recording.slowdown >= 0 else 'faster'}"
     times = f"{duration(recording.seconds)}, and {duration(recording.instrumented_seconds)} with the probes ({change})"
     recorded, blocks = len(recording.samples.blocks), prod(recording.grid)
     which = plural(blocks, "block") if recorded == blocks else f"{recorded:,} of {blocks:,} blocks"
@@ -38,7 +38,7 @@ def as_text(found: Findings, width: int = 120) -> str:
     """The text has colour codes, which `click.echo` drops where they would not be understood."""
     recording = found.recording
     lines = [click.style(f"{recording.title} on {recording.gpu.name}", bold=True), *headline(found)]
-    for role in found.totals.roles:
+    for role in found.roles:
         lines += ["", *_table(found, role, width)]
     lines.append("")
     for note in found.notes:

@@ -22,7 +22,7 @@ COLOURS = {
     Activity.LOAD: "#f2a93b",
     Activity.STORE: "#8a5a2b",
 }
-_LEFT, _WIDTH, _ROW, _GAP = 96, 640, 22, 4
+_LEFT, _WIDTH, _ROW, _GAP = 96, 840, 26, 4
 _COLUMN = 2
 _CLOSE_UP = 36
 """The intervals of the busiest track that the close-up shows."""
@@ -62,7 +62,7 @@ def _heading(y: int, text: str) -> str:
 
 
 def _row_name(y: int, name: str) -> str:
-    return words(_LEFT - 6, y + 15, name[:_LONGEST_NAME], f'text-anchor="end" fill="{FAINT}"')
+    return words(_LEFT - 6, y + 17, name[:_LONGEST_NAME], f'text-anchor="end" fill="{FAINT}"')
 
 
 def _running_blocks(found: Findings, y: int) -> tuple[list[str], int]:
@@ -94,5 +94,5 @@ def _slice(found: Findings, item: Slice, first: int, last: int, y: int) -> str:
     box = f'<rect x="{left:.1f}" y="{y}" width="{right - left:.1f}" height="{_ROW}" fill="{COLOURS[probe.activity]}"'
     numbers = ",".join(str(line.number) for line in lines)
     ink = INK if probe.activity in (Activity.EMPTY, Activity.LOAD) else "#fff"
-    text = words(round((left + right) / 2, 1), y + 15, numbers, f'text-anchor="middle" fill="{ink}"')
+    text = words(round((left + right) / 2, 1), y + 17, numbers, f'text-anchor="middle" fill="{ink}"')
     return f'<g>{tip}{box} stroke="#fff" stroke-width=".5"/>{text * (right - left > 6 * len(numbers) + 2)}</g>'
