@@ -1,4 +1,4 @@
-"""What `tile profile` costs, and whether its bound agrees with the hardware's counters: `python benchmarks/profiler.py`.
+"""The cost of `tile profile`, and its figures beside the hardware's counters: `python benchmarks/profiler.py`.
 
 It needs a GPU, PyTorch, and Nsight Compute's `ncu` with permission to read the counters.
 """
@@ -39,7 +39,7 @@ def calls() -> Iterator[tuple[str, tw.Kernel, tuple[Any, ...], dict[str, Any]]]:
     yield "the same, causal", attention, (*qkv, 128**-0.5), {"CAUSAL": True}
     packed = torch.randint(256, (8192, 4096), dtype=torch.uint8, device="cuda"), normal(64, 8192), normal(64, 8192)
     yield "w4a16, 16 x 8192 x 8192", w4a16, (normal(16, 8192), *packed), {}
-    yield "w4a16, 512 x 8192 x 8192", w4a16, (normal(512, 8192), *packed), {"BM": 128, "BN": 128, "WARPS": 8}
+    yield "w4a16, 512 x 8192 x 8192", w4a16, (normal(512, 8192), *packed), {"BM": 256, "BN": 128, "WARPS": 8}
     yield "stencil, 512^3", stencil, (torch.randn(512, 512, 512, device="cuda"), 0.4, 0.1), {}
 
 

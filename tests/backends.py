@@ -19,7 +19,7 @@ from tilewright.lowering.abi import LOG_BYTES, SlotKind
 from tilewright.lowering.backends.cpu.plan import find_obstacle
 from tilewright.lowering.backends.nvidia.toolchain import Compilation
 from tilewright.lowering.probes.placement import instrument
-from tilewright.lowering.probes.plan import BUFFER
+from tilewright.lowering.probes.plan import BUFFER, Tactics
 from tilewright.runtime.devices.cpu import processor
 from tilewright.runtime.devices.cuda import device_log, driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
@@ -89,12 +89,12 @@ def emulated(case, arguments, target="sm_90a", debug=False):
     return arrays
 
 
-def instrumented(case, arguments, target="sm_90a", samples=1024, found=None):
+def instrumented(case, arguments, target="sm_90a", samples=1024, found=None, tactics=None):
     """Emulates the build that `profile` runs. Its probes and what they recorded are appended to `found`."""
     plan = plan_of(case, arguments, target)
     arrays = _tensors(plan, arguments)
     if not plan.is_empty:
-        lowered = instrument(build_of(plan).lowered)
+        lowered = instrument(build_of(plan).lowered, tactics or Tactics())
         selection = Selection.within(1 << 22, prod(plan.launched_grid(lowered.interface)), lowered.roles.warps, samples)
         data = np.full(selection.size_bytes, 0xEE, np.uint8)
         emulate(replace(plan, scalars=plan.scalars | selection.parameters(0)), lowered, arrays, data)

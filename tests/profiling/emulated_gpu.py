@@ -9,7 +9,7 @@ from tilewright.runtime.builds.build import Build
 
 
 def install(monkeypatch, **features):
-    """An instrumented launch takes a tenth longer. Only the first of its repeats is emulated."""
+    """An instrumented launch takes 5% longer. Only the first of its repeats is emulated."""
     really_compile, fake, emulated = Build._read_or_compile, fake_cuda.install(monkeypatch, **features), []
 
     def compiled(build):
@@ -29,7 +29,7 @@ def install(monkeypatch, **features):
             backends.emulate(plan, lowered, arrays, data[address - start :])
 
     monkeypatch.setattr(Build, "_read_or_compile", compiled)
-    fake.on_launch, fake.milliseconds_of = run, lambda launch: 1.1 if launch.build.lowered.probes else 1.0
+    fake.on_launch, fake.milliseconds_of = run, lambda launch: 1.05 if launch.build.lowered.probes else 1.0
     return fake
 
 

@@ -41,3 +41,31 @@ ARGUMENTS = {
 
 def profile(name, **statics):
     return tw.compile(SOURCE)[name].profile(*ARGUMENTS[name](), **statics)
+
+
+def top_line(found, role):
+    (lines,) = (each["lines"] for each in found["roles"] if each["name"] == role)
+    return max(lines, key=lambda line: line["share"])
+
+
+def check_ring(found):
+    assert (found["bound"]["kind"], found["bound"]["line"]) == ("latency", line_of("the consumer's wait"))
+    assert f"the ring of line {line_of('the ring')} has 1 stage)" in found["bound"]["sentence"]
+    assert top_line(found, "consumer")["shares"]["full"] > 0.6
+    producer = top_line(found, "producer")
+    assert producer["line"] == line_of("the producer's wait") and producer["shares"]["empty"] > 0.6
+
+
+def check_epilogue(found):
+    assert (found["bound"]["kind"], found["bound"]["line"]) == ("arithmetic", line_of("the epilogue"))
+    assert found["usage"]["arithmetic_unit"] == "special" and top_line(found, "consumer")["shares"]["work"] > 0.6
+
+
+def check_ragged(found):
+    assert (found["bound"]["kind"], found["bound"]["line"]) == ("last wave", line_of("the uneven loop"))
+    longest = found["longest_block"]
+    assert (longest["block"], longest["line"]) == (HEAVY_BLOCK, line_of("its load"))
+    assert (longest["loop"]["iterations"], longest["loop"]["median_iterations"]) == (160, 16)
+
+
+CHECKS = {"ring": check_ring, "epilogue": check_epilogue, "ragged": check_ragged}

@@ -10,13 +10,9 @@ from tilewright.lowering.pipeline import Lowered
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region
 
-BUDGETS = (64, 16, 0)
-"""Limits on the registers of a thread that loads may fill together. How far ptxas goes varies from kernel to kernel."""
-_SMALL_REGISTERS = 8
-"""A load that fills no more than this also passes barriers and MMAs."""
-
 
 def with_loads_first(region: Region, lowered: Lowered, budget: int) -> list[Op]:
+    """Loads may fill `budget` registers of a thread together. One of up to half that also passes barriers and MMAs."""
     order: list[Op] = []
     in_group: dict[Op, int] = {}
     for op in region.ops:
@@ -25,7 +21,7 @@ def with_loads_first(region: Region, lowered: Lowered, budget: int) -> list[Op]:
             continue
         assert isinstance(op, ops.Load)
         size = -(-(op.layout.size if op.layout else 1) * op.view.dtype.bytes // 4)
-        at, chain = _earliest(op, size, order, lowered)
+        at, chain = _earliest(op, 2 * size <= budget, order, lowered)
         in_group[op] = size + (in_group.get(order[at - 1], 0) if at else 0)
         if in_group[op] > budget:
             in_group[op] = size
@@ -39,7 +35,7 @@ def _loads_tensor(op: Op) -> bool:
     return isinstance(op, ops.Load) and op.view.is_global
 
 
-def _earliest(load: ops.Load, size: int, order: list[Op], lowered: Lowered) -> tuple[int, list[Op]]:
+def _earliest(load: ops.Load, is_small: bool, order: list[Op], lowered: Lowered) -> tuple[int, list[Op]]:
     """The first position that the load can take, and the ops to put there: those that it needs, and then itself."""
     needed, chain = set(load.operands), list[Op]([load])
     is_constant = load.cache != "cv" and lowered.is_constant(load.view.memory)
@@ -53,7 +49,7 @@ def _earliest(load: ops.Load, size: int, order: list[Op], lowered: Lowered) -> t
             chain.insert(0, other)
             continue
         only_reads = in_registers or isinstance(other, (ops.Load, ops.Assume))
-        passes = only_reads or (is_constant and (size <= _SMALL_REGISTERS or isinstance(other, ops.Store)))
+        passes = only_reads or (is_constant and (is_small or isinstance(other, ops.Store)))
         if not passes or _loads_tensor(other) or _ends_basic_block(other, lowered):
             return at, chain
     return 0, chain

@@ -13,7 +13,7 @@ from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.probes.amounts import add_amounts
-from tilewright.lowering.probes.hoisting import BUDGETS, with_loads_first
+from tilewright.lowering.probes.hoisting import with_loads_first
 from tilewright.lowering.probes.plan import (
     PARAMETERS,
     Activity,
@@ -23,6 +23,7 @@ from tilewright.lowering.probes.plan import (
     SourceLine,
     Step,
     StoreBatch,
+    Tactics,
 )
 from tilewright.lowering.probes.waits import awaited_mmas, classify_waits
 from tilewright.lowering.schedule.roles import WarpPartition
@@ -42,18 +43,19 @@ _MOST_SCALAR_OPS = 16
 """A shorter run of scalar ops, such as a ring's bookkeeping, stays in the interval before it."""
 
 
-def instrument(lowered: Lowered, hoisting_budget: int = BUDGETS[0]) -> Lowered:
+def instrument(lowered: Lowered, tactics: Tactics) -> Lowered:
     slots = (*lowered.interface.slots, *(Slot(SlotKind.SCALAR, name) for name in PARAMETERS))
-    probes = _Planner(lowered, hoisting_budget).plan
+    probes = _Planner(lowered, tactics).plan
     return replace(lowered, interface=replace(lowered.interface, slots=slots), probes=probes)
 
 
 class _Planner:
-    def __init__(self, lowered: Lowered, hoisting_budget: int) -> None:
-        self.lowered, self.hoisting_budget, program = lowered, hoisting_budget, lowered.program
+    def __init__(self, lowered: Lowered, tactics: Tactics) -> None:
+        self.lowered, self.tactics, program = lowered, tactics, lowered.program
         self._waits, self._used = classify_waits(lowered.analyses), used_values(program.body)
         self._awaited_mmas, self.outer_role = awaited_mmas(program.body), self._outer_role()
-        self.plan = ProbePlan([Probe(Activity.WORK, self.outer_role, SourceLine.of(program.span))], {})
+        start = Probe(Activity.WORK, self.outer_role, SourceLine.of(program.span))
+        self.plan = ProbePlan([start], {}, tactics.blocks_per_sm)
         placer = _Placer(self, program.body, self.outer_role, lowered.roles.partitions[program.body])
         placer.current = self.plan.probes[0]
         placer.place_ops()
@@ -111,7 +113,8 @@ class _Placer:
         """The results of loads that nothing has used yet, oldest first."""
         self._uses_shared_memory = False
         # ptxas interleaves `ldmatrix` with `mma`, or the fragments would not fit in registers.
-        self._interleaves = any(isinstance(op, traits.MultipliesInRegisters) for op in region.ops)
+        has_mma = any(isinstance(op, traits.MultipliesInRegisters) for op in region.ops)
+        self._interleaves = has_mma or bool(planner.tactics.untimed)
 
     def start(self, activity: Activity, line: SourceLine, role: str | None = None) -> Probe:
         self.current, self._uses_shared_memory = Probe(activity, role or self._role, line), False
@@ -131,7 +134,7 @@ class _Placer:
 
     def place_ops(self) -> None:
         planner = self._planner
-        order = with_loads_first(self._region, planner.lowered, planner.hoisting_budget)
+        order = with_loads_first(self._region, planner.lowered, planner.tactics.hoisting_budget)
         activities = list(map(planner.activity, order))
         scalar_ops = [0] * (len(order) + 1)
         for at in reversed(range(len(order))):
@@ -143,6 +146,8 @@ class _Placer:
             if planner.has_probes_inside(op):
                 self._place_inside(op)
                 continue
+            if (self._role, planner.line(op), activity) in planner.tactics.untimed:
+                activity = Activity.WORK
             if activity or self._awaited or ahead > _MOST_SCALAR_OPS:
                 self._cover(op, activity or Activity.WORK)
             self._steps.append(op)

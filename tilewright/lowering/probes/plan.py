@@ -81,10 +81,23 @@ START = 0
 
 
 @record
+class Tactics:
+    """Probes change what ptxas does with a kernel. These are the ways to bring it back towards the real build."""
+
+    hoisting_budget: int = 64
+    """The registers of a thread that loads may fill ahead of their use."""
+    blocks_per_sm: int = 0
+    """If set, ptxas must leave registers for this many."""
+    untimed: tuple[tuple[str, SourceLine, Activity], ...] = ()
+    """The waits, by role and line, that get no probes and count as work."""
+
+
+@record
 class ProbePlan:
     probes: list[Probe]
     steps: dict[Region, list[Step]]
     """What to emit for a region in place of its ops. A region that is not here has no probe."""
+    blocks_per_sm: int
 
 
 BUFFER, WARP_BYTES, RATE, PHASE, ZERO = PARAMETERS = tuple(

@@ -1,12 +1,11 @@
-"""The instrumented builds of a kernel."""
+"""An instrumented build of a kernel."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import cached_property
 
-from tilewright.lowering.probes import hoisting
 from tilewright.lowering.probes.placement import instrument
+from tilewright.lowering.probes.plan import Tactics
 from tilewright.runtime.builds.build import COMPILING, Build, KernelInstance
 from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.analysis.specialization import Specialization
@@ -15,9 +14,9 @@ from tilewright.semantic.analysis.specialization import Specialization
 class InstrumentedBuild(Build):
     """The very program that the real build has lowered, with probes."""
 
-    def __init__(self, real: Build, hoisting_budget: int) -> None:
-        super().__init__(_Instance(self, real.instance, hoisting_budget), real.specialization)
-        self.lowered = instrument(real.lowered, hoisting_budget)
+    def __init__(self, real: Build, tactics: Tactics) -> None:
+        super().__init__(_Instance(self, real.instance, tactics), real.specialization)
+        self.lowered = instrument(real.lowered, tactics)
 
     @cached_property
     def binary(self) -> Binary:
@@ -29,19 +28,9 @@ class InstrumentedBuild(Build):
 class _Instance(KernelInstance):
     """Stands in for the kernel in a launch plan, and keeps the build apart from the real one in the cache."""
 
-    def __init__(self, build: Build, real: KernelInstance, hoisting_budget: int) -> None:
-        super().__init__(real.program, real.options, ("instrumented", hoisting_budget, real.identity))
+    def __init__(self, build: Build, real: KernelInstance, tactics: Tactics) -> None:
+        super().__init__(real.program, real.options, ("instrumented", tactics, real.identity))
         self._only = build
 
     def build(self, specialization: Specialization | None = None) -> Build:
         return self._only
-
-
-def instrumented_builds(real: Build) -> Iterator[InstrumentedBuild]:
-    """One for each distinct way of hoisting the kernel's loads."""
-    plans = []
-    for budget in hoisting.BUDGETS:
-        build = InstrumentedBuild(real, budget)
-        if build.lowered.probes not in plans:
-            plans.append(build.lowered.probes)
-            yield build

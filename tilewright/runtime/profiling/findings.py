@@ -32,11 +32,10 @@ _UNITS = {
     "integer": "the integer and logic units",
     "special": "the special function units",
 }
-_NAMES = {"dram": "DRAM", "tensor cores": "tensor cores", "arithmetic": "arithmetic"}
 _BUSY = 0.6
 """A unit that is this busy bounds the kernel. Nsight Compute draws the line to latency at the same share."""
 _UNEVEN = 0.25
-_OUTLIER = 1.5
+_OUTLIER, _OUTLIER_WITHOUT_LOOP = 1.5, 4
 _DISTORTED = 0.1
 _LEAST_ROLE = 0.01
 
@@ -63,6 +62,11 @@ class Straggler:
     loop: SourceLine | None
     """The outermost loop that accounts for its extra iterations."""
     iterations: tuple[int, int]
+
+    @property
+    def stands_out(self) -> bool:
+        """Blocks with equal work also differ, by up to a few times, in how many others share their SM."""
+        return self.ratio >= (_OUTLIER if self.loop else _OUTLIER_WITHOUT_LOOP)
 
 
 class Findings:
@@ -105,7 +109,8 @@ class Findings:
         elif usage.tensor_cores is None and on_mmas >= _BUSY:
             kind, share, figure = "tensor cores", on_mmas, f"the tensor cores: they run at {rate}, of an unknown peak"
         else:
-            kind, figure = "latency", f"latency: the busiest unit ({_NAMES[kind]}) is only {share:.0%} busy"
+            unit = "DRAM" if kind == "dram" else kind
+            kind, figure = "latency", f"latency: the busiest unit ({unit}) is only {share:.0%} busy"
             hottest += self._upstream(role)
         return Bound(kind, share, line, f"Bound by {figure}, and {hottest}.")
 
@@ -134,14 +139,16 @@ class Findings:
         recording, straggler = self.recording, self.straggler
         blocks, sms = prod(recording.grid), recording.gpu.sms
         at_once = int(summing.running_blocks(recording.survey)[1].max())
-        if straggler and straggler.ratio >= _OUTLIER and straggler.loop:
-            cause, line = self._straggling(straggler), straggler.loop
+        if straggler and straggler.stands_out:
+            cause, line = self._straggling(straggler), straggler.loop or straggler.line
         elif blocks < sms:
             cause = f"its {sms} SMs get only {plural(blocks, 'block')}"
-        elif at_once < blocks < 4 * at_once or not straggler:
+        elif at_once < blocks:
             cause = f"its {blocks:,} blocks make {blocks / max(at_once, 1):.2f} waves of {at_once:,}"
-        else:
+        elif straggler and blocks / sms / -(-blocks // sms) > 1 - _UNEVEN:
             cause, line = self._straggling(straggler), straggler.line
+        else:
+            cause = f"its {blocks:,} blocks do not divide evenly among {sms} SMs"
         sentence = f"Bound by an uneven last wave: the GPU is {tail:.0%} idle, as {cause}."
         return Bound("last wave", tail, line, sentence)
 
@@ -163,10 +170,12 @@ class Findings:
         if abs(recording.slowdown) > _DISTORTED:
             yield f"the probes changed the time by over {_DISTORTED:.0%}, so the real kernel's shares may differ"
         yield from recording.side_effects
-        if straggler and straggler.loop and straggler.ratio >= _OUTLIER and self.bound.kind != "last wave":
+        if straggler and straggler.loop and straggler.stands_out and self.bound.kind != "last wave":
             yield self._straggling(straggler)
         requested = usage.requested_bytes / recording.seconds
-        if self.bound.kind == "latency" and requested >= _BUSY * recording.gpu.bytes_per_second > 0:
+        shares = self.totals.shares(self.totals.main_role)
+        is_starved = self.bound.kind == "latency" and shares.get(Activity.LOAD, 0) + shares.get(Activity.FULL, 0) > 0.4
+        if is_starved and requested >= _BUSY * recording.gpu.bytes_per_second > 0:
             yield (
                 f"it asks for the same bytes {usage.requested_bytes / usage.dram_bytes:.1f} times, "
                 f"at {requested / 1e9:,.0f} GB/s in all, so the caches, or DRAM where they miss, may be the limit"

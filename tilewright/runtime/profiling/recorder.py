@@ -12,6 +12,7 @@ import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.lowering.pipeline import Lowered
+from tilewright.lowering.probes.plan import Activity, SourceLine, Tactics
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.plans import Plan
@@ -20,10 +21,11 @@ from tilewright.runtime.devices.cuda.driver import Device
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.devices.cuda.streams import current_streams
 from tilewright.runtime.frameworks.arrays import ArrayInfo
-from tilewright.runtime.profiling.builds import instrumented_builds
+from tilewright.runtime.profiling.builds import InstrumentedBuild
 from tilewright.runtime.profiling.instructions import interval_costs
 from tilewright.runtime.profiling.recording import Gpu, Recording, Track
 from tilewright.runtime.profiling.samples import Samples, Selection
+from tilewright.runtime.profiling.totals import of_launch
 from tilewright.runtime.tuning.scratch import Scratch
 from tilewright.runtime.tuning.timing import FLUSH_BYTES, device_seconds
 from tilewright.semantic.ir import ops
@@ -31,7 +33,8 @@ from tilewright.semantic.ir import ops
 BUFFER_BYTES = 64 << 20
 _ROUNDS, _REPEATS = 3, 5
 """The two builds are timed in turn, so that a drift in the clock frequency affects both."""
-_CLOSE = 0.05
+_HOISTING_BUDGETS = (64, 16, 0)
+_CLOSE, _BRIEF = 0.07, 0.04
 _MOST_BLOCKS = 1 << 31
 _LONGEST_BLOCK_NS = 10**9
 
@@ -62,13 +65,31 @@ class _Recorder:
         self._flush = self._scratch.allocate(FLUSH_BYTES)
 
     def record(self) -> Recording:
-        """Of the instrumented builds, takes the first whose time is close to the real one, or else the closest."""
-        real, found = self._launcher(self._plan, reports=True), list[Recording]()
-        for build in instrumented_builds(self._real):
-            found.append(self._record(build, real))
-            if abs(found[-1].slowdown) <= _CLOSE:
-                break
-        return min(found, key=lambda recording: abs(recording.slowdown))
+        """Tries one set of tactics after another, until an instrumented build takes about as long as the real one."""
+        real, plans = self._launcher(self._plan, reports=True), []
+        tried: dict[Tactics, Recording] = {}
+
+        def best() -> Tactics:
+            return min(tried, key=lambda tactics: abs(tried[tactics].slowdown))
+
+        def candidates() -> Iterator[Tactics]:
+            blocks = self._resident_blocks(self._real)
+            for tactics in map(Tactics, _HOISTING_BUDGETS):
+                yield tactics
+                if tactics in tried and self._resident_blocks(InstrumentedBuild(self._real, tactics)) < blocks:
+                    yield replace(tactics, blocks_per_sm=-(-blocks // self._device.num_sms))
+            if untimed := _brief_waits(tried[best()]):
+                yield replace(best(), untimed=untimed)
+
+        for tactics in candidates():
+            if (build := InstrumentedBuild(self._real, tactics)).lowered.probes not in plans:
+                plans.append(build.lowered.probes)
+                tried[tactics] = self._record(build, real)
+                if abs(tried[tactics].slowdown) <= _CLOSE:
+                    break
+        found = tried[best()]
+        note = f"to make the probes cheaper, waits of under {_BRIEF:.0%} on a line count as work"
+        return replace(found, side_effects=found.side_effects + [note] * bool(best().untimed))
 
     def _record(self, build: Build, real: Callable[[], object]) -> Recording:
         within = partial(Selection.within, BUFFER_BYTES, prod(self._grid), build.lowered.roles.warps)
@@ -112,16 +133,18 @@ class _Recorder:
         rates = peaks.cycles_per_second(device), peaks.bytes_per_second(device), peaks.tensor_flops_per_cycle(device)
         return Gpu(str(device), device.num_sms, lanes, *rates, peaks.lanes_per_cycle(device.capability))
 
+    def _resident_blocks(self, build: Build) -> int:
+        """How many of the grid's blocks can run at once."""
+        device, interface = self._device, build.binary.interface
+        sizes = interface.threads, interface.shared_bytes, build.lowered.program.cluster
+        return min(prod(self._grid), device.resident_blocks(device.function(build.binary), *sizes))
+
     def _side_effects(self, build: Build) -> Iterator[str]:
-        real, probed = self._real.binary, build.binary
-        for warning in probed.warnings:
-            if warning not in real.warnings:
+        for warning in build.binary.warnings:
+            if warning not in self._real.binary.warnings:
                 yield f"with the probes, {warning.splitlines()[0].partition(': ')[2]}"
-        sizes, cluster = (real.interface.threads, real.interface.shared_bytes), self._real.lowered.program.cluster
-        functions = map(self._device.function, (real, probed))
-        before, after = (self._device.resident_blocks(function, *sizes, cluster) for function in functions)
-        if min(after, prod(self._grid)) != min(before, prod(self._grid)):
-            registers = f"a thread has {probed.registers} registers instead of {real.registers}"
+        if (after := self._resident_blocks(build)) != (before := self._resident_blocks(self._real)):
+            registers = f"a thread has {build.registers} registers instead of {self._real.registers}"
             yield f"with the probes, {registers}, so {after:,} blocks run at once instead of {before:,}"
 
     def _described(
@@ -152,6 +175,13 @@ class _Recorder:
             samples,
             list(self._side_effects(build)),
         )
+
+
+def _brief_waits(recording: Recording) -> tuple[tuple[str, SourceLine, Activity], ...]:
+    """The loads and barriers that take the main role little time. ptxas can overlap them once they have no probes."""
+    totals = of_launch(recording)
+    lines, kinds = totals.lines(totals.main_role).items(), (Activity.LOAD, Activity.BARRIER)
+    return tuple((totals.main_role, line, x) for line, shares in lines for x in kinds if 0 < shares.get(x, 0) < _BRIEF)
 
 
 def _tracks(lowered: Lowered) -> list[Track]:

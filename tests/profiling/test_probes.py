@@ -1,0 +1,190 @@
+"""Instrumented builds give the right results, add no synchronization, and record what each warp did."""
+
+import re
+from collections import Counter
+from functools import partial
+
+import backends
+import numpy as np
+import planted
+import pytest
+from cases import Case, all_cases, example
+from refusals import refusal
+from sampling import in_sample
+
+import tilewright as tw
+from tilewright.lowering.probes.hoisting import with_loads_first
+from tilewright.lowering.probes.placement import instrument
+from tilewright.lowering.probes.plan import START, Activity, Tactics
+from tilewright.runtime.profiling.builds import InstrumentedBuild
+from tilewright.runtime.profiling.samples import END, Selection
+from tilewright.semantic.ir import ops
+
+RUNS = [(case, target) for target in ("sm_90a", "sm_80") for case in all_cases() if not refusal(case.name, target)]
+RUNS += [(case, "sm_100a") for case in all_cases("sm_100a")]
+ORDERING = re.compile(r"\b(?:bar|barrier|mbarrier|fence|membar|wgmma|cp\.async|atom|red|setmaxnreg)\.[\w.:]+")
+
+
+def probes_of(source, name=None, target="sm_90a", tactics=None, **statics):
+    build = backends.kernel_of(source, name, target).build(**statics)
+    return instrument(build.lowered, tactics or Tactics()).probes.probes
+
+
+def waits_by_text(source, **options):
+    """What the kernel waits for, other than loads and stores, by the text of the line."""
+    found, lines = {}, source.splitlines()
+    for probe in probes_of(source, **options):
+        if probe.activity in (Activity.FULL, Activity.EMPTY, Activity.MMA, Activity.BARRIER):
+            found.setdefault(lines[probe.line.number - 1].strip(), set()).add(probe.activity.value)
+    return found
+
+
+def ragged(lengths, **options):
+    x, found = np.ones((len(lengths), 8192), np.float32), []
+    case = Case("ragged", planted.SOURCE, None, None, kernel="ragged")
+    results = backends.instrumented(case, {"x": x, "lengths": np.int32(lengths)}, found=found, **options)
+    np.testing.assert_array_equal(results["y"], lengths)
+    return found[0].probes.probes, found[1]
+
+
+@pytest.mark.only_if(holds=lambda case, target: in_sample(f"{case.name} probes {target}", 7 if "90" in target else 16))
+@pytest.mark.parametrize("case, target", RUNS, ids=lambda x: getattr(x, "name", x))
+def test_results_are_right_and_each_warp_records_in_order(case, target):
+    found = []
+    case.check(partial(backends.instrumented, target=target, found=found))
+    for lowered, samples in [found] if found else []:
+        intervals = samples.intervals(lowered.program.warps)
+        assert ((intervals.probe >= 0) & (intervals.probe < len(lowered.probes.probes))).all()
+        assert (intervals.cycles > 0).all() and (intervals.start + intervals.cycles <= samples.cycles.max()).all()
+
+
+@pytest.mark.filterwarnings("error::tilewright.CompileWarning")
+@pytest.mark.parametrize("name", ["matmul", "attention", "softmax"])
+def test_probes_add_no_synchronization_shared_memory_or_spills(name):
+    real = tw.compile(example(name), target="sm_90a")[name].build()
+    before, probed = real.ir, InstrumentedBuild(real, Tactics())
+    assert "%clock" in probed.ptx and "%clock" not in real.ptx and probed.ir == before == real.ir
+    assert Counter(ORDERING.findall(probed.ptx)) == Counter(ORDERING.findall(real.ptx)) != Counter()
+    assert probed.shared_bytes == real.shared_bytes and not probed.binary.warnings
+
+
+def test_samples_count_each_blocks_iterations():
+    probes, samples = ragged([1024, 0, 5120])
+    (counting,) = (number for number, probe in enumerate(probes) if probe.loop)
+    assert probes[counting].loop.number == planted.line_of("the uneven loop")
+    intervals = samples.intervals(4)
+    assert [((intervals.probe == counting) & (intervals.block == b)).sum() for b in range(3)] == [4, 0, 20]
+    assert (intervals.probe == START).sum() == (intervals.following == END).sum() == 12
+
+
+def test_a_full_buffer_keeps_the_first_samples_and_counts_the_rest():
+    (_, whole), (_, cut) = (ragged([8192, 1024], samples=room) for room in (1024, 14))
+    np.testing.assert_array_equal(cut.wanted, whole.wanted)
+    assert (cut.kept[0] == 14).all() and (cut.wanted[0] > 14).all() and (cut.kept[1] == whole.wanted[1]).all()
+    for block in range(2):
+        kept = cut.kept[block, 0]
+        np.testing.assert_array_equal(*(x.readings["probe"][block, :, :kept] for x in (cut, whole)))
+    intervals = cut.intervals(4)
+    assert set(intervals.block[intervals.following == END]) == {1}
+
+
+@pytest.mark.parametrize("blocks, including", [(1, 0), (7, 3), (1000, 0), (1000, 999), (4099, 77), (1 << 20, 12345)])
+def test_a_selection_fits_and_names_the_blocks_that_the_kernel_records(blocks, including):
+    selection = Selection.within(1 << 16, blocks, 4, 30, including)
+    positions = np.arange(blocks, dtype=np.uint64) * np.uint64(selection.rate) + np.uint64(selection.phase)
+    recorded = np.flatnonzero(positions % (1 << 32) < selection.rate)
+    samples = selection.decode(np.zeros(selection.size_bytes, np.uint8))
+    np.testing.assert_array_equal(samples.blocks, recorded)
+    assert including in recorded and len(recorded) >= min(blocks, 59) and selection.size_bytes < 1.05 * (1 << 16)
+
+
+def test_waits_are_told_apart_without_their_names():
+    found = waits_by_text(example("matmul_pingpong"))
+    kinds = {text.partition("[")[0]: kinds for text, kinds in found.items() if "wait(" in text}
+    assert kinds == {
+        "wait(empty_bar": {"empty"},
+        "wait(full_bar": {"full"},
+        "wait(turn": {"barrier"},
+        "wgmma_wait(1)": {"mma"},
+        "wgmma_wait(0)": {"mma"},
+    }
+
+
+def test_a_ring_that_threads_fill_has_full_and_empty_stages():
+    source = """from std import Ring
+kernel k(x: &f32[N]) -> (y: f32[N]):
+    launch grid=1
+    ring = Ring.create(2, [f32[128]])
+    specialize:
+        role producer(warps=1):
+            for at in range(0, N, 128):
+                stage = ring.acquire()
+                store(stage[0], 2 * load(x[at +: 128]))
+                ring.publish()
+        role consumer():
+            for at in range(0, N, 128):
+                stage = ring.take()
+                store(y[at +: 128], load(stage[0]))
+                ring.release()
+"""
+    found = waits_by_text(source)
+    assert found["stage = ring.acquire()"] == {"empty"} and found["stage = ring.take()"] == {"full"}
+
+
+def test_blackwell_waits_for_its_mmas_through_barriers():
+    kinds = {(x.role, x.activity.value) for x in probes_of(example("matmul"), target="sm_100a")}
+    waits = {role: {kind for other, kind in kinds if other == role} & {"full", "empty", "mma"} for role, _ in kinds}
+    assert sorted(map(sorted, waits.values())) == [["empty"], ["empty", "full", "mma"], ["mma"]]
+
+
+def test_a_wait_that_the_compiler_made_belongs_to_its_dot():
+    found = waits_by_text(example("attention"))
+    assert {text.partition(" =")[0] for text, kinds in found.items() if "mma" in kinds} == {"scores", "acc"}
+
+
+LOADS = """kernel k(x: &f32[4, 1024], y: &mut f32[4, 1024], at: &i32[1]):
+    launch grid=1
+    store(y[0], exp(load(x[0])))
+    a = load(x[1])
+    store(y[1], a + sum(a))
+    b = load(y[0])
+    store(y[2], b + load(x[load(at[0])]))
+"""
+
+
+@pytest.mark.parametrize(
+    "budget, wanted",
+    [(64, "x3 x4 store store y6 at7 x7 store"), (8, "x3 store x4 store y6 at7 x7 store")],
+)
+def test_loads_move_up_within_the_budget_but_not_past_a_store_that_they_may_read(budget, wanted):
+    lowered = tw.compile(LOADS, target="sm_90a").k.build().lowered
+    body = lowered.program.body
+    order = with_loads_first(body, lowered, budget)
+    assert Counter(order) == Counter(body.ops)
+    for at, op in enumerate(order):
+        assert all(x.producer is None or x.producer in order[:at] for x in op.operands)
+    accesses = [op for op in order if isinstance(op, (ops.Load, ops.Store))]
+    found = " ".join(f"{op.view.memory.name}{op.span.line}" if op.results else "store" for op in accesses)
+    assert found == wanted
+
+
+def test_a_load_that_is_fetched_ahead_is_awaited_in_the_next_iteration():
+    source = """kernel k(x: &f32[N]) -> (y: f32[128]):
+    launch grid=1
+    total, ahead = zeros(f32[128]), zeros(f32[128])
+    for at in range(0, N, 128):
+        total += ahead
+        ahead = load(x[at +: 128])
+    store(y, total)
+"""
+    probes = probes_of(source, tactics=Tactics(hoisting_budget=0))
+    assert [(x.activity.value, x.line.number) for x in probes[1:4]] == [("load", 6), ("work", 5), ("load", 6)]
+
+
+def test_untimed_waits_get_no_probes_and_still_count_their_bytes():
+    fine = probes_of(planted.SOURCE, "ragged")
+    untimed = tuple((x.role, x.line, x.activity) for x in fine if x.activity is Activity.LOAD)
+    coarse = probes_of(planted.SOURCE, "ragged", tactics=Tactics(untimed=untimed))
+    assert untimed and Activity.LOAD not in {x.activity for x in coarse}
+    assert [sum(x.read_bytes.get("x", 0) for x in probes) for probes in (fine, coarse)] == [1024, 1024]
+    ragged([2048, 1024], tactics=Tactics(untimed=untimed))

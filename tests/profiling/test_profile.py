@@ -1,0 +1,179 @@
+"""`kernel.profile` and `tile profile` from end to end, with the emulator in the place of a GPU."""
+
+import json
+from pathlib import Path
+
+import emulated_gpu
+import ml_dtypes
+import numpy as np
+import planted
+import pytest
+from cases import EXAMPLES
+from click.testing import CliRunner
+from planted import line_of, matrices, ones
+
+import tilewright as tw
+from tilewright.runtime.devices.cuda import device_log, driver, inventory
+from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.profiling import recorder
+from tilewright.tools.cli import tile
+
+COUNTING = """kernel count(x: &mut f32[N]) -> (y: f32[N], calls: i32[1] = 0):
+    launch grid=cdiv(N, 128)
+    at = program_id(0) * 128
+    v = load(x[at +: 128])
+    assert v >= 0, "negative"
+    if at == 0:
+        print("first")
+    store(x[at +: 128], v + 1)
+    store(y[at +: 128], v)
+    atomic_add(calls[0], 1)
+"""
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    return emulated_gpu.install(monkeypatch)
+
+
+def command(*arguments):
+    return CliRunner().invoke(tile, ["profile", *map(str, arguments)], catch_exceptions=False)
+
+
+def ragged(*lengths):
+    kernel = tw.compile(planted.SOURCE).ragged
+    return kernel.profile(ones(len(lengths), 20480), DeviceArray.of(np.int32(lengths)))
+
+
+def test_a_matmul_has_its_roles_flops_and_bytes(gpu):
+    found = tw.load(EXAMPLES / "matmul.tile").matmul.profile(*matrices(256, 192)).json()
+    shares = {role["name"]: role["shares"] for role in found["roles"]}
+    assert [sum(each.values()) for each in shares.values()] == pytest.approx([1, 1])
+    assert shares["producer"]["empty"] > 0 == shares["consumer"]["empty"]
+    assert shares["consumer"]["full"] > 0 and shares["consumer"]["mma"] > 0 == shares["producer"]["mma"]
+    assert found["usage"]["flops"] == 2 * 256 * 256 * 192
+    assert found["usage"]["dram_bytes"] == 2 * (2 * 256 * 192 + 256 * 256)
+    assert found["usage"]["requested_bytes"] == found["usage"]["dram_bytes"] + 2 * 256 * 192
+    assert found["slowdown"] == pytest.approx(0.05) and found["dropped"] == 0
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_flops_are_counted_with_no_roles_too(monkeypatch, target):
+    emulated_gpu.install(monkeypatch, capability=(int(target[3]), 0))
+    found = tw.compile(planted.SOURCE).unpipelined.profile(*matrices(128, 128)).json()
+    assert found["usage"]["flops"] == 2 * 128**3 and target in found["title"]
+
+
+def test_a_strided_read_costs_whole_sectors(gpu):
+    source = "kernel k(x: &f32[128, 64]) -> (y: f32[128]):\n    launch grid=1\n    store(y, load(x[:, 0]))\n"
+    assert tw.compile(source).k.profile(ones(128, 64)).json()["usage"]["dram_bytes"] == 128 * 32 + 128 * 4
+
+
+def test_tensors_stay_as_they_were_and_the_log_is_read_once(gpu, monkeypatch):
+    reports = []
+    monkeypatch.setattr(device_log, "report", lambda *arguments: reports.append(arguments))
+    x, y = ones(256), ones(256)
+    tw.compile(COUNTING).count.profile(x, y=y)
+    assert (x.to_numpy() == 1).all() and (y.to_numpy() == 1).all()
+    written = {launch.plan.tensors[name].address for launch in gpu.launches for name in "xy"}
+    assert written.isdisjoint({x.memory.address, y.memory.address})
+    assert len(reports) == 1
+
+
+def test_the_longest_block_is_recorded_when_not_all_fit(gpu, monkeypatch):
+    monkeypatch.setattr(recorder, "BUFFER_BYTES", 14_000)
+    lengths = [1024] * 24
+    lengths[13] = 10240
+    found = ragged(*lengths).json()
+    assert 4 <= found["recorded_blocks"] < 24 and found["dropped"] == 0
+    assert found["longest_block"]["block"] == 13
+    assert found["longest_block"]["loop"] | {"file": ""} == {
+        "file": "",
+        "line": line_of("the uneven loop"),
+        "iterations": 10,
+        "median_iterations": 1,
+    }
+    assert found["usage"]["requested_bytes"] == pytest.approx(4 * sum(lengths) + 24 * 2 * 32)
+
+
+def test_a_full_buffer_is_reported(gpu, monkeypatch):
+    monkeypatch.setattr(recorder, "BUFFER_BYTES", 1000)
+    found = ragged(20480)
+    assert found.json()["dropped"] > 0 and f"{found.json()['dropped']} of" in str(found)
+    assert "samples were dropped" in found.html() and "samples were dropped" in found.trace()["otherData"]["notes"][0]
+
+
+def test_costly_probes_are_placed_in_other_ways(gpu):
+    def milliseconds(launch):
+        probes = launch.build.lowered.probes
+        return 1.0 if not probes else 1.02 if launch.build.instance.identity[1].hoisting_budget == 0 else 1.5
+
+    gpu.milliseconds_of = milliseconds
+    found = tw.load(Path(__file__).parents[2] / "benchmarks/kernels/stencil.tile").stencil
+    assert found.profile(ones(2, 8, 128), 0.4, 0.1, BZ=2).json()["slowdown"] == pytest.approx(0.02)
+
+
+def test_probes_that_stay_costly_are_reported(gpu):
+    gpu.milliseconds_of = lambda launch: 1.5 if launch.build.lowered.probes else 1.0
+    text = str(ragged(2048))
+    assert "(50.0% slower)" in text and "the real kernel's shares may differ" in text
+
+
+def test_lines_of_an_imported_file_are_named(gpu, tmp_path):
+    (tmp_path / "parts.tile").write_text("fn fetch(x):\n    return exp(load(x[0 +: 128]))\n")
+    main = (
+        "from parts import fetch\nkernel k(x: &f32[N]) -> (y: f32[128]):\n    launch grid=1\n    store(y, fetch(x))\n"
+    )
+    (tmp_path / "main.tile").write_text(main)
+    found = tw.load(tmp_path / "main.tile").k.profile(ones(128))
+    assert "parts.tile:2 | return exp(" in str(found)
+
+
+def test_what_cannot_be_profiled_is_refused(gpu):
+    add = tw.load(EXAMPLES / "add.tile").add
+    with pytest.raises(tw.LaunchError, match="on a GPU, and its tensors are on the CPU"):
+        add.profile(np.ones(4, np.float32), np.ones(4, np.float32))
+    with pytest.raises(tw.LaunchError, match="nothing to profile"):
+        add.profile(ones(0), ones(0))
+    with pytest.raises(tw.LaunchError, match="`y`"):
+        add.profile(ones(4), ones(4, dtype=ml_dtypes.bfloat16))
+    x, gpu.capturing = ones(4), True
+    with pytest.raises(tw.LaunchError, match="graph is being captured"):
+        add.profile(x, x)
+
+
+def test_with_no_gpu_it_says_that_it_needs_one(monkeypatch):
+    monkeypatch.setattr(driver, "bindings", lambda: None)
+    monkeypatch.setattr(inventory, "_listed", lambda: ())
+    message = "profiling needs to run `add` on a GPU, and there is none here"
+    done = command(EXAMPLES / "add.tile")
+    assert (done.exit_code, done.stderr) == (1, f"error: {message}\n")
+    with pytest.raises(tw.LaunchError, match=message):
+        tw.load(EXAMPLES / "add.tile").add.profile(np.ones(4), np.ones(4))
+
+
+def test_the_command_writes_each_form(gpu, tmp_path):
+    softmax = EXAMPLES / "softmax.tile", "-D", "M=2", "-D", "N=256"
+    done = command(*softmax, "--trace", tmp_path / "trace.json")
+    assert done.stdout.startswith("profiled `softmax`, with M=2, N=256; random: x\n")
+    assert "5 | v = load(x[row" in done.stdout and "Bound by an uneven last wave" in done.stdout
+    assert any(event["ph"] == "X" for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"])
+    assert json.loads(command(*softmax, "--json").stdout)["blocks"] == 2
+    assert command(*softmax, "-o", tmp_path / "page.html").stdout == ""
+    assert 'class="heat"' in (tmp_path / "page.html").read_text()
+
+
+@pytest.mark.parametrize(
+    "flags, phrase",
+    [
+        ("--json --html", "choose one"),
+        ("--trace a.json -o a.json", "both name"),
+        ("--trace add.tile", "is an input"),
+        ("-o add.tile/a.json", "add.tile"),
+    ],
+)
+def test_bad_outputs_are_usage_errors(gpu, tmp_path, monkeypatch, flags, phrase):
+    monkeypatch.chdir(tmp_path)
+    Path("add.tile").write_text(text := (EXAMPLES / "add.tile").read_text())
+    done = command("add.tile", *flags.split())
+    assert done.exit_code == 2 and phrase in done.stderr and Path("add.tile").read_text() == text
