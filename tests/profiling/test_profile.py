@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import emulated_gpu
 import ml_dtypes
@@ -13,7 +14,7 @@ from click.testing import CliRunner
 from planted import line_of, matrices, ones
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda import device_log, driver, inventory
+from tilewright.runtime.devices.cuda import driver, inventory, launch
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.profiling import recorder
 from tilewright.tools.cli import tile
@@ -71,11 +72,11 @@ def test_a_strided_read_costs_whole_sectors(gpu):
 
 def test_tensors_stay_as_they_were_and_the_log_is_read_once(gpu, monkeypatch):
     reports = []
-    monkeypatch.setattr(device_log, "report", lambda *arguments: reports.append(arguments))
+    monkeypatch.setattr(launch, "device_log", SimpleNamespace(report=lambda *arguments: reports.append(arguments)))
     x, y = ones(256), ones(256)
     tw.compile(COUNTING).count.profile(x, y=y)
     assert (x.to_numpy() == 1).all() and (y.to_numpy() == 1).all()
-    written = {launch.plan.tensors[name].address for launch in gpu.launches for name in "xy"}
+    written = {each.plan.tensors[name].address for each in gpu.launches for name in "xy"}
     assert written.isdisjoint({x.memory.address, y.memory.address})
     assert len(reports) == 1
 
