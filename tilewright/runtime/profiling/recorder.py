@@ -31,10 +31,14 @@ from tilewright.runtime.tuning.timing import FLUSH_BYTES, device_seconds
 from tilewright.semantic.ir import ops
 
 BUFFER_BYTES = 64 << 20
+_LEAST_BYTES, _DRAM_SHARE = 8 << 20, 0.015
+"""Beyond that many bytes, samples may take only this share of DRAM's bandwidth, and so fewer blocks are recorded."""
 _ROUNDS, _REPEATS = 3, 5
 """The two builds are timed in turn, so that a drift in the clock frequency affects both."""
 _HOISTING_BUDGETS = (64, 16, 0)
-_CLOSE, _BRIEF = 0.07, 0.04
+_CLOSE = 0.07
+_BRIEF, _WORTH_DETAIL = 0.04, 0.02
+"""Waits with less than the first share may go untimed, if that takes at least the second off the slowdown."""
 _MOST_BLOCKS = 1 << 31
 _LONGEST_BLOCK_NS = 10**9
 
@@ -70,7 +74,7 @@ class _Recorder:
         tried: dict[Tactics, Recording] = {}
 
         def best() -> Tactics:
-            return min(tried, key=lambda tactics: abs(tried[tactics].slowdown))
+            return min(tried, key=lambda tactics: abs(tried[tactics].slowdown) + _WORTH_DETAIL * bool(tactics.untimed))
 
         def candidates() -> Iterator[Tactics]:
             blocks = self._resident_blocks(self._real)
@@ -92,16 +96,20 @@ class _Recorder:
         return replace(found, side_effects=found.side_effects + [note] * bool(best().untimed))
 
     def _record(self, build: Build, real: Callable[[], object]) -> Recording:
-        within = partial(Selection.within, BUFFER_BYTES, prod(self._grid), build.lowered.roles.warps)
-        run, read = self._instrumented(build, within(0))
+        sizes = prod(self._grid), build.lowered.roles.warps
+        run, read = self._instrumented(build, Selection.within(BUFFER_BYTES, *sizes, 0))
         self._time(run, 2)
         survey = read()
         if (survey.end_ns - survey.start_ns).max() > _LONGEST_BLOCK_NS:
             message = "runs for over a second, which the probes' clocks cannot time; profile it at a smaller size"
             raise LaunchError(f"a block of `{self._plan.program.name}` {message}")
         most, longest = int(survey.wanted.max()), int(survey.blocks[survey.cycles.argmax()])
+        spare = _DRAM_SHARE * peaks.bytes_per_second(self._device) * survey.end_ns.max() / 1e9
+        preferred = max(_LEAST_BYTES, int(spare)) if spare else BUFFER_BYTES
         # Blocks that spin, or that share out their work, take another number of samples in each launch.
-        run, read = self._instrumented(build, within(most + most // 4, longest))
+        run, read = self._instrumented(
+            build, Selection.within(BUFFER_BYTES, *sizes, most + most // 4, longest, preferred)
+        )
         times: tuple[list[float], list[float]] = [], []
         for _ in range(_ROUNDS):
             for each, seconds in zip((real, run), times):

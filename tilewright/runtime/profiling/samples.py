@@ -28,11 +28,17 @@ class Selection:
     phase: int
 
     @staticmethod
-    def within(budget_bytes: int, blocks: int, warps: int, samples: int, including: int = 0) -> Selection:
-        """As many blocks as fit with `samples` for each warp, evenly spread, with the block `including` among them."""
+    def within(
+        budget_bytes: int, blocks: int, warps: int, samples: int, including: int = 0, preferred_bytes: int = _ALL
+    ) -> Selection:
+        """As many blocks as fit with `samples` for each warp, evenly spread, with the block `including` among them.
+
+        Only the first few blocks may take more than `preferred_bytes`.
+        """
         most = (budget_bytes // (warps * min(blocks, _LEAST_BLOCKS)) - HEADER_BYTES) // (2 * SAMPLE_BYTES)
         capacity = 2 * min(-(-samples // 2), most)  # Headers are written in vectors of 16 bytes.
-        recorded = budget_bytes // (warps * (HEADER_BYTES + SAMPLE_BYTES * capacity))
+        block_bytes = warps * (HEADER_BYTES + SAMPLE_BYTES * capacity)
+        recorded = max(_LEAST_BLOCKS, min(budget_bytes, preferred_bytes) // block_bytes)
         rate = min(_ALL, _ALL * recorded // blocks)
         return Selection(blocks, warps, capacity, rate, -including * rate % _ALL)
 

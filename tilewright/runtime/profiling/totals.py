@@ -114,7 +114,7 @@ def _block_weights(recording: Recording) -> np.ndarray:
 
 def cycles_per_second(recording: Recording) -> float:
     """The clock that the SMs ran at. The nanosecond timer ticks coarsely, which evens out over many warps."""
-    headers, highest = recording.survey.headers, recording.gpu.cycles_per_second
+    headers, highest = recording.samples.headers, recording.gpu.cycles_per_second
     cycles, nanoseconds = ((headers[f"end_{x}"] - headers[f"start_{x}"]).sum(dtype=float) for x in ("cycle", "ns"))
     measured = 1e9 * cycles / max(nanoseconds, 1)
     return min(measured, highest or measured)
