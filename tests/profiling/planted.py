@@ -68,4 +68,8 @@ def check_ragged(found):
     assert (longest["loop"]["iterations"], longest["loop"]["median_iterations"]) == (160, 16)
 
 
-CHECKS = {"ring": check_ring, "epilogue": check_epilogue, "ragged": check_ragged}
+def check_unpipelined(found):
+    assert (found["bound"]["kind"], found["bound"]["line"]) == ("latency", line_of("the loads"))
+
+
+CHECKS = {"ring": check_ring, "unpipelined": check_unpipelined, "epilogue": check_epilogue, "ragged": check_ragged}

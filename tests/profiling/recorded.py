@@ -54,7 +54,7 @@ def load(name):
 
 def main(folder):
     recorder.BUFFER_BYTES = 192 << 10
-    profiles = {name: planted.profile(name) for name in ("ring", "epilogue", "ragged")}
+    profiles = {name: planted.profile(name) for name in planted.ARGUMENTS}
     profiles["matmul"] = example("matmul").profile(*planted.matrices(4096, 2048))
     profiles["add"] = example("add").profile(planted.ones(1 << 25), planted.ones(1 << 25))
     for name, profile in profiles.items():

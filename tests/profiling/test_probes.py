@@ -95,7 +95,15 @@ def test_a_selection_fits_and_names_the_blocks_that_the_kernel_records(blocks, i
     recorded = np.flatnonzero(positions % (1 << 32) < selection.rate)
     samples = selection.decode(np.zeros(selection.size_bytes, np.uint8))
     np.testing.assert_array_equal(samples.blocks, recorded)
-    assert including in recorded and len(recorded) >= min(blocks, 59) and selection.size_bytes < 1.05 * (1 << 16)
+    assert including in recorded and len(recorded) >= min(blocks, 50) and selection.size_bytes < 1.05 * (1 << 16)
+
+
+@pytest.mark.parametrize("room", [50, 54, 64, 100, 128, 200])
+def test_recorded_blocks_do_not_fall_in_step_with_the_grid(room):
+    selection = Selection.within(room * 32, 256, 1, 0)
+    blocks = selection.decode(np.zeros(selection.size_bytes, np.uint8)).blocks
+    for period in (2, 3, 4):
+        assert np.ptp(np.bincount(blocks % period, minlength=period)) <= 4
 
 
 def test_waits_are_told_apart_without_their_names():
@@ -135,6 +143,9 @@ def test_blackwell_waits_for_its_mmas_through_barriers():
     kinds = {(x.role, x.activity.value) for x in probes_of(example("matmul"), target="sm_100a")}
     waits = {role: {kind for other, kind in kinds if other == role} & {"full", "empty", "mma"} for role, _ in kinds}
     assert sorted(map(sorted, waits.values())) == [["empty"], ["empty", "full", "mma"], ["mma"]]
+    assert [text[:9] for text, x in waits_by_text(example("matmul"), target="sm_100a").items() if "mma" in x] == [
+        "acc = dot"
+    ]
 
 
 def test_a_wait_that_the_compiler_made_belongs_to_its_dot():

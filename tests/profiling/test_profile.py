@@ -65,9 +65,79 @@ def test_flops_are_counted_with_no_roles_too(monkeypatch, target):
     assert found["usage"]["flops"] == 2 * 128**3 and target in found["title"]
 
 
-def test_a_strided_read_costs_whole_sectors(gpu):
-    source = "kernel k(x: &f32[128, 64]) -> (y: f32[128]):\n    launch grid=1\n    store(y, load(x[:, 0]))\n"
-    assert tw.compile(source).k.profile(ones(128, 64)).json()["usage"]["dram_bytes"] == 128 * 32 + 128 * 4
+@pytest.mark.parametrize(
+    "value, moved",
+    [
+        ("load(wide[0 +: 128, 0])", 128 * 32),
+        ("sum(load(narrow[0 +: 128, :]), axis=1)", 128 * 8),
+        ("load(wide[0, 3 + arange(128)])", 128 * 4),
+        ("load(wide[1, load(at)])", 128 * 4 + 128 * 32),
+        ("full(f32[128], 1) * load(wide[0, 0])", 4),
+    ],
+)
+def test_short_runs_cost_whole_sectors(gpu, value, moved):
+    source = f"kernel k(wide: &f32[M, N], narrow: &f32[R, 2], at: &i32[128]) -> (y: f32[128]):\n    store(y, {value})\n"
+    found = tw.compile(source).k.profile(ones(128, 256), ones(4096, 2), ones(128, dtype=np.int32))
+    assert found.json()["usage"]["dram_bytes"] == moved + 128 * 4
+
+
+@pytest.mark.parametrize("producer", ["warps=1", ""])
+def test_warps_with_no_role_do_not_count(gpu, producer):
+    source = f"""from std import Ring
+kernel k(x: &f32[M, 32]) -> (y: f32[M, 32], done: i32[1]):
+    ring = Ring.create(1, [f32[8, 32]])
+    specialize:
+        role producer({producer}):
+            for at in range(0, M, 8):
+                ring.fill([x[at +: 8, :]])
+        role consumer(warps=1):
+            for at in range(0, M, 8):
+                stage = ring.take()
+                store(y[at +: 8, :], load(stage[0]))
+                ring.release()
+    store(done[0], 1)
+"""
+    found = tw.compile(source).k.profile(ones(256, 32))
+    assert found._findings.totals.main_role == "consumer" and found._findings.bound.line.number == 10
+
+
+def test_a_long_block_is_blamed_on_the_outer_loop(gpu):
+    source = """fn halved(v, times):
+    for i in range(times):
+        v = v * 0.5
+    return v
+kernel k(counts: &i32[B], times: i32) -> (y: f32[B, 128]):
+    launch grid=B
+    v = full(f32[128], 1)
+    for step in range(load(counts[program_id(0)])):
+        v = halved(v, times)
+    store(y[program_id(0), :], v)
+"""
+    found = tw.compile(source).k.profile(DeviceArray.of(np.int32([1, 10, 1])), 3).json()
+    assert (found["longest_block"]["loop"]["line"], found["longest_block"]["loop"]["iterations"]) == (8, 10)
+
+
+@pytest.mark.parametrize("resident", [False, True])
+def test_probes_are_held_to_the_real_occupancy(gpu, monkeypatch, resident):
+    def blocks_per_sm(function, threads, shared_bytes):
+        probes = gpu.functions[int(function) - 1].build.lowered.probes
+        return 1 if probes and not probes.blocks_per_sm else 2
+
+    monkeypatch.setattr(gpu, "_cuOccupancyMaxActiveBlocksPerMultiprocessor", blocks_per_sm)
+    source = f"kernel k(x: &mut f32[N]):\n    launch grid=2 * num_sms(), resident={resident}\n    store(x[program_id(0)], 1)\n"
+    kernel = tw.compile(source).k
+    assert ("4 blocks run at once instead of 8" in " ".join(kernel.profile(ones(8)).json()["notes"])) != resident
+    gpu.milliseconds_of = lambda launch: (
+        2 if (probes := launch.build.lowered.probes) and not probes.blocks_per_sm else 1
+    )
+    found = kernel.profile(ones(8)).json()
+    assert (found["slowdown"], found["notes"]) == (0, []) and ".minnctapersm 2" in gpu.launches[-1].build.ptx
+
+
+def test_a_block_that_outlasts_the_clock_is_refused(gpu, monkeypatch):
+    monkeypatch.setattr(recorder, "_LONGEST_BLOCK_NS", 100)
+    with pytest.raises(tw.LaunchError, match="runs for over a second"):
+        ragged(4096)
 
 
 def test_tensors_stay_as_they_were_and_the_log_is_read_once(gpu, monkeypatch):
@@ -78,7 +148,7 @@ def test_tensors_stay_as_they_were_and_the_log_is_read_once(gpu, monkeypatch):
     assert (x.to_numpy() == 1).all() and (y.to_numpy() == 1).all()
     written = {each.plan.tensors[name].address for each in gpu.launches for name in "xy"}
     assert written.isdisjoint({x.memory.address, y.memory.address})
-    assert len(reports) == 1
+    assert len(reports) == 1 and not any(each.plan.fills for each in gpu.launches)
 
 
 def test_the_longest_block_is_recorded_when_not_all_fit(gpu, monkeypatch):
@@ -86,7 +156,7 @@ def test_the_longest_block_is_recorded_when_not_all_fit(gpu, monkeypatch):
     lengths = [1024] * 24
     lengths[13] = 10240
     found = ragged(*lengths).json()
-    assert 4 <= found["recorded_blocks"] < 24 and found["dropped"] == 0
+    assert 3 <= found["recorded_blocks"] < 24 and found["dropped"] == 0
     assert found["longest_block"]["block"] == 13
     assert found["longest_block"]["loop"] | {"file": ""} == {
         "file": "",
@@ -94,7 +164,7 @@ def test_the_longest_block_is_recorded_when_not_all_fit(gpu, monkeypatch):
         "iterations": 10,
         "median_iterations": 1,
     }
-    assert found["usage"]["requested_bytes"] == pytest.approx(4 * sum(lengths) + 24 * 2 * 32)
+    assert found["usage"]["requested_bytes"] == pytest.approx(4 * sum(lengths) + 24 * 2 * 4)
 
 
 def test_a_full_buffer_is_reported(gpu, monkeypatch):
@@ -120,13 +190,13 @@ def test_probes_that_stay_costly_are_reported(gpu):
     assert "(50.0% slower)" in text and "the real kernel's shares may differ" in text
 
 
-def test_lines_of_an_imported_file_are_named(gpu, tmp_path):
-    (tmp_path / "parts.tile").write_text("fn fetch(x):\n    return exp(load(x[0 +: 128]))\n")
-    main = (
-        "from parts import fetch\nkernel k(x: &f32[N]) -> (y: f32[128]):\n    launch grid=1\n    store(y, fetch(x))\n"
-    )
-    (tmp_path / "main.tile").write_text(main)
-    found = tw.load(tmp_path / "main.tile").k.profile(ones(128))
+@pytest.mark.parametrize("main_file", ["main.tile", "parts.tile"])
+def test_lines_of_an_imported_file_are_named(gpu, tmp_path, main_file):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "parts.tile").write_text("fn fetch(x):\n    return exp(load(x[0 +: 128]))\n")
+    main = "from lib.parts import fetch\nkernel k(x: &f32[N]) -> (y: f32[128]):\n    launch grid=1\n    store(y, fetch(x))\n"
+    (tmp_path / main_file).write_text(main)
+    found = tw.load(tmp_path / main_file).k.profile(ones(128))
     assert "parts.tile:2 | return exp(" in str(found)
 
 

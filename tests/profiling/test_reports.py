@@ -13,13 +13,13 @@ import recorded
 from planted import line_of
 
 import tilewright as tw
-from tilewright.lowering.probes.plan import SourceLine
+from tilewright.lowering.probes.plan import Activity, SourceLine
 from tilewright.runtime.devices.cuda import peaks
 from tilewright.runtime.profiling.instructions import interval_costs
 from tilewright.runtime.profiling.profiles import Profile
 from tilewright.runtime.profiling.samples import END
 
-NAMES = ["ring", "epilogue", "ragged", "matmul", "add"]
+NAMES = ["ring", "unpipelined", "epilogue", "ragged", "matmul", "add"]
 
 
 @cache
@@ -45,6 +45,7 @@ def test_an_add_is_bound_by_dram():
     found = profile("add").json()
     assert found["bound"]["kind"] == "dram" and found["usage"]["dram_bytes"] == pytest.approx(12 << 25, rel=0.01)
     assert found["usage"]["tail"] is None, "the survey had no room for every block"
+    assert "an uneven last wave would be missed" in found["notes"][0]
     assert profile("add", seconds=3 * found["seconds"]).json()["bound"]["kind"] == "latency"
 
 
@@ -52,7 +53,22 @@ def test_unknown_peaks_are_said_to_be_unknown():
     recording = recorded.load("matmul")
     gpu = replace(recording.gpu, tensor_flops_per_cycle=0, bytes_per_second=0, cycles_per_second=0)
     text = " ".join(str(Profile(replace(recording, gpu=gpu), None)).split())
-    assert "DRAM unknown, tensor cores unknown" in text and "Bound by the tensor cores" in text
+    assert "DRAM unknown, tensor cores unknown" in text and "Bound by the tensor cores, probably" in text
+    slow = replace(recording, gpu=gpu, seconds=30 * recording.seconds)
+    assert Profile(slow, None).json()["bound"]["kind"] == "latency"
+
+
+def test_a_consumer_that_starves_points_to_a_producer_that_is_slow():
+    recording = recorded.load("ring")
+    line = SourceLine("<string>", line_of("the producer's wait"))
+    # The producer's long interval becomes a wait for a load, and its short one the wait for an empty stage.
+    wait, copy = (x for x in recording.probes if x.line == line and x.activity is not Activity.WORK)
+    probes = [copy if x is wait else wait if x is copy else x for x in recording.probes]
+    bound = Profile(replace(recording, probes=probes), None).json()["bound"]
+    assert re.search(
+        r"for a full stage .*, while `producer` spends \d+% of its time waiting for a load", bound["sentence"]
+    )
+    assert bound["line"] == line.number
 
 
 @pytest.mark.parametrize("name", NAMES)

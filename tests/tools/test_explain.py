@@ -208,6 +208,22 @@ def test_pointing_at_a_value_shows_its_picture_and_ptx_in_a_browser(tmp_path):
     assert "<title>flip[" in dom
 
 
+def test_a_value_has_one_note_however_often_its_loop_was_peeled():
+    lines = explanation(tw.load(EXAMPLES / "attention.tile", target="sm_90a").attention.build()).report.lines
+    for line in lines:
+        names = [note.name for note in line.notes if note.name and not note.minor]
+        assert len(names) == len(set(names)), line.text
+    (scores,) = (note for note in lines[8].notes if note.name == "scores")
+    assert scores.text.endswith("the accumulator of the `wgmma`")
+
+
+def test_the_registers_of_a_role_are_called_its_limit():
+    text = run("explain", EXAMPLES / "attention.tile", "--target", "sm_90a")
+    assert "168 registers each until the roles set their own limits" in text
+    assert "role consumer: warps 0-7, limited to 232 registers a thread" in text
+    assert "limit" not in run("explain", EXAMPLES / "add.tile")
+
+
 def test_json_goes_to_standard_output_or_by_suffix():
     run("explain", "flip.tile", "-o", "flip.json")
     assert json.loads(run("explain", "flip.tile", "--json")) == json.loads(Path("flip.json").read_text())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.lowering.probes.plan import Probe
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op
+from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.views import View
 
@@ -33,8 +33,32 @@ def _accumulated(op: ops.Mma | ops.Wgmma | ops.Tcgen05Mma, warps: int) -> float:
 
 
 def _sector_bytes(view: View, analyses: Analyses) -> float:
-    """Memory moves whole sectors, however short the runs of consecutive elements. A gather's runs are unknown."""
-    axis = analyses.contiguity(view).axis
-    run_bytes = view.dtype.bytes * (1 if axis is None else view.shape[axis])
-    waste = 1 if view.is_gather else max(1, analyses.program.target.cache.sector_bytes / run_bytes)
+    """Memory moves whole sectors, however short the runs of consecutive elements."""
+    run = _run(view, analyses)
+    waste = 1 if run is None else max(1, analyses.program.target.cache.sector_bytes / (run * view.dtype.bytes))
     return view.tile.bytes * waste
+
+
+def _run(view: View, analyses: Analyses) -> int | None:
+    """The length of the view's runs of consecutive elements. None where they may well join up with others."""
+    if not view.shape:
+        return None
+    if (unit := analyses.tensors[view.memory].unit) is None:
+        return 1
+    index = view.indices[unit]
+    if index.origin.is_tile:
+        return 1 if _comes_from_memory(index.origin) else None
+    run = 1 if index.axis is None else view.shape[index.axis]
+    # A row that is taken whole goes on into the next, unless the rows are gathered.
+    return None if run == analyses.ranges[view.extents[unit]].constant and not view.is_gather else run
+
+
+def _comes_from_memory(indices: Value) -> bool:
+    seen, wanted = set[Value](), [indices]
+    while wanted:
+        if (value := wanted.pop()) not in seen and value.is_tile and value.producer:
+            if isinstance(value.producer, ops.Load):
+                return True
+            seen.add(value)
+            wanted += value.producer.operands
+    return False

@@ -53,7 +53,7 @@ class _Planner:
     def __init__(self, lowered: Lowered, tactics: Tactics) -> None:
         self.lowered, self.tactics, program = lowered, tactics, lowered.program
         self._waits, self._used = classify_waits(lowered.analyses), used_values(program.body)
-        self._awaited_mmas, self.outer_role = awaited_mmas(program.body), self._outer_role()
+        self._awaited_mmas, self.outer_role = awaited_mmas(program, self._waits), self._outer_role()
         start = Probe(Activity.WORK, self.outer_role, SourceLine.of(program.span))
         self.plan = ProbePlan([start], {}, tactics.blocks_per_sm)
         placer = _Placer(self, program.body, self.outer_role, lowered.roles.partitions[program.body])
@@ -116,8 +116,8 @@ class _Placer:
         has_mma = any(isinstance(op, traits.MultipliesInRegisters) for op in region.ops)
         self._interleaves = has_mma or bool(planner.tactics.untimed)
 
-    def start(self, activity: Activity, line: SourceLine, role: str | None = None) -> Probe:
-        self.current, self._uses_shared_memory = Probe(activity, role or self._role, line), False
+    def start(self, activity: Activity, line: SourceLine) -> Probe:
+        self.current, self._uses_shared_memory = Probe(activity, self._role, line), False
         self._steps.append(ReadClock(len(self._probes), len(self._batch), tuple(self._awaited)))
         self._batch.append(len(self._probes))
         self._probes.append(self.current)
@@ -187,7 +187,7 @@ class _Placer:
     def _place_inside(self, op: Op) -> None:
         line = SourceLine.of(op.span)
         if isinstance(op, ops.Specialize):
-            self.start(Activity.BARRIER, line)
+            self.start(Activity.IDLE, line)  # Warps that take a role end this at once.
         self.end_wait(line)
         self.finish()
         if isinstance(op, ops.Specialize):
@@ -209,8 +209,7 @@ class _Placer:
         inner = _Placer(self._planner, role.body, role.name, self._planner.lowered.roles.partitions[role.body])
         inner.start(Activity.WORK, SourceLine.of(role.span))
         inner.place_ops()
-        joins = role is op.own_role and op is not self._planner.lowered.program.body.ops[-1]
-        inner.start(Activity.BARRIER if joins else Activity.IDLE, SourceLine.of(op.span), self._role)
+        inner.start(Activity.IDLE, SourceLine.of(op.span))
         inner.finish()
 
     def _place_loop(self, loop: ops.Loop) -> None:

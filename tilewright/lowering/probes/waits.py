@@ -6,7 +6,7 @@ Names play no part, so the compiler's rings, `std.Ring` and a hand-written proto
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.lowering.probes.plan import Activity
 from tilewright.semantic.analysis.analyses import Analyses
@@ -14,6 +14,7 @@ from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import Access, Completion, effects_of
 from tilewright.semantic.ir.ops.memory import root_buffer
+from tilewright.semantic.ir.program import Program
 
 _Use = tuple[Value, bool]
 """A buffer, and whether it is written."""
@@ -36,10 +37,13 @@ def classify_waits(analyses: Analyses) -> dict[Op, Activity]:
     return found
 
 
-def awaited_mmas(body: Region) -> dict[Op, Op]:
-    """For each `wgmma_wait` of a `dot`, the last MMA that it waits for. In a loop that may be an iteration back."""
+def awaited_mmas(program: Program, waits: Mapping[Op, Activity]) -> dict[Op, Op]:
+    """For each wait that the compiler made for a `dot`, the last MMA that it awaits, maybe an iteration back."""
     found: dict[Op, Op] = {}
-    for region in body.regions():
+    if program.blocks_per_sm:  # Only a kernel with no mbarriers of its own is made persistent.
+        for mma in (op for op in program.body.walk() if isinstance(op, ops.Tcgen05Mma)):
+            found |= {wait: mma for wait, purpose in waits.items() if purpose is Activity.MMA}
+    for region in program.body.regions():
         started: list[ops.Wgmma] = []
         for op in region.ops:
             started += [x for x in Region([], [op]).walk() if isinstance(x, ops.Wgmma)]

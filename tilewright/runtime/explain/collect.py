@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from difflib import get_close_matches
 from math import inf
 
 from tilewright.lang.errors import CompileError, CompileWarning, Error
@@ -35,9 +35,9 @@ def collect_report(build: Build) -> Report:
     for op in program.body.walk():  # A function of scalars has no notes, and still has PTX.
         span = op.span.in_user_code()
         by_line.setdefault(span.source, {}).setdefault(span.line, [])
-    ptx = ptx_by_line(binary.ptx) if binary else {}
+    ptx = ptx_by_line(binary.ptx, [source.name for source in by_line]) if binary else {}
     lines = [
-        Line(source, number, _condensed(noted.get(number, [])), ptx.get((file_key(source.name), number), []))
+        Line(source, number, _condensed(noted.get(number, [])), ptx.get((source.name, number), []))
         for source, noted in by_line.items()
         for number in _worth_showing(source, set(noted))
     ]
@@ -69,15 +69,18 @@ def _assembled(build: Build) -> tuple[Binary | None, list[str]]:
         return None, [f"there are no register counts and no PTX: {error}"]
 
 
-def ptx_files(ptx: str) -> dict[str, str]:
-    """The `file_key` for each number by which a `.loc` names a file."""
+def ptx_files(ptx: str, names: Collection[str]) -> dict[str, str]:
+    """For each number by which a `.loc` names a file, which of these it is.
+
+    Quotes, bytes that are not UTF-8 and a leading `./` do not survive the way to PTX, so the nearest name is taken.
+    """
     files = re.findall(r'^\s*\.file\s+(\d+)\s+"(.*)"', ptx, re.MULTILINE)
-    return {number: file_key(_unescaped(name)) for number, name in files}
+    return {number: get_close_matches(_unescaped(name), names, 1, cutoff=0)[0] for number, name in files}
 
 
-def ptx_by_line(ptx: str) -> dict[tuple[str, int], list[str]]:
-    """The instructions that follow each `.loc`, by the last part of the file's name and the line."""
-    files = ptx_files(ptx)
+def ptx_by_line(ptx: str, names: Collection[str]) -> dict[tuple[str, int], list[str]]:
+    """The instructions that follow each `.loc`, by the file's name and the line."""
+    files = ptx_files(ptx, names)
     found: dict[tuple[str, int], list[str]] = defaultdict(list)
     current: list[str] = []
     for line in map(str.strip, ptx.splitlines()):
@@ -86,11 +89,6 @@ def ptx_by_line(ptx: str) -> dict[tuple[str, int], list[str]]:
         elif line not in ("", "{", "}") and not line.startswith((".", "//", "$L__tmp", "$L__func")):
             current.append(re.sub(r"\s+", " ", line))
     return found
-
-
-def file_key(name: str) -> str:
-    """The part of a file's name that survives the way to PTX."""
-    return os.path.basename(name).replace('"', "'")
 
 
 def _unescaped(name: str) -> str:

@@ -34,6 +34,8 @@ _UNITS = {
 }
 _BUSY = 0.6
 """A unit that is this busy bounds the kernel. Nsight Compute draws the line to latency at the same share."""
+_SLOWEST_TENSOR_CORES = 512
+"""FLOPs of an SM in a cycle, on the GeForce cards. Other cards with the same compute capability have twice that."""
 _UNEVEN = 0.25
 _OUTLIER, _OUTLIER_WITHOUT_LOOP = 1.5, 4
 _DISTORTED = 0.1
@@ -96,8 +98,7 @@ class Findings:
         line, hottest = self._hottest(role)
         units = {"dram": usage.dram or 0, "tensor cores": usage.tensor_cores or 0, "arithmetic": usage.arithmetic}
         kind = max(units, key=units.__getitem__)
-        share, on_mmas = units[kind], self.totals.shares(role).get(Activity.MMA, 0)
-        rate = f"{usage.flops / seconds / 1e12:,.3g} TFLOP/s"
+        share, rate = units[kind], f"{usage.flops / seconds / 1e12:,.0f} TFLOP/s"
         if kind == "dram" and share >= _BUSY:  # A few SMs can keep DRAM busy, so idle ones do not matter.
             figure = f"DRAM: it moves {usage.dram_bytes / seconds / 1e9:,.0f} GB/s, {share:.0%} of the peak"
         elif (usage.tail or 0) >= _UNEVEN:
@@ -106,12 +107,15 @@ class Findings:
             figure = f"the tensor cores: they are busy {share:.0%} of the time, at {rate}"
         elif share >= _BUSY:
             figure = f"arithmetic: it keeps {_UNITS[usage.arithmetic_unit]} about {share:.0%} busy"
-        elif usage.tensor_cores is None and on_mmas >= _BUSY:
-            kind, share, figure = "tensor cores", on_mmas, f"the tensor cores: they run at {rate}, of an unknown peak"
+        elif usage.tensor_cores is None and usage.flops_per_cycle >= _BUSY * _SLOWEST_TENSOR_CORES:
+            kind, share = "tensor cores", min(1.0, usage.flops_per_cycle / _SLOWEST_TENSOR_CORES)
+            figure = f"the tensor cores, probably: they run at {rate}, against a peak that is unknown for this GPU"
         else:
             unit = "DRAM" if kind == "dram" else kind
             kind, figure = "latency", f"latency: the busiest unit ({unit}) is only {share:.0%} busy"
-            hottest += self._upstream(role)
+        if kind == "latency" and (producer := self._slow_producer(role)):
+            line, upstream = self._hottest(producer)
+            hottest += f", while {upstream}"
         return Bound(kind, share, line, f"Bound by {figure}, and {hottest}.")
 
     def _hottest(self, role: str) -> tuple[SourceLine, str]:
@@ -123,17 +127,17 @@ class Findings:
         ring = f" (the ring of {self.where(item.ring)} has {plural(item.stages, 'stage')})" if item.ring else ""
         return f"{DOING[item.activity]} on {self.where(item.line)}{ring}"
 
-    def _upstream(self, role: str) -> str:
+    def _slow_producer(self, role: str) -> str | None:
         """A consumer that starves may be held up by its producer, unless that is itself waiting for room."""
         if next(iter(self.totals.items(role))).activity is not Activity.FULL:
-            return ""
+            return None
         rings = {item.ring for item in self.totals.items(role) if item.activity is Activity.FULL}
         for probe in self.recording.probes:
             is_producer = probe.activity is Activity.EMPTY and probe.ring in rings and probe.role != role
             if is_producer and self.totals.roles.get(probe.role):
                 is_held_up = self.totals.shares(probe.role).get(Activity.EMPTY, 0) > 0.5
-                return "" if is_held_up else f", while {self._hottest(probe.role)[1]}"
-        return ""
+                return None if is_held_up else probe.role
+        return None
 
     def _uneven(self, tail: float, line: SourceLine) -> Bound:
         recording, straggler = self.recording, self.straggler
@@ -155,8 +159,8 @@ class Findings:
     def _straggling(self, found: Straggler) -> str:
         text = f"{self.block_name(found.index)} runs {found.ratio:.1f} times as long as the median block"
         if found.loop:
-            text += f", with {found.iterations[0]:,} iterations of the loop on {self.where(found.loop)}"
-            text += f" against {found.iterations[1]:,}"
+            text += f", with {'at least ' * bool(self.dropped)}{found.iterations[0]:,} iterations"
+            text += f" of the loop on {self.where(found.loop)} against {found.iterations[1]:,}"
         return f"{text}, and spends the most extra time on {self.where(found.line)}"
 
     def _notes(self) -> Iterator[str]:
@@ -165,8 +169,11 @@ class Findings:
             kept, room = int(recording.samples.kept.sum()), recording.samples.readings.shape[2]
             yield (
                 f"buffers were full, so {self.dropped:,} of {self.dropped + kept:,} samples were dropped: "
-                f"the shares are those of each warp's first {room:,}, and a smaller size would show the rest"
+                f"all figures but the times come from each warp's first {room:,}; a smaller size would show the rest"
             )
+        if usage.tail is None:
+            timed = f"only {len(recording.survey.blocks):,} of the blocks could be timed"
+            yield f"{timed}, so a long block or an uneven last wave would be missed"
         if abs(recording.slowdown) > _DISTORTED:
             yield f"the probes changed the time by over {_DISTORTED:.0%}, so the real kernel's shares may differ"
         yield from recording.side_effects
@@ -195,9 +202,9 @@ def _straggler(recording: Recording) -> Straggler | None:
             if item.role == longest.main_role:
                 extra[item.line] = extra.get(item.line, 0) + sign * time
     more, fewer = (_iterations(recording, index) for index in blocks)
-    ratios = {loop: count / max(1, fewer.get(loop, 0)) for loop, count in sorted(more.items())}
+    ratios = {loop: count / max(1, fewer.get(loop, 0)) for loop, count in more.items()}
     least = max(_OUTLIER, 0.8 * max(ratios.values(), default=0))
-    loop = next((loop for loop, ratio in ratios.items() if ratio >= least), None)
+    loop = min((loop for loop, ratio in ratios.items() if ratio >= least), key=more.__getitem__, default=None)
     iterations = (more[loop], fewer.get(loop, 0)) if loop else (0, 0)
     ratio = float(cycles[blocks[0]] / max(1, cycles[blocks[1]]))
     return Straggler(*blocks, ratio, max(extra, key=extra.__getitem__), loop, iterations)

@@ -9,12 +9,12 @@ from __future__ import annotations
 import heapq
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 
 from tilewright.lowering.probes.plan import SourceLine
-from tilewright.runtime.explain.collect import file_key, ptx_files
+from tilewright.runtime.explain.collect import ptx_files
 from tilewright.runtime.profiling.samples import END
 
 Counts = dict[str, float]
@@ -69,10 +69,10 @@ class _Stretch:
 
 
 def interval_costs(
-    ptx: str, pairs: Iterable[tuple[int, int]], files: Iterable[str], lanes_per_cycle: Mapping[str, int]
+    ptx: str, pairs: Iterable[tuple[int, int]], files: Collection[str], lanes_per_cycle: Mapping[str, int]
 ) -> dict[tuple[int, int], Cost]:
     """The cost from the first probe of each pair to the second. `files` are the names of the kernel's sources."""
-    stretches, labels = _parse(ptx, {file_key(name): name for name in files})
+    stretches, labels = _parse(ptx, files)
     starts = defaultdict[int | None, list[int]](list)
     for at, stretch in enumerate(stretches):
         starts[stretch.probe].append(at)
@@ -86,8 +86,8 @@ def _counts_of(opcode: str) -> Counts:
     return next(counts for pattern, counts in _COSTS if re.match(pattern, opcode))
 
 
-def _parse(ptx: str, names: Mapping[str, str]) -> tuple[list[_Stretch], dict[str, int]]:
-    files, stretches, labels = ptx_files(ptx), [_Stretch()], dict[str, int]()
+def _parse(ptx: str, names: Collection[str]) -> tuple[list[_Stretch], dict[str, int]]:
+    files, stretches, labels = ptx_files(ptx, names), [_Stretch()], dict[str, int]()
     line, in_probe, table = None, False, list[str]()
     for text in map(str.strip, ptx.splitlines()):
         if text.startswith("// probe "):
@@ -97,7 +97,7 @@ def _parse(ptx: str, names: Mapping[str, str]) -> tuple[list[_Stretch], dict[str
         elif in_probe:
             in_probe = text != "// end inline asm"
         elif location := re.match(r"\.loc\s+(\d+)\s+(\d+)", text):
-            file = names.get(files.get(location[1], ""))
+            file = files.get(location[1])
             line = SourceLine(file, int(location[2])) if file and int(location[2]) else line
         elif label := re.match(r"(\$L__BB\w+)([:,;])", text):
             if label[2] == ":":

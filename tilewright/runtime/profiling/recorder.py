@@ -20,7 +20,7 @@ from tilewright.runtime.devices.cuda import peaks
 from tilewright.runtime.devices.cuda.driver import Device
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.devices.cuda.streams import current_streams
-from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary
 from tilewright.runtime.profiling.builds import InstrumentedBuild
 from tilewright.runtime.profiling.instructions import interval_costs
 from tilewright.runtime.profiling.recording import Gpu, Recording, Track
@@ -63,7 +63,8 @@ class _Recorder:
         self._device, self._scratch = device, Scratch(call, plan, device)
         self._call = header.classify((), self._scratch.values)
         empty_results = tuple(name for name in plan.allocated if name not in self._call.tensors)
-        self._plan = replace(plan, tensors=plan.tensors | self._call.tensors, allocated=empty_results)
+        self._plan = replace(plan, tensors=plan.tensors | self._call.tensors, allocated=empty_results, fills={})
+        self._fills = {name: fill for name, fill in plan.fills.items() if name not in empty_results}
         self._real = plan.build()
         self._grid = plan.launched_grid(self._real.lowered.interface)
         self._flush = self._scratch.allocate(FLUSH_BYTES)
@@ -76,21 +77,26 @@ class _Recorder:
         def best() -> Tactics:
             return min(tried, key=lambda tactics: abs(tried[tactics].slowdown) + _WORTH_DETAIL * bool(tactics.untimed))
 
-        def candidates() -> Iterator[Tactics]:
-            blocks = self._resident_blocks(self._real)
+        def candidates() -> Iterator[tuple[Tactics, Build]]:
             for tactics in map(Tactics, _HOISTING_BUDGETS):
-                yield tactics
-                if tactics in tried and self._resident_blocks(InstrumentedBuild(self._real, tactics)) < blocks:
-                    yield replace(tactics, blocks_per_sm=-(-blocks // self._device.num_sms))
-            if untimed := _brief_waits(tried[best()]):
-                yield replace(best(), untimed=untimed)
-
-        for tactics in candidates():
-            if (build := InstrumentedBuild(self._real, tactics)).lowered.probes not in plans:
+                if (build := InstrumentedBuild(self._real, tactics)).lowered.probes in plans:
+                    continue
                 plans.append(build.lowered.probes)
+                yield tactics, build
+                if self._resident_blocks(build) < (blocks := self._resident_blocks(self._real)):
+                    held = replace(tactics, blocks_per_sm=-(-blocks // self._device.num_sms))
+                    yield held, InstrumentedBuild(self._real, held)
+            if tried and (untimed := _brief_waits(tried[best()])):
+                coarse = replace(best(), untimed=untimed)
+                yield coarse, InstrumentedBuild(self._real, coarse)
+
+        for tactics, build in candidates():
+            if not self._plan.program.resident or self._resident_blocks(build) == prod(self._grid):
                 tried[tactics] = self._record(build, real)
                 if abs(tried[tactics].slowdown) <= _CLOSE:
                     break
+        if not tried:
+            raise LaunchError(f"with the probes, the blocks of `{self._plan.program.name}` cannot all be resident")
         found = tried[best()]
         note = f"to make the probes cheaper, waits of under {_BRIEF:.0%} on a line count as work"
         return replace(found, side_effects=found.side_effects + [note] * bool(best().untimed))
@@ -121,7 +127,7 @@ class _Recorder:
         launch, call = CudaLaunch(plan, self._device, self._call, private=plan.written), self._call
         run = partial(launch.run, *call.values.values(), *(x.address for x in call.tensors.values()))
         if reports:
-            self._scratch.reset()
+            self._reset()
             run()
         launch.reads_log = False
         return run
@@ -133,8 +139,16 @@ class _Recorder:
         run = self._launcher(replace(self._plan, instance=build.instance, scalars=scalars))
         return run, lambda: selection.decode(self._device.read(buffer[1], selection.size_bytes))
 
+    def _reset(self) -> None:
+        """Results with `= value` are filled here rather than by the launch, so that only the kernel is timed."""
+        self._scratch.reset()
+        for name, fill in self._fills.items():
+            library = self._call.libraries[name]
+            assert isinstance(library, DeviceLibrary)
+            library.fill(self._call.values[name], fill)
+
     def _time(self, run: Callable[[], object], repeats: int) -> list[float]:
-        return device_seconds(run, repeats, self._device, self._flush[1], self._scratch.stream, self._scratch.reset)
+        return device_seconds(run, repeats, self._device, self._flush[1], self._scratch.stream, self._reset)
 
     def _gpu(self) -> Gpu:
         device, lanes = self._device, self._plan.program.target.lanes

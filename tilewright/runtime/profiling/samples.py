@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import ceil
 
 import numpy as np
 
@@ -14,7 +15,9 @@ END = -1
 """Stands for the probe that follows a warp's last one."""
 _ALL = 1 << 32
 _LEAST_BLOCKS = 4
-"""Samples are dropped sooner than record fewer blocks."""
+"""Samples are dropped rather than leave room for fewer blocks."""
+_GOLDEN = (5**0.5 - 1) / 2
+"""The fraction in the distance between recorded blocks. It keeps them out of step with any period of the grid."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Selection:
         capacity = 2 * min(-(-samples // 2), most)  # Headers are written in vectors of 16 bytes.
         block_bytes = warps * (HEADER_BYTES + SAMPLE_BYTES * capacity)
         recorded = max(_LEAST_BLOCKS, min(budget_bytes, preferred_bytes) // block_bytes)
-        rate = min(_ALL, _ALL * recorded // blocks)
+        rate = _ALL if recorded >= blocks else int(_ALL / (ceil(blocks / recorded - _GOLDEN) + _GOLDEN))
         return Selection(blocks, warps, capacity, rate, -including * rate % _ALL)
 
     @property

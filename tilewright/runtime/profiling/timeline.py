@@ -68,7 +68,8 @@ def _row_name(y: int, name: str) -> str:
 def _running_blocks(found: Findings, y: int) -> tuple[list[str], int]:
     counts = trace.block_counts(found.recording, _WIDTH)
     end, most, bottom = max(1, counts[-1][0]), max(1, *(count for _, count in counts)), y + 8 + _ROW
-    steps = "".join(f"H{_LEFT + _WIDTH * time / end:.1f}V{bottom - _ROW * count / most:.1f}" for time, count in counts)
+    heights = ((time, count and max(1, _ROW * count / most)) for time, count in counts)  # A lone block must show.
+    steps = "".join(f"H{_LEFT + _WIDTH * time / end:.1f}V{bottom - height:.1f}" for time, height in heights)
     heading = _heading(y, f"the whole GPU: {duration(end / 1e9)}, with up to {most:,} blocks at once")
     return [heading, _row_name(y + 8, "blocks"), f'<path d="M{_LEFT} {bottom}{steps}z" fill="{FAINT}"/>'], bottom + 20
 

@@ -34,6 +34,11 @@ class Totals:
     def __init__(self, recording: Recording, intervals: Intervals, weights: np.ndarray | float = 1.0) -> None:
         self._recording, (self._pairs, index) = recording, intervals.pairs()
         weights = np.broadcast_to(weights, index.shape)
+        self._warps = defaultdict[str, set[int]](set)
+        width = recording.samples.headers.shape[1]
+        for key in np.flatnonzero(np.bincount(intervals.probe * width + intervals.warp)).tolist():
+            if (probe := recording.probes[key // width]).activity is not Activity.IDLE:
+                self._warps[probe.role].add(key % width)
         self._counts, self._cycles = (np.bincount(index, x).tolist() for x in (weights, weights * intervals.cycles))
 
     def by_probe(self) -> Iterator[tuple[Probe, float, float]]:
@@ -64,11 +69,15 @@ class Totals:
 
     @cached_property
     def main_role(self) -> str:
-        """The role that the kernel waits for: that with the most time, leaving out waits for a consumer."""
+        """The role that the kernel waits for: that whose warps take longest, leaving out waits for a consumer.
+
+        A consumer lasts about as long as a slow producer, and among such equals the role with more warps is taken.
+        """
         busy = dict.fromkeys(self.roles, 0.0)
         for item, cycles in self.cycles.items():
             busy[item.role] += cycles * (item.activity is not Activity.EMPTY)
-        return max(busy, key=busy.__getitem__)
+        each = {role: cycles / len(self._warps[role]) for role, cycles in busy.items()}
+        return max((role for role in busy if each[role] >= 0.9 * max(each.values())), key=busy.__getitem__)
 
     def items(self, role: str) -> dict[Item, float]:
         """The shares of a role's time, greatest first."""
@@ -137,6 +146,8 @@ class Usage:
     requested_bytes: float
     dram: float | None
     flops: float
+    flops_per_cycle: float
+    """Of one SM, as if all operands had 16 bits."""
     tensor_cores: float | None
     arithmetic: float
     arithmetic_unit: str
@@ -157,10 +168,10 @@ class Usage:
         units = {x: totals.instructions(x) * gpu.lanes / rate / cycles for x, rate in gpu.lanes_per_cycle.items()}
         busiest = max(units, key=units.__getitem__)
         dram = distinct / seconds / gpu.bytes_per_second if gpu.bytes_per_second else None
-        tensor = as_16_bit / cycles / gpu.tensor_flops_per_cycle if gpu.tensor_flops_per_cycle else None
-        tensor = tensor if flops else 0.0
-        arithmetic = min(1.0, units[busiest])
-        return Usage(clock, distinct, sum(moved.values()), dram, flops, tensor, arithmetic, busiest, _tail(recording))
+        rate, peak = as_16_bit / cycles, gpu.tensor_flops_per_cycle
+        tensor = rate / peak if peak else None if flops else 0.0
+        memory, arithmetic = (distinct, sum(moved.values()), dram), (min(1.0, units[busiest]), busiest)
+        return Usage(clock, *memory, flops, rate, tensor, *arithmetic, _tail(recording))
 
 
 def _tail(recording: Recording) -> float | None:

@@ -50,7 +50,7 @@ def as_trace(found: Findings) -> dict[str, Any]:
         if len(events) > _MOST_SLICES:
             break
         intervals, origin = samples.intervals(recording.own_warps, slice(index, index + 1)), samples.start_ns[index]
-        events.append(_name("process_name", process, 0, f"{title}, on SM {samples.headers['sm'][index, 0]}"))
+        events.append(_name("process_name", process, 0, f"{title} (SM {samples.headers['sm'][index, 0]})"))
         for number, track in enumerate(recording.tracks, 1):
             thread = 100 * process + number
             events.append(_name("thread_name", process, thread, track.name))
