@@ -103,12 +103,19 @@ def instrumented(case, arguments, target="sm_90a", samples=1024, found=None, tac
     return arrays
 
 
+def is_address(scalar):
+    return scalar == BUFFER or scalar.startswith(("profile.read.", "profile.written."))
+
+
 def emulate(plan, lowered, arrays, samples=None):
-    """An instrumented program writes to `samples`, wherever the plan says that its buffer is."""
+    """An instrumented program writes to `samples`. The plan's scalars for that are offsets in it."""
     interface, memory = lowered.interface, GlobalMemory(arrays, plan.written)
     if samples is not None:
         memory.add({_SAMPLES: samples}, {_SAMPLES}, tracked=False)
-        plan = replace(plan, scalars=plan.scalars | {BUFFER: np.array(memory.address_of(_SAMPLES), np.uint64)})
+        moved = {
+            name: x + np.uint64(memory.address_of(_SAMPLES)) for name, x in plan.scalars.items() if is_address(name)
+        }
+        plan = replace(plan, scalars=plan.scalars | moved)
     if interface.sites:
         memory.add({_LOG: np.zeros(LOG_BYTES // 8, np.uint64)}, {_LOG}, tracked=False)
     parameters = [_parameter(slot, plan, memory) for slot in interface.slots]

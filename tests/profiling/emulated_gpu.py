@@ -1,10 +1,11 @@
 """The stand-in for the driver, with real builds, and with the emulator to run the instrumented ones."""
 
+from dataclasses import replace
+
 import backends
 import fake_cuda
 import numpy as np
 
-from tilewright.lowering.probes.plan import BUFFER
 from tilewright.runtime.builds.build import Build
 
 
@@ -19,14 +20,15 @@ def install(monkeypatch, **features):
 
     def run(launch):
         plan, lowered = launch.plan, launch.build.lowered
-        if not lowered.probes:
+        if not lowered.probes and not lowered.marks_sectors:
             fake.simulate(launch)
         elif not any(plan is done for done in emulated):
             emulated.append(plan)
-            address = int(plan.scalars[BUFFER])
-            start, data = max((start, data) for start, data in fake.memory.items() if start <= address)
+            addresses = {name: x for name, x in plan.scalars.items() if backends.is_address(name)}
+            start, data = max((start, data) for start, data in fake.memory.items() if start <= min(addresses.values()))
+            offsets = {name: x - np.uint64(start) for name, x in addresses.items()}
             arrays = {name: _view(memory) for name, memory in plan.tensors.items()}
-            backends.emulate(plan, lowered, arrays, data[address - start :])
+            backends.emulate(replace(plan, scalars=plan.scalars | offsets), lowered, arrays, data)
 
     monkeypatch.setattr(Build, "_read_or_compile", compiled)
     fake.on_launch, fake.milliseconds_of = run, lambda launch: 1.05 if launch.build.lowered.probes else 1.0

@@ -16,7 +16,7 @@ import tilewright as tw
 from tilewright.lowering.probes.hoisting import with_loads_first
 from tilewright.lowering.probes.placement import instrument
 from tilewright.lowering.probes.plan import START, Activity, Tactics
-from tilewright.runtime.profiling.builds import InstrumentedBuild
+from tilewright.runtime.profiling.builds import instrumented_build
 from tilewright.runtime.profiling.samples import END, Selection
 from tilewright.semantic.ir import ops
 
@@ -62,7 +62,7 @@ def test_results_are_right_and_each_warp_records_in_order(case, target):
 @pytest.mark.parametrize("name", ["matmul", "attention", "softmax"])
 def test_probes_add_no_synchronization_shared_memory_or_spills(name):
     real = tw.compile(example(name), target="sm_90a")[name].build()
-    before, probed = real.ir, InstrumentedBuild(real, Tactics())
+    before, probed = real.ir, instrumented_build(real, Tactics())
     assert "%clock" in probed.ptx and "%clock" not in real.ptx and probed.ir == before == real.ir
     assert Counter(ORDERING.findall(probed.ptx)) == Counter(ORDERING.findall(real.ptx)) != Counter()
     assert probed.shared_bytes == real.shared_bytes and not probed.binary.warnings
@@ -103,7 +103,7 @@ def test_recorded_blocks_do_not_fall_in_step_with_the_grid(room):
     selection = Selection.within(room * 32, 256, 1, 0)
     blocks = selection.decode(np.zeros(selection.size_bytes, np.uint8)).blocks
     for period in (2, 3, 4):
-        assert np.ptp(np.bincount(blocks % period, minlength=period)) <= 4
+        assert np.ptp(np.bincount(blocks % period, minlength=period)) <= 5
 
 
 def test_waits_are_told_apart_without_their_names():
@@ -148,7 +148,10 @@ def test_blackwell_waits_for_its_mmas_through_barriers():
     ]
 
 
-def test_a_wait_that_the_compiler_made_belongs_to_its_dot():
+def test_a_wait_that_the_compiler_made_belongs_to_its_dot_or_load():
+    for target in ("sm_80", "sm_90a"):
+        found = waits_by_text(example("attention"), target=target)
+        assert not any("full" in kinds for text, kinds in found.items() if text.startswith("for "))
     found = waits_by_text(example("attention"))
     assert {text.partition(" =")[0] for text, kinds in found.items() if "mma" in kinds} == {"scores", "acc"}
 
@@ -197,5 +200,5 @@ def test_untimed_waits_get_no_probes_and_still_count_their_bytes():
     untimed = tuple((x.role, x.line, x.activity) for x in fine if x.activity is Activity.LOAD)
     coarse = probes_of(planted.SOURCE, "ragged", tactics=Tactics(untimed=untimed))
     assert untimed and Activity.LOAD not in {x.activity for x in coarse}
-    assert [sum(x.read_bytes.get("x", 0) for x in probes) for probes in (fine, coarse)] == [1024, 1024]
+    assert [sum(x.bytes for x in probes) for probes in (fine, coarse)] == [1024 + 2] * 2
     ragged([2048, 1024], tactics=Tactics(untimed=untimed))

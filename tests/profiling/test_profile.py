@@ -70,15 +70,31 @@ def test_flops_are_counted_with_no_roles_too(monkeypatch, target):
     [
         ("load(wide[0 +: 128, 0])", 128 * 32),
         ("sum(load(narrow[0 +: 128, :]), axis=1)", 128 * 8),
-        ("load(wide[0, 3 + arange(128)])", 128 * 4),
-        ("load(wide[1, load(at)])", 128 * 4 + 128 * 32),
-        ("full(f32[128], 1) * load(wide[0, 0])", 4),
+        ("load(wide[0, 3 + arange(128)])", 17 * 32),
+        ("load(wide[1, load(at)])", 128 * 4 + 4 * 32),
+        ("full(f32[128], 1) * load(wide[0, 0]) * load(wide[0, 1])", 32),
+        ("load(wide[0, 0 +: 128]) + load(wide[0, 64 +: 128])", 192 * 4),
+        ("load(wide[0, 0 +: 128], mask=arange(128) < 20)", 3 * 32),
+        ("load(wide[0, 250 +: 128]) + load(wide[500, 0 +: 128])", 32),
+        ("atomic_add(counts[0 +: 128], 1).to(f32)", 2 * 128 * 4),
     ],
 )
-def test_short_runs_cost_whole_sectors(gpu, value, moved):
-    source = f"kernel k(wide: &f32[M, N], narrow: &f32[R, 2], at: &i32[128]) -> (y: f32[128]):\n    store(y, {value})\n"
-    found = tw.compile(source).k.profile(ones(128, 256), ones(4096, 2), ones(128, dtype=np.int32))
+def test_each_sector_counts_once(gpu, value, moved):
+    signature = "(wide: &f32[M, N], narrow: &f32[R, 2], at: &i32[128]) -> (y: f32[128], counts: i32[999] = 0)"
+    source = f"kernel k{signature}:\n    store(y, {value})\n"
+    at = DeviceArray.of(np.arange(128, dtype=np.int32) % 4 * 50)
+    found = tw.compile(source).k.profile(ones(128, 256), ones(4096, 2), at)
     assert found.json()["usage"]["dram_bytes"] == moved + 128 * 4
+
+
+def test_tensors_that_overlap_count_once(gpu):
+    x = ones(1024)
+    assert tw.load(EXAMPLES / "add.tile").add.profile(x, x).json()["usage"]["dram_bytes"] == 2 * 4096
+
+
+def test_tma_counts_only_what_is_inside_the_tensor(gpu):
+    found = tw.compile(planted.SOURCE).ring.profile(ones(40, 64)).json()
+    assert found["usage"]["dram_bytes"] == (40 + 4) * 64 * 4
 
 
 @pytest.mark.parametrize("producer", ["warps=1", ""])
@@ -120,16 +136,17 @@ kernel k(counts: &i32[B], times: i32) -> (y: f32[B, 128]):
 @pytest.mark.parametrize("resident", [False, True])
 def test_probes_are_held_to_the_real_occupancy(gpu, monkeypatch, resident):
     def blocks_per_sm(function, threads, shared_bytes):
-        probes = gpu.functions[int(function) - 1].build.lowered.probes
-        return 1 if probes and not probes.blocks_per_sm else 2
+        return 1 if is_unheld(gpu.functions[int(function) - 1].build.lowered) else 2
+
+    def is_unheld(lowered):
+        return (lowered.probes or lowered.marks_sectors) and not lowered.least_blocks_per_sm
 
     monkeypatch.setattr(gpu, "_cuOccupancyMaxActiveBlocksPerMultiprocessor", blocks_per_sm)
-    source = f"kernel k(x: &mut f32[N]):\n    launch grid=2 * num_sms(), resident={resident}\n    store(x[program_id(0)], 1)\n"
-    kernel = tw.compile(source).k
+    launch = f"launch grid=2 * num_sms(), resident={resident}"
+    kernel = tw.compile(f"kernel k(x: &mut f32[N]):\n    {launch}\n    store(x[program_id(0)], 1)\n").k
     assert ("4 blocks run at once instead of 8" in " ".join(kernel.profile(ones(8)).json()["notes"])) != resident
-    gpu.milliseconds_of = lambda launch: (
-        2 if (probes := launch.build.lowered.probes) and not probes.blocks_per_sm else 1
-    )
+    gpu.milliseconds_of = lambda launch: 2 if is_unheld(launch.build.lowered) else 1
+
     found = kernel.profile(ones(8)).json()
     assert (found["slowdown"], found["notes"]) == (0, []) and ".minnctapersm 2" in gpu.launches[-1].build.ptx
 
@@ -194,7 +211,7 @@ def test_probes_that_stay_costly_are_reported(gpu):
 def test_lines_of_an_imported_file_are_named(gpu, tmp_path, main_file):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "parts.tile").write_text("fn fetch(x):\n    return exp(load(x[0 +: 128]))\n")
-    main = "from lib.parts import fetch\nkernel k(x: &f32[N]) -> (y: f32[128]):\n    launch grid=1\n    store(y, fetch(x))\n"
+    main = "from lib.parts import fetch\nkernel k(x: &f32[N]) -> (y: f32[128]):\n    store(y, fetch(x))\n"
     (tmp_path / main_file).write_text(main)
     found = tw.load(tmp_path / main_file).k.profile(ones(128))
     assert "parts.tile:2 | return exp(" in str(found)

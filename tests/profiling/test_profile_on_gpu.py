@@ -16,7 +16,7 @@ from tilewright.lowering.probes.plan import Tactics
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.kernels import Kernel
-from tilewright.runtime.profiling.builds import InstrumentedBuild
+from tilewright.runtime.profiling.builds import instrumented_build
 from tilewright.runtime.profiling.samples import Selection
 from tilewright.semantic.ir.dtypes import U8
 
@@ -32,7 +32,7 @@ def test_instrumented_builds_give_the_right_results(case, monkeypatch):
         plan = kernel.plan(call, device.target, device.num_sms)
         if plan.is_empty:
             return CudaLaunch(plan, device, call)
-        build = InstrumentedBuild(plan.build(), Tactics())
+        build = instrumented_build(plan.build(), Tactics())
         blocks = prod(plan.launched_grid(build.lowered.interface))
         selection = Selection.within(1 << 20, blocks, build.lowered.roles.warps, 64)
         buffers.append(DeviceArray(U8, (selection.size_bytes,)))
@@ -47,9 +47,28 @@ def test_instrumented_builds_give_the_right_results(case, monkeypatch):
         backends.kernel_of.cache_clear()
 
 
+@pytest.mark.only_if(holds=lambda case: in_sample(f"{case.name} profiled on a GPU", 6))
+@pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
+def test_any_kernel_is_profiled_and_its_footprint_is_within_its_tensors(case, monkeypatch):
+    call = Kernel.__call__
+
+    def profile_first(kernel, /, *arguments, **named):
+        plan = backends.plan_of(case, case.arguments())
+        if not plan.is_empty:
+            found = kernel.profile(*arguments, **named)
+            spans = [np.diff(x.byte_range)[0] + 64 for x in plan.tensors.values() if not x.is_empty]
+            assert found.json()["usage"]["dram_bytes"] <= 2 * sum(spans)
+            assert "Bound by" in str(found) and "the timeline" in found.html() and found.trace()["traceEvents"]
+        return call(kernel, *arguments, **named)
+
+    monkeypatch.setattr(Kernel, "__call__", profile_first)
+    case.check(backends.on_gpu)
+
+
 def test_a_matmul_has_its_flops_and_waits():
     found = tw.load(EXAMPLES / "matmul.tile").matmul.profile(*planted.matrices(1024, 512)).json()
     assert found["usage"]["flops"] == 2 * 1024 * 1024 * 512 and found["dropped"] == 0
+    assert found["usage"]["dram_bytes"] == 2 * (2 * 1024 * 512 + 1024 * 1024)
     assert sum(role["shares"]["full"] for role in found["roles"]) > 0
 
 

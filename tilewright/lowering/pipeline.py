@@ -71,6 +71,10 @@ class Lowered:
     resources: OpResources
     probes: ProbePlan | None = None
     """Set in a build that is instrumented for profiling."""
+    marks_sectors: bool = False
+    """Set in the build that measures a kernel's footprint in global memory."""
+    least_blocks_per_sm: int = 0
+    """If set, ptxas must leave registers for this many. It holds those builds to the occupancy of the real one."""
 
     @cached_property
     def overlapped_work(self) -> dict[Op, list[Value]]:

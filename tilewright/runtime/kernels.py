@@ -131,7 +131,8 @@ class Kernel(Launcher):
 
     def _gpu_for(self, call: Call, purpose: str) -> driver.Device:
         if call.device is None:
-            why = "its tensors are on the CPU" if inventory.first_capability() else "there is none here"
+            why = "its tensors are on the CPU" if call.tensors else "it has no tensor there; pass a result's buffer"
+            why = why if inventory.first_capability() else "there is none here"
             raise LaunchError(f"{purpose} `{self.name}` on a GPU, and {why}")
         return driver.device(call.device)
 

@@ -7,6 +7,7 @@ divides such an interval by the instructions that each line has in it.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.lowering.abi import Slot, SlotKind
@@ -24,8 +25,9 @@ from tilewright.lowering.probes.plan import (
     Step,
     StoreBatch,
     Tactics,
+    marks_parameter,
 )
-from tilewright.lowering.probes.waits import awaited_mmas, classify_waits
+from tilewright.lowering.probes.waits import awaited_ops, classify_waits
 from tilewright.lowering.schedule.roles import WarpPartition
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, captured
@@ -44,18 +46,30 @@ _MOST_SCALAR_OPS = 16
 
 
 def instrument(lowered: Lowered, tactics: Tactics) -> Lowered:
-    slots = (*lowered.interface.slots, *(Slot(SlotKind.SCALAR, name) for name in PARAMETERS))
     probes = _Planner(lowered, tactics).plan
-    return replace(lowered, interface=replace(lowered.interface, slots=slots), probes=probes)
+    return replace(_with_parameters(lowered, PARAMETERS), probes=probes, least_blocks_per_sm=tactics.blocks_per_sm)
+
+
+def marking_sectors(lowered: Lowered, blocks_per_sm: int) -> Lowered:
+    """The footprint build, which has no probes. It marks the sectors of global memory that it accesses."""
+    names = (
+        marks_parameter(name, is_written) for name in lowered.analyses.names.values() for is_written in (False, True)
+    )
+    return replace(_with_parameters(lowered, names), marks_sectors=True, least_blocks_per_sm=blocks_per_sm)
+
+
+def _with_parameters(lowered: Lowered, names: Iterable[str]) -> Lowered:
+    slots = (*lowered.interface.slots, *(Slot(SlotKind.SCALAR, name) for name in names))
+    return replace(lowered, interface=replace(lowered.interface, slots=slots))
 
 
 class _Planner:
     def __init__(self, lowered: Lowered, tactics: Tactics) -> None:
         self.lowered, self.tactics, program = lowered, tactics, lowered.program
         self._waits, self._used = classify_waits(lowered.analyses), used_values(program.body)
-        self._awaited_mmas, self.outer_role = awaited_mmas(program, self._waits), self._outer_role()
+        self._awaited_ops, self.outer_role = awaited_ops(program, self._waits), self._outer_role()
         start = Probe(Activity.WORK, self.outer_role, SourceLine.of(program.span))
-        self.plan = ProbePlan([start], {}, tactics.blocks_per_sm)
+        self.plan = ProbePlan([start], {})
         placer = _Placer(self, program.body, self.outer_role, lowered.roles.partitions[program.body])
         placer.current = self.plan.probes[0]
         placer.place_ops()
@@ -84,7 +98,7 @@ class _Planner:
         return Activity.WORK if any(x.is_tile for x in (*op.operands, *op.results)) else None
 
     def line(self, op: Op) -> SourceLine:
-        return SourceLine.of(self._awaited_mmas.get(op, op).span)
+        return SourceLine.of(self._awaited_ops.get(op, op).span)
 
     def uses_shared_memory(self, op: Op) -> bool:
         return op in self.lowered.memory.scratch or any(not effect.view.is_global for effect in effects_of(op))
@@ -166,7 +180,7 @@ class _Placer:
             probe.stages, probe.ring = ring.shape[0], SourceLine.of(ring.producer.span)
         self._uses_shared_memory |= shared
         warps = 1 if self._partition.elected else self._partition.warps
-        add_amounts(probe, op, warps, self._planner.lowered.analyses)
+        add_amounts(probe, op, warps)
 
     def await_loads(self, used: list[Value]) -> None:
         """Times the wait for any of these that are in flight. Loads return in order, so older ones come first."""

@@ -6,7 +6,7 @@ straight-line code form a *batch*: each leaves its reading in one lane, and a si
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
 
@@ -56,8 +56,8 @@ class Probe:
     """On the tensor cores."""
     flops_as_16_bit: float = 0
     """The FLOPs on 16-bit operands that would take the tensor cores as long."""
-    read_bytes: dict[str, float] = field(default_factory=dict)
-    written_bytes: dict[str, float] = field(default_factory=dict)
+    bytes: float = 0
+    """Of the views of tensors that it accesses."""
 
 
 @record
@@ -97,7 +97,6 @@ class ProbePlan:
     probes: list[Probe]
     steps: dict[Region, list[Step]]
     """What to emit for a region in place of its ops. A region that is not here has no probe."""
-    blocks_per_sm: int
 
 
 BUFFER, WARP_BYTES, RATE, PHASE, ZERO = PARAMETERS = tuple(
@@ -111,3 +110,8 @@ HEADER += [("end_ns", "<u8"), ("end_cycle", "<u4"), ("sample_bytes", "<u4")]
 """`sample_bytes` also counts the samples for which there was no room."""
 SAMPLE = [("cycle", "<u4"), ("probe", "<u4")]
 HEADER_BYTES, SAMPLE_BYTES = 32, 8
+
+
+def marks_parameter(tensor: str, is_written: bool) -> str:
+    """In a footprint build, the `u64` scalar that has the address of the mark for the sector at a tensor's address."""
+    return f"profile.{'written' if is_written else 'read'}.{tensor}"

@@ -37,18 +37,25 @@ def classify_waits(analyses: Analyses) -> dict[Op, Activity]:
     return found
 
 
-def awaited_mmas(program: Program, waits: Mapping[Op, Activity]) -> dict[Op, Op]:
-    """For each wait that the compiler made for a `dot`, the last MMA that it awaits, maybe an iteration back."""
-    found: dict[Op, Op] = {}
-    if program.blocks_per_sm:  # Only a kernel with no mbarriers of its own is made persistent.
-        for mma in (op for op in program.body.walk() if isinstance(op, ops.Tcgen05Mma)):
-            found |= {wait: mma for wait, purpose in waits.items() if purpose is Activity.MMA}
+def awaited_ops(program: Program, waits: Mapping[Op, Activity]) -> dict[Op, Op]:
+    """For the waits that the compiler made and gave a loop's line, the copy or the MMA that each one awaits."""
+    everything, found = list(program.body.walk()), dict[Op, Op]()
+    loops = {op.span: op for op in everything if isinstance(op, ops.Loop)}
+    for op in (op for op in everything if op.span in loops):
+        nearby = [*loops[op.span].body.walk(), *everything]
+        if isinstance(op, ops.CopyWait):
+            found[op] = next((x for x in nearby if isinstance(x, ops.CopyAsync)), op)
+        elif isinstance(op, ops.Wait) and waits[op] is Activity.FULL:
+            copies = (x for x in everything if isinstance(x, ops.TmaLoad) and x.barrier.memory is op.barrier.memory)
+            found[op] = next(copies, op)
+        elif waits.get(op) is Activity.MMA:
+            found[op] = next((x for x in nearby if isinstance(x, ops.Tcgen05Mma)), op)
     for region in program.body.regions():
         started: list[ops.Wgmma] = []
         for op in region.ops:
             started += [x for x in Region([], [op]).walk() if isinstance(x, ops.Wgmma)]
             if isinstance(op, ops.WgmmaWait) and started and not started[-1].explicit:
-                found[op] = started[(-1 - op.in_flight) % len(started)]
+                found[op] = started[(-1 - op.in_flight) % len(started)]  # In a loop it may be an iteration back.
     return found
 
 

@@ -49,6 +49,7 @@ def collect_report(build: Build) -> Report:
         dict(program.statics),
         lowered.interface.threads,
         binary.registers if binary else None,
+        any(count != lowered.roles.launch_registers for counts in lowered.roles.registers.values() for count in counts),
         list(dict.fromkeys(_roles(lowered))),
         lines,
         sorted(used, key=lambda shown: (shown.name[0], int(shown.name[1:]))),
@@ -146,6 +147,7 @@ def _roles(lowered: Lowered) -> Iterator[RoleSummary]:
         for role in op.roles if isinstance(op, ops.Specialize) else ():
             warps, by_warpgroup = lowered.roles.partitions[role.body], lowered.roles.registers.get(op)
             registers = by_warpgroup[warps.warpgroups(lowered.program.target)[0]] if by_warpgroup else None
+            registers = registers and min(registers, lowered.program.target.registers_per_thread)
             yield RoleSummary(role.name, warps.first_warp, warps.warps, warps.copies, registers, warps.elected)
 
 

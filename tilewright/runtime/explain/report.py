@@ -161,6 +161,8 @@ class Report:
     threads: int
     registers: int | None
     """Registers per thread, as ptxas reports them. None if there is no toolchain, which a warning then says."""
+    trades_registers: bool
+    """Whether some role has another limit than the launch gives it."""
     roles: list[RoleSummary]
     lines: list[Line]
     layouts: list[NamedLayout]
@@ -174,7 +176,7 @@ class Report:
     @property
     def headline(self) -> list[str]:
         conversions = sum(note.count for note in self.notes if note.kind is NoteKind.CONVERSION)
-        traded = " until the roles set their own limits" * any(role.registers for role in self.roles)
+        traded = " until the roles set their own limits" * self.trades_registers
         parts = [f"{self.threads} threads", *[f"{self.registers} registers each{traded}"] * bool(self.registers)]
         parts += [f"{memory.used:,} {memory.unit} of {memory.title}" for memory in self.memories]
         return [*parts, plural(conversions, "layout conversion")]

@@ -1,26 +1,33 @@
-"""An instrumented build of a kernel."""
+"""Builds that measure a kernel. They emit the very program that the real build has lowered, with additions."""
 
 from __future__ import annotations
 
 from functools import cached_property
 
-from tilewright.lowering.probes.placement import instrument
+from tilewright.lowering.pipeline import Lowered
+from tilewright.lowering.probes.placement import instrument, marking_sectors
 from tilewright.lowering.probes.plan import Tactics
 from tilewright.runtime.builds.build import COMPILING, Build, KernelInstance
 from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.analysis.specialization import Specialization
 
 
-class InstrumentedBuild(Build):
-    """The very program that the real build has lowered, with probes."""
+def instrumented_build(real: Build, tactics: Tactics) -> Build:
+    return _Variant(real, instrument(real.lowered, tactics), tactics)
 
-    def __init__(self, real: Build, tactics: Tactics) -> None:
-        super().__init__(_Instance(self, real.instance, tactics), real.specialization)
-        self.lowered = instrument(real.lowered, tactics)
+
+def footprint_build(real: Build, blocks_per_sm: int) -> Build:
+    return _Variant(real, marking_sectors(real.lowered, blocks_per_sm), ("footprint", blocks_per_sm))
+
+
+class _Variant(Build):
+    def __init__(self, real: Build, lowered: Lowered, identity: object) -> None:
+        super().__init__(_Instance(self, real.instance, identity), real.specialization)
+        self.lowered = lowered
 
     @cached_property
     def binary(self) -> Binary:
-        """Issues no warnings. Any that the real build lacks go into the report."""
+        """Issues no warnings, since they are not about the user's kernel."""
         with COMPILING:
             return self._read_or_compile()
 
@@ -28,8 +35,8 @@ class InstrumentedBuild(Build):
 class _Instance(KernelInstance):
     """Stands in for the kernel in a launch plan, and keeps the build apart from the real one in the cache."""
 
-    def __init__(self, build: Build, real: KernelInstance, tactics: Tactics) -> None:
-        super().__init__(real.program, real.options, ("instrumented", tactics, real.identity))
+    def __init__(self, build: Build, real: KernelInstance, identity: object) -> None:
+        super().__init__(real.program, real.options, (real.identity, identity))
         self._only = build
 
     def build(self, specialization: Specialization | None = None) -> Build:

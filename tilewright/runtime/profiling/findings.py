@@ -77,8 +77,8 @@ class Findings:
         self.usage, self.straggler = Usage.of(recording, self.totals), _straggler(recording)
         self.dropped = int((recording.samples.wanted - recording.samples.kept).sum())
         self.bound = self._bound()
-        least = _LEAST_ROLE * sum(self.totals.roles.values())
-        self.roles = [role for role, cycles in self.totals.roles.items() if cycles >= least]
+        least, outer = _LEAST_ROLE * sum(self.totals.roles.values()), recording.probes[0].role
+        self.roles = [role for role, cycles in self.totals.roles.items() if role != outer or cycles >= least]
         """Those worth showing. Where roles do all the work, the code around them takes next to no time."""
         self.notes = list(self._notes())
 
@@ -120,7 +120,7 @@ class Findings:
 
     def _hottest(self, role: str) -> tuple[SourceLine, str]:
         item, share = next(iter(self.totals.items(role).items()))
-        who = "it" if len(self.totals.roles) == 1 else f"`{role}`"
+        who = "the kernel" if len(self.totals.roles) == 1 else f"`{role}`"
         return item.line, f"{who} spends {share:.0%} of its time {self._doing(item)}"
 
     def _doing(self, item: Item) -> str:
@@ -184,8 +184,8 @@ class Findings:
         is_starved = self.bound.kind == "latency" and shares.get(Activity.LOAD, 0) + shares.get(Activity.FULL, 0) > 0.4
         if is_starved and requested >= _BUSY * recording.gpu.bytes_per_second > 0:
             yield (
-                f"it asks for the same bytes {usage.requested_bytes / usage.dram_bytes:.1f} times, "
-                f"at {requested / 1e9:,.0f} GB/s in all, so the caches, or DRAM where they miss, may be the limit"
+                f"the kernel asks for {requested / 1e9:,.0f} GB/s in all, counting repeats, "
+                "so the caches, or DRAM where they miss, may be the limit"
             )
 
 

@@ -5,10 +5,8 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from math import prod
-
-import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.lowering.pipeline import Lowered
@@ -20,8 +18,9 @@ from tilewright.runtime.devices.cuda import peaks
 from tilewright.runtime.devices.cuda.driver import Device
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
 from tilewright.runtime.devices.cuda.streams import current_streams
-from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary
-from tilewright.runtime.profiling.builds import InstrumentedBuild
+from tilewright.runtime.frameworks.arrays import DeviceLibrary
+from tilewright.runtime.profiling.builds import footprint_build, instrumented_build
+from tilewright.runtime.profiling.footprint import Marks
 from tilewright.runtime.profiling.instructions import interval_costs
 from tilewright.runtime.profiling.recording import Gpu, Recording, Track
 from tilewright.runtime.profiling.samples import Samples, Selection
@@ -79,16 +78,16 @@ class _Recorder:
 
         def candidates() -> Iterator[tuple[Tactics, Build]]:
             for tactics in map(Tactics, _HOISTING_BUDGETS):
-                if (build := InstrumentedBuild(self._real, tactics)).lowered.probes in plans:
+                if (build := instrumented_build(self._real, tactics)).lowered.probes in plans:
                     continue
                 plans.append(build.lowered.probes)
                 yield tactics, build
-                if self._resident_blocks(build) < (blocks := self._resident_blocks(self._real)):
-                    held = replace(tactics, blocks_per_sm=-(-blocks // self._device.num_sms))
-                    yield held, InstrumentedBuild(self._real, held)
+                if self._resident_blocks(build) < self._resident_blocks(self._real):
+                    held = replace(tactics, blocks_per_sm=self._blocks_per_sm)
+                    yield held, instrumented_build(self._real, held)
             if tried and (untimed := _brief_waits(tried[best()])):
                 coarse = replace(best(), untimed=untimed)
-                yield coarse, InstrumentedBuild(self._real, coarse)
+                yield coarse, instrumented_build(self._real, coarse)
 
         for tactics, build in candidates():
             if not self._plan.program.resident or self._resident_blocks(build) == prod(self._grid):
@@ -121,6 +120,25 @@ class _Recorder:
             for each, seconds in zip((real, run), times):
                 seconds += self._time(each, _REPEATS)
         return self._described(build, survey, read(), *map(statistics.median, times))
+
+    @cached_property
+    def _blocks_per_sm(self) -> int:
+        return -(-self._resident_blocks(self._real) // self._device.num_sms)
+
+    @cached_property
+    def _dram_bytes(self) -> int:
+        marks, stream = Marks(self._call, self._plan), self._scratch.stream
+        buffer, address = self._scratch.allocate(marks.size_bytes)
+        build = footprint_build(self._real, self._blocks_per_sm * self._plan.program.resident)
+        scalars = self._plan.scalars | marks.parameters(address)
+        run = self._launcher(replace(self._plan, instance=build.instance, scalars=scalars))
+        self._reset()
+        self._device.call("cuMemsetD8Async", address, 0, marks.size_bytes, stream)
+        run()
+        self._device.wait(stream)
+        found = marks.marked_bytes(self._device, address)
+        del buffer
+        return found
 
     def _launcher(self, plan: Plan, reports: bool = False) -> Callable[[], object]:
         """With `reports`, the kernel first runs once as in a call, so that it prints and its assertions raise."""
@@ -179,7 +197,6 @@ class _Recorder:
         sources, (pairs, _) = {x.source.name: x.source for x in spans}, samples.intervals(program.warps).pairs()
         costs = interval_costs(build.ptx, pairs, sources, gpu.lanes_per_cycle)
         lines = {*(probe.line for probe in probes), *(line for cost in costs.values() for line in cost.lines)}
-        sector_bytes = program.target.cache.sector_bytes
         return Recording(
             self._real.title,
             gpu,
@@ -190,7 +207,7 @@ class _Recorder:
             probes,
             costs,
             {line: sources[line.file].line_text(line.number) for line in sorted(lines)},
-            {name: _footprint(memory, sector_bytes) for name, memory in self._plan.tensors.items()},
+            self._dram_bytes,
             seconds,
             instrumented_seconds,
             survey,
@@ -217,12 +234,3 @@ def _tracks(lowered: Lowered) -> list[Track]:
                 names.setdefault(warp, {})[role.name + f" {copy}" * (partition.copies > 1)] = None
     names.setdefault(0, {lowered.probes.probes[0].role: None})
     return [Track(", ".join(each), warp) for warp, each in names.items()]
-
-
-def _footprint(memory: ArrayInfo, sector_bytes: int) -> int:
-    """An element with no neighbour in its sector still takes the whole sector."""
-    if memory.is_empty:
-        return 0
-    axes = [(extent, abs(stride)) for extent, stride in zip(memory.shape, memory.strides) if stride]
-    element_bytes = min(sector_bytes, memory.dtype.bytes * min((stride for _, stride in axes), default=1))
-    return min(int(np.diff(memory.byte_range)[0]), prod(extent for extent, _ in axes) * element_bytes)

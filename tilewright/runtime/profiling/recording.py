@@ -43,8 +43,8 @@ class Recording:
     costs: dict[tuple[int, int], Cost]
     """For each pair of probes that followed one another."""
     texts: dict[SourceLine, str]
-    tensor_bytes: dict[str, int]
-    """What one pass over the whole of each tensor moves."""
+    dram_bytes: int
+    """The sectors that were read, and those that were written."""
     seconds: float
     instrumented_seconds: float
     survey: Samples

@@ -6,6 +6,7 @@ from html import escape
 
 import numpy as np
 
+from tilewright.lang.diagnostics import plural
 from tilewright.layouts.pictures.svg import FAINT, INK, document, words
 from tilewright.lowering.probes.plan import Activity
 from tilewright.runtime.profiling import trace
@@ -70,7 +71,7 @@ def _running_blocks(found: Findings, y: int) -> tuple[list[str], int]:
     end, most, bottom = max(1, counts[-1][0]), max(1, *(count for _, count in counts)), y + 8 + _ROW
     heights = ((time, count and max(1, _ROW * count / most)) for time, count in counts)  # A lone block must show.
     steps = "".join(f"H{_LEFT + _WIDTH * time / end:.1f}V{bottom - height:.1f}" for time, height in heights)
-    heading = _heading(y, f"the whole GPU: {duration(end / 1e9)}, with up to {most:,} blocks at once")
+    heading = _heading(y, f"the whole GPU: {duration(end / 1e9)}, with up to {plural(most, 'block')} at once")
     return [heading, _row_name(y + 8, "blocks"), f'<path d="M{_LEFT} {bottom}{steps}z" fill="{FAINT}"/>'], bottom + 20
 
 

@@ -141,8 +141,7 @@ class Usage:
     """Each share is of what the whole GPU could do in the time of the real kernel. It is None if that is unknown."""
 
     cycles_per_second: float
-    dram_bytes: float
-    """What must pass through DRAM: each byte that is read, once, and each that is written, once."""
+    dram_bytes: int
     requested_bytes: float
     dram: float | None
     flops: float
@@ -157,20 +156,15 @@ class Usage:
     @staticmethod
     def of(recording: Recording, totals: Totals) -> Usage:
         gpu, seconds, clock = recording.gpu, recording.seconds, cycles_per_second(recording)
-        moved, flops, as_16_bit = defaultdict[tuple[str, bool], float](float), 0.0, 0.0
-        for probe, count, _ in totals.by_probe():
-            flops, as_16_bit = flops + count * probe.flops, as_16_bit + count * probe.flops_as_16_bit
-            for is_written, amounts in ((False, probe.read_bytes), (True, probe.written_bytes)):
-                for name, size in amounts.items():
-                    moved[name, is_written] += count * size
-        distinct = sum(min(size, recording.tensor_bytes[name]) for (name, _), size in moved.items())
+        amounts = [count * np.array([x.bytes, x.flops, x.flops_as_16_bit]) for x, count, _ in totals.by_probe()]
+        (requested, flops, as_16_bit), distinct = np.sum(amounts, axis=0).tolist(), recording.dram_bytes
         cycles = seconds * clock * gpu.sms
         units = {x: totals.instructions(x) * gpu.lanes / rate / cycles for x, rate in gpu.lanes_per_cycle.items()}
         busiest = max(units, key=units.__getitem__)
         dram = distinct / seconds / gpu.bytes_per_second if gpu.bytes_per_second else None
         rate, peak = as_16_bit / cycles, gpu.tensor_flops_per_cycle
         tensor = rate / peak if peak else None if flops else 0.0
-        memory, arithmetic = (distinct, sum(moved.values()), dram), (min(1.0, units[busiest]), busiest)
+        memory, arithmetic = (distinct, requested, dram), (min(1.0, units[busiest]), busiest)
         return Usage(clock, *memory, flops, rate, tensor, *arithmetic, _tail(recording))
 
 

@@ -41,7 +41,7 @@ class Scratch:
         """For each region: the destination, the source (None for zeros), and the size in bytes."""
         self._placed: dict[str, ArrayInfo] = {}
         self._written = [name for name, x in plan.tensors.items() if name in plan.written and not x.is_empty]
-        for region in _regions(call):
+        for region in overlapping_regions(call):
             if plan.written.intersection(region.names):
                 self._place(region, plan, region.start)
         for name in plan.allocated:
@@ -81,7 +81,7 @@ class Scratch:
         return np.ndarray(memory.shape, memory.dtype.numpy, data, -low, [x * memory.dtype.bytes for x in strides])
 
 
-def _regions(call: Call) -> list[_Region]:
+def overlapping_regions(call: Call) -> list[_Region]:
     present = [(name, x.address, x.byte_range) for name, x in call.tensors.items() if not x.is_empty]
     regions: list[_Region] = []
     for start, end, name in sorted((address + low, address + high, name) for name, address, (low, high) in present):

@@ -66,10 +66,15 @@ class GpuContext:
         """Emits the body of the kernel, a role, a loop or a branch, with its probes if the build has any."""
         probes = self.lowered.probes
         for step in probes.steps.get(region, region.ops) if probes else region.ops:
-            if isinstance(step, Op):
-                self.emit([step])
-            else:
+            if not isinstance(step, Op):
                 self.emit_probe(step)
+                continue
+            if self.lowered.marks_sectors:
+                self.mark_sectors(step)
+            self.emit([step])
+
+    def mark_sectors(self, op: Op) -> None:
+        raise NotImplementedError
 
     def emit_probe(self, step: ReadClock | StoreBatch) -> None:
         raise NotImplementedError

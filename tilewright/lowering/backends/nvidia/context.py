@@ -12,11 +12,11 @@ from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
 from tilewright.lowering.backends.common.context import GPU_HANDLERS, GpuContext, ThreadContext
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, integer
-from tilewright.lowering.backends.nvidia import probes, ptx
+from tilewright.lowering.backends.nvidia import footprint, probes, ptx
 from tilewright.lowering.probes.plan import ReadClock, StoreBatch
 from tilewright.lowering.schedule.roles import BLOCK_BARRIER
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.dtypes import F16, DType
 
 HANDLERS = GPU_HANDLERS.new_child()
@@ -54,6 +54,9 @@ class Context(GpuContext):
 
     def emit_probe(self, step: ReadClock | StoreBatch) -> None:
         probes.emit_step(step, self)
+
+    def mark_sectors(self, op: Op) -> None:
+        footprint.mark_sectors(op, self)
 
     def sync(self) -> None:
         """Waits for all the threads of the role copy."""

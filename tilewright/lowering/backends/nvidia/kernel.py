@@ -69,7 +69,7 @@ def _declare(lowered: Lowered) -> ir.Block:
     if lowered.roles.launch_registers:  # ptxas ignores `setmaxnreg` unless it can tell what the launch gives.
         function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), 1)
         function.attributes["nvvm.maxnreg"] = ir.IntegerAttr.get(integer(32), lowered.roles.launch_registers)
-    elif blocks := program.blocks_per_sm or (lowered.probes and lowered.probes.blocks_per_sm):
+    elif blocks := program.blocks_per_sm or lowered.least_blocks_per_sm:
         function.attributes["nvvm.minctasm"] = ir.IntegerAttr.get(integer(32), blocks)
     if program.cluster_size > 1:
         function.attributes["nvvm.cluster_dim"] = ir.DenseI32ArrayAttr.get(list(program.cluster))
