@@ -15,7 +15,7 @@ from sampling import in_sample
 import tilewright as tw
 from tilewright.lowering.probes.hoisting import with_loads_first
 from tilewright.lowering.probes.placement import instrument
-from tilewright.lowering.probes.plan import START, Activity, Tactics
+from tilewright.lowering.probes.plan import START, Activity, ReadClock, Tactics
 from tilewright.runtime.profiling.builds import instrumented_build
 from tilewright.runtime.profiling.samples import END, Selection
 from tilewright.semantic.ir import ops
@@ -193,6 +193,46 @@ def test_a_load_that_is_fetched_ahead_is_awaited_in_the_next_iteration():
 """
     probes = probes_of(source, tactics=Tactics(hoisting_budget=0))
     assert [(x.activity.value, x.line.number) for x in probes[1:4]] == [("load", 6), ("work", 5), ("load", 6)]
+
+
+def test_a_load_that_is_only_reshaped_stays_in_flight():
+    source = """kernel k(x: &f32[128], n: i32) -> (y: f32[1, 128]):
+    bias = load(x)[None, :]
+    v = full(f32[1, 128], 0.5)
+    for i in range(n):
+        v = v * v + 0.1
+    store(y, v + bias)
+"""
+    found = [(x.activity.value, x.line.number) for x in probes_of(source)]
+    assert found[found.index(("work", 5)) + 1] == ("load", 2)
+
+
+def test_a_loop_that_starts_from_a_load_waits_for_it_once():
+    source = """kernel k(x: &f32[128], n: i32) -> (y: f32[128]):
+    v = load(x)
+    for i in range(n):
+        v = v * v + 0.1
+    store(y, v)
+"""
+    lowered = instrument(tw.compile(source, target="sm_90a").k.build().lowered, Tactics())
+    (loop,) = (op for op in lowered.program.body.ops if isinstance(op, ops.Loop))
+    readings = {body: [x for x in steps if isinstance(x, ReadClock)] for body, steps in lowered.probes.steps.items()}
+    assert [lowered.probes.probes[x.probe].activity for x in readings[loop.body]] == [Activity.WORK]
+    assert [x.awaited for x in readings[lowered.program.body] if x.awaited] == [loop.initial]
+
+
+@pytest.mark.parametrize("untimed", [(), (("kernel", None, Activity.LOAD),)])
+def test_a_load_with_bank_conflicts_is_awaited_before_the_next_line(untimed):
+    source = """kernel k(x: &f32[128, 32]) -> (y: f32[128]):
+    s = shared(f32[128, 32], layout=swizzled(1, 1, 1, [1, 0]))
+    store(s, load(x))
+    v = load(s[:, 3], layout=blocked([1], [32], [4], [0]))
+    store(y, v * v + 1)
+"""
+    lowered = instrument(tw.compile(source, target="sm_90a").k.build().lowered, Tactics(untimed=untimed))
+    readings = [x for x in lowered.probes.steps[lowered.program.body] if isinstance(x, ReadClock)]
+    (after,) = (x.probe for x in readings if any(value.shape == (128,) for value in x.awaited))
+    assert [x.line.number for x in lowered.probes.probes[after - 1 : after + 1]] == [4, 5]
 
 
 def test_untimed_waits_get_no_probes_and_still_count_their_bytes():

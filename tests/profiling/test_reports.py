@@ -49,6 +49,12 @@ def test_an_add_is_bound_by_dram():
     assert profile("add", seconds=3 * found["seconds"]).json()["bound"]["kind"] == "latency"
 
 
+def test_latency_is_not_named_flatly_where_repeats_could_fill_dram():
+    found = profile("add", dram_bytes=4 << 25).json()
+    assert found["bound"]["kind"] == "latency" and "not counting data that is read again" in found["bound"]["sentence"]
+    assert "DRAM where they miss" in found["notes"][-1]
+
+
 def test_unknown_peaks_are_said_to_be_unknown():
     recording = recorded.load("matmul")
     gpu = replace(recording.gpu, tensor_flops_per_cycle=0, bytes_per_second=0, cycles_per_second=0)

@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.canonical.cleanup import used_values
+from tilewright.lowering.memory.accesses import shared_plan
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.probes.amounts import add_amounts
 from tilewright.lowering.probes.hoisting import with_loads_first
@@ -39,8 +40,8 @@ _ACTIVITIES: list[tuple[tuple[type[Op], ...], Activity]] = [
     ((ops.CopyWait,), Activity.FULL),
     ((ops.TmaStoreWait,), Activity.STORE),
 ]
-_FREE = (ops.Constant, ops.Assume, traits.Allocates, traits.AliasesBuffer, traits.Rearranges, ops.Concat)
-"""Unless they cross threads, these only rename registers or addresses."""
+_FREE = (ops.Constant, ops.Assume, traits.Allocates, traits.AliasesBuffer, ops.Concat)
+"""These take no instructions."""
 _MOST_SCALAR_OPS = 16
 """A shorter run of scalar ops, such as a ring's bookkeeping, stays in the interval before it."""
 
@@ -63,10 +64,22 @@ def _with_parameters(lowered: Lowered, names: Iterable[str]) -> Lowered:
     return replace(lowered, interface=replace(lowered.interface, slots=slots))
 
 
+def _only_renames(op: Op) -> bool:
+    return isinstance(op, traits.Rearranges) and not isinstance(op, ops.ConvertLayout)
+
+
+def _origin(value: Value) -> Value:
+    """The value whose registers it holds."""
+    while isinstance(op := value.producer, traits.Rearranges) and _only_renames(op):
+        value = op.x
+    return value
+
+
 class _Planner:
     def __init__(self, lowered: Lowered, tactics: Tactics) -> None:
         self.lowered, self.tactics, program = lowered, tactics, lowered.program
         self._waits, self._used = classify_waits(lowered.analyses), used_values(program.body)
+        self._contexts = dict(lowered.analyses.op_contexts())
         self._awaited_ops, self.outer_role = awaited_ops(program, self._waits), self._outer_role()
         start = Probe(Activity.WORK, self.outer_role, SourceLine.of(program.span))
         self.plan = ProbePlan([start], {})
@@ -93,7 +106,7 @@ class _Planner:
         if effect := next((effect for effect in effects_of(op) if effect.view.is_global), None):
             is_read = effect.access is Access.READ or not self._used.isdisjoint(op.results)
             return Activity.LOAD if is_read else Activity.STORE
-        if isinstance(op, _FREE) and not isinstance(op, ops.ConvertLayout):
+        if isinstance(op, _FREE) or _only_renames(op):
             return None
         return Activity.WORK if any(x.is_tile for x in (*op.operands, *op.results)) else None
 
@@ -102,6 +115,16 @@ class _Planner:
 
     def uses_shared_memory(self, op: Op) -> bool:
         return op in self.lowered.memory.scratch or any(not effect.view.is_global for effect in effects_of(op))
+
+    def needs_own_interval(self, op: Op) -> bool:
+        """Counting instructions says little about shared memory, and nothing about its bank conflicts."""
+        if not self.tactics.untimed:
+            return self.uses_shared_memory(op)
+        if not isinstance(op, (ops.Load, ops.Store, ops.Atomic)) or op.view.is_global or not op.layout:
+            return False
+        if op.view.is_gather or isinstance(op, ops.Atomic):
+            return True
+        return shared_plan(op, op.view, op.layout, self._contexts[op]).conflicts > 0
 
     def has_probes_inside(self, op: Op) -> bool:
         """A branch whose arms both compute in registers, on one line, is like any other arithmetic on that line."""
@@ -125,13 +148,13 @@ class _Placer:
         """The probe whose interval is running. None where paths join."""
         self.in_flight: dict[Value, SourceLine] = {}
         """The results of loads that nothing has used yet, oldest first."""
-        self._uses_shared_memory = False
+        self._stands_alone, self._from_shared = False, list[Value]()
+        """Whether the interval may take no other line, and what it has loaded from shared memory."""
         # ptxas interleaves `ldmatrix` with `mma`, or the fragments would not fit in registers.
-        has_mma = any(isinstance(op, traits.MultipliesInRegisters) for op in region.ops)
-        self._interleaves = has_mma or bool(planner.tactics.untimed)
+        self._interleaves = any(isinstance(op, traits.MultipliesInRegisters) for op in region.ops)
 
     def start(self, activity: Activity, line: SourceLine) -> Probe:
-        self.current, self._uses_shared_memory = Probe(activity, self._role, line), False
+        self.current, self._stands_alone, self._from_shared = Probe(activity, self._role, line), False, []
         self._steps.append(ReadClock(len(self._probes), len(self._batch), tuple(self._awaited)))
         self._batch.append(len(self._probes))
         self._probes.append(self.current)
@@ -154,9 +177,12 @@ class _Placer:
         for at in reversed(range(len(order))):
             scalar_ops[at] = 0 if activities[at] else scalar_ops[at + 1] + (not isinstance(order[at], _FREE))
         for op, activity, ahead in zip(order, activities, scalar_ops):
-            carried = op.initial if isinstance(op, ops.Loop) else ()
+            # A loop's own loads return after those that it starts from, so it need not wait for these beforehand.
+            loads = isinstance(op, ops.Loop) and Activity.LOAD in map(planner.activity, op.body.ops)
+            carried = op.initial if isinstance(op, ops.Loop) and loads else ()
             inside = [x for region in op.regions for x in captured(region)]
-            self.await_loads([*(x for x in op.operands if x not in carried), *inside])
+            if not _only_renames(op):
+                self.await_loads([*(x for x in op.operands if x not in carried), *inside])
             if planner.has_probes_inside(op):
                 self._place_inside(op)
                 continue
@@ -170,21 +196,25 @@ class _Placer:
 
     def _cover(self, op: Op, activity: Activity) -> None:
         """Makes sure that the op runs in an interval of its activity."""
-        line, probe, shared = self._planner.line(op), self.current, self._planner.uses_shared_memory(op)
-        mixes_lines = activity is Activity.WORK and (self._interleaves or not (shared or self._uses_shared_memory))
+        line, probe = self._planner.line(op), self.current
+        stands_alone = not self._interleaves and self._planner.needs_own_interval(op)
+        mixes_lines = activity is Activity.WORK and not (stands_alone or self._stands_alone)
         ring = op.barrier.memory if isinstance(op, ops.Wait) and activity in (Activity.FULL, Activity.EMPTY) else None
         goes_on = probe and probe.activity is activity and (mixes_lines or probe.line == line)
         if not probe or not goes_on or self._awaited or ring:
+            if activity is Activity.WORK:  # The next line would otherwise get the blame for a slow load.
+                self._awaited += self._from_shared
             probe = self.start(activity, line)
         if ring and ring.producer:
             probe.stages, probe.ring = ring.shape[0], SourceLine.of(ring.producer.span)
-        self._uses_shared_memory |= shared
+        self._stands_alone |= stands_alone
+        self._from_shared += op.results if stands_alone and isinstance(op, ops.Load) and not op.view.is_global else ()
         warps = 1 if self._partition.elected else self._partition.warps
         add_amounts(probe, op, warps)
 
     def await_loads(self, used: list[Value]) -> None:
         """Times the wait for any of these that are in flight. Loads return in order, so older ones come first."""
-        pending = list(self.in_flight.items())
+        pending, used = list(self.in_flight.items()), list(map(_origin, used))
         last = max((at for at, (value, _) in enumerate(pending) if value in used), default=-1)
         for at, (value, line) in enumerate(pending if last >= 0 else ()):
             if at > last and line != pending[last][1]:
@@ -228,14 +258,12 @@ class _Placer:
 
     def _place_loop(self, loop: ops.Loop) -> None:
         inner, line = _Placer(self._planner, loop.body, self._role, self._partition), SourceLine.of(loop.span)
-        read = {x for op in loop.body.walk() for x in op.operands}
-        for initial, argument, following in zip(loop.initial, loop.body.arguments[1:], loop.body.results[1:]):
+        read = {_origin(x) for op in loop.body.walk() if not _only_renames(op) for x in op.operands}
+        for argument, following in zip(loop.body.arguments[1:], map(_origin, loop.body.results[1:])):
             load = following.producer
             if load in loop.body.ops and following not in read and self._planner.activity(load) is Activity.LOAD:
                 inner.in_flight[argument] = SourceLine.of(load.span)  # It is fetched an iteration ahead.
-            elif initial in self.in_flight:
-                inner.in_flight[argument] = self.in_flight[initial]
-        self.in_flight = {value: at for value, at in self.in_flight.items() if value not in loop.initial}
+        self.in_flight = {value: at for value, at in self.in_flight.items() if value not in map(_origin, loop.initial)}
         inner.place_ops()
         inner.await_loads([loop.leave])
         inner.end_wait(line)

@@ -113,10 +113,18 @@ class Findings:
         else:
             unit = "DRAM" if kind == "dram" else kind
             kind, figure = "latency", f"latency: the busiest unit ({unit}) is only {share:.0%} busy"
+            figure += ", not counting data that is read again" * (unit == "DRAM" and self._may_miss_caches)
         if kind == "latency" and (producer := self._slow_producer(role)):
             line, upstream = self._hottest(producer)
             hottest += f", while {upstream}"
         return Bound(kind, share, line, f"Bound by {figure}, and {hottest}.")
+
+    @property
+    def _may_miss_caches(self) -> bool:
+        """Whether the kernel waits for memory, and asks for enough that DRAM would be busy if no cache served it."""
+        shares, rate = self.totals.shares(self.totals.main_role), self.usage.requested_bytes / self.recording.seconds
+        is_starved = shares.get(Activity.LOAD, 0) + shares.get(Activity.FULL, 0) > 0.4
+        return is_starved and rate >= _BUSY * self.recording.gpu.bytes_per_second > 0
 
     def _hottest(self, role: str) -> tuple[SourceLine, str]:
         item, share = next(iter(self.totals.items(role).items()))
@@ -179,10 +187,8 @@ class Findings:
         yield from recording.side_effects
         if straggler and straggler.loop and straggler.stands_out and self.bound.kind != "last wave":
             yield self._straggling(straggler)
-        requested = usage.requested_bytes / recording.seconds
-        shares = self.totals.shares(self.totals.main_role)
-        is_starved = self.bound.kind == "latency" and shares.get(Activity.LOAD, 0) + shares.get(Activity.FULL, 0) > 0.4
-        if is_starved and requested >= _BUSY * recording.gpu.bytes_per_second > 0:
+        if self.bound.kind == "latency" and self._may_miss_caches:
+            requested = usage.requested_bytes / recording.seconds
             yield (
                 f"the kernel asks for {requested / 1e9:,.0f} GB/s in all, counting repeats, "
                 "so the caches, or DRAM where they miss, may be the limit"
