@@ -235,6 +235,19 @@ def test_a_load_with_bank_conflicts_is_awaited_before_the_next_line(untimed):
     assert [x.line.number for x in lowered.probes.probes[after - 1 : after + 1]] == [4, 5]
 
 
+@pytest.mark.parametrize("view, last", [("s[:, i % 32]", Activity.IDLE), ("s[i % 4, :]", Activity.WORK)])
+def test_behind_bank_conflicts_the_store_of_the_samples_counts_for_no_line(view, last):
+    source = f"""kernel k(x: &f32[128, 128], n: i32) -> (y: f32[128]):
+    s = shared(f32[128, 128], layout=swizzled(1, 1, 1, [1, 0]))
+    store(s, load(x))
+    total = zeros(f32[128], layout=blocked([1], [32], [4], [0]))
+    for i in range(n):
+        total += load({view})
+    store(y, total)
+"""
+    assert probes_of(source)[-2].activity is last
+
+
 def test_untimed_waits_get_no_probes_and_still_count_their_bytes():
     fine = probes_of(planted.SOURCE, "ragged")
     untimed = tuple((x.role, x.line, x.activity) for x in fine if x.activity is Activity.LOAD)

@@ -49,6 +49,14 @@ def test_an_add_is_bound_by_dram():
     assert profile("add", seconds=3 * found["seconds"]).json()["bound"]["kind"] == "latency"
 
 
+def test_a_busy_unit_is_blamed_on_a_line_that_uses_it():
+    recording = recorded.load("add")
+    gpu = replace(recording.gpu, lanes_per_cycle=recording.gpu.lanes_per_cycle | {"issue": 1})
+    found = Profile(replace(recording, gpu=gpu), None).json()
+    assert found["roles"][0]["shares"]["load"] > 0.5 and found["bound"]["kind"] == "arithmetic"
+    assert "of its time working on" in found["bound"]["sentence"]
+
+
 def test_latency_is_not_named_flatly_where_repeats_could_fill_dram():
     found = profile("add", dram_bytes=4 << 25).json()
     assert found["bound"]["kind"] == "latency" and "not counting data that is read again" in found["bound"]["sentence"]

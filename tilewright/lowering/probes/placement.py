@@ -118,8 +118,9 @@ class _Planner:
 
     def needs_own_interval(self, op: Op) -> bool:
         """Counting instructions says little about shared memory, and nothing about its bank conflicts."""
-        if not self.tactics.untimed:
-            return self.uses_shared_memory(op)
+        return self.may_conflict(op) if self.tactics.untimed else self.uses_shared_memory(op)
+
+    def may_conflict(self, op: Op) -> bool:
         if not isinstance(op, (ops.Load, ops.Store, ops.Atomic)) or op.view.is_global or not op.layout:
             return False
         if op.view.is_gather or isinstance(op, ops.Atomic):
@@ -270,5 +271,9 @@ class _Placer:
         steps: list[Step] = self._planner.plan.steps[loop.body]
         if not any(isinstance(step, ReadClock) for step in steps):
             inner.start(Activity.WORK, line)
+        if any(map(self._planner.may_conflict, loop.body.ops)):
+            inner.start(
+                Activity.IDLE, line
+            )  # The batch's own store queues behind the conflicts, and is no line's time.
         inner.finish()
         self._probes[next(step.probe for step in steps if isinstance(step, ReadClock))].loop = line

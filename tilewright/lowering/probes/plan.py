@@ -26,7 +26,7 @@ class Activity(Enum):
     LOAD = "load"
     STORE = "store"
     IDLE = "idle"
-    """The warp has no role to run. No report counts this time."""
+    """The warp has no role to run, or is storing its samples. No report counts this time."""
 
 
 class SourceLine(NamedTuple):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from math import prod
 from os.path import basename
@@ -32,6 +32,8 @@ _UNITS = {
     "integer": "the integer and logic units",
     "special": "the special function units",
 }
+_CAUSES = {"arithmetic": (Activity.WORK,), "dram": (Activity.LOAD, Activity.STORE, Activity.FULL)}
+"""What to blame when such a unit is busy. Warps then also queue at whatever they happened to do last."""
 _BUSY = 0.6
 """A unit that is this busy bounds the kernel. Nsight Compute draws the line to latency at the same share."""
 _SLOWEST_TENSOR_CORES = 512
@@ -95,14 +97,13 @@ class Findings:
 
     def _bound(self) -> Bound:
         usage, seconds, role = self.usage, self.recording.seconds, self.totals.main_role
-        line, hottest = self._hottest(role)
         units = {"dram": usage.dram or 0, "tensor cores": usage.tensor_cores or 0, "arithmetic": usage.arithmetic}
         kind = max(units, key=units.__getitem__)
         share, rate = units[kind], f"{usage.flops / seconds / 1e12:,.0f} TFLOP/s"
         if kind == "dram" and share >= _BUSY:  # A few SMs can keep DRAM busy, so idle ones do not matter.
             figure = f"DRAM: it moves {usage.dram_bytes / seconds / 1e9:,.0f} GB/s, {share:.0%} of the peak"
         elif (usage.tail or 0) >= _UNEVEN:
-            return self._uneven(usage.tail or 0, line)
+            return self._uneven(usage.tail or 0, self._hottest(role)[0])
         elif kind == "tensor cores" and share >= _BUSY:
             figure = f"the tensor cores: they are busy {share:.0%} of the time, at {rate}"
         elif share >= _BUSY:
@@ -114,6 +115,7 @@ class Findings:
             unit = "DRAM" if kind == "dram" else kind
             kind, figure = "latency", f"latency: the busiest unit ({unit}) is only {share:.0%} busy"
             figure += ", not counting data that is read again" * (unit == "DRAM" and self._may_miss_caches)
+        line, hottest = self._hottest(role, _CAUSES.get(kind, DOING))
         if kind == "latency" and (producer := self._slow_producer(role)):
             line, upstream = self._hottest(producer)
             hottest += f", while {upstream}"
@@ -126,8 +128,8 @@ class Findings:
         is_starved = shares.get(Activity.LOAD, 0) + shares.get(Activity.FULL, 0) > 0.4
         return is_starved and rate >= _BUSY * self.recording.gpu.bytes_per_second > 0
 
-    def _hottest(self, role: str) -> tuple[SourceLine, str]:
-        item, share = next(iter(self.totals.items(role).items()))
+    def _hottest(self, role: str, preferred: Container[Activity] = DOING) -> tuple[SourceLine, str]:
+        item, share = max(self.totals.items(role).items(), key=lambda pair: (pair[0].activity in preferred, pair[1]))
         who = "the kernel" if len(self.totals.roles) == 1 else f"`{role}`"
         return item.line, f"{who} spends {share:.0%} of its time {self._doing(item)}"
 
