@@ -274,6 +274,6 @@ class _Placer:
         if any(map(self._planner.may_conflict, loop.body.ops)):
             inner.start(
                 Activity.IDLE, line
-            )  # The batch's own store queues behind the conflicts, and is no line's time.
+            )  # The batch's own store queues behind them, and is no line's time.
         inner.finish()
         self._probes[next(step.probe for step in steps if isinstance(step, ReadClock))].loop = line
