@@ -13,13 +13,14 @@ import numpy as np
 from cases import assert_close
 from emulator import GlobalMemory, Launch, decode
 from emulator.tma import TensorMap
+from numpy.lib.array_utils import byte_bounds
 
 import tilewright as tw
 from tilewright.lowering.abi import LOG_BYTES, SlotKind
 from tilewright.lowering.backends.cpu.plan import find_obstacle
 from tilewright.lowering.backends.nvidia.toolchain import Compilation
-from tilewright.lowering.probes.placement import instrument
-from tilewright.lowering.probes.plan import BUFFER, Tactics
+from tilewright.lowering.probes.placement import instrument, marking_sectors
+from tilewright.lowering.probes.plan import BUFFER, Tactics, marks_parameter
 from tilewright.runtime.devices.cpu import processor
 from tilewright.runtime.devices.cuda import device_log, driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
@@ -100,6 +101,25 @@ def instrumented(case, arguments, target="sm_90a", samples=1024, found=None, tac
         emulate(replace(plan, scalars=plan.scalars | selection.parameters(0)), lowered, arrays, data)
         if found is not None:
             found += lowered, selection.decode(data)
+    return arrays
+
+
+def with_sectors_marked(case, arguments, target="sm_90a"):
+    """Emulates the footprint build, and checks that each mark falls within those of its tensor."""
+    plan = plan_of(case, arguments, target)
+    arrays, scalars, allowed = _tensors(plan, arguments), {}, []
+    for name, array in arrays.items():
+        low, high = (x // 32 for x in np.add(byte_bounds(array), (0, 31)).tolist())
+        for is_written in (False, True):
+            allowed += [False] * 64
+            scalars[marks_parameter(name, is_written)] = np.array(
+                len(allowed) + array.ctypes.data // 32 - low, np.uint64
+            )
+            allowed += [name in plan.written or not is_written] * (high - low)
+    if not plan.is_empty:
+        marks, lowered = np.zeros(len(allowed), np.uint8), marking_sectors(build_of(plan).lowered, 0)
+        emulate(replace(plan, scalars=plan.scalars | scalars), lowered, arrays, marks)
+        assert not marks[~np.array(allowed)].any()
     return arrays
 
 

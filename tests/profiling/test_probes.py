@@ -58,6 +58,12 @@ def test_results_are_right_and_each_warp_records_in_order(case, target):
         assert (intervals.cycles > 0).all() and (intervals.start + intervals.cycles <= samples.cycles.max()).all()
 
 
+@pytest.mark.only_if(holds=lambda case, target: in_sample(f"{case.name} footprint {target}", 20))
+@pytest.mark.parametrize("case, target", RUNS, ids=lambda x: getattr(x, "name", x))
+def test_the_footprint_build_marks_only_its_tensors(case, target):
+    case.check(partial(backends.with_sectors_marked, target=target))
+
+
 @pytest.mark.filterwarnings("error::tilewright.CompileWarning")
 @pytest.mark.parametrize("name", ["matmul", "attention", "softmax"])
 def test_probes_add_no_synchronization_shared_memory_or_spills(name):
@@ -235,17 +241,19 @@ def test_a_load_with_bank_conflicts_is_awaited_before_the_next_line(untimed):
     assert [x.line.number for x in lowered.probes.probes[after - 1 : after + 1]] == [4, 5]
 
 
-@pytest.mark.parametrize("view, last", [("s[:, i % 32]", Activity.IDLE), ("s[i % 4, :]", Activity.WORK)])
-def test_behind_bank_conflicts_the_store_of_the_samples_counts_for_no_line(view, last):
+@pytest.mark.parametrize("view, last", [("s[:, i % 32]", (6, False)), ("s[i % 4, :]", (7, True))])
+def test_behind_bank_conflicts_the_store_of_the_samples_counts_for_their_line(view, last):
     source = f"""kernel k(x: &f32[128, 128], n: i32) -> (y: f32[128]):
     s = shared(f32[128, 128], layout=swizzled(1, 1, 1, [1, 0]))
     store(s, load(x))
     total = zeros(f32[128], layout=blocked([1], [32], [4], [0]))
     for i in range(n):
-        total += load({view})
+        v = load({view})
+        total += v
     store(y, total)
 """
-    assert probes_of(source)[-2].activity is last
+    probe = probes_of(source)[-2]
+    assert (probe.line.number, probe.is_divided) == last
 
 
 def test_untimed_waits_get_no_probes_and_still_count_their_bytes():

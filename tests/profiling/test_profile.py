@@ -77,6 +77,7 @@ def test_flops_are_counted_with_no_roles_too(monkeypatch, target):
         ("load(wide[0, 0 +: 128], mask=arange(128) < 20)", 3 * 32),
         ("load(wide[0, 250 +: 128]) + load(wide[500, 0 +: 128])", 32),
         ("atomic_add(counts[0 +: 128], 1).to(f32)", 2 * 128 * 4),
+        ("atomic_load(wide[0, 0 +: 128])", 128 * 4),
     ],
 )
 def test_each_sector_counts_once(gpu, value, moved):
@@ -85,6 +86,24 @@ def test_each_sector_counts_once(gpu, value, moved):
     at = DeviceArray.of(np.arange(128, dtype=np.int32) % 4 * 50)
     found = tw.compile(source).k.profile(ones(128, 256), ones(4096, 2), at)
     assert found.json()["usage"]["dram_bytes"] == moved + 128 * 4
+
+
+def test_an_atomic_store_only_writes(gpu):
+    found = tw.compile("kernel k(x: &mut i32[128]):\n    atomic_store(x, 1)\n").k.profile(ones(128, dtype=np.int32))
+    assert found.json()["usage"]["dram_bytes"] == 128 * 4
+
+
+def test_tma_counts_the_last_sector_of_a_row_that_the_edge_cuts(gpu):
+    source = """kernel k(x: &f32[M, N]) -> (y: f32[8, 32]):
+    stage, full = shared(f32[8, 32]), mbarriers(1)
+    expect(full[0], stage.bytes)
+    tma_load(stage, x[0 +: 8, 0 +: 32], full[0])
+    wait(full[0], 0)
+    store(y, load(stage))
+"""
+    x = ones(8, 64)
+    x.memory = x.memory._replace(shape=(8, 8), address=x.memory.address + 16)
+    assert tw.compile(source).k.profile(x).json()["usage"]["dram_bytes"] == 8 * 64 + 8 * 32 * 4
 
 
 def test_tensors_that_overlap_count_once(gpu):
@@ -207,13 +226,13 @@ def test_probes_that_stay_costly_are_reported(gpu):
     assert "(50.0% slower)" in text and "the real kernel's shares may differ" in text
 
 
-@pytest.mark.parametrize("main_file", ["main.tile", "parts.tile"])
+@pytest.mark.parametrize("main_file", ["main.tile", "parts.tile", "/parts2.tile"])
 def test_lines_of_an_imported_file_are_named(gpu, tmp_path, main_file):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "parts.tile").write_text("fn fetch(x):\n    return exp(load(x[0 +: 128]))\n")
     main = "from lib.parts import fetch\nkernel k(x: &f32[N]) -> (y: f32[128]):\n    store(y, fetch(x))\n"
-    (tmp_path / main_file).write_text(main)
-    found = tw.load(tmp_path / main_file).k.profile(ones(128))
+    Path(f"{tmp_path}/{main_file}").write_text(main)
+    found = tw.load(f"{tmp_path}/{main_file}").k.profile(ones(128))
     assert "parts.tile:2 | return exp(" in str(found)
 
 

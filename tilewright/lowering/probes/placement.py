@@ -271,9 +271,8 @@ class _Placer:
         steps: list[Step] = self._planner.plan.steps[loop.body]
         if not any(isinstance(step, ReadClock) for step in steps):
             inner.start(Activity.WORK, line)
-        if any(map(self._planner.may_conflict, loop.body.ops)):
-            inner.start(
-                Activity.IDLE, line
-            )  # The batch's own store queues behind them, and is no line's time.
+        if slow := next(filter(self._planner.may_conflict, loop.body.ops), None):
+            # The batch's own store queues behind the conflicts, and the loop's last line would get the blame.
+            inner.start(Activity.WORK, SourceLine.of(slow.span)).is_divided = False
         inner.finish()
         self._probes[next(step.probe for step in steps if isinstance(step, ReadClock))].loop = line

@@ -26,7 +26,7 @@ class Activity(Enum):
     LOAD = "load"
     STORE = "store"
     IDLE = "idle"
-    """The warp has no role to run, or is storing its samples. No report counts this time."""
+    """The warp has no role to run. No report counts this time."""
 
 
 class SourceLine(NamedTuple):
@@ -46,6 +46,8 @@ class Probe:
     activity: Activity
     role: str
     line: SourceLine
+    is_divided: bool = True
+    """For work, whether the time is divided among the lines that have instructions in the interval."""
     stages: int = 0
     """For a wait on a ring buffer, its stages."""
     ring: SourceLine | None = None

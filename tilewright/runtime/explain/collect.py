@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from difflib import get_close_matches
 from math import inf
 
 from tilewright.lang.errors import CompileError, CompileWarning, Error
@@ -71,12 +71,10 @@ def _assembled(build: Build) -> tuple[Binary | None, list[str]]:
 
 
 def ptx_files(ptx: str, names: Collection[str]) -> dict[str, str]:
-    """For each number by which a `.loc` names a file, which of these it is.
-
-    Quotes, bytes that are not UTF-8 and a leading `./` do not survive the way to PTX, so the nearest name is taken.
-    """
+    """For each number by which a `.loc` names a file, which of these it is."""
+    known = {os.path.normpath(name.encode(errors="replace").decode().replace('"', "'")): name for name in names}
     files = re.findall(r'^\s*\.file\s+(\d+)\s+"(.*)"', ptx, re.MULTILINE)
-    return {number: get_close_matches(_unescaped(name), names, 1, cutoff=0)[0] for number, name in files}
+    return {number: known.get(os.path.normpath(_unescaped(name)), "") for number, name in files}
 
 
 def ptx_by_line(ptx: str, names: Collection[str]) -> dict[tuple[str, int], list[str]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tilewright.lowering.probes.plan import Probe, SourceLine
+from tilewright.lowering.probes.plan import Activity, Probe, SourceLine
 from tilewright.runtime.profiling.instructions import Cost
 from tilewright.runtime.profiling.samples import Samples
 
@@ -52,6 +52,12 @@ class Recording:
     samples: Samples
     side_effects: list[str]
     """What the probes did to the build, such as make it spill."""
+
+    def lines_between(self, pair: tuple[int, int]) -> dict[SourceLine, float]:
+        """Each line's share of the interval from one probe to another."""
+        probe = self.probes[pair[0]]
+        shares = self.costs[pair].lines if probe.activity is Activity.WORK and probe.is_divided else {}
+        return shares or {probe.line: 1}
 
     @property
     def slowdown(self) -> float:

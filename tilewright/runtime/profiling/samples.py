@@ -15,7 +15,7 @@ END = -1
 """Stands for the probe that follows a warp's last one."""
 _ALL = 1 << 32
 _LEAST_BLOCKS = 4
-"""Samples are dropped rather than leave room for fewer blocks."""
+"""Samples are dropped rather than leave room for fewer blocks. Spreading them evenly may then record one less."""
 _GOLDEN = (5**0.5 - 1) / 2
 """The fraction in the distance between recorded blocks. It keeps them out of step with any period of the grid."""
 

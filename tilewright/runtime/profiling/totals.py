@@ -54,8 +54,8 @@ class Totals:
         found = defaultdict[Item, float](float)
         for pair, cycles in zip(self._pairs, self._cycles):
             probe = self._recording.probes[pair[0]]
-            lines = self._recording.costs[pair].lines if probe.activity is Activity.WORK else {}
-            for line, share in (lines or {probe.line: 1}).items() if probe.activity is not Activity.IDLE else ():
+            lines = {} if probe.activity is Activity.IDLE else self._recording.lines_between(pair)
+            for line, share in lines.items():
                 found[Item(probe.role, line, probe.activity, probe.stages, probe.ring)] += cycles * share
         return {item: cycles for item, cycles in found.items() if cycles}
 

@@ -33,8 +33,7 @@ def shown_blocks(found: Findings) -> dict[int, str]:
 def slices(recording: Recording, intervals: Intervals, warp: int) -> Iterator[Slice]:
     columns = intervals.start, intervals.cycles, intervals.probe, intervals.following
     for start, cycles, number, following in zip(*(x[intervals.warp == warp].tolist() for x in columns)):
-        probe = recording.probes[number]
-        shares = recording.costs[number, following].lines if probe.activity is Activity.WORK else {}
+        probe, shares = recording.probes[number], recording.lines_between((number, following))
         if probe.activity is not Activity.IDLE:
             yield start, cycles, probe, sorted(x for x, share in shares.items() if share >= 0.1) or [probe.line]
 
