@@ -41,6 +41,19 @@ def test_a_matmul_is_bound_by_the_tensor_cores():
     assert f"at {found['usage']['flops'] / found['seconds'] / 1e12:.0f} TFLOP/s" in found["bound"]["sentence"]
 
 
+def test_a_gpu_that_slows_down_in_the_last_launch_is_no_busier():
+    recording = recorded.load("matmul")
+
+    def busy(stretch):
+        headers = recording.samples.headers.copy()
+        headers["end_ns"] += ((headers["end_ns"] - headers["start_ns"]) * (stretch - 1)).astype(headers["end_ns"].dtype)
+        samples, seconds = replace(recording.samples, headers=headers), stretch * recording.instrumented_seconds
+        found = Profile(replace(recording, samples=samples, sampled_seconds=seconds), None)
+        return found.json()["usage"]["tensor_cores"]
+
+    assert busy(1.1) == pytest.approx(busy(1), rel=0.005) and busy(1) < 0.95
+
+
 def test_an_add_is_bound_by_dram():
     found = profile("add").json()
     assert found["bound"]["kind"] == "dram" and found["usage"]["dram_bytes"] == pytest.approx(12 << 25, rel=0.01)

@@ -119,7 +119,7 @@ class _Recorder:
         for _ in range(_ROUNDS):
             for each, seconds in zip((real, run), times):
                 seconds += self._time(each, _REPEATS)
-        return self._described(build, survey, read(), *map(statistics.median, times))
+        return self._described(build, survey, read(), *times)
 
     @cached_property
     def _blocks_per_sm(self) -> int:
@@ -188,7 +188,7 @@ class _Recorder:
             yield f"with the probes, {registers}, so {after:,} blocks run at once instead of {before:,}"
 
     def _described(
-        self, build: Build, survey: Samples, samples: Samples, seconds: float, instrumented_seconds: float
+        self, build: Build, survey: Samples, samples: Samples, real: list[float], instrumented: list[float]
     ) -> Recording:
         lowered, gpu = build.lowered, self._gpu()
         assert lowered.probes is not None
@@ -208,8 +208,9 @@ class _Recorder:
             costs,
             {line: sources[line.file].line_text(line.number) for line in sorted(lines)},
             self._dram_bytes,
-            seconds,
-            instrumented_seconds,
+            statistics.median(real),
+            statistics.median(instrumented),
+            instrumented[-1],
             survey,
             samples,
             list(self._side_effects(build)),

@@ -47,6 +47,8 @@ class Recording:
     """The sectors that were read, and those that were written."""
     seconds: float
     instrumented_seconds: float
+    sampled_seconds: float
+    """Those two are medians. This is the one instrumented launch that `samples` are from."""
     survey: Samples
     """A launch that kept only the headers, and so has room for many more blocks."""
     samples: Samples

@@ -11,6 +11,7 @@ from tilewright.layouts.pictures.svg import FAINT, INK, document, words
 from tilewright.lowering.probes.plan import Activity
 from tilewright.runtime.profiling import trace
 from tilewright.runtime.profiling.findings import Findings
+from tilewright.runtime.profiling.totals import sampled_clock
 from tilewright.runtime.profiling.trace import Slice
 from tilewright.runtime.tuning.timing import duration
 
@@ -39,7 +40,7 @@ def timeline_svg(found: Findings) -> str:
     first, last = close[0][0], close[-1][0] + close[-1][1]
     parts, y = _running_blocks(found, 18)
     if len(busiest) > _CLOSE_UP:
-        parts.append(_heading(y, f"{title}: {duration(length / found.usage.cycles_per_second)}"))
+        parts.append(_heading(y, f"{title}: {duration(length / sampled_clock(found.recording))}"))
         top = y = y + 8
         for name, each in tracks:
             parts += [_row_name(y, name), *_stacked(each, length, y)]

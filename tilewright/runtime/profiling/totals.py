@@ -121,12 +121,18 @@ def _block_weights(recording: Recording) -> np.ndarray:
     return np.where(samples.blocks == longest, 1, surveyed * (blocks - 1) / (len(survey.blocks) - 1) / recorded)
 
 
-def cycles_per_second(recording: Recording) -> float:
-    """The clock that the SMs ran at. The nanosecond timer ticks coarsely, which evens out over many warps."""
+def sampled_clock(recording: Recording) -> float:
+    """The cycles per second of the samples. The nanosecond timer ticks coarsely, which evens out over many warps."""
     headers, highest = recording.samples.headers, recording.gpu.cycles_per_second
     cycles, nanoseconds = ((headers[f"end_{x}"] - headers[f"start_{x}"]).sum(dtype=float) for x in ("cycle", "ns"))
     measured = 1e9 * cycles / max(nanoseconds, 1)
     return min(measured, highest or measured)
+
+
+def _median_clock(recording: Recording) -> float:
+    """A GPU at its power limit slows down as the launches go on, and the samples are from the last one."""
+    clock = sampled_clock(recording) * max(1.0, recording.sampled_seconds / recording.instrumented_seconds)
+    return min(clock, recording.gpu.cycles_per_second or clock)
 
 
 def running_blocks(samples: Samples) -> tuple[np.ndarray, np.ndarray]:
@@ -155,7 +161,7 @@ class Usage:
 
     @staticmethod
     def of(recording: Recording, totals: Totals) -> Usage:
-        gpu, seconds, clock = recording.gpu, recording.seconds, cycles_per_second(recording)
+        gpu, seconds, clock = recording.gpu, recording.seconds, _median_clock(recording)
         amounts = [count * np.array([x.bytes, x.flops, x.flops_as_16_bit]) for x, count, _ in totals.by_probe()]
         (requested, flops, as_16_bit), distinct = np.sum(amounts, axis=0).tolist(), recording.dram_bytes
         cycles = seconds * clock * gpu.sms
@@ -163,7 +169,7 @@ class Usage:
         busiest = max(units, key=units.__getitem__)
         dram = distinct / seconds / gpu.bytes_per_second if gpu.bytes_per_second else None
         rate, peak = as_16_bit / cycles, gpu.tensor_flops_per_cycle
-        tensor = rate / peak if peak else None if flops else 0.0
+        tensor = min(1.0, rate / peak) if peak else None if flops else 0.0
         memory, arithmetic = (distinct, requested, dram), (min(1.0, units[busiest]), busiest)
         return Usage(clock, *memory, flops, rate, tensor, *arithmetic, _tail(recording))
 

@@ -12,7 +12,7 @@ from tilewright.lowering.probes.plan import Activity, Probe, SourceLine
 from tilewright.runtime.profiling.findings import DOING, Findings
 from tilewright.runtime.profiling.recording import Recording
 from tilewright.runtime.profiling.samples import Intervals
-from tilewright.runtime.profiling.totals import running_blocks
+from tilewright.runtime.profiling.totals import running_blocks, sampled_clock
 
 _SPREAD_BLOCKS = 6
 _MOST_SLICES = 300_000
@@ -44,7 +44,7 @@ def label(found: Findings, probe: Probe, lines: list[SourceLine]) -> str:
 
 def as_trace(found: Findings) -> dict[str, Any]:
     recording, samples = found.recording, found.recording.samples
-    events, per_cycle = list(_occupancy(recording)), 1e9 / found.usage.cycles_per_second
+    events, per_cycle = list(_occupancy(recording)), 1e9 / sampled_clock(recording)
     for process, (index, title) in enumerate(shown_blocks(found).items(), 1):
         if len(events) > _MOST_SLICES:
             break
