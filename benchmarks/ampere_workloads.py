@@ -1,14 +1,13 @@
 """The plain matmul built for `sm_80` beside Triton's `sm_80` code. On a newer GPU the driver compiles both from PTX."""
 
-from collections.abc import Iterator
+from functools import partial
 from unittest import mock
 
 import torch
 import triton
 import triton.language as tl
-from peers import Call
 from triton.backends.compiler import GPUTarget
-from workloads import EXAMPLES, Workload, randn
+from workload import EXAMPLES, Call, Suites, Workload, Writes, randn
 
 import tilewright as tw
 
@@ -53,12 +52,8 @@ def matmul(size: int, order: str) -> Workload:
         "TFLOP/s",
         {"matmul": lambda: kernel(a, b, c=c)},
         {f"Triton {'x'.join(map(str, choice[0]))}": triton_call(a, b, c, *choice) for choice in choices},
-        c,
-        lambda rows: a[rows].double() @ b.double(),
-        rtol=2**-7,
-        atol=size * 1e-5,
+        Writes(c, lambda rows: a[rows].double() @ b.double(), rtol=2**-7, atol=size * 1e-5),
     )
 
 
-def suite(name: str) -> Iterator[Workload]:
-    yield from (matmul(size, order) for size in (4096, 8192) for order in ("[K, N]", "[N, K]"))
+SUITES: Suites = {"ampere": [partial(matmul, size, order) for size in (4096, 8192) for order in ("[K, N]", "[N, K]")]}

@@ -1,6 +1,6 @@
 """Times candidate tiles and schedules of the attention kernels beside cuDNN, for the choices in `dispatch.py`.
 
-    python benchmarks/attention_sweep.py [forward] [backward] [decode] [--out FILE.json]
+    python benchmarks/run.py attention-sweep [forward] [backward] [decode] [--out FILE.json]
 
 Worker processes compile into the disk cache first, from arrays on the host that have the same strides. Needs a
 Hopper GPU and torch; `--compile-only` needs neither.
@@ -95,21 +95,21 @@ def compile_one(job: tuple[str, int, Any]) -> str | None:
     return None
 
 
-def measure(comparison: Any, choices: list[Any], rounds: int) -> dict[str, float]:
+def measure(workload: Any, rounds: int) -> dict[str, float]:
     """Prints and returns the ratio to the peer of each choice that gives the right result."""
-    (peer,), calls = comparison.peers, dict(comparison.peers)
-    for choice in choices:
-        try:
-            comparison.check_call(call := comparison.variant(choice))
-            calls[str(choice or "default")] = call
-        except (AssertionError, tw.Error) as failure:
-            print(f"    FAILED {choice}: {str(failure)[:200]}")
-    rates = importlib.import_module("peers").rates(comparison.work, calls, rounds)
-    theirs = rates.pop(peer)
-    print(f"{comparison.name}: {peer} {theirs:.0f} {comparison.unit}")
-    for name in sorted(rates, key=rates.__getitem__, reverse=True):
-        print(f"    {rates[name] / theirs:.3f} {name}", flush=True)
-    return {name: rate / theirs for name, rate in rates.items()}
+    found = importlib.import_module("timing").measure(workload, rounds)
+    (peer,) = found.peers
+    print(f"{found.name}: {peer} {found.figure(peer)} {found.unit}")
+    for name, problem in found.problems.items():
+        print(f"    FAILED {name}: {problem.detail}")
+    ratios = {
+        "default" if name == "library.attention" else name: ratio
+        for name in found.ranked(found.ours)
+        if (ratio := found.ratio(name))
+    }
+    for name, ratio in ratios.items():
+        print(f"    {ratio:.3f} {name}", flush=True)
+    return ratios
 
 
 def main() -> int:
@@ -143,8 +143,8 @@ def main() -> int:
             try:
                 if time.monotonic() - start > options.seconds:
                     raise TimeoutError("skipped for lack of time")
-                comparison = make()
-                ratios = results[comparison.name] = measure(comparison, choices, options.rounds)
+                workload = make(choices)
+                ratios = results[workload.name] = measure(workload, options.rounds)
             except (RuntimeError, TimeoutError, tw.Error) as failure:
                 print(f"{kind} {make.args}: FAILED: {str(failure)[:200]}")
                 failed = True

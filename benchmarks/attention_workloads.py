@@ -1,13 +1,13 @@
 """`library.attention` beside cuDNN, and its paged decode beside a copy of as many bytes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
+from workload import Call, Suites, WithinNorm, Workload, randn
 
 from tilewright.library import attention
 
@@ -19,31 +19,18 @@ _TOLERANCE = 0.01
 Results = Sequence[torch.Tensor]
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """As a `Workload`, for calls that allocate their results."""
-
-    name: str
-    work: float
-    unit: str
-    ours: dict[str, Callable[[], Results]]
-    peers: dict[str, Callable[[], object]]
-    wanted: Results
-    variant: Callable[[Any], Callable[[], Results]]
-    """Our call, with a choice of kernel and tiles."""
-
-    def check(self) -> None:
-        for call in self.ours.values():
-            self.check_call(call)
-
-    def check_call(self, call: Callable[[], Results]) -> None:
-        for found, wanted in zip(call(), self.wanted, strict=True):
-            errors = (found.float() - wanted.float()).norm(dim=(2, 3)) / wanted.float().norm(dim=(2, 3))
-            assert errors.max() <= _TOLERANCE, f"a head is wrong by {errors.max():.3g} of its norm"
-
-
-def _randn(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+def _workload(
+    name: str,
+    work: float,
+    unit: str,
+    variant: Callable[[Any], Call],
+    choices: Sequence[Any],
+    peers: dict[str, Call],
+    reference: Call,
+) -> Workload:
+    """`variant` gives our call for a choice of kernel and tiles, or for None with the library's own choice."""
+    ours = {str(choice or "library.attention"): variant(choice) for choice in choices}
+    return Workload(name, work, unit, ours, peers, WithinNorm(cache(reference), _TOLERANCE, dims=(2, 3)))
 
 
 def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -51,9 +38,9 @@ def _cudnn(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool) -> t
         return scaled_dot_product_attention(q, k, v, is_causal=causal)
 
 
-def dense(backward: bool, size: int, length: int, causal: bool) -> Comparison:
+def dense(backward: bool, size: int, length: int, causal: bool, choices: Sequence[Any] = (None,)) -> Workload:
     """16,384 tokens and a hidden size of 2,048. Causal counts half, and backward 2.5 forwards."""
-    q, k, v, grad = (_randn(16384 // length, 2048 // size, length, size) for _ in range(4))
+    q, k, v, grad = (randn(16384 // length, 2048 // size, length, size) for _ in range(4))
     work = 4e-12 * q.numel() * length / (1 + causal) * (2.5 if backward else 1)
     name = f"attention {'backward' if backward else 'forward'} d={size} s={length}{' causal' * causal}"
 
@@ -67,13 +54,15 @@ def dense(backward: bool, size: int, length: int, causal: bool) -> Comparison:
         return lambda: [attention(q, k, v, causal=causal, choice=choice)]
 
     peer = gradients(_cudnn) if backward else lambda: [_cudnn(q, k, v, causal)]
-    return Comparison(name, work, "TFLOP/s", {"library.attention": variant(None)}, {"cuDNN": peer}, peer(), variant)
+    return _workload(name, work, "TFLOP/s", variant, choices, {"cuDNN": peer}, peer)
 
 
-def decode(page: int, batch: int = 32, heads: int = 32, kv_heads: int = 8, length: int = 8192) -> Comparison:
+def decode(
+    page: int, choices: Sequence[Any] = (None,), batch: int = 32, heads: int = 32, kv_heads: int = 8, length: int = 8192
+) -> Workload:
     """The pages are shuffled. The copy reads half as many bytes as the cache holds, and writes as many."""
     count = batch * length // page
-    q, (k, v) = _randn(batch, heads, 1, 128), _randn(2, count, page, kv_heads, 128).transpose(2, 3)
+    q, (k, v) = randn(batch, heads, 1, 128), randn(2, count, page, kv_heads, 128).transpose(2, 3)
     table = torch.randperm(count, device="cuda").view(batch, -1)
     paging = {"block_table": table.int(), "lengths": torch.full((batch,), length, device="cuda", dtype=torch.int32)}
 
@@ -85,20 +74,20 @@ def decode(page: int, batch: int = 32, heads: int = 32, kv_heads: int = 8, lengt
     def variant(choice: Any) -> Callable[[], Results]:
         return lambda: [attention(q, k, v, choice=choice, **paging)]
 
-    source, target = _randn(2, k.numel())
-    return Comparison(
+    source, target = randn(2, k.numel())
+    return _workload(
         f"paged decode, batch {batch}, {heads} heads on {kv_heads}, {length} keys, pages of {page}",
         2e-9 * k.nbytes,
         "GB/s",
-        {"library.attention": variant(None)},
-        {"a copy": lambda: target.copy_(source)},
-        [torch.stack([exact(number) for number in range(batch)])],
         variant,
+        choices,
+        {"a copy": lambda: target.copy_(source)},
+        lambda: [torch.stack([exact(number) for number in range(batch)])],
     )
 
 
-def suite(name: str) -> Iterator[Comparison]:
-    if name == "decode":
-        yield from map(decode, PAGES)
-    else:
-        yield from (dense(name == "attention-backward", *shape) for shape in SHAPES)
+SUITES: Suites = {
+    "attention-forward": [partial(dense, False, *shape) for shape in SHAPES],
+    "attention-backward": [partial(dense, True, *shape) for shape in SHAPES],
+    "decode": [partial(decode, page) for page in PAGES],
+}

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 
 import torch
-from peers import Call, host_seconds, triton_add, triton_matmul_call
-from workloads import EXAMPLES, example, randn
+from peers import triton_add, triton_matmul_call
+from timing import host_seconds
+from workload import EXAMPLES, Call, example, randn
 
 import tilewright as tw
 from tilewright.runtime.devices.cuda import driver

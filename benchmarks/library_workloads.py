@@ -1,13 +1,15 @@
 """The workloads of `tilewright.library`, each with its peers."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 import triton
+from example_workloads import product
 from peers import triton_softmax
-from workloads import Workload, product, randn
+from workload import Returns, Suites, Workload, Writes, randn
 
 from tilewright import library
 
@@ -19,15 +21,6 @@ MATMUL_SHAPES = [
     (128, 8192, 8192),
 ]
 ROW_SHAPES = [(32768, 4096), (8192, 16384), (16384, 5000)]
-
-
-@dataclass(frozen=True)
-class Returning(Workload):
-    """For a function that allocates its result."""
-
-    def check(self) -> None:
-        for call in self.ours.values():
-            torch.testing.assert_close(call().double(), self.reference(slice(None)), rtol=self.rtol, atol=self.atol)
 
 
 def matmul(m: int, n: int, k: int) -> Workload:
@@ -43,17 +36,17 @@ def fp8(fast: bool, size: int = 8192) -> Workload:
         "TFLOP/s",
         {"library.matmul": lambda: library.matmul(a, b.T, scale_a=one, scale_b=one, out=c, fast_accumulation=fast)},
         {"cuBLAS": lambda: torch._scaled_mm(a, b.T, one, one, out_dtype=torch.bfloat16, use_fast_accum=fast)},
-        c,
-        lambda rows: a[rows].double() @ b.double().T,
-        rtol=2**-5 if fast else 2**-7,
-        atol=4.0 if fast else 0.25,
+        Writes(
+            c, lambda rows: a[rows].double() @ b.double().T, rtol=2**-5 if fast else 2**-7, atol=4.0 if fast else 0.25
+        ),
     )
 
 
 def total() -> Workload:
     x = randn(1 << 27, dtype=torch.float32)
     ours, peers = {"library.sum": lambda: library.sum(x)}, {"torch": x.sum}
-    return Returning("sum f32 2^27", 4e-9 * x.numel(), "GB/s", ours, peers, x, lambda _: x.double().sum(), atol=0.1)
+    check = Returns(torch.float32, 1, lambda _: x.double().sum()[None], atol=0.1)
+    return Workload("sum f32 2^27", 4e-9 * x.numel(), "GB/s", ours, peers, check)
 
 
 def softmax(rows: int, cols: int) -> Workload:
@@ -67,9 +60,7 @@ def softmax(rows: int, cols: int) -> Workload:
         "GB/s",
         {"library.softmax": lambda: library.softmax(x, out=y)},
         peers,
-        y,
-        lambda some: torch.softmax(x[some].double(), -1),
-        rtol=2**-7,
+        Writes(y, lambda some: torch.softmax(x[some].double(), -1), rtol=2**-7),
     )
 
 
@@ -86,29 +77,29 @@ def layer_norm(rows: int, cols: int) -> Workload:
         "GB/s",
         {"library.layer_norm": lambda: library.layer_norm(x, w, w, out=y)},
         {"torch": lambda: norm(x, w), "torch.compile": lambda: compiled(x, w)},
-        y,
-        lambda some: norm(x[some].double(), w.double()),
-        rtol=2**-7,
-        atol=1e-4,
+        Writes(y, lambda some: norm(x[some].double(), w.double()), rtol=2**-7, atol=1e-4),
     )
 
 
-def against_a_copy(workload: Workload) -> Workload:
-    source = torch.empty_like(workload.output)
-    peers = {"a plain copy": lambda: workload.output.copy_(source)}
+def against_a_copy(make: Callable[[int, int], Workload], rows: int, cols: int) -> Workload:
+    workload = make(rows, cols)
+    assert isinstance(workload.check, Writes)
+    target, source = workload.check.output, torch.empty_like(workload.check.output)
+    peers = {"a plain copy": lambda: target.copy_(source)}
     return replace(workload, name=f"{workload.name}, against a copy", peers=peers)
 
 
-def suite(name: str) -> Iterator[Workload]:
-    if name == "library":
-        yield from (matmul(*shape) for shape in MATMUL_SHAPES)
-    elif name == "fp8":
-        yield from map(fp8, (False, True))
-    elif name == "sum":
-        yield total()
-    else:
-        for make in (softmax, layer_norm):
-            for rows, cols in ROW_SHAPES:
-                yield (workload := make(rows, cols))
-                if cols & cols - 1:  # where the peers pad to a power of two, and are weak
-                    yield against_a_copy(workload)
+def norms() -> Iterator[Callable[[], Workload]]:
+    for make in (softmax, layer_norm):
+        for rows, cols in ROW_SHAPES:
+            yield partial(make, rows, cols)
+            if cols & cols - 1:  # where the peers pad to a power of two, and are weak
+                yield partial(against_a_copy, make, rows, cols)
+
+
+SUITES: Suites = {
+    "library": [partial(matmul, *shape) for shape in MATMUL_SHAPES],
+    "fp8": [partial(fp8, fast) for fast in (False, True)],
+    "sum": [total],
+    "norms": list(norms()),
+}

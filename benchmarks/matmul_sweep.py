@@ -1,7 +1,7 @@
 """Times the tilings that the library's cost model likes best beside cuBLAS, to check and fit the model.
 
-    python benchmarks/matmul_sweep.py --out FILE.json          # matmul
-    python benchmarks/matmul_sweep.py --out FILE.json --rows   # softmax, layer norm and sum, beside a copy
+    python benchmarks/run.py matmul-sweep --out FILE.json          # matmul
+    python benchmarks/run.py matmul-sweep --out FILE.json --rows   # softmax, layer norm and sum, beside a copy
 
 Worker processes compile into the disk cache first, from arrays on the host that have the same strides. Needs a
 Hopper GPU and torch; `--compile-only` needs neither.
@@ -152,23 +152,21 @@ def peer_and_reference(torch: Any, sweep: Sweep, arrays: list[Any]) -> tuple[Cal
 def measure(torch: Any, sweep: Sweep, failures: dict[Any, str | None], rounds: int) -> dict[str, Any]:
     arrays = sweep.arrays(lambda shape, dtype: torch.randn(shape, device="cuda").to(getattr(torch, dtype)))
     peer, wanted, share = peer_and_reference(torch, sweep, arrays)
-    calls, failed = {"peer": peer}, {}
-    for choice in sweep.choices:
-        if failure := failures[sweep, choice]:
-            failed[str(choice)] = failure
-            continue
-        try:
-            if sweep.function != "sum":
-                arrays[-1].fill_(float("nan"))
-            error = ((sweep.call(arrays, choice) - wanted).abs().max() / wanted.abs().max()).item()
-        except tw.Error as failure:
-            failed[str(choice)] = str(failure)[:400]
-            continue
-        if error <= share:
-            calls[str(choice)] = partial(sweep.call, arrays, choice)
-        else:
-            failed[str(choice)] = f"wrong by {error:.3g} of the largest element"
-    us = {name: 1e6 / rate for name, rate in importlib.import_module("peers").rates(1, calls, rounds).items()}
+
+    def check(call: Callable[[], Any]) -> None:
+        if sweep.function != "sum":
+            arrays[-1].fill_(float("nan"))
+        error = ((call() - wanted).abs().max() / wanted.abs().max()).item()
+        assert error <= share, f"wrong by {error:.3g} of the largest element"
+
+    failed = {str(choice): failure for choice in sweep.choices if (failure := failures[sweep, choice])}
+    ours = {str(choice): partial(sweep.call, arrays, choice) for choice in sweep.choices if str(choice) not in failed}
+    workload = importlib.import_module("workload").Workload(str(sweep), None, "us", ours, {"peer": peer}, check)
+    found = importlib.import_module("timing").measure(workload, rounds)
+    if "peer" in found.problems:
+        raise RuntimeError(found.problems["peer"].detail)
+    failed |= {name: problem.detail for name, problem in found.problems.items()}
+    us = {name: 1e6 * seconds for name, seconds in found.seconds.items()}
     timed = [
         {"name": str(choice), "choice": asdict(choice), "us": us[str(choice)], "ratio": us["peer"] / us[str(choice)]}
         | ({"model_cycles": cycles(sweep.problem, choice)} if sweep.problem else {})
@@ -208,7 +206,7 @@ def main() -> int:
     # Forked before CUDA starts, and with the GPU hidden, so that no worker opens a context.
     with multiprocessing.Pool(options.workers, partial(os.environ.update, CUDA_VISIBLE_DEVICES="")) as pool:
         pending = pool.map_async(compile_one, jobs, chunksize=1)
-        torch = None if options.compile_only else importlib.import_module("peers").torch
+        torch = None if options.compile_only else importlib.import_module("torch")
         failures = {job[:2]: failure for job, failure in zip(jobs, pending.get())}
     print(f"{len(jobs)} choices compiled in {time.monotonic() - start:.0f} s", flush=True)
     if torch is None:

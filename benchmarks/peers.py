@@ -1,48 +1,10 @@
-"""The Triton kernels that Tilewright is measured against, and the way that everything is timed."""
-
-import statistics
-import time
-from collections.abc import Callable, Mapping
+"""The Triton kernels that Tilewright is measured against."""
 
 import torch
 import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
-
-Call = Callable[[], object]
-
-
-def rates(work: float, calls: Mapping[str, Call], rounds: int = 9) -> dict[str, float]:
-    """Median work per second of each call: device time only, from a cold L2.
-
-    The calls take turns, so that clock drift hits all alike.
-    """
-    flush = torch.empty(256 << 20, dtype=torch.int8, device="cuda")
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for call in calls.values():
-        call()
-    for _ in range(rounds):
-        for name, call in calls.items():
-            events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(5)]
-            torch.cuda._sleep(4_000_000)  # lets the host run ahead, so launch cost stays out
-            for start, end in events:
-                flush.zero_()
-                start.record()
-                call()
-                end.record()
-            torch.cuda.synchronize()
-            times[name] += [start.elapsed_time(end) / 1e3 for start, end in events]
-    return {name: work / statistics.median(t) for name, t in times.items()}
-
-
-def host_seconds(call: Call, repeats: int = 1) -> float:
-    """What one call costs the host, which does not wait for the device."""
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    spent = time.perf_counter() - start
-    torch.cuda.synchronize()
-    return spent / repeats
+from workload import Call
 
 
 @triton.jit

@@ -1,11 +1,11 @@
 """The plain kernels, which name no layout and no barrier, beside cuBLAS and cuDNN."""
 
-from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from workloads import Workload, example, randn
+from workload import Suites, Workload, Writes, example, randn
 
 
 def matmul(size: int, order: str) -> Workload:
@@ -17,26 +17,26 @@ def matmul(size: int, order: str) -> Workload:
         "TFLOP/s",
         {"matmul": lambda: kernel(a, b, c=c)},
         {"cuBLAS": lambda: torch.mm(a, b, out=c)},
-        c,
-        lambda rows: a[rows].double() @ b.double(),
-        rtol=2**-7,
-        atol=size * 1e-5,
+        Writes(c, lambda rows: a[rows].double() @ b.double(), rtol=2**-7, atol=size * 1e-5),
     )
 
 
-def linear(batch: int, size: int, activation: str) -> Workload:
+def linear(batch: int, size: int, activation: str, tile: tuple[int, int] | None = None) -> Workload:
     x, w, y, bias = *(randn(batch, size, size) for _ in range(3)), randn(batch, size)
     kernel, apply = example("linear").linear, getattr(functional, activation)
+    tiles, suffix = ({"BM": tile[0], "BN": tile[1]}, f", {tile[0]}x{tile[1]} tiles") if tile else ({}, "")
     return Workload(
-        f"{batch} x matmul bf16 {size}x{size}x{size}, bias and {activation}",
+        f"{batch} x matmul bf16 {size}x{size}x{size}, bias and {activation}{suffix}",
         2e-12 * batch * size**3,
         "TFLOP/s",
-        {"linear": lambda: kernel(x, w, bias, y=y, ACTIVATION=activation)},
+        {"linear": lambda: kernel(x, w, bias, y=y, ACTIVATION=activation, **tiles)},
         {"cuBLAS, the bare product": lambda: torch.bmm(x, w.mT, out=y)},
-        y,
-        lambda some: apply(x[some].double() @ w[some].double().mT + bias[some, None].double()),
-        rtol=2**-7,
-        atol=size * 1e-5,
+        Writes(
+            y,
+            lambda some: apply(x[some].double() @ w[some].double().mT + bias[some, None].double()),
+            rtol=2**-7,
+            atol=size * 1e-5,
+        ),
     )
 
 
@@ -58,18 +58,26 @@ def attention(depth: int, length: int, causal: bool) -> Workload:
             "cuDNN": lambda: peer(SDPBackend.CUDNN_ATTENTION),
             "FlashAttention-2": lambda: peer(SDPBackend.FLASH_ATTENTION),
         },
-        o,
-        lambda some: functional.scaled_dot_product_attention(*(x[some].float() for x in (q, k, v)), is_causal=causal),
-        rtol=2**-6,
-        atol=2**-7,
+        Writes(
+            o,
+            lambda some: functional.scaled_dot_product_attention(
+                *(x[some].float() for x in (q, k, v)), is_causal=causal
+            ),
+            rtol=2**-6,
+            atol=2**-7,
+        ),
     )
 
 
-def suite(name: str) -> Iterator[Workload]:
-    if name == "plain":
-        yield from (matmul(size, order) for size in (4096, 8192) for order in ("[K, N]", "[N, K]"))
-        yield from (linear(batch, size, kind) for batch, size in ((4, 4096), (2, 8192)) for kind in ("relu", "silu"))
-    else:
-        yield from (
-            attention(*shape, causal) for shape in ((128, 2048), (128, 8192), (64, 8192)) for causal in (False, True)
-        )
+SUITES: Suites = {
+    "plain": [
+        *(partial(matmul, size, order) for size in (4096, 8192) for order in ("[K, N]", "[N, K]")),
+        *(partial(linear, batch, size, kind) for batch, size in ((4, 4096), (2, 8192)) for kind in ("relu", "silu")),
+    ],
+    "plain-small-tiles": [partial(linear, batch, size, "relu", (128, 128)) for batch, size in ((4, 4096), (8, 2048))],
+    "plain-attention": [
+        partial(attention, *shape, causal)
+        for shape in ((128, 2048), (128, 8192), (64, 8192))
+        for causal in (False, True)
+    ],
+}

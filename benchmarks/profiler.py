@@ -1,4 +1,4 @@
-"""The cost of `tile profile`, and its figures beside the hardware's counters: `python benchmarks/profiler.py`.
+"""The cost of `tile profile`, and its figures beside the hardware's counters: `python benchmarks/run.py profiler`.
 
 It needs a GPU, PyTorch, and Nsight Compute's `ncu` with permission to read the counters.
 """
@@ -9,14 +9,13 @@ import csv
 import subprocess
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
+from workload import example, randn
 
 import tilewright as tw
 
-HERE = Path(__file__).parent
 METRICS = {
     "dram": "dram__throughput.avg.pct_of_peak_sustained_elapsed",
     "tensor_cores": "sm__pipe_tensor_cycles_active.avg.pct_of_peak_sustained_elapsed",
@@ -27,19 +26,16 @@ METRICS = {
 
 
 def calls() -> Iterator[tuple[str, tw.Kernel, tuple[Any, ...], dict[str, Any]]]:
-    def normal(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
-
-    matmul, attention = (tw.load(HERE.parent / "examples" / f"{x}.tile")[x] for x in ("matmul", "attention"))
-    w4a16, stencil = (tw.load(HERE / "kernels" / f"{x}.tile")[x] for x in ("w4a16", "stencil"))
+    matmul, attention = (example(name)[name] for name in ("matmul", "attention"))
+    w4a16, stencil = (example(f"applications/{name}")[name] for name in ("w4a16", "stencil"))
     for n in (4096, 8192):
-        yield f"matmul, {n}^3", matmul, (normal(n, n), normal(n, n)), {}
-    qkv = tuple(normal(4, 16, 4096, 128) for _ in range(3))
+        yield f"matmul, {n}^3", matmul, (randn(n, n), randn(n, n)), {}
+    qkv = tuple(randn(4, 16, 4096, 128) for _ in range(3))
     yield "attention, 4 x 16 x 4096 x 128", attention, (*qkv, 128**-0.5), {}
     yield "the same, causal", attention, (*qkv, 128**-0.5), {"CAUSAL": True}
-    packed = torch.randint(256, (8192, 4096), dtype=torch.uint8, device="cuda"), normal(64, 8192), normal(64, 8192)
-    yield "w4a16, 16 x 8192 x 8192", w4a16, (normal(16, 8192), *packed), {}
-    yield "w4a16, 512 x 8192 x 8192", w4a16, (normal(512, 8192), *packed), {"BM": 256, "BN": 128, "WARPS": 8}
+    packed = torch.randint(256, (8192, 4096), dtype=torch.uint8, device="cuda"), randn(64, 8192), randn(64, 8192)
+    yield "w4a16, 16 x 8192 x 8192", w4a16, (randn(16, 8192), *packed), {}
+    yield "w4a16, 512 x 8192 x 8192", w4a16, (randn(512, 8192), *packed), {"BM": 256, "BN": 128, "WARPS": 8}
     yield "stencil, 512^3", stencil, (torch.randn(512, 512, 512, device="cuda"), 0.4, 0.1), {}
 
 

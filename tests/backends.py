@@ -141,6 +141,7 @@ def emulate(plan, lowered, arrays, samples=None):
     parameters = [_parameter(slot, plan, memory) for slot in interface.slots]
     maps = {_map_address(i): _tensor_map(found, plan, memory) for i, found in enumerate(interface.tensor_maps)}
     copies = tuple(warp for team in lowered.roles.partitions.values() for warp in team.span[team.warps :: team.warps])
+    copies += tuple(range(4, lowered.program.warps, 4)) if lowered.turns.body else ()
     scatters = any(isinstance(op, ops.Store) and op.view.is_gather for op in lowered.program.body.walk())
     kernel, sizes = decode(Compilation(lowered).module()[0]), (interface.threads, interface.shared_bytes)
     Launch(kernel, plan.cuda_grid(interface), *sizes, parameters, memory, maps, copies, scatters).run()

@@ -119,7 +119,7 @@ def test_a_wrong_swizzle_in_a_tensor_map_gives_a_wrong_answer(monkeypatch):
         ("add_three_same_role", "wgmma.fence", "pending", "wgmma.fence"),
         ("add_three_same_role", "mbarrier.try_wait", "race", "the write by the TMA loads"),
         ("matmul_async_130x136x200", "cp.async.wait_group", "race", "the write by the `cp.async`"),
-        ("gather_ring", "cp.async.mbarrier.arrive", "race", "the write by the `cp.async`"),
+        ("gather_ring", "cp.async.mbarrier.arrive", "deadlock", "arrivals"),
         ("through-shared", "st.shared", "uninitialized", "nothing has written"),
         ("ring_five_tiles", "mbarrier.arrive.shared", "deadlock", "wait for parity"),
         ("grid_sync", "red.release", "deadlock", "poll memory"),

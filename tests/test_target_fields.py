@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.specs import Blocked, MmaLayout
-from tilewright.lowering.schedule.mma_selection import _suits_tensor_cores
+from tilewright.lowering.schedule.mma_selection import suits_tensor_cores
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F16, F32
 from tilewright.semantic.ir.ops import Dot
@@ -45,5 +45,5 @@ def test_a_layout_is_held_to_the_lanes_of_the_chip():
 
 def test_dot_follows_the_mma_shape_of_the_target():
     dot = Dot(*(Value(Tile(F16, (16, 16))) for _ in range(2)), Value(Tile(F32, (16, 16))), span=None)
-    assert _suits_tensor_cores(dot, TARGETS["sm_80"])
-    assert not _suits_tensor_cores(dot, replace(TARGETS["sm_80"], warp_mma=MmaShape(32, 32, 16)))
+    assert suits_tensor_cores(dot, TARGETS["sm_80"])
+    assert not suits_tensor_cores(dot, replace(TARGETS["sm_80"], warp_mma=MmaShape(32, 32, 16)))

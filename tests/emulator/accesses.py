@@ -87,11 +87,11 @@ def _store_matrices(statement, threads, addresses, words):
 
 
 @ptx("cp.async.ca", "cp.async.cg")
-def _copy(statement, threads, destinations, sources, size_bytes, read_bytes):
+def _copy(statement, threads, destinations, sources, size_bytes, ignores_source):
     """The data moves at once. It is stamped with an agent that only a wait tells of, so an early use is a race."""
     require(size_bytes in ((16,) if "cg" in statement else (4, 8, 16)), "illegal", f"a copy of {size_bytes} bytes")
-    require((read_bytes == 0) | (read_bytes == size_bytes), "unmodelled", "a copy that reads part of its source")
-    actor, reads = threads.clocks.as_threads(threads.ids, copying=True), read_bytes != 0
+    require(ignores_source.dtype == bool, "unmodelled", "a copy that reads part of its source")
+    actor, reads = threads.clocks.as_threads(threads.ids, copying=True), ~ignores_source
     data = np.zeros((len(threads), size_bytes), np.uint8)
     if reads.any():
         data[reads] = threads.read("global", sources[reads], size_bytes, actor[reads])

@@ -22,6 +22,13 @@ def _same(function):
     return lambda op: function
 
 
+def _also_of_vectors(function):
+    def of_vectors(*vectors):
+        return [function(*elements) for elements in zip(*vectors, strict=True)]
+
+    return lambda op: of_vectors if isinstance(op.types[0], tuple) else function
+
+
 def _divide(a, b, is_signed, remainder):
     require(b != 0, "undefined", "division by zero")
     if not is_signed:
@@ -68,6 +75,11 @@ def _bitcast(op):
 
 def _insert(vector, x, position):
     return [x if i == position[0] else old for i, old in enumerate(vector)]
+
+
+def _extract(vector, position):
+    require(position < len(vector), "undefined", "an element past the end of a vector is taken")
+    return vector[position[0]] if (position == position[0]).all() else np.choose(position, vector)
 
 
 def leading_zeros(x):
@@ -137,9 +149,9 @@ PURE = {
     "arith.trunci": _truncate,
     "arith.extui": lambda op: lambda x: x.astype(op.types[0]),
     "arith.extsi": lambda op: lambda x: signed(x).astype(op.types[0]),
-    "arith.addf": _same(np.add),
-    "arith.subf": _same(np.subtract),
-    "arith.mulf": _same(np.multiply),
+    "arith.addf": _also_of_vectors(np.add),
+    "arith.subf": _also_of_vectors(np.subtract),
+    "arith.mulf": _also_of_vectors(np.multiply),
     "arith.divf": _same(np.divide),
     "arith.negf": _same(np.negative),
     "arith.maximumf": _same(partial(floats.extreme, greatest=True)),
@@ -152,9 +164,9 @@ PURE = {
     "llvm.bitcast": _bitcast,
     "llvm.ptrtoint": lambda op: lambda x: x.astype(op.types[0]),
     "llvm.insertelement": _same(_insert),
-    "llvm.extractelement": _same(lambda vector, position: vector[position[0]]),
+    "llvm.extractelement": _same(_extract),
     "llvm.extractvalue": lambda op: operator.itemgetter(*op.attribute("position")),
-    "llvm.intr.fma": _same(floats.fma),
+    "llvm.intr.fma": _also_of_vectors(floats.fma),
     "llvm.intr.fabs": _same(np.abs),
     "llvm.intr.ctlz": _count_zeros(leading_zeros),
     "llvm.intr.cttz": _count_zeros(lambda x: np.bitwise_count(~x & (x - 1)).astype(x.dtype)),

@@ -57,6 +57,13 @@ def _barrier(op, threads, number, count):
     return meet(threads, number, "barrier", count)
 
 
+@nvvm("barrier.arrive")
+def _barrier_arrive(op, threads, number, count):
+    require(number < _NAMED_BARRIERS, "illegal", f"there is no barrier {number.max()}")
+    for key, chosen in threads.split(number):
+        arrive(threads.block.meetings, f"barrier {key}", uniform(count, "the count of a barrier"), threads[chosen])
+
+
 @nvvm("cluster.arrive", "cluster.arrive.relaxed")
 def _cluster_arrive(op, threads):
     meeting = arrive(threads.block.cluster.meetings, "the cluster's barrier", threads.clocks.threads, threads)

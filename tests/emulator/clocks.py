@@ -44,6 +44,7 @@ class Clocks:
         self.known = np.zeros((self.threads, 3 if engines else 1, self.generic + engines + 1), np.int32)
         self.known[np.arange(self.threads), 0, np.arange(self.threads)] = _ALWAYS
         self._engines, self._now = {}, 0
+        self._synchronized = np.zeros(self.threads, np.int32)
 
     def tick(self):
         self._now += 1
@@ -69,11 +70,17 @@ class Clocks:
     def release(self, ids):
         """All that any of the threads knows, and all that they have done."""
         clock = self.known[_rows(ids)].max(0)
-        clock[0, ids] = self.tick()
+        clock[0, ids] = self._synchronized[ids] = self.tick()
+        return clock
+
+    def settled(self, ids):
+        """Like `release`, but without what each thread has done since it last synchronized."""
+        clock = self.known[_rows(ids)].max(0)
+        clock[:, ids] = np.minimum(clock[:, ids], self._synchronized[ids])
         return clock
 
     def acquire(self, ids, clock):
-        rows = _rows(ids)
+        rows, self._synchronized[ids] = _rows(ids), self._now
         self.known[rows] = np.maximum(self.known[rows], clock)
 
     def learn(self, ids, agents, times):

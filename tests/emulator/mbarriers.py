@@ -71,18 +71,26 @@ def _init(statement, threads, addresses, count):
 
 
 @ptx("mbarrier.arrive")
-def _arrive(statement, threads, addresses, expected=0):
+def _arrive(statement, threads, addresses, operand=None):
+    count, expected = (1, operand) if "expect_tx" in statement else (operand or 1, 0)
     for i, (address, more_bytes) in enumerate(np.broadcast(addresses, expected)):
         one = threads[i : i + 1]
         barrier = mbarrier_at(int(address), one, anywhere="shared::cluster" in statement)
-        barrier.signal(one.clocks.release(one.ids), arrivals=1, more_bytes=int(more_bytes))
+        barrier.signal(one.clocks.release(one.ids), arrivals=count, more_bytes=int(more_bytes))
+
+
+@ptx("mbarrier.expect_tx")
+def _expect(statement, threads, addresses, expected):
+    for i, (address, more_bytes) in enumerate(np.broadcast(addresses, expected)):
+        mbarrier_at(int(address), threads[i : i + 1]).signal(threads.clocks.blank(), more_bytes=int(more_bytes))
 
 
 @ptx("cp.async.mbarrier.arrive")
 def _arrive_after_copies(statement, threads, addresses):
     clocks = threads.clocks
     for address, chosen in threads.split(addresses):
-        group, clock = threads[chosen], clocks.blank()
+        group = threads[chosen]
+        clock = clocks.settled(group.ids) if "noinc" in statement else clocks.blank()
         if clocks.generic > clocks.threads:
             clock[0, group.ids + clocks.threads] = clocks.tick()
         mbarrier_at(address, group).signal(clock, arrivals=len(group) * ("noinc" in statement))

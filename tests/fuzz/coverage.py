@@ -16,6 +16,7 @@ from tilewright.lowering import pipeline
 from tilewright.lowering.canonical import shared_fallback
 from tilewright.lowering.remarks import Rewrite
 from tilewright.runtime.builds import build as builds
+from tilewright.semantic.inference.indices import SHARED_DIVISION
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region, field_names
 
@@ -23,6 +24,10 @@ _ANALYSES = {
     "check_bulk_copies",
     "check_trivial_conversions",
     "overlapped_work",
+    "asks_for_stages",
+    "find_slow_paths",
+    "plan_turns",
+    "synchronizes_itself",
     "list_conversions",
     "plan_fusion",
     "plan_interface",
@@ -49,6 +54,7 @@ _UNFUSED = "a multiply or subtraction that is kept from fusing"
 FOLDED_SCALE = "a scale that is folded into an exponent"
 
 REWRITES = {*Rewrite.__members__, *_PASSES, *_BUFFER_REASONS, *(x.__name__ for x in _MMAS), _UNFUSED, FOLDED_SCALE}
+REWRITES.add(SHARED_DIVISION)
 
 
 @contextmanager
@@ -98,6 +104,8 @@ def _evident_in(lowered):
             found.add(op.reason)
         if isinstance(op, _MMAS) and not op.explicit:
             found.add(type(op).__name__)
+        if isinstance(op, ops.ConvertLayout) and op.reason == SHARED_DIVISION:
+            found.add(op.reason)
     if lowered.fusion.unfused:
         found.add(_UNFUSED)
     if any(fold.factor for fold in lowered.fusion.folds.values()):

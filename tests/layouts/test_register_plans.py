@@ -28,11 +28,17 @@ from layouts.generated import (
 from tilewright.layouts.conversion import is_trivial, plan_conversion, through_shared, within_warp
 from tilewright.layouts.global_access import Contiguity, coalesced, vector_bases
 from tilewright.layouts.instructions.nvidia import fragments
-from tilewright.layouts.memory import hardware_layout
+from tilewright.layouts.memory import SharedLayout, hardware_layout
 from tilewright.layouts.reduction import halved, plan_butterfly, plan_reduction, plan_scan
 from tilewright.layouts.shapes import linear_part, powers_below
 from tilewright.layouts.shared_access import Instruction, Window, plan_shared_access, register_groups
 from tilewright.layouts.specs import Blocked
+
+
+def width_of(plan, size):
+    return {Instruction.VECTOR: size << len(plan.group), Instruction.BROADCAST: 4 << len(plan.group)}.get(
+        plan.instruction, 16
+    )
 
 
 def addresses(layout, plan, offsets, size):
@@ -42,11 +48,13 @@ def addresses(layout, plan, offsets, size):
     first, lane, found = thread & ~31, thread & 31, np.full_like(given, -1)
     for group in plan.groups(layout):
         start, per_word = given[:, group[0]], 4 // size
-        width = len(group) * size if plan.instruction is Instruction.VECTOR else 16
+        width = width_of(plan, size)
         assert width <= 16 and not (start % width).any()
         for i, register in enumerate(group):
             if plan.instruction is Instruction.VECTOR:
                 found[:, register] = start + i * size
+            elif plan.instruction is Instruction.BROADCAST:
+                found[:, register] = start + 4 * i + lane % 4
             elif plan.instruction is Instruction.MATRIX:
                 found[:, register] = start[first + i // per_word * 8 + lane // 4] + lane % 4 * 4 + i % per_word * size
             else:
@@ -57,10 +65,10 @@ def addresses(layout, plan, offsets, size):
 
 def worst_conflicts(layout, plan, offsets, size, banks):
     given = offsets[tuple(np.moveaxis(coordinates(layout, plan.lanes + layout.warp), -1, 0))]
-    width = max(banks.width_bytes, size << len(plan.group)) if plan.instruction is Instruction.VECTOR else 16
-    worst = 0
+    width, worst = max(banks.width_bytes, width_of(plan, size)), 0
+    served = banks.line_bytes // width * (2 if plan.instruction is Instruction.BROADCAST else 1)
     for group in plan.groups(layout):
-        for starts in given[:, group[0]].reshape(-1, min(layout.lanes, banks.line_bytes // width)):
+        for starts in given[:, group[0]].reshape(-1, min(layout.lanes, served)):
             words = np.unique(starts[:, None] // banks.width_bytes + np.arange(width // banks.width_bytes))
             worst = max(worst, np.bincount(words % banks.count).max() - 1)
     return worst
@@ -70,7 +78,7 @@ def worst_conflicts(layout, plan, offsets, size, banks):
 @given(layouts_of_any_width(), ELEMENT_BYTES, BANKS, st.booleans(), st.data())
 def test_a_shared_access_reaches_each_element_wherever_the_window_starts(layout, size, banks, matrices, data):
     window, origin = data.draw(windows(layout.shape, size))
-    offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, banks, matrices)
+    offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, banks, matrices, matrices)
     assert np.array_equal(addresses(layout, plan, offsets, size), held(layout, offsets))
 
 
@@ -82,6 +90,33 @@ def test_fragments_are_read_from_any_window(rows, depth, warps, size, data):
     window, origin = data.draw(windows(layout.shape, size))
     offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, NVIDIA_BANKS, True)
     assert np.array_equal(addresses(layout, plan, offsets, size), held(layout, offsets))
+
+
+def packed_operand(rows, depth_bytes, warps, index):
+    """The bytes of an MMA operand of 4-bit numbers."""
+    layout = fragments.operand_layout(fragments.warp_accumulators((rows, rows), warps)[0], index, depth_bytes, 1)
+    return layout.canonical()
+
+
+@more_examples(10)
+@given(st.sampled_from([16, 48, 64]), st.sampled_from([4, 8, 24, 64]), WARPS, st.integers(0, 1), st.data())
+def test_lanes_that_share_words_pick_their_bytes_from_any_window(rows, depth_bytes, warps, index, data):
+    layout = packed_operand(rows, depth_bytes, warps, index)
+    window, origin = data.draw(windows(layout.shape, 1))
+    offsets, plan = window_offsets(window, origin), plan_shared_access(layout, window, NVIDIA_BANKS, True, True)
+    assert np.array_equal(addresses(layout, plan, offsets, 1), held(layout, offsets))
+
+
+@pytest.mark.parametrize(("width", "conflicts"), [(None, 1), (32, 0), (64, 0)])
+@pytest.mark.parametrize("index", [0, 1])
+def test_packed_operands_are_read_sixteen_bytes_at_a_time(index, width, conflicts):
+    layout = packed_operand(64, 64, 4, index)
+    plain = SharedLayout.of((64, 64), (), [1 - index, index])
+    window = Window.whole(hardware_layout((64, 64), 1 - index, index, width, 1) if width else plain, 1)
+    plan, offsets = plan_shared_access(layout, window, NVIDIA_BANKS, True, True), window_offsets(window, (0, 0))
+    assert plan.instruction is Instruction.BROADCAST and plan.width_bytes(1) == 16
+    assert np.array_equal(addresses(layout, plan, offsets, 1), held(layout, offsets))
+    assert plan.conflicts == worst_conflicts(layout, plan, offsets, 1, NVIDIA_BANKS) == conflicts
 
 
 @given(WARPS, st.integers(0, 1), st.integers(0, 1), st.sampled_from([32, 64, 128]))

@@ -96,7 +96,7 @@ def test_the_reason_is_recorded(edits, options, words):
 @pytest.mark.parametrize(
     ("edits", "words"),
     [
-        ({"keys < S": "keys * 2 < S"}, "every iteration keeps this mask"),
+        ({"keys < S": "keys * keys < S"}, "every iteration keeps this mask"),
         ({"(0, minimum(S, row + BM) if CAUSAL else S, BN)": "(S - BN, -1, -BN)"}, "every iteration keeps its masks"),
         ({"sum(p, axis=1)": "sum(p * scores, axis=1)"}, "each element is scaled first"),
     ],

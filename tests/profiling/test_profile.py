@@ -216,7 +216,7 @@ def test_costly_probes_are_placed_in_other_ways(gpu):
         return 1.0 if not probes else 1.02 if launch.build.instance.identity[1].hoisting_budget == 0 else 1.5
 
     gpu.milliseconds_of = milliseconds
-    found = tw.load(Path(__file__).parents[2] / "benchmarks/kernels/stencil.tile").stencil
+    found = tw.load(EXAMPLES / "applications" / "stencil.tile").stencil
     assert found.profile(ones(2, 8, 128), 0.4, 0.1, BZ=2).json()["slowdown"] == pytest.approx(0.02)
 
 

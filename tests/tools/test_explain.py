@@ -101,6 +101,14 @@ def test_bank_conflicts_are_flagged_and_a_swizzle_clears_them():
     assert not swizzled["slow"] and swizzled["bank_conflicts"] == 0
 
 
+def test_a_load_of_packed_weights_is_described_as_the_ptx_has_it():
+    found = explained(EXAMPLES / "matmul_int4.tile")
+    (note,), ptx = notes(found, "shared", 12), found.json()["lines"][11]["ptx"]
+    assert "8 x 16 bytes a thread, of which it keeps one in four, no bank conflicts" in note["text"]
+    loads = sum("ld.shared.v4.b32" in text for text in ptx)
+    assert (note["vector_bytes"], note["instructions"] * note["count"]) == (16, loads)
+
+
 def test_an_inferred_buffer_suits_a_transposed_read():
     Path("free.tile").write_text(FLIP.replace(", layout=S)", ")"), encoding="utf-8")
     assert [note["bank_conflicts"] for note in notes(explained("free.tile"), "shared")] == [0, 0]
@@ -214,7 +222,7 @@ def test_a_value_has_one_note_however_often_its_loop_was_peeled():
         names = [note.name for note in line.notes if note.name and not note.minor]
         assert len(names) == len(set(names)), line.text
     (scores,) = (note for note in lines[8].notes if note.name == "scores")
-    assert scores.text.endswith("the accumulator of the `wgmma`")
+    assert "of the `wgmma`" in scores.text
 
 
 def test_the_registers_of_a_role_are_called_its_limit():
@@ -256,3 +264,17 @@ def test_layout_draws_with_colour_without_and_as_svg():
     assert "0:0  0:1  1:0" in plain and "\x1b" not in plain and "\x1b[38;5;16" in coloured
     assert plain.splitlines()[-3] in re.sub("\x1b.*?m", "", coloured)
     assert run(*words, "-o", "a/b.svg") == "" and Path("a/b.svg").read_text().startswith("<svg")
+
+
+def test_a_loop_has_a_table_of_its_schedule():
+    found = explained(EXAMPLES / "attention.tile")
+    (note,) = (note for note in notes(found, "schedule") if "steps" in note)
+    mmas = [(x["action"], x["lines"], x["delayed"], x["in_flight"]) for x in note["steps"] if "MMA" in x["action"]]
+    assert "bound by the tensor cores" in note["text"]
+    assert mmas == [
+        ("start MMA", [9], False, 1),
+        ("start MMA", [17], True, 2),
+        ("await MMA", [9], False, 1),
+        ("await MMA", [17], False, 0),
+    ]
+    assert re.search(r"start MMA +17 +i - 1 +##\n", run("explain", EXAMPLES / "attention.tile", "--target", "sm_90a"))

@@ -49,6 +49,8 @@ class Code(StrEnum):
     EXPECTED_BYTES = "E0409"
     ARRIVAL_COUNT = "E0410"
     TENSOR_MEMORY = "E0411"
+    IGNORED_STAGES = "W0401"
+    PROMOTED_DOT = "W0402"
     # The assembler
     ASSEMBLER = "E0501"
     SPILL = "W0501"

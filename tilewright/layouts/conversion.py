@@ -65,6 +65,14 @@ class ThroughShared:
         return self.window.layout.size * self.window.element_bytes
 
     @property
+    def stays_in_warps(self) -> bool:
+        """Whether each warp reads just what it wrote, and no other warp holds that."""
+        layouts = self.source, self.destination
+        return self.source.warp == self.destination.warp and all(
+            x.is_permutation and not x.replica_bits for x in layouts
+        )
+
+    @property
     def cost(self) -> int:
         return len(self.rounds) * (self.write.cost + self.read.cost + 2 * _BARRIER_COST)
 

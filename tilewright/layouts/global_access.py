@@ -69,3 +69,18 @@ def coalesced(shape: Shape, warps: int, lanes: int, axis: int | None = None, vec
     vector = min(vector, linear_part(shape[axis]), max(1, prod(linear_shape(shape)) // (lanes * warps)))
     order = [axis, *(other for other in reversed(range(len(shape))) if other != axis)]
     return RegisterLayout.spread(shape, coordinate_bits(shape, order)[log2(vector) :], warps, lanes)
+
+
+def coalesced_within_warps(layout: RegisterLayout, memory: Contiguity, cache: CacheLines) -> RegisterLayout | None:
+    """A layout in which each warp keeps its elements, and its lanes cover one cache line of each of a few rows.
+
+    A thread then holds several vectors of a row, so a gather needs few indices and addresses.
+    """
+    if memory.axis is None or not layout.is_permutation:
+        return None
+    free = [bit for bit in coordinate_bits(layout.shape) if bit not in layout.warp]
+    along = sorted(bit for bit in free if bit[memory.axis] >= memory.vector)
+    line = [bit for bit in along if bit[memory.axis] * memory.element_bytes < cache.line_bytes]
+    lanes = [*line, *sorted(bit for bit in free if not bit[memory.axis]), *along[len(line) :]][: len(layout.lane)]
+    fills_warp = len(lanes) == len(layout.lane)
+    return RegisterLayout.from_threads(layout.shape, [*lanes, *layout.warp], layout.lanes) if fills_warp else None

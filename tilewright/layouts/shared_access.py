@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum
 from functools import lru_cache, reduce
+from itertools import takewhile
 from math import gcd
 from operator import or_
 
@@ -55,6 +56,8 @@ class Instruction(Enum):
     MATRIX = "matrix"
     """`ldmatrix` or `stmatrix`."""
     TRANSPOSED_MATRIX = "transposed matrix"
+    BROADCAST = "broadcast"
+    """Four neighbouring lanes load the same vector, and each keeps one byte of every word: lane 0 the first."""
 
 
 @record
@@ -75,6 +78,14 @@ class SharedAccess:
     def cost(self) -> int:
         return self.count * (1 + self.wavefronts)
 
+    def width_bytes(self, element_bytes: int) -> int:
+        """What one instruction moves for each thread, with any bytes that the thread drops."""
+        return (REGISTER_BYTES if self.instruction is Instruction.BROADCAST else element_bytes) << len(self.group)
+
+    def part_of(self, vector: Bases) -> Bases:
+        """The first bases of a vector, as far as one instruction moves them in that order."""
+        return tuple(ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(vector, self.group)))
+
     def groups(self, layout: RegisterLayout) -> list[list[int]]:
         return register_groups(layout, self.group)
 
@@ -91,9 +102,16 @@ def register_groups(layout: RegisterLayout, group: Sequence[Coordinate]) -> list
 
 
 @lru_cache(maxsize=4096)
-def plan_shared_access(layout: RegisterLayout, window: Window, banks: Banks, matrices: bool) -> SharedAccess:
-    """The cheapest plan. `matrices` allows `ldmatrix` or `stmatrix`, which need every lane to take part."""
+def plan_shared_access(
+    layout: RegisterLayout, window: Window, banks: Banks, matrices: bool, broadcasts: bool = False
+) -> SharedAccess:
+    """The cheapest plan. `matrices` allows `ldmatrix` or `stmatrix`, which need every lane to take part.
+
+    `broadcasts` lets a thread read its neighbours' elements with its own, so it is only for a load with no mask.
+    """
     plans = [_vectors(layout, window, banks)]
+    if broadcasts and window.element_bytes == 1 and (plan := _broadcasts(layout, window, banks)):
+        plans.append(plan)
     fits_chip = layout.lanes == WARP_LANES and banks.line_bytes == _MATRIX_BYTES
     if matrices and fits_chip and layout.is_permutation and window.element_bytes <= REGISTER_BYTES:
         plans += filter(None, (_matrices(layout, window, banks, transposed) for transposed in (False, True)))
@@ -134,22 +152,40 @@ def _is_run(layout: RegisterLayout, window: Window, run: Sequence[Coordinate]) -
     return granule % count == 0
 
 
-def _vectors(layout: RegisterLayout, window: Window, banks: Banks) -> SharedAccess:
+def _longest_run(layout: RegisterLayout, window: Window, first: Bases = ()) -> Bases:
+    """The register bases that continue a run of the `first` bases, as far as a vector goes."""
     at_offset = {window.offset_bytes(basis): basis for basis in layout.register}
     group: list[Coordinate] = []
-    for offset in powers_below(CHUNK_BYTES, window.element_bytes):
+    for offset in powers_below(CHUNK_BYTES, window.element_bytes << len(first)):
         if offset not in at_offset:
             break
         group.append(at_offset[offset])
-    while group and not _is_run(layout, window, group):
+    while group and not _is_run(layout, window, [*first, *group]):
         group.pop()
+    return tuple(group)
+
+
+def _vectors(layout: RegisterLayout, window: Window, banks: Banks) -> SharedAccess:
+    group = _longest_run(layout, window)
     width = max(banks.width_bytes, window.element_bytes << len(group))
     lanes = min(layout.lanes, banks.line_bytes // width)
     conflicts = _conflicts(layout, window, banks, layout.lane[: log2(lanes)], width)
     count = layout.size >> len(group)
-    return SharedAccess(
-        Instruction.VECTOR, tuple(group), layout.lane, count, conflicts, layout.lanes // lanes * (1 + conflicts)
-    )
+    wavefronts = layout.lanes // lanes * (1 + conflicts)
+    return SharedAccess(Instruction.VECTOR, group, layout.lane, count, conflicts, wavefronts)
+
+
+def _broadcasts(layout: RegisterLayout, window: Window, banks: Banks) -> SharedAccess | None:
+    """Plans a load of bytes where four lanes share each word, as they do in an MMA operand of packed 4-bit numbers."""
+    quad = layout.lane[:2]
+    if not layout.is_permutation or not (group := _longest_run(layout, window, quad)):
+        return None
+    addressed, width = (*[(0,) * len(layout.shape)] * len(quad), *layout.lane[2:]), REGISTER_BYTES << len(group)
+    # Where neighbouring lanes give one address, a wavefront serves twice as many of them.
+    lanes = min(layout.lanes, 2 * banks.line_bytes // width)
+    conflicts = _conflicts(layout, window, banks, addressed[: log2(lanes)], width)
+    wavefronts = layout.lanes // lanes * (1 + conflicts)
+    return SharedAccess(Instruction.BROADCAST, group, addressed, layout.size >> len(group), conflicts, wavefronts)
 
 
 def _matrices(layout: RegisterLayout, window: Window, banks: Banks, transposed: bool) -> SharedAccess | None:

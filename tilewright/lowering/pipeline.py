@@ -14,28 +14,40 @@ from tilewright.lang.records import record
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.lowering.abi import Interface
 from tilewright.lowering.canonical.cleanup import drop_loose_bounds, eliminate_common_scalars, remove_dead, used_values
+from tilewright.lowering.canonical.counters import carry_quotients
 from tilewright.lowering.canonical.fusion import Fusion, plan_fusion
-from tilewright.lowering.canonical.loops import peel_masked_iterations, sink_scalars, unroll_loops
+from tilewright.lowering.canonical.index_loads import reload_indices
+from tilewright.lowering.canonical.loops import sink_scalars, unroll_loops
 from tilewright.lowering.canonical.maxima import scale_maxima_once
+from tilewright.lowering.canonical.peeling import peel_masked_iterations
 from tilewright.lowering.canonical.shared_fallback import expand_shared_fallbacks
+from tilewright.lowering.canonical.spellings import find_inductions, fold_accumulations, fold_reshaped_loads
 from tilewright.lowering.interface import OpResources, check_bulk_copies, plan_interface
 from tilewright.lowering.memory.allocation import MemoryPlan, plan_memory
 from tilewright.lowering.memory.conversions import ListedConversion, check_trivial_conversions, list_conversions
 from tilewright.lowering.memory.exchanges import Exchanges
-from tilewright.lowering.remarks import Remark
+from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.accumulators import accumulate_loops
+from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.lookahead import load_early
 from tilewright.lowering.schedule.mma_selection import StagedOperands, select_mmas
-from tilewright.lowering.schedule.overlap import overlap_mmas, overlapped_work
+from tilewright.lowering.schedule.modulo import schedule_mmas
 from tilewright.lowering.schedule.prefetch import prefetch_loops
 from tilewright.lowering.schedule.roles import RolePlan, plan_roles
+from tilewright.lowering.schedule.slow_paths import find_slow_paths
+from tilewright.lowering.schedule.streams import asks_for_stages, synchronizes_itself
+from tilewright.lowering.schedule.swapping import swap_operands
+from tilewright.lowering.schedule.turns import Turns, plan_turns
 from tilewright.lowering.schedule.warp_specialization import pipeline_loops
 from tilewright.lowering.sync.barriers import insert_barriers
 from tilewright.lowering.sync.memory_order import tensor_orders
+from tilewright.lowering.sync.overlapped import overlapped_work
 from tilewright.lowering.sync.pending import track_pending
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.protocol import check_protocol
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.inference import infer_layouts
+from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
 from tilewright.semantic.ir.effects import Order
 from tilewright.semantic.ir.program import Program
@@ -65,6 +77,7 @@ class Lowered:
     exchanges: Exchanges
     memory: MemoryPlan
     fusion: Fusion
+    turns: Turns
     conversions: list[ListedConversion]
     remarks: list[Remark]
     interface: Interface
@@ -79,6 +92,22 @@ class Lowered:
     @cached_property
     def overlapped_work(self) -> dict[Op, list[Value]]:
         return overlapped_work(self.program.body)
+
+    @cached_property
+    def resident_mmas(self) -> set[Op]:
+        """The `wgmma`s whose left operand was in registers before their loop or branch began."""
+        found = set[Op]()
+        for region in self.program.body.regions():
+            local = region.local_values()
+            found.update(op for op in region.ops if isinstance(op, ops.Wgmma) and op.a not in local)
+        return found
+
+    @property
+    def is_bold(self) -> bool:
+        """Whether more `Caution` would save registers, or MMAs in flight."""
+        costly = (Rewrite.OVERLAP, Rewrite.RESIDENT, Rewrite.EARLY_LOAD)
+        overlaps = any(step.in_flight > 1 for x in self.remarks for step in x.steps)
+        return overlaps or self.program.blocks_per_sm > 1 or any(x.applied in costly for x in self.remarks)
 
     @cached_property
     def tensor_orders(self) -> Order:
@@ -113,17 +142,34 @@ _BUDGETS = (_Budget(96 << 10, SCRATCH_BYTES), _Budget(24 << 10, 8 << 10), _Budge
 _PIPELINED_BUDGETS = tuple(_Budget(96 << 10, 16 << 10, kilobytes << 10) for kilobytes in (0, 16, 48, 96))
 
 
-def lower(program: Program, specialization: Specialization, options: Options | None = None) -> Lowered:
+def lower(
+    program: Program, specialization: Specialization, options: Options | None = None, caution: Caution = Caution.NONE
+) -> Lowered:
     """Runs every pass on a copy of the program. Raises `CompileError`."""
     check_protocol(program)
-    options, remarks = options or Options(), list[Remark]()
+    remarks = list[Remark]()
+    if caution:
+        text = f"this schedule {caution.effect}, since ptxas spilled, serialized or refused a bolder one"
+        remarks.append(Remark(program.span, text))
+    if caution is Caution.NO_WGMMA:
+        program = replace(program, target=replace(program.target, features=program.target.features - {Feature.WGMMA}))
+    lowered = _within_budget(program, specialization, options or Options(), caution, remarks)
+    lowered.program.notes += find_slow_paths(program, lowered.analyses, lowered.remarks)
+    return lowered
+
+
+def _within_budget(
+    program: Program, specialization: Specialization, options: Options, caution: Caution, remarks: list[Remark]
+) -> Lowered:
     with_roles = accumulate_loops if program.target.has(Feature.TCGEN05) else pipeline_loops
-    for rewrite in (with_roles, prefetch_loops) if program.has_dots else ():
-        if lowered := _pipelined(rewrite, program, specialization, options, remarks):
+    has_stages = any(map(asks_for_stages, program.body.walk()))
+    for rewrite in [with_roles] * program.has_dots + [prefetch_loops] * (program.has_dots or has_stages):
+        if lowered := _pipelined(rewrite, program, specialization, options, caution, remarks):
             return lowered
     for budget in _BUDGETS:
         try:
-            return _finish(_prepare(program, specialization), options, budget, StagedOperands(), list(remarks))
+            analyses = _prepare(program, specialization, found := list(remarks))
+            return _finish(analyses, options, budget, caution, StagedOperands(), found)
         except CompileError as failure:
             if failure.diagnostics[0].code is not Code.SHARED_MEMORY or budget is _BUDGETS[-1]:
                 raise
@@ -131,35 +177,48 @@ def lower(program: Program, specialization: Specialization, options: Options | N
 
 
 def _pipelined(
-    rewrite: Callable[[Analyses, int, list[Remark]], StagedOperands | None],
+    rewrite: Callable[[Analyses, int, Caution, list[Remark]], StagedOperands | None],
     program: Program,
     specialization: Specialization,
     options: Options,
+    caution: Caution,
     remarks: list[Remark],
 ) -> Lowered | None:
     """Lowers with a pipelining rewrite. If it does not apply or fit, returns None and says why in `remarks`."""
     for budget in _PIPELINED_BUDGETS:
-        analyses, found = _prepare(program, specialization), list[Remark]()
-        if (staged := rewrite(analyses, budget.reserve, found)) is None:
+        analyses = _prepare(program, specialization, found := list[Remark]())
+        if (staged := rewrite(analyses, budget.reserve, caution, found)) is None:
             break
         folded = specialization.folded and not analyses.program.blocks_per_sm
         rewritten = Analyses(analyses.program, replace(specialization, folded=folded))
         try:
-            return _finish(rewritten, options, budget, staged, remarks + found)
+            return _finish(rewritten, options, budget, caution, staged, remarks + found)
         except CompileError as failure:  # If the error is the user's, it comes up again without the rewrite.
             diagnostic = failure.diagnostics[0]
             found = [Remark(diagnostic.primary.span, f"a pipelined form was given up: {diagnostic.message}")]
             if diagnostic.code is not Code.SHARED_MEMORY:
                 break
-    remarks += [remark for remark in found if remark not in remarks]
+    # What a rewrite that was given up did to each load and store is not so of the kernel. Why it was given up is.
+    remarks += [remark for remark in found if remark not in remarks and not remark.applied]
     return None
 
 
-def _prepare(original: Program, specialization: Specialization) -> Analyses:
+def _prepare(original: Program, specialization: Specialization, remarks: list[Remark]) -> Analyses:
     program = original.clone()
     remove_dead(program.body, keep_ops=True)
     eliminate_common_scalars(program.body)
     analyses = Analyses(program, specialization)
+    if not synchronizes_itself(program):
+        passes: list[Callable[[], bool]] = [
+            lambda: fold_reshaped_loads(program.body, remarks),
+            lambda: fold_accumulations(program.body, remarks),
+            lambda: find_inductions(analyses, remarks),
+            lambda: swap_operands(program, remarks),
+        ]
+        for run in passes:
+            if run():
+                remove_dead(program.body)
+                analyses.invalidate()
     drop_loose_bounds(program.body, analyses.ranges)
     check_bulk_copies(analyses)
     verify(program)
@@ -167,19 +226,27 @@ def _prepare(original: Program, specialization: Specialization) -> Analyses:
 
 
 def _finish(
-    analyses: Analyses, options: Options, budget: _Budget, staged: StagedOperands, remarks: list[Remark]
+    analyses: Analyses,
+    options: Options,
+    budget: _Budget,
+    caution: Caution,
+    staged: StagedOperands,
+    remarks: list[Remark],
 ) -> Lowered:
     program, body, scratch_bytes = analyses.program, analyses.program.body, budget.scratch
-    threads = program.target.lanes * program.warps
+    frugal, is_plain = budget in _BUDGETS[1:], bool(program.blocks_per_sm) or not synchronizes_itself(program)
     # Each returns whether it changed the program.
     passes: list[Callable[[], bool]] = [
-        lambda: select_mmas(analyses, staged, budget.staging, remarks),
+        lambda: select_mmas(analyses, staged, budget.staging, caution, remarks),
         lambda: expand_shared_fallbacks(analyses),
+        lambda: reload_indices(body, remarks),
+        lambda: is_plain and load_early(analyses, caution, remarks),
+        lambda: not frugal and schedule_mmas(analyses, caution, remarks),
         lambda: peel_masked_iterations(analyses, remarks),
-        lambda: program.blocks_per_sm > 0 and overlap_mmas(body, analyses.ranges, threads, remarks),
         lambda: scale_maxima_once(body, remarks),
         lambda: unroll_loops(analyses, remarks),
         lambda: eliminate_common_scalars(body),
+        lambda: carry_quotients(analyses, remarks),
         lambda: sink_scalars(body),
         lambda: track_pending(analyses),
     ]
@@ -198,13 +265,15 @@ def _finish(
     conversions = list_conversions(body, exchanges, options.strict)
 
     roles = plan_roles(program)
-    memory = plan_memory(program, roles, exchanges, frugal=budget in _BUDGETS[1:])
+    memory = plan_memory(program, roles, exchanges)
     insert_barriers(analyses, roles, memory)
     verify(program)
     interface, resources = plan_interface(analyses, roles.warps, memory.total_bytes, options.debug)
-    fusion = plan_fusion(body, remarks)
+    fusion, turns = plan_fusion(body, remarks), plan_turns(program, memory, remarks)
     remarks = list(dict.fromkeys(remarks))
-    return Lowered(analyses, options, roles, exchanges, memory, fusion, conversions, remarks, interface, resources)
+    return Lowered(
+        analyses, options, roles, exchanges, memory, fusion, turns, conversions, remarks, interface, resources
+    )
 
 
 def _check_tile_sizes(program: Program) -> None:

@@ -24,9 +24,32 @@ class Rewrite(Enum):
     STAGED_ONCE = auto()
     MASK_PEELING = auto()
     OVERLAP = auto()
+    TURNS = auto()
+    SWAPPED_OPERANDS = auto()
+    RESIDENT = auto()
+    SHARED_RING = auto()
+    BALANCE = auto()
+    ACCUMULATION = auto()
+    INDUCTION = auto()
+    RESHAPED_LOAD = auto()
+    EARLY_LOAD = auto()
     SCALED_MAX = auto()
     FOLDED_EXP = auto()
     UNROLL = auto()
+    CARRIED_QUOTIENT = auto()
+    RELOADED_INDICES = auto()
+
+
+@record
+class Step:
+    """A row of a loop's schedule."""
+
+    action: str
+    lines: tuple[int, ...]
+    delayed: bool
+    """Whether it belongs to the iteration before."""
+    in_flight: int
+    """How many MMAs are running after it."""
 
 
 @record
@@ -35,3 +58,4 @@ class Remark:
     text: str
     applied: Rewrite | None = None
     """None where it says why a rewrite was not made."""
+    steps: tuple[Step, ...] = ()

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tilewright.layouts.banks import Banks
 from tilewright.layouts.global_access import CacheLines
-from tilewright.targets.target import Feature, MmaShape, Target
+from tilewright.targets.target import Feature, MmaShape, Target, Timing
 
 LEAST_CUDA, LEAST_DRIVER, LEAST_DRIVER_PTX = (12, 0), 525, (8, 0)
 """The oldest driver that is supported: its version of CUDA, its own number, and the newest PTX that it reads."""
@@ -43,12 +43,23 @@ SM_80 = Target(
     mbarrier_count_limit=2**20 - 1,  # PTX, "Contents of the mbarrier object"
     warp_mma=MMA,
     warpgroup_mma=WGMMA,
+    timing=Timing(
+        2048, 32, special_function_cycles=8, shared_latency=30, global_latency=800, global_bytes_per_cycle=64
+    ),
 )
 SM_86 = replace(SM_80, name="sm_86", capability=(8, 6), least_ptx=(7, 1), shared_bytes=99 << 10)
 SM_89 = replace(SM_86, name="sm_89", capability=(8, 9), least_ptx=(7, 8), features=frozenset({Feature.FP8_CASTS}))
 _HOPPER = SM_89.features | {Feature.TMA, Feature.WGMMA, Feature.CLUSTERS, Feature.STMATRIX, Feature.SETMAXNREG}
 _BLACKWELL = _HOPPER - {Feature.WGMMA} | {Feature.TCGEN05}
-SM_90A = replace(SM_80, name="sm_90a", capability=(9, 0), least_ptx=(8, 0), features=_HOPPER, shared_bytes=227 << 10)
+SM_90A = replace(
+    SM_80,
+    name="sm_90a",
+    capability=(9, 0),
+    least_ptx=(8, 0),
+    features=_HOPPER,
+    shared_bytes=227 << 10,
+    timing=replace(SM_80.timing, mma_bytes_per_cycle=4096, mma_latency=64),
+)
 SM_100A = replace(SM_90A, name="sm_100a", capability=(10, 0), least_ptx=(8, 6), features=_BLACKWELL)
 _CONSUMER_BLACKWELL = _HOPPER - {Feature.WGMMA, Feature.SETMAXNREG}
 SM_120 = replace(SM_86, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_CONSUMER_BLACKWELL)

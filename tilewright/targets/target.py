@@ -36,6 +36,20 @@ class MmaShape:
 
 
 @record
+class Timing:
+    """Rough figures for one multiprocessor, in cycles. The scheduler ranks its candidates by them."""
+
+    mma_bytes_per_cycle: int
+    """The tensor cores' multiply-adds in a cycle, times the bytes of an operand's element."""
+    mma_latency: int
+    special_function_cycles: int
+    """How long a warp's `exp2` or reciprocal keeps its unit busy."""
+    shared_latency: int
+    global_latency: int
+    global_bytes_per_cycle: int
+
+
+@record
 class Target:
     """A field that describes a `Feature` applies only if the chip has that feature."""
 
@@ -74,6 +88,7 @@ class Target:
 
     warp_mma: MmaShape
     warpgroup_mma: MmaShape
+    timing: Timing
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features

@@ -49,7 +49,12 @@ def _gather(d, window):
     """Indices from a table, some of them out of bounds, or the window's own from the far end."""
     start, size, extent = window
     table = d.tensor("rows", "i32", [extent], "dense", values=(-2, f"{extent} + 1"))
-    return d.pick([f"load({table}[{start} +: {size}])"] * 2 + [f"{extent} - 1 - ({start}) - arange({size})"])
+    looked_up, computed = f"load({table}[{start} +: {size}])", f"{extent} - 1 - ({start}) - arange({size})"
+    indices = d.pick([looked_up] * 2 + [f"({computed}) * 2 // (Z + 1)" if d.seed % 2 else computed])
+    if indices is looked_up and d.seed % 2:  # A gather of another shape shares them.
+        d.write(f"{(name := f'{table}_at')} = {indices}")
+        return f"{name} + load({table}[{name}]) % 2"
+    return indices
 
 
 def _load_mask(d, windows):

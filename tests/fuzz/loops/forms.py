@@ -76,6 +76,9 @@ def _depth(d, k, cursor):
     if cursor:
         d.write(f"{cursor} = ({cursor} + {d.pick([d.bk, 16, f'{looked_up(d, 0, 3)} * 16'])}) % 256")
         return Window(cursor, d.bk, "K")
+    if d.seed % 8 == 6:  # The counter in digits of a run-time base, as a convolution splits it.
+        base = f"(Z * {d.bk})"
+        k = f"({k} // {base} // M * M + {k} // {base} % M) * {base} + {k} % {base}"
     return Window(f"{looked_up(d, -1, 3)} * {d.bk}" if d.odd(0.1) else k, d.bk, "K")
 
 

@@ -12,6 +12,7 @@ from tilewright.semantic.ir.views import View
 
 Users = dict[Value, list[Op | None]]
 """The ops that use each value. None stands for a region that yields the value."""
+LOADS_AND_CONTROL = (ops.Load, traits.ControlFlow)
 
 
 def eliminate_common_scalars(body: Region) -> bool:
@@ -73,13 +74,13 @@ def dependencies(body: Region, with_controls: bool = False) -> dict[Value, list[
     return sources
 
 
-def remove_dead(body: Region, keep_ops: bool = False, thorough: bool = False) -> None:
+def remove_dead(body: Region, keep_ops: bool = False, also: tuple[type[Op], ...] = ()) -> None:
     """Dead code elimination. `keep_ops` removes only unused results of loops and branches, so every op is checked.
 
-    Unused loads, loops and branches stay, for the simulator to check their bounds and races, unless `thorough`.
+    Unused loads, loops and branches stay, for the simulator to check their bounds and races, unless they are in `also`.
     """
     sources, needed = dependencies(body, with_controls=True), set[Op]()
-    removable = (traits.AllocatesBuffer, ops.Load, traits.ControlFlow) if thorough else traits.AllocatesBuffer
+    removable: tuple[type[Op], ...] = (traits.AllocatesBuffer, *also)
 
     def mark(op: Op) -> bool:
         regions = op.regions if isinstance(op, traits.ControlFlow) else ()

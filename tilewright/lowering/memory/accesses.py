@@ -8,21 +8,19 @@ from itertools import takewhile
 
 from tilewright.layouts.global_access import Contiguity, vector_bases
 from tilewright.layouts.registers import Bases, RegisterLayout
-from tilewright.layouts.shared_access import Instruction, SharedAccess, plan_shared_access
+from tilewright.layouts.shared_access import Instruction, SharedAccess
 from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.ops.asynchronous import LEAST_ASYNC_BYTES
 from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.views import View
-
-LEAST_ASYNC_BYTES = 4
-"""The smallest size that `cp.async` copies."""
 
 
 def shared_plan(op: Transfer, view: View, layout: RegisterLayout, op_context: OpContext) -> SharedAccess:
     """Plans an access to a buffer. A vector is moved whole or not at all, so it ends where the mask may change."""
     window = op_context.window(view)
     assert window is not None
-    plan = plan_shared_access(layout, window, op_context.target.banks, op.can_use_matrices(op_context))
+    plan = op.shared_access(layout, window, op_context)
     if plan.instruction is not Instruction.VECTOR:
         return plan
 
@@ -43,5 +41,16 @@ def edge_vector(view: View, layout: RegisterLayout, memory: Contiguity, analyses
 
 def copied_vector(op: ops.CopyAsync, vector: Bases, layout: RegisterLayout, op_context: OpContext) -> Bases:
     """The part of a vector of the tensor that is also one run of the buffer."""
-    run = () if op.buffer.is_gather else shared_plan(op, op.buffer, layout, op_context).group
-    return tuple(ours for ours, _ in takewhile(lambda pair: pair[0] == pair[1], zip(vector, run)))
+    return () if op.buffer.is_gather else shared_plan(op, op.buffer, layout, op_context).part_of(vector)
+
+
+def has_synchronous_copies(analyses: Analyses) -> bool:
+    """Whether some `copy_async` may move runs that are too short for `cp.async`, by loads and stores."""
+    for op, op_context in analyses.op_contexts():
+        if isinstance(op, ops.CopyAsync) and (layout := op.layout):
+            memory = op.contiguity(op_context)
+            edge = edge_vector(op.view, layout, memory, analyses)
+            run = copied_vector(op, vector_bases(layout, memory) if edge is None else edge, layout, op_context)
+            if op.view.dtype.bytes << len(run) < LEAST_ASYNC_BYTES:
+                return True
+    return False

@@ -35,8 +35,8 @@ _WIDE_TMEM_ALIGNMENT_BYTES = 32 * COLUMN_BYTES
 _RESERVED_BYTES = 1024
 """The shared memory that the driver reserves for each block."""
 _SMALL_SCRATCH_BYTES = 1024
-_SPARE_BYTES = 8192
-"""Small scratch areas stay apart up to this much in all, since sharing one costs a barrier."""
+_SPARE_BYTES = (8192, 2048, 0)
+"""Small scratch areas stay apart up to the first of these totals that fits, since sharing one costs a barrier."""
 
 
 @dataclass(eq=False, repr=False)
@@ -111,10 +111,19 @@ class _ProgramPoint:
     role: tuple[Op, Region] | None
 
 
-def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal: bool) -> MemoryPlan:
+def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges) -> MemoryPlan:
+    timeline, target = _Timeline(program.body, roles), program.target
+    for spare in _SPARE_BYTES:
+        if (plan := _plan(program, roles, exchanges, timeline, spare)).total_bytes <= target.shared_bytes:
+            return plan
+    total = plan.total_bytes
+    message = f"the kernel needs {total:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
+    raise _overflow(Code.SHARED_MEMORY, message, plan.allocations, total, "use smaller tiles or fewer stages")
+
+
+def _plan(program: Program, roles: RolePlan, exchanges: Exchanges, timeline: _Timeline, spare: int) -> MemoryPlan:
     barrier_bytes, line_bytes = program.target.mbarrier_bytes, program.target.banks.line_bytes
-    timeline, plan = _Timeline(program.body, roles), MemoryPlan()
-    forever, spare = timeline.forever, 0 if frugal else _SPARE_BYTES
+    plan, forever = MemoryPlan(), timeline.forever
     for op, point in timeline.points.items():
         copies = point.partition.copies
         if isinstance(op, ops.MBarriers):
@@ -138,10 +147,6 @@ def plan_memory(program: Program, roles: RolePlan, exchanges: Exchanges, frugal:
         plan.capture_buffer = Allocation("values for the roles", program.span, roles.capture_bytes, 1, 8, *forever)
     _plan_columns(program, timeline, plan)
     _pack(plan.allocations)
-    if plan.total_bytes > program.target.shared_bytes:
-        target, total = program.target, plan.total_bytes
-        message = f"the kernel needs {total:,} bytes of shared memory, and {target.name} has {target.shared_bytes:,}"
-        raise _overflow(Code.SHARED_MEMORY, message, plan.allocations, total, "use smaller tiles or fewer stages")
     return plan
 
 
@@ -227,6 +232,8 @@ class _Timeline:
             return max((op, *waits), key=lambda x: self.points[x].number) if waits else None
         if isinstance(op, Tcgen05):
             return self._finish_tcgen05(op)
+        if isinstance(op, ops.Wgmma) and (wait := _awaiting(op, point.regions[-1])):
+            return wait
         later = [wait for wait in self._waits if self.points[wait].number > point.number]
         drains = (wait for wait in later if wait.awaits() == (effect.completion, 0))
         drain = next((wait for wait in drains if self.points[wait].regions[-1] in point.regions), None)
@@ -250,6 +257,16 @@ class _Timeline:
         """Whether a commit surely comes between a copy and a wait."""
         commits = (self.points[op] for op in self._commits)
         return any(copy.number < x.number < wait.number and x.regions[-1] in copy.regions for x in commits)
+
+
+def _awaiting(mma: ops.Wgmma, region: Region) -> Op | None:
+    """The first wait in the MMA's own region that surely covers it."""
+    since = 0
+    for op in region.ops[region.ops.index(mma) + 1 :]:
+        if isinstance(op, ops.WgmmaWait) and op.in_flight <= since:
+            return op
+        since += isinstance(op, ops.Wgmma)
+    return None
 
 
 def _pack(allocations: Sequence[Allocation]) -> None:

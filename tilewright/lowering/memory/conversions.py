@@ -11,6 +11,7 @@ from tilewright.layouts.conversion import ThroughShared, is_trivial
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.lowering.canonical import shared_fallback
 from tilewright.lowering.memory.exchanges import Exchanges
+from tilewright.semantic.inference.indices import SHARED_DIVISION
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops.memory import root_buffer
@@ -39,11 +40,15 @@ def check_trivial_conversions(body: Region, exchanges: Exchanges) -> None:
 
 
 def list_conversions(body: Region, exchanges: Exchanges, strict: bool) -> list[ListedConversion]:
-    """A conversion that the compiler inserted and that only renames registers costs nothing, and is left out."""
+    """A conversion that the compiler inserted and that only renames registers costs nothing, and is left out.
+
+    So are the shuffles that share a division between lanes, which only save time.
+    """
     listed, stored = [], dict[Value, Value]()
     for op in body.walk():
-        if isinstance(op, ops.ConvertLayout) and not (op.reason and is_trivial(*_ends(op))):
-            listed.append(_listed(op, exchanges))
+        if isinstance(op, ops.ConvertLayout):
+            if not op.reason or not (op.reason == SHARED_DIVISION or is_trivial(*_ends(op))):
+                listed.append(_listed(op, exchanges))
         elif isinstance(op, ops.Store):
             stored[op.view.memory] = op.value
         elif isinstance(op, ops.Load):

@@ -11,13 +11,14 @@ With room for two sets of accumulators, one tile's MMAs overlap the consumer's e
 
 from __future__ import annotations
 
-from functools import partial
+from functools import cached_property, partial
 
 from tilewright.lang.records import record
 from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import remove_dead
+from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
 from tilewright.lowering.schedule.mma_selection import StagedOperands, suits_wgmma
 from tilewright.lowering.schedule.pairing import BOTH_BLOCKS
@@ -30,13 +31,14 @@ from tilewright.lowering.schedule.rings import (
     position_of,
     slot_of,
 )
-from tilewright.lowering.schedule.streams import LoadGroup, PipelineAnalysis, size_rings
+from tilewright.lowering.schedule.stages import size_rings
+from tilewright.lowering.schedule.streams import LoadGroup, PipelineAnalysis, Ring
 from tilewright.lowering.schedule.tcgen05_selection import fits_tcgen05
 from tilewright.lowering.schedule.warp_specialization import count_accumulators, helper_role
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
-from tilewright.semantic.ir.dtypes import BOOL
+from tilewright.semantic.ir.dtypes import BOOL, F32, I32
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
@@ -44,17 +46,18 @@ from tilewright.semantic.ir.types import TmemBuffer
 from tilewright.targets import Target
 
 
-def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> StagedOperands | None:
+def accumulate_loops(
+    analyses: Analyses, reserve_bytes: int, caution: Caution, remarks: list[Remark]
+) -> StagedOperands | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
     program, found = analyses.program, list[Remark]()
-    pipeline = _TmemPipelineAnalysis(analyses, found)
+    pipeline = _TmemPipelineAnalysis(analyses, caution, found)
     if pipeline.groups and (reason := pipeline.why_not_tensor_memory()):
         remarks.append(Remark(pipeline.span, f"no producer role: {reason}"))
         return None
     remarks += found
     outputs = find_outputs(analyses, pipeline, remarks) if pipeline.groups else []
-    reserve_bytes += sum(output.staging_bytes for output in outputs)
-    if not (blocks_per_sm := size_rings(pipeline, program, reserve_bytes, remarks)):
+    if not (blocks_per_sm := size_rings(pipeline, outputs, program, reserve_bytes, remarks)):
         return None
     sets = 2 if 2 * pipeline.columns * blocks_per_sm <= program.target.tmem_columns else 1
     where = f"accumulated by `tcgen05_mma` in tensor memory, which has {sets} set{'s' * (sets > 1)} of accumulators"
@@ -64,7 +67,7 @@ def accumulate_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remar
     rings = _TmemRings(pipeline, head, work, sets)
     helpers = {"producer": rings.producer(work), "multiplier": rings.multiplier(work)}
     rings.load_accumulators(work)
-    stage_outputs(work, outputs, head)
+    stage_outputs(work, outputs, program.warps, head, remarks)
     roles = [helper_role(name, body, program, acc_elements, pipeline.span) for name, body in helpers.items()]
     roles.append(ops.Role("consumer", None, None, 1, work, pipeline.span))
     program.body.ops = [*head.ops, ops.Specialize(tuple(roles), span=pipeline.span)]
@@ -86,6 +89,32 @@ class _TmemPipelineAnalysis(PipelineAnalysis):
     def _reads_in_place(self, dot: ops.Dot, index: int, contiguous: int | None) -> bool:
         return dot.a.dtype.bytes == 2 or contiguous == 1 - index
 
+    def _other_loads(self, operands: list[ops.Load]) -> list[ops.Load]:
+        """Only the multiplier takes stages from the rings, so they hold nothing that the consumer needs."""
+        return []
+
+    @cached_property
+    def in_flight_dots(self) -> dict[ops.Loop, list[ops.Dot]]:
+        """The loops whose `dot`s only accumulate, so that their results need not leave tensor memory."""
+        in_rings = {use for stream in self.streams for use in stream.direct}
+        loops = dict.fromkeys(group.loop for group in self.groups)
+        return {loop: dots for loop in loops if loop and (dots := self._chained(loop, in_rings))}
+
+    def _chained(self, loop: ops.Loop, direct: set[tuple[ops.Dot, int]]) -> list[ops.Dot] | None:
+        dots = [op for op in loop.body.walk() if isinstance(op, ops.Dot)]
+        if self._analyses.ranges[loop.step].low <= 0 or not loop.stop:
+            return None
+        chained = set()
+        for value, following in zip(loop.body.arguments[1:], loop.body.results[1:]):
+            chain = []
+            while len(users := self._users[value]) == 1 and isinstance(dot := users[0], ops.Dot) and dot.acc is value:
+                chain.append(dot)
+                value = dot.result
+            if value is following and len(users) == 1 and value.dtype in (F32, I32):
+                chained.update(chain)
+        in_place = all({(dot, 0), (dot, 1)} <= direct and self._regions[dot] is loop.body for dot in dots)
+        return dots if in_place and chained == set(dots) else None
+
     def chains(self, loop: ops.Loop) -> dict[int, list[ops.Dot]]:
         """For the index of each value that the loop carries, the chain of `dot`s that accumulate into it."""
         found: dict[int, list[ops.Dot]] = {}
@@ -106,10 +135,8 @@ class _TmemPipelineAnalysis(PipelineAnalysis):
     def why_not_tensor_memory(self) -> str | None:
         if sum(map(len, self.in_flight_dots.values())) < sum(isinstance(op, ops.Dot) for op in self.ancestors):
             return "not every `dot` just accumulates loaded operands, other than fp8, into what its loop carries"
-        for stream in (stream for group in self.groups for stream in group.streams):
-            values = [stream.load.result, *(transpose.result for transpose in stream.transposes)]
-            if sum(len(self._users[value]) for value in values) > len(stream.direct) + len(stream.transposes):
-                return "an operand of a `dot` is also needed in registers"
+        if any(map(self.is_read_into_registers, self.streams)):
+            return "an operand of a `dot` is also needed in registers"
         if any(len({dot.a.dtype for dot in dots}) > 1 for x in self.in_flight_dots for dots in self.chains(x).values()):
             return "`dot`s of different dtypes add to one accumulator"
         if self.columns > (most := self.target.tmem_columns):
@@ -122,7 +149,9 @@ class _Accumulators:
     """A loop's accumulators, as a ring from the multiplier to the consumer."""
 
     loop: ops.Loop
-    group: LoadGroup
+    region: Region
+    """The region that holds the loop."""
+    ring: Ring
     chains: dict[int, list[ops.Dot]]
     buffers: dict[int, Value]
     full: Value
@@ -142,12 +171,11 @@ class _TmemRings(Rings):
                 buffers[number].name = "accumulators"
             full, empty = (head.add(ops.MBarriers(sets, 1, span=head.span)).result for _ in range(2))
             full.name, empty.name = "acc_full", "acc_empty"
-            group = LoadGroup(parents[loop], None, loop, loop, stages=sets)
-            self._accumulators.append(_Accumulators(loop, group, chains, buffers, full, empty))
+            self._accumulators.append(_Accumulators(loop, parents[loop], Ring([], sets), chains, buffers, full, empty))
 
     def _rewrite(self, rewriter: RingRewriter, work: Region) -> None:
-        groups = [*self._rings, *(accs.group for accs in self._accumulators)]
-        rewriter.rewrite(work, dict.fromkeys(groups, self._start), Builder(self._pipeline.span))
+        rings = [*self._memory, *(accs.ring for accs in self._accumulators)]
+        rewriter.rewrite(work, dict.fromkeys(rings, self._start), Builder(self._pipeline.span))
 
     def multiplier(self, work: Region) -> Region:
         """The MMA role's body: a copy of the kernel's loops with only the MMAs, and what those depend on."""
@@ -156,46 +184,47 @@ class _TmemRings(Rings):
         regions = dict(zip(work.regions(), region.regions()))
         for old, new in regions.items():
             new.ops = [clones[op] for op in old.ops if self._is_for_producer(op)]
-        for group in self._rings:
-            rewriter.advanced[regions[group.region]].append(group)
+        for group in self._pipeline.groups:
+            rewriter.advanced[regions[group.region]].append(group.ring)
             rewriter.before[clones[group.first_use]].append(partial(self._take, group, staged))
             rewriter.after[clones[group.last_use]].append(partial(self._free, group))
         for accs in self._accumulators:
             loop = clones[accs.loop]
             assert isinstance(loop, ops.Loop)
-            rewriter.advanced[regions[accs.group.region]].append(accs.group)
-            rewriter.before[loop].append(partial(_wait, accs.empty, accs.group, 1))
+            rewriter.advanced[regions[accs.region]].append(accs.ring)
+            rewriter.before[loop].append(partial(_wait, accs.empty, accs.ring, 1))
             rewriter.after[loop].append(partial(_commit, accs))
             for number, dots in accs.chains.items():
                 for dot in dots:
                     rewriter.before[clones[dot]].append(partial(_multiply, accs, number, dot, loop, staged))
         self._rewrite(rewriter, region)
-        remove_dead(region, thorough=True)
+        remove_dead(region, also=LOADS_AND_CONTROL)
         return region
 
     def _free(self, group: LoadGroup, build: Builder, counts: Counts) -> None:
-        empty = barrier_at(self._rings[group].empty, position_of(group, counts[group], build)[0])
-        build.add(ops.Tcgen05Commit(empty, build.constant(BOTH_BLOCKS) if group.multicast else None, span=build.span))
+        ring = group.ring
+        empty = barrier_at(self._memory[ring].empty, position_of(ring, counts, build)[0])
+        build.add(ops.Tcgen05Commit(empty, build.constant(BOTH_BLOCKS) if ring.multicast else None, span=build.span))
 
     def load_accumulators(self, work: Region) -> None:
         """Rewrites the kernel's own code to load each loop's results. That leaves its `dot`s and their loads dead."""
         rewriter, renamed = RingRewriter(), dict[Value, Value]()
         for accs in self._accumulators:
-            rewriter.advanced[accs.group.region].append(accs.group)
+            rewriter.advanced[accs.region].append(accs.ring)
             rewriter.after[accs.loop].append(partial(_load, accs, renamed))
         self._rewrite(rewriter, work)
         work.substitute(renamed)
-        remove_dead(work, thorough=True)
+        remove_dead(work, also=LOADS_AND_CONTROL)
 
 
-def _wait(barriers: Value, group: LoadGroup, flip: int, build: Builder, counts: Counts) -> None:
-    stage, parity = position_of(group, counts[group], build)
+def _wait(barriers: Value, ring: Ring, flip: int, build: Builder, counts: Counts) -> None:
+    stage, parity = position_of(ring, counts, build)
     parity = build.apply(Formula.XOR, parity, flip) if flip else parity
     build.add(ops.Wait(barrier_at(barriers, stage), parity, span=build.span))
 
 
 def _stage(accs: _Accumulators, build: Builder, counts: Counts) -> Value:
-    return position_of(accs.group, counts[accs.group], build)[0]
+    return position_of(accs.ring, counts, build)[0]
 
 
 def _commit(accs: _Accumulators, build: Builder, counts: Counts) -> None:
@@ -208,14 +237,14 @@ def _multiply(
     is_first = dot is accs.chains[key][0]
     adds = build.apply(Formula.NE, loop.counter, loop.start) if is_first else build.constant(True, BOOL)
     acc = slot_of(accs.buffers[key], _stage(accs, build, counts), build)
-    build.add(ops.Tcgen05Mma(staged.operands[dot, 0], staged.operands[dot, 1], acc, adds, span=dot.span))
+    build.add(ops.Tcgen05Mma(staged[dot, 0], staged[dot, 1], acc, adds, span=dot.span))
 
 
 def _load(accs: _Accumulators, renamed: dict[Value, Value], build: Builder, counts: Counts) -> None:
     """The MMAs start from zero, so the loop's initial value is added here. With no iterations, it is the result."""
     loop, stage, inner = accs.loop, _stage(accs, build, counts), Builder(build.span)
     assert loop.stop is not None
-    _wait(accs.full, accs.group, 0, build, counts)
+    _wait(accs.full, accs.ring, 0, build, counts)
     firsts, totals = [loop.initial[number] for number in accs.buffers], []
     for first, buffer in zip(firsts, accs.buffers.values()):
         loaded = inner.add(ops.TmemLoad(slot_of(buffer, stage, inner), span=build.span)).result

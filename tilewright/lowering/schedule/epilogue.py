@@ -5,14 +5,19 @@ from __future__ import annotations
 from collections import Counter
 
 from tilewright.lang.records import record
+from tilewright.layouts.instructions.nvidia.fragments import warpgroup_accumulator
 from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
+from tilewright.lowering.canonical.affine import defined_in, linear_terms
+from tilewright.lowering.canonical.loops import direction_of
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.streams import PipelineAnalysis, why_not_tma
+from tilewright.lowering.schedule.bulk_copies import why_not_tma
+from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, tma
-from tilewright.semantic.ir.core import Op, Region
+from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.types import Buffer
 from tilewright.semantic.ir.views import Index, View
 
 _PART_BYTES_PER_WARP = 2048
@@ -25,14 +30,22 @@ class Output:
     axis: int
     """The axis along which the tile is cut into parts: the one that holds the accumulator's columns."""
     width: int
+    contiguous: int | None
+    is_staged: bool = True
 
     @property
     def parts(self) -> int:
         return self.store.view.shape[self.axis] // self.width
 
     @property
-    def staging_bytes(self) -> int:
-        return self.store.view.tile.bytes // self.parts * min(2, self.parts)
+    def staging(self) -> Buffer:
+        """Outputs for which this is equal, and which lie alike in their tensors, use one buffer in turn."""
+        view = self.store.view
+        return Buffer(view.dtype, (min(2, self.parts), *with_item(view.shape, self.axis, self.width)))
+
+
+def staging_bytes(outputs: list[Output]) -> int:
+    return sum(kind.bytes for kind, _ in {(output.staging, output.contiguous) for output in outputs})
 
 
 def find_outputs(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Remark]) -> list[Output]:
@@ -44,12 +57,16 @@ def find_outputs(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[R
         made = pipeline.backward_slice([op.value])
         if not any(isinstance(value.producer, ops.Dot) for value in made) or min(map(linear_part, op.view.shape)) < 16:
             continue
-        reason = why_not_tma(op.view, analyses)
-        if op.mask or op.cache or op.evict:
+        loops = [outer for outer in pipeline.ancestors[op] if isinstance(outer, ops.Loop)]
+        if reason := why_not_tma(op.view, analyses):
+            pass
+        elif op.mask or op.cache or op.evict:
             reason = "it has a mask or a cache hint"
-        elif pipeline.loop_of(op) or accesses[analyses.storage(op.view.memory)] > 1:
+        elif accesses[analyses.storage(op.view.memory)] > 1:
             reason = "it must stay in order with the kernel's other accesses to this tensor"
-        elif pipeline.order.releases_after(op):
+        elif not all(_moves_on(op.view, loop, analyses) for loop in loops):
+            reason = "two iterations may write the same element, and TMA stores keep no order"
+        elif pipeline.order.releases_after(loops[0] if loops else op):
             reason = "a release must wait for it"
         elif analyses.tensors[op.view.memory].extent_bytes < tma.ALIGNMENT_BYTES:
             reason = "the tensor's rows are no multiple of 16 bytes"
@@ -58,13 +75,25 @@ def find_outputs(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[R
         if reason:
             remarks.append(Remark(op.span, f"stored from registers: {reason}"))
         else:
-            remarks.append(Remark(op.span, "stored by TMA", Rewrite.TMA_STORE))
             axis = int(not _is_transposed(op))
             width, line_bytes = linear_part(op.view.shape[axis]), op.view.tile.bytes // op.view.shape[axis]
             while width > _LEAST_COLUMNS and width * line_bytes > _PART_BYTES_PER_WARP * analyses.program.warps:
                 width //= 2
-            outputs.append(Output(op, axis, width))
+            outputs.append(Output(op, axis, width, analyses.contiguity(op.view).axis))
     return outputs
+
+
+def _moves_on(view: View, loop: ops.Loop, analyses: Analyses) -> bool:
+    """Whether the windows of any two iterations are disjoint."""
+    ranges, inside = analyses.ranges, defined_in(loop)
+    least_step = min(abs(ranges[loop.step].low), abs(ranges[loop.step].high)) * abs(direction_of(loop, ranges))
+    for index in view.indices:
+        terms = linear_terms([(index.origin, 1)], inside, ranges)
+        stride = sum(factor for value, factor in terms if value is loop.counter) * least_step
+        is_linear = all(value is loop.counter or value not in inside for value, _ in terms)
+        if is_linear and abs(stride) >= (1 if index.axis is None else view.shape[index.axis]):
+            return True
+    return False
 
 
 def _is_transposed(store: ops.Store) -> bool:
@@ -74,15 +103,29 @@ def _is_transposed(store: ops.Store) -> bool:
     return isinstance(op, ops.Permute) and op.order == (1, 0)
 
 
-def stage_outputs(work: Region, outputs: list[Output], head: Builder) -> None:
-    planned = {output.store: output for output in outputs}
+def _as_accumulator(x: Value, axis: int, warps: int, build: Builder) -> Value:
+    """Keeps the elements where `wgmma` leaves them, since there is no room to rearrange them either."""
+    order = (1 - axis, axis)
+    layout = warpgroup_accumulator(tuple(x.shape[i] for i in order), warps).permuted(order).canonical()
+    converted = build.add(ops.ConvertLayout(x, reason="a store takes it as the MMA leaves it", span=build.span)).result
+    return build.add(ops.FixLayout(converted, layout, str(layout), span=build.span)).result
+
+
+def stage_outputs(work: Region, outputs: list[Output], warps: int, head: Builder, remarks: list[Remark]) -> None:
+    planned, buffers = {output.store: output for output in outputs}, dict[object, Value]()
 
     def expand(op: Op, build: Builder) -> list | None:
         if not isinstance(op, ops.Store) or not (output := planned.get(op)):
             return None
-        shape = with_item(op.view.shape, output.axis, output.width)
-        buffer = head.buffer(op.view.dtype, (min(2, output.parts), *shape), "a staged TMA store")
-        buffer.name, zero = f"{op.view.memory.name}_staging", build.constant(0)
+        if not output.is_staged:
+            remarks.append(Remark(op.span, "stored from registers: the rings leave no shared memory to stage it in"))
+            build.store(op.view, _as_accumulator(op.value, output.axis, warps, build))
+            return []
+        remarks.append(Remark(op.span, "stored by TMA", Rewrite.TMA_STORE))
+        if (key := (output.staging, output.contiguous)) not in buffers:
+            buffers[key] = head.buffer(op.view.dtype, output.staging.shape, "a staged TMA store")
+            buffers[key].name = f"{op.view.memory.name}_staging"
+        buffer, shape, zero = buffers[key], output.staging.shape[1:], build.constant(0)
         for part in range(output.parts):
             start = part * output.width
             if part != 1:  # The previous tile's stores ended long ago, so waiting for them all costs nothing.

@@ -7,13 +7,15 @@ than just loaded, stays in registers.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from math import prod
 
 from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part, repeat_of, with_item
 from tilewright.lowering.builder import Builder, replace_ops
+from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.registers import resident_operands
 from tilewright.lowering.schedule.tcgen05_selection import Tcgen05Dots
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
@@ -28,28 +30,22 @@ from tilewright.targets import Feature, Target
 _REASON = "an operand of `dot`"
 _LARGEST_BATCH = 16
 _FMA_PER_ITERATION = 512
+StagedOperands = dict[tuple[ops.Dot, int], View]
+"""Where pipelining has put operand 0 or 1 of a `dot` in shared memory."""
 
 
-@dataclass
-class StagedOperands:
-    """The `dot` operands that pipelining has put in shared memory, and the `dot`s whose waits it has placed itself."""
-
-    operands: dict[tuple[ops.Dot, int], View] = field(default_factory=dict)
-    """The view for operand 0 or 1 of a `dot`. The op's own operand is then a placeholder that gives only the type."""
-    left_in_flight: set[ops.Dot] = field(default_factory=set)
-
-
-def _operand_dtype(dtype: DType) -> DType:
-    """fp8 is widened to `f16`, which is exact, because Hopper's fp8 MMAs accumulate in fewer bits than `f32` has."""
-    return F16 if dtype.is_fp8 else dtype
+def operand_dtype(op: ops.Dot, operand: Value, target: Target) -> DType:
+    """fp8 is widened to `f16`, which is exact, unless the `dot` allows for the fewer bits in which fp8 MMAs add."""
+    is_native = op.fast and target.has(Feature.FP8_CASTS) and op.a.shape[-1] % target.warp_mma.depth_bytes == 0
+    return F16 if operand.dtype.is_fp8 and not is_native else operand.dtype
 
 
 def _acc_dtype(dtype: DType) -> DType:
     return F32 if dtype.is_float and dtype.bytes < F32.bytes else dtype
 
 
-def _suits_tensor_cores(op: ops.Dot, target: Target) -> bool:
-    a, b, (rows, columns) = _operand_dtype(op.a.dtype), _operand_dtype(op.b.dtype), op.acc.shape[-2:]
+def suits_tensor_cores(op: ops.Dot, target: Target) -> bool:
+    (a, b), (rows, columns) = (operand_dtype(op, x, target) for x in (op.a, op.b)), op.acc.shape[-2:]
     suits = fits_tensor_cores(a, b, _acc_dtype(op.acc.dtype)) and (a is not F32 or op.tf32)
     return suits and target.warp_mma.divides(rows, columns, op.a.shape[-1] * a.bytes)
 
@@ -61,56 +57,71 @@ def _fills_warpgroups(shape: Sequence[int], warps: int, target: Target) -> bool:
 
 
 def suits_wgmma(op: ops.Dot, warps: int, target: Target) -> bool:
-    return len(op.acc.shape) == 2 and _suits_tensor_cores(op, target) and _fills_warpgroups(op.acc.shape, warps, target)
+    return len(op.acc.shape) == 2 and suits_tensor_cores(op, target) and _fills_warpgroups(op.acc.shape, warps, target)
 
 
-def select_mmas(analyses: Analyses, staged: StagedOperands, staging_bytes: int, remarks: list[Remark]) -> bool:
+def select_mmas(
+    analyses: Analyses, staged: StagedOperands, staging_bytes: int, caution: Caution, remarks: list[Remark]
+) -> bool:
     """Replaces each `dot`. One whose operands take more than `staging_bytes` is split along K."""
     program, target, op_contexts = analyses.program, analyses.program.target, dict(analyses.op_contexts())
     # The user's `wgmma_wait`s count the groups in flight, so a kernel with its own `wgmma` gets none from the compiler.
     warpgroups = target.has(Feature.WGMMA) and not any(isinstance(op, ops.Wgmma) for op in op_contexts)
     computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()
-    hoisted: dict[Value, View] = {}
+    hoisted: dict[tuple[Value, DType], View] = {}
+    resident = resident_operands(program, caution) if program.blocks_per_sm and warpgroups else set()
     tcgen05 = Tcgen05Dots(program, staging_bytes)
 
     def operand(op: ops.Dot, index: int, builder: Builder) -> Value | View:
         value, op_context = (op.a, op.b)[index], op_contexts[op]
-        if view := staged.operands.get((op, index)):
+        if view := staged.get((op, index)):
             return view
-        made = value.producer
+        made, dtype = value.producer, operand_dtype(op, value, target)
         outside = made and op_contexts[made].loops < op_context.loops and op_contexts[made].role is op_context.role
-        if made and outside and len(value.shape) == 2 and 2 * value.type.bytes <= staging_bytes:
-            if value not in hoisted:  # It is loop-invariant, so it is staged once.
+        stays = index == 0 and op in resident and value in computed
+        if stays:
+            remarks.append(Remark(op.span, "its left operand stays in registers throughout the loop", Rewrite.RESIDENT))
+        if made and outside and not stays and len(value.shape) == 2 and 2 * value.type.bytes <= staging_bytes:
+            if (value, dtype) not in hoisted:  # It is loop-invariant, so it is staged once.
                 before = Builder(op.span)
-                hoisted[value] = before.view(before.staged(before.cast(value, _operand_dtype(value.dtype)), _REASON))
+                hoisted[value, dtype] = before.view(before.staged(before.cast(value, dtype), _REASON))
                 early.setdefault(made, []).extend(before.ops)
                 text = "an operand that the loop does not change is staged in shared memory once, before it"
                 remarks.append(Remark(op.span, text, Rewrite.STAGED_ONCE))
-            return hoisted[value]
-        return builder.cast(value, _operand_dtype(value.dtype))
+            return hoisted[value, dtype]
+        return builder.cast(value, dtype)
 
     def expand(op: Op, builder: Builder) -> Sequence[Value] | None:
         if not isinstance(op, ops.Dot):
             return None
-        tensor_cores, warps = _suits_tensor_cores(op, target), op_contexts[op].warps
+        tensor_cores, warps = suits_tensor_cores(op, target), op_contexts[op].warps
         expansion = _DotExpansion(builder, target, warps, warpgroups, staging_bytes, tensor_cores, op.a in computed)
         a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _acc_dtype(op.acc.dtype))
         if op_contexts[op].loops and expansion.tensor_cores and tcgen05.takes(a, b, acc):
             return [builder.cast(tcgen05.multiply(a, b, acc, builder), op.acc.dtype)]
         if isinstance(a, Value) and isinstance(b, Value):
             return [builder.cast(expansion.multiply(a, b, acc), op.acc.dtype)]
-        return [builder.cast(expansion.in_one_piece(a, b, acc, waits=op not in staged.left_in_flight), op.acc.dtype)]
+        return [builder.cast(expansion.in_one_piece(a, b, acc), op.acc.dtype)]
 
     changed = replace_ops(program.body, expand, early)
     tcgen05.declare_barrier()
+    if staged:
+        remove_dead(program.body, also=(ops.Load,))
     return changed
 
 
 def _computed_tiles(body: Region) -> set[Value]:
-    """The tiles best used from registers: MMA results, whose layout suits the next MMA, and loads of shared memory."""
-    made: set[Value] = set()
+    """The tiles best used from registers: MMA results, whose layout suits the next MMA, and loads of shared memory.
+
+    A load can be made in the layout of its transpose, but an MMA's result cannot.
+    """
+    made, multiplied = set[Value](), set[Value]()
     for op in body.walk():
-        passes_on = isinstance(op, (ops.Elementwise, ops.FixLayout)) and made.intersection(op.operands)
+        in_place = (ops.Elementwise, ops.FixLayout, ops.Reshape, ops.Concat, ops.Unpack)
+        passes_on = isinstance(op, in_place) and not made.isdisjoint(op.operands)
+        passes_on = passes_on or (isinstance(op, ops.Permute) and op.x in made and op.x not in multiplied)
+        if isinstance(op, traits.MultipliesInRegisters) or multiplied.intersection(op.operands):
+            multiplied.update(op.results)
         loads_shared = isinstance(op, ops.Load) and not op.view.is_global
         if passes_on or loads_shared or isinstance(op, traits.MultipliesInRegisters):
             made.add(op.result)
@@ -145,22 +156,22 @@ class _DotExpansion:
             return acc
         return self.in_one_piece(a, b, acc)
 
-    def in_one_piece(self, a: Value | View, b: Value | View, acc: Value, waits: bool = True) -> Value:
+    def in_one_piece(self, a: Value | View, b: Value | View, acc: Value) -> Value:
         if not self.tensor_cores or len(acc.shape) > 2:
             return self._by_fma(self._in_shared(a), self._in_shared(b), acc)
-        left, right = a if self.a_in_registers else self._in_shared(a), self._in_shared(b)
-        if self.warpgroups and _fills_warpgroups(acc.shape, self.warps, self.target):
-            return self._by_wgmma(left, right, acc, waits)
-        return self._by_mma(left, right, acc)
+        by_warpgroups = self.warpgroups and _fills_warpgroups(acc.shape, self.warps, self.target)
+        # Warpgroups that split the columns each need all of `a`, so they pass it through shared memory anyway.
+        is_split = by_warpgroups and linear_part(acc.shape[0]) < self.target.warp_mma.rows * self.warps
+        left, right = a if self.a_in_registers and not is_split else self._in_shared(a), self._in_shared(b)
+        return self._by_wgmma(left, right, acc) if by_warpgroups else self._by_mma(left, right, acc)
 
     def _in_shared(self, x: Value | View) -> View:
         return x if isinstance(x, View) else self.build.view(self.build.staged(x, _REASON))
 
-    def _by_wgmma(self, left: Value | View, right: View, acc: Value, waits: bool) -> Value:
+    def _by_wgmma(self, left: Value | View, right: View, acc: Value) -> Value:
         build = self.build
         result = build.add(ops.Wgmma(left, right, acc, explicit=False, span=build.span)).result
-        if waits:
-            build.add(ops.WgmmaWait(0, span=build.span))
+        build.add(ops.WgmmaWait(0, span=build.span))
         return result
 
     def _by_mma(self, a: Value | View, b: View, acc: Value) -> Value:

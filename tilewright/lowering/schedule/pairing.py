@@ -20,7 +20,9 @@ def pair_tiles(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Rem
     """Marks for multicast the loads that neighbours along one grid axis have in common, and returns that axis."""
     if any(effect.view.peer for op in pipeline.ancestors for effect in effects_of(op)):
         return None
-    looping = [stream for group in pipeline.groups if group.loop for stream in group.streams]
+    looping = [
+        stream for group in pipeline.groups if group.loop and len(group.ring.groups) == 1 for stream in group.operands
+    ]
     streams = [stream for stream in looping if _can_be_halved(stream, pipeline.target)]
     common = {
         axis: [x for x in streams if axis not in pipeline.grid_axes(x)] for axis in analyses.specialization.pairable

@@ -41,18 +41,24 @@ def make_persistent(
     total = head.apply(Formula.MUL, head.apply(Formula.MUL, sides[0], sides[1]), sides[2])
     body, tile = Builder(head.span), Value(Tile(I64), "tile")
     remarks.append(Remark(pipeline.span, "a producer role loads ahead, in persistent blocks", Rewrite.PRODUCER))
-    if grouped := _grouped_axes(pipeline):
+    first, stride = (
+        head.add(ops.Position(x, span=head.span)).result for x in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS)
+    )
+    uneven = _uneven_axis(pipeline, remarks) if paired is None else None
+    if grouped := _grouped_axes(pipeline) if uneven is None else None:
         text = f"blocks walk axis {grouped[0]} of the grid in groups of {_GROUP_ROWS} tiles, to share operands in L2"
         remarks.append(Remark(pipeline.span, text, Rewrite.TILE_GROUPS))
-    if paired is None:
+    if uneven is not None:
+        ids = _balanced_ids(_two_in_a_row(tile, first, stride, total, body), sides, uneven, body)
+    elif paired is None:
         ids = _program_ids(tile, sides, grouped, _GROUP_ROWS, body)
     else:  # The blocks of a cluster take an even tile and the next.
         pair = body.apply(Formula.FLOOR_DIV, tile, 2)
         halved = [head.apply(Formula.FLOOR_DIV, side, 1 + (axis == paired)) for axis, side in enumerate(sides)]
         rows = _GROUP_ROWS // 2 if grouped and grouped[0] == paired else _GROUP_ROWS
         ids = _program_ids(pair, halved, grouped, rows, body)
-        first = body.apply(Formula.MUL, ids[paired], 2)
-        ids[paired] = body.apply(Formula.ADD, first, body.apply(Formula.MOD, tile, 2))
+        even = body.apply(Formula.MUL, ids[paired], 2)
+        ids[paired] = body.apply(Formula.ADD, even, body.apply(Formula.MOD, tile, 2))
     _assume_in_grid(ids, analyses, body)
     region = Region([tile], [*body.ops, *varying], [])
     for group in pipeline.groups:
@@ -67,9 +73,6 @@ def make_persistent(
 
     replace_ops(region, renumber)
     region.results = [head.constant(False, BOOL)]
-    first, stride = (
-        head.add(ops.Position(x, span=head.span)).result for x in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS)
-    )
     _relaunch(program, blocks_per_sm, cluster=1 if paired is None else 2)
     return Region([], [ops.Loop(first, total, stride, (), region, span=head.span)], [])
 
@@ -120,9 +123,49 @@ def _relaunch(program: Program, blocks_per_sm: int, cluster: int) -> None:
     program.blocks_per_sm, program.cluster = blocks_per_sm, (cluster, 1, 1)
 
 
+def _uneven_axis(pipeline: PipelineAnalysis, remarks: list[Remark]) -> int | None:
+    """The grid axis along which a loop grows or shrinks, as a causal one does."""
+    for loop in dict.fromkeys(group.loop for group in pipeline.groups if group.loop and group.operands):
+        needed = [value.producer for value in pipeline.backward_slice(loop.controls)]
+        axes = {op.axis for op in needed if isinstance(op, ops.Position) and op.quantity is ops.Quantity.PROGRAM_ID}
+        if not axes or not loop.stop:
+            continue
+        if any(isinstance(op, ops.Load) for op in needed):
+            remarks.append(Remark(loop.span, "tiles are dealt out evenly by number: its length depends on a tensor"))
+        elif len(axes) == 1 and pipeline.grid_axes_of([loop.start]) != pipeline.grid_axes_of([loop.stop]):
+            text = f"each block takes tiles from both ends of axis {min(axes)} of the grid, to even out their lengths"
+            remarks.append(Remark(loop.span, text, Rewrite.BALANCE))
+            return min(axes)
+    return None
+
+
+def _two_in_a_row(tile: Value, block: Value, blocks: Value, total: Value, build: Builder) -> Value:
+    """Renumbers the tiles, so that those which a block takes in rounds 2n and 2n + 1 are neighbours.
+
+    If the tiles run out in these two rounds, only the first blocks get two.
+    """
+    turn = build.apply(Formula.MOD, build.apply(Formula.FLOOR_DIV, tile, blocks), 2)
+    base = build.apply(Formula.SUB, build.apply(Formula.SUB, tile, block), build.apply(Formula.MUL, turn, blocks))
+    doubles = build.apply(Formula.MAXIMUM, build.apply(Formula.SUB, build.apply(Formula.SUB, total, base), blocks), 0)
+    before = build.apply(Formula.ADD, block, build.apply(Formula.MINIMUM, block, doubles))
+    return build.apply(Formula.MAXIMUM, build.apply(Formula.ADD, build.apply(Formula.ADD, base, before), turn), 0)
+
+
+def _balanced_ids(tile: Value, sides: list[Value], axis: int, build: Builder) -> list[Value]:
+    """Walks the axis first, as n - 1, 0, n - 2, 1, ..., so that any two neighbours have about the same work in all."""
+    order = [axis, *(other for other in range(3) if other != axis)]
+    step, *others = _program_ids(tile, [sides[each] for each in order], None, 1, build)
+    half, is_odd = (
+        build.apply(Formula.FLOOR_DIV, step, 2),
+        build.apply(Formula.EQ, build.apply(Formula.MOD, step, 2), 1),
+    )
+    from_end = build.apply(Formula.SUB, build.apply(Formula.SUB, sides[axis], 1), half)
+    return [*others[:axis], build.apply(Formula.WHERE, is_odd, half, from_end), *others[axis:]]
+
+
 def _grouped_axes(pipeline: PipelineAnalysis) -> tuple[int, int] | None:
     """Two axes of the grid such that each has an operand that does not change along the other."""
-    followed = [pipeline.grid_axes(stream) for group in pipeline.groups if group.loop for stream in group.streams]
+    followed = [pipeline.grid_axes(stream) for group in pipeline.groups if group.loop for stream in group.operands]
     for pair in combinations(range(3), 2):
         if all(any(axes & set(pair) == {axis} for axes in followed) for axis in pair):
             return pair

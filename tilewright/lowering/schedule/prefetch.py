@@ -15,11 +15,13 @@ from __future__ import annotations
 from collections import defaultdict
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.loops import is_counted
+from tilewright.lowering.canonical.loops import counts_up
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.mma_selection import StagedOperands
-from tilewright.lowering.schedule.rings import detach_operands, read_from_slot, slot_of
-from tilewright.lowering.schedule.streams import BOOKKEEPING_BYTES, PipelineAnalysis, StreamedLoad
+from tilewright.lowering.schedule.rings import read_from_slot, slot_of
+from tilewright.lowering.schedule.stages import BOOKKEEPING_BYTES
+from tilewright.lowering.schedule.streams import PipelineAnalysis, StreamedLoad
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -31,12 +33,14 @@ _USUAL_STAGES = 3
 _MOST_STAGES = 4
 
 
-def prefetch_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> StagedOperands | None:
+def prefetch_loops(
+    analyses: Analyses, reserve_bytes: int, caution: Caution, remarks: list[Remark]
+) -> StagedOperands | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
-    program, pipeline = analyses.program, PipelineAnalysis(analyses, remarks, with_roles=False)
+    program, pipeline = analyses.program, PipelineAnalysis(analyses, caution, remarks, with_roles=False)
     loops: dict[ops.Loop, list[StreamedLoad]] = defaultdict(list)
     for group in pipeline.groups:
-        if (loop := group.loop) and group.region is loop.body and is_counted(loop, analyses.ranges):
+        if (loop := group.loop) and group.region is loop.body and counts_up(loop, analyses.ranges):
             loops[loop] += [stream for stream in group.streams if _address_ops(stream, loop, pipeline) is not None]
     own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
     room, staged, done = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes, StagedOperands(), []
@@ -59,7 +63,6 @@ def prefetch_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]
             text = f"prefetched by `copy_async` through a ring of {stages} stages of {size:,} bytes"
         remarks += [Remark(stream.load.span, text, rewrite) for stream in streams]
         done += streams
-    detach_operands(program.body, done)
     return staged if done else None
 
 
@@ -73,6 +76,7 @@ def _address_ops(stream: StreamedLoad, loop: ops.Loop, pipeline: PipelineAnalysi
 class _Prefetcher:
     def __init__(self, loop: ops.Loop, streams: list[StreamedLoad], stages: int, pipeline: PipelineAnalysis) -> None:
         self._loop, self._streams, self._stages = loop, streams, stages
+        self._into_registers = {stream: pipeline.is_read_into_registers(stream) for stream in streams}
         needed = {op for stream in streams for op in _address_ops(stream, loop, pipeline) or ()}
         self._address_ops = [op for op in loop.body.ops if op in needed]
         self._rings: dict[StreamedLoad, Value] = {}
@@ -87,7 +91,7 @@ class _Prefetcher:
         self._copy(loop.counter, ahead, self._after(stage, ahead, copies), copies)
         first.add(ops.CopyWait(ahead - 1, span=loop.span))
         for stream in self._streams:
-            read_from_slot(stream, slot_of(self._rings[stream], stage, first), staged)
+            read_from_slot(stream, slot_of(self._rings[stream], stage, first), staged, self._into_registers[stream])
         loop.initial += (before.constant(0),)
         loop.body.arguments.append(stage)
         loop.body.results.append(self._after(stage, 1, first))
@@ -109,7 +113,7 @@ class _Prefetcher:
             copies.add(ops.CopyAsync(slot, load.view, mask, span=load.span))
             copies.add(ops.CopyCommit(span=load.span))
             work.insert(work.index(load), ops.CopyWait(len(streams) - started, span=load.span))
-            read_from_slot(stream, slot, staged)
+            read_from_slot(stream, slot, staged, self._into_registers[stream])
         loop.body.ops = [*self._address_ops, *copies.ops, *work]
         self._surround(body, before.ops, [])
 

@@ -1,6 +1,6 @@
 """The rings of buffers between the producer and the consumer, and each role's side of them.
 
-Each role counts a ring's uses modulo twice its stages: `count % stages` is the stage, and `count // stages` the parity.
+Each role keeps its place in a ring as one count, whose low bits are the stage and whose next bit is the parity.
 """
 
 from __future__ import annotations
@@ -11,11 +11,12 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.lang.records import record
+from tilewright.layouts.shapes import next_power_of_two
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import remove_dead, used_values
+from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, remove_dead
 from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, half_of
-from tilewright.lowering.schedule.streams import LoadGroup, PipelineAnalysis, StreamedLoad
+from tilewright.lowering.schedule.streams import LoadGroup, PipelineAnalysis, Ring, StreamedLoad
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
 from tilewright.semantic.ir.dtypes import BOOL, I64
@@ -23,12 +24,12 @@ from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.types import Tile
 from tilewright.semantic.ir.views import Index, View
 
-Counts = dict[LoadGroup, Value]
+Counts = dict[Ring, Value]
 Hook = Callable[[Builder, Counts], None]
 
 
 @record
-class _Ring:
+class RingMemory:
     buffers: dict[StreamedLoad, Value]
     full: Value
     empty: Value
@@ -39,8 +40,8 @@ class RingRewriter:
 
     def __init__(self) -> None:
         self.before: dict[Op, list[Hook]] = defaultdict(list)
-        self.after: dict[Op | Region, list[Hook]] = defaultdict(list)
-        self.advanced: dict[Region, list[LoadGroup]] = defaultdict(list)
+        self.after: dict[Op, list[Hook]] = defaultdict(list)
+        self.advanced: dict[Region, list[Ring]] = defaultdict(list)
 
     def rewrite(self, region: Region, counts: Counts, build: Builder) -> None:
         for op in region.ops:
@@ -51,44 +52,44 @@ class RingRewriter:
             build.add(op)
             for hook in self.after.get(op, ()):
                 hook(build, counts)
-        for hook in self.after.get(region, ()):
-            hook(build, counts)
-        for group in self.advanced.get(region, ()):
-            counts[group] = build.apply(Formula.MOD, build.apply(Formula.ADD, counts[group], 1), 2 * group.stages)
+        for ring in self.advanced.get(region, ()):
+            counts[ring] = _advanced(ring, counts[ring], build)
         region.ops = build.ops
 
     def _enter(self, op: Op, counts: Counts) -> None:
-        moving = [group for top in op.regions for region in top.regions() for group in self.advanced.get(region, ())]
+        inner = [region for top in op.regions for region in top.regions()]
+        moving = list(dict.fromkeys(ring for region in inner for ring in self.advanced.get(region, ())))
         for region in op.regions:
             inside = dict(counts)
             if isinstance(op, ops.Loop):
-                op.initial += tuple(counts[group] for group in moving)
-                inside |= {group: Value(Tile(I64), "step") for group in moving}
-                region.arguments += [inside[group] for group in moving]
+                op.initial += tuple(counts[ring] for ring in moving)
+                inside |= {ring: Value(Tile(I64), "step") for ring in moving}
+                region.arguments += [inside[ring] for ring in moving]
             self.rewrite(region, inside, Builder(op.span))
-            region.results += [inside[group] for group in moving]
-        for group in moving:
-            counts[group] = Value(Tile(I64), "step", op)
-            op.results.append(counts[group])
+            region.results += [inside[ring] for ring in moving]
+        for ring in moving:
+            counts[ring] = Value(Tile(I64), "step", op)
+            op.results.append(counts[ring])
 
 
 class Rings:
     def __init__(self, pipeline: PipelineAnalysis, head: Builder) -> None:
-        self._pipeline, self._rings, self._start = pipeline, dict[LoadGroup, _Ring](), head.constant(0)
-        for group in pipeline.groups:
+        self._pipeline, self._start, self._ranks = pipeline, head.constant(0), [head.constant(i) for i in (0, 1)]
+        self._memory: dict[Ring, RingMemory] = {}
+        for ring in pipeline.rings:
             buffers = {}
-            for stream in group.streams:
-                view = stream.load.view
-                buffers[stream] = head.buffer(view.dtype, (group.stages, *view.shape), "a ring of operands")
-                buffers[stream].name = f"{view.memory.name}_ring"
-            signals = len({stream.by_tma for stream in group.streams})
-            arrivals = signals, 1 + group.multicast
-            full, empty = (head.add(ops.MBarriers(group.stages, n, span=head.span)).result for n in arrivals)
+            for streams in ring.slots:
+                view = streams[0].load.view
+                buffer = head.buffer(view.dtype, (ring.stages, *streams[0].tile.shape), "a ring of operands")
+                buffer.name = f"{view.memory.name}_ring"
+                buffers.update(dict.fromkeys(streams, buffer))
+            guarded, arrivals = tuple(dict.fromkeys(buffers.values())), (ring.groups[0].signals, 1 + ring.multicast)
+            full, empty = (head.add(ops.MBarriers(ring.stages, n, guarded, span=head.span)).result for n in arrivals)
             full.name, empty.name = "full", "empty"
-            self._rings[group] = _Ring(buffers, full, empty)
+            self._memory[ring] = RingMemory(buffers, full, empty)
 
     def _rewrite(self, rewriter: RingRewriter, work: Region) -> None:
-        rewriter.rewrite(work, dict.fromkeys(self._rings, self._start), Builder(self._pipeline.span))
+        rewriter.rewrite(work, dict.fromkeys(self._memory, self._start), Builder(self._pipeline.span))
 
     def producer(self, work: Region) -> Region:
         """The producer's body: a copy of the kernel's loops with only the copies, and what those depend on."""
@@ -97,13 +98,13 @@ class Rings:
         regions = dict(zip(work.regions(), region.regions()))
         for old, new in regions.items():
             new.ops = [clone for op, clone in zip(old.ops, new.ops) if self._is_for_producer(op)]
-        for group in self._rings:
+        for group in self._pipeline.groups:
             loads = [value_map[stream.load.result].producer for stream in group.streams]
             assert loads[-1] is not None
             rewriter.after[loads[-1]].append(partial(self._fill, group, loads))
-            rewriter.advanced[regions[group.region]].append(group)
+            rewriter.advanced[regions[group.region]].append(group.ring)
         self._rewrite(rewriter, region)
-        remove_dead(region, thorough=True)
+        remove_dead(region, also=LOADS_AND_CONTROL)
         return region
 
     def _is_for_producer(self, op: Op) -> bool:
@@ -114,10 +115,10 @@ class Rings:
         return op.pure or isinstance(op, (ops.Load, ops.Loop, ops.If))
 
     def _fill(self, group: LoadGroup, loads: list[Op | None], build: Builder, counts: Counts) -> None:
-        ring, (stage, parity) = self._rings[group], position_of(group, counts[group], build)
+        ring, (stage, parity) = self._memory[group.ring], position_of(group.ring, counts, build)
         full, span = barrier_at(ring.full, stage), build.span
         build.add(ops.Wait(barrier_at(ring.empty, stage), build.apply(Formula.XOR, parity, 1), span=span))
-        if bulk_bytes := sum(stream.load.result.type.bytes for stream in group.streams if stream.by_tma):
+        if bulk_bytes := sum(stream.tile.bytes for stream in group.streams if stream.by_tma):
             build.add(ops.Arrive(full, build.constant(bulk_bytes), span=span))
         for stream, load in zip(group.streams, loads):
             assert isinstance(load, ops.Load)
@@ -127,7 +128,8 @@ class Rings:
                 halves = half_of(slot, rank, build), half_of(load.view, rank, build)
                 build.add(ops.TmaLoad(*halves, full, build.constant(BOTH_BLOCKS), span=load.span))
             elif stream.by_tma:
-                build.add(ops.TmaLoad(slot, load.view, full, span=load.span))
+                source = stream.column.source(load.view, build) if stream.column else load.view
+                build.add(ops.TmaLoad(slot, source, full, span=load.span))
             else:
                 mask = build.broadcast(load.mask, slot.shape) if load.mask else build.constant(True, BOOL, slot.shape)
                 build.add(ops.CopyAsync(slot, load.view, mask, span=load.span))
@@ -135,70 +137,59 @@ class Rings:
             build.add(ops.CopyArrive(full, span=span))
 
     def consumer(self, work: Region) -> StagedOperands:
-        """Rewrites the kernel's own code to take its operands from the rings."""
+        """Rewrites the kernel's own code to take each stage before its first use, and release it after its last."""
         rewriter, staged = RingRewriter(), StagedOperands()
-        for loop, dots in self._pipeline.in_flight_dots.items():
-            staged.left_in_flight.update(dots)
-            rewriter.after[loop.body].append(partial(_wait_for_mmas, len(dots)))
-            rewriter.after[loop].append(partial(_wait_for_mmas, 0))
-        for group in self._rings:
-            rewriter.advanced[group.region].append(group)
+        for group in self._pipeline.groups:
+            rewriter.advanced[group.region].append(group.ring)
             rewriter.before[group.first_use].append(partial(self._take, group, staged))
-            inner = group.loop
-            if inner and inner.stop and inner in self._pipeline.in_flight_dots and group.region is inner.body:
-                rewriter.after[group.region].append(partial(self._release_previous, group, Formula.NE, inner.counter))
-                rewriter.after[inner].insert(1, partial(self._release_previous, group, Formula.LT, inner.stop))
-            else:
-                rewriter.after[group.last_use].append(partial(self._release, group, 0))
+            rewriter.after[group.last_use].append(partial(self._release, group.ring))
+            for stream in group.streams:
+                rewriter.before[stream.load] += [partial(_read_column, stream, stream.load.view)] * bool(stream.column)
         self._rewrite(rewriter, work)
-        detach_operands(work, [stream for group in self._rings for stream in group.streams])
         return staged
 
     def _take(self, group: LoadGroup, staged: StagedOperands, build: Builder, counts: Counts) -> None:
-        ring, (stage, parity) = self._rings[group], position_of(group, counts[group], build)
-        build.add(ops.Wait(barrier_at(ring.full, stage), parity, span=build.span))
+        memory, (stage, parity) = self._memory[group.ring], position_of(group.ring, counts, build)
+        build.add(ops.Wait(barrier_at(memory.full, stage), parity, span=build.span))
         for stream in group.streams:
-            read_from_slot(stream, slot_of(ring.buffers[stream], stage, build), staged)
+            slot = slot_of(memory.buffers[stream], stage, build)
+            read_from_slot(stream, slot, staged, self._pipeline.is_read_into_registers(stream))
 
-    def _release(self, group: LoadGroup, back: int, build: Builder, counts: Counts) -> None:
-        count = build.apply(Formula.ADD, counts[group], 2 * group.stages - back) if back else counts[group]
-        empty = barrier_at(self._rings[group].empty, position_of(group, count, build)[0])
-        for peer in [build.constant(rank) for rank in (0, 1)] if group.multicast else [None]:
+    def _release(self, ring: Ring, build: Builder, counts: Counts) -> None:
+        empty = barrier_at(self._memory[ring].empty, position_of(ring, counts, build)[0])
+        for peer in self._ranks if ring.multicast else [None]:
             build.add(ops.Arrive(replace(empty, peer=peer), span=build.span))
 
-    def _release_previous(self, group: LoadGroup, test: Formula, value: Value, build: Builder, counts: Counts) -> None:
-        """Releases the previous iteration's stage, if there was one: that is, if `test(loop.start, value)` holds."""
-        assert group.loop is not None
-        self._release(group, 1, inner := Builder(build.span), counts)
-        build.add(ops.If(build.apply(test, group.loop.start, value), Region([], inner.ops), Region(), span=build.span))
 
-
-def read_from_slot(stream: StreamedLoad, slot: View, staged: StagedOperands) -> None:
+def read_from_slot(stream: StreamedLoad, slot: View, staged: StagedOperands, into_registers: bool) -> None:
+    """A load that only `dot`s use stays as it is. It is dead once they have become MMAs that read the slot."""
     load, views = stream.load, {stream.load.result: slot}
     for transpose in stream.transposes:
         views[transpose.result] = _permuted(views[transpose.x], transpose.order)
-    staged.operands.update({(dot, i): views[(dot.a, dot.b)[i]] for dot, i in stream.direct})
-    load.view, load.mask, load.cache, load.evict = slot, None, None, None
+    staged.update({(dot, i): views[(dot.a, dot.b)[i]] for dot, i in stream.direct})
+    if into_registers:
+        load.view, load.mask, load.cache, load.evict = slot, None, None, None
 
 
-def detach_operands(work: Region, streams: list[StreamedLoad]) -> None:
-    """Gives placeholder operands to the `dot`s that read a ring, and removes the loads and transposes left unused."""
-    for stream in streams:
-        for dot, i in stream.direct:
-            setattr(dot, "ab"[i], Value((dot.a, dot.b)[i].type))
-    candidates: list[Op] = [op for stream in streams for op in (*reversed(stream.transposes), stream.load)]
-    while unused := set(candidates) - {value.producer for value in used_values(work)}:
-        candidates = [op for op in candidates if op not in unused]
-        for region in work.regions():
-            region.ops = [op for op in region.ops if op not in unused]
+def _read_column(stream: StreamedLoad, written: View, build: Builder, counts: Counts) -> None:
+    assert stream.column is not None
+    stream.load.view = stream.column.within(stream.load.view, written, build)
 
 
-def _wait_for_mmas(in_flight: int, build: Builder, counts: Counts) -> None:
-    build.add(ops.WgmmaWait(in_flight, span=build.span))
+def position_of(ring: Ring, counts: Counts, build: Builder) -> tuple[Value, Value]:
+    """The stage and the parity."""
+    count, period = counts[ring], next_power_of_two(ring.stages)
+    return build.apply(Formula.MOD, count, period), build.apply(Formula.FLOOR_DIV, count, period)
 
 
-def position_of(group: LoadGroup, count: Value, build: Builder) -> tuple[Value, Value]:
-    return build.apply(Formula.MOD, count, group.stages), build.apply(Formula.FLOOR_DIV, count, group.stages)
+def _advanced(ring: Ring, count: Value, build: Builder) -> Value:
+    following, period = build.apply(Formula.ADD, count, 1), next_power_of_two(ring.stages)
+    if period > ring.stages:
+        wraps = build.apply(Formula.EQ, build.apply(Formula.MOD, following, period), ring.stages)
+        following = build.apply(
+            Formula.WHERE, wraps, build.apply(Formula.ADD, following, period - ring.stages), following
+        )
+    return build.apply(Formula.MOD, following, 2 * period)
 
 
 def barrier_at(barriers: Value, stage: Value) -> View:
@@ -206,8 +197,8 @@ def barrier_at(barriers: Value, stage: Value) -> View:
 
 
 def slot_of(buffer: Value, stage: Value, build: Builder) -> View:
-    zero = build.constant(0)
-    return View(buffer, (Index(stage), Index(zero, 0), Index(zero, 1)), buffer.shape[1:])
+    zero, shape = build.constant(0), buffer.shape[1:]
+    return View(buffer, (Index(stage), *(Index(zero, axis) for axis in range(len(shape)))), shape)
 
 
 def _permuted(view: View, order: tuple[int, ...]) -> View:

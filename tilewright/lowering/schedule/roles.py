@@ -6,13 +6,14 @@ The kernel's own warps come first and run the code outside the roles. Further wa
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label
 from tilewright.lang.errors import error
 from tilewright.lang.records import record
+from tilewright.lowering.schedule.dependences import ring_of
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
@@ -64,6 +65,12 @@ class RolePlan:
     """The registers of a thread in each warpgroup while it is outside the roles."""
     group_arrivals: dict[Value, int] = field(default_factory=dict)
     """The mbarriers on which each warpgroup arrives separately, saving a block barrier, and how many warpgroups do."""
+    thread_arrivals: dict[Value, int] = field(default_factory=dict)
+    """The mbarriers that count each thread's copies separately, saving a role barrier, and how many threads arrive."""
+
+    def arrivals_per_role(self, barriers: Value) -> int:
+        """How many arrivals the hardware counts for one in the program."""
+        return self.group_arrivals.get(barriers) or self.thread_arrivals.get(barriers, 1)
 
     @property
     def capture_bytes(self) -> int:
@@ -92,27 +99,52 @@ def plan_roles(program: Program) -> RolePlan:
     for op in specialize_ops if plan.warps > program.warps else ():
         workers = [role.body for role in op.roles if plan.partitions[role.body].first_warp >= program.warps]
         plan.captures[op] = _plan_captures(workers, program)
-    plan.group_arrivals = _group_arrivals(program, plan)
+    plan.group_arrivals = _split_arrivals(program, plan, _arriving_warpgroups)
+    plan.thread_arrivals = _split_arrivals(program, plan, _arriving_threads)
     return plan
 
 
-def _group_arrivals(program: Program, plan: RolePlan) -> dict[Value, int]:
-    """No warpgroup can arrive a phase ahead of the others, as a role must wait between its arrivals for two phases."""
-    groups: dict[Value, set[int]] = {}
+def _split_arrivals(
+    program: Program, plan: RolePlan, parts: Callable[[Op, set[type[Op]], WarpPartition, Target], int]
+) -> dict[Value, int]:
+    """Finds the mbarriers whose arrivals all split into the same number of `parts`, given the kinds of op in the role.
+
+    No part can arrive a phase ahead of the others, as a role must wait between its arrivals for two phases.
+    """
+    splits: dict[Value, set[int]] = {}
     for body, partition in plan.partitions.items():
         own = list(body.walk())
         if body is program.body:
             inside = {op for other in plan.partitions if other is not body for op in other.walk()}
             own = [op for op in own if op not in inside]
-        count = partition.warps // program.target.warpgroup_warps if any(isinstance(op, ops.Wgmma) for op in own) else 1
+        kinds = set(map(type, own))
         for op in own:
-            if isinstance(op, (ops.Arrive, ops.CopyArrive)):
-                is_plain = isinstance(op, ops.Arrive) and op.expected is None
-                groups.setdefault(op.barrier.memory, set()).add(count if is_plain else 1)
-    found = {barriers: max(counts) for barriers, counts in groups.items() if len(counts) == 1 and max(counts) > 1}
+            if isinstance(op, traits.Arrives):
+                splits.setdefault(op.barrier.memory, set()).add(parts(op, kinds, partition, program.target))
+    found = {barriers: max(counts) for barriers, counts in splits.items() if len(counts) == 1 and max(counts) > 1}
     counts = {op.result: op.count for op in program.body.walk() if isinstance(op, ops.MBarriers)}
     most = program.target.mbarrier_count_limit
     return {barriers: n for barriers, n in found.items() if counts[barriers] * n <= most}
+
+
+def _releases_ring(op: Op) -> bool:
+    """Each warp then releases what it has read by itself, and waits for no other."""
+    return isinstance(op, ops.Arrive) and op.expected is None and ring_of(op) is not None
+
+
+def _arriving_warpgroups(op: Op, kinds: set[type[Op]], partition: WarpPartition, target: Target) -> int:
+    is_plain = isinstance(op, ops.Arrive) and op.expected is None and not _releases_ring(op)
+    return partition.warps // target.warpgroup_warps if is_plain and ops.Wgmma in kinds else 1
+
+
+def _arriving_threads(op: Op, kinds: set[type[Op]], partition: WarpPartition, target: Target) -> int:
+    """A role with a `copy_wait` could tell that a phase is complete with no `wait`, while other threads lag behind."""
+    if _releases_ring(op) and not partition.elected:
+        return partition.warps * target.lanes
+    if partition.elected or ops.CopyArrive not in kinds or ops.CopyWait in kinds:
+        return 1
+    expects = isinstance(op, ops.Arrive) and op.expected and not op.barrier.peer and target.is_hopper_or_later
+    return partition.warps * target.lanes if expects or isinstance(op, ops.CopyArrive) else 1
 
 
 def _round_up(number: int, step: int) -> int:

@@ -1,32 +1,32 @@
-"""Finds the loads that a producer can run ahead of the MMAs, and how many stages each ring gets."""
+"""Finds the loads that can run ahead of the MMAs, and sorts them into the rings that will hold them."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from math import prod
+from typing import TypeGuard
 
-from tilewright.layouts.instructions.nvidia.descriptors import BOX_ALIGNMENT_BYTES
 from tilewright.lowering.canonical.cleanup import dependencies, users_in
-from tilewright.lowering.memory.allocation import PATTERN_BYTES
-from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.mma_selection import suits_wgmma
+from tilewright.lowering.remarks import Remark
+from tilewright.lowering.schedule.bulk_copies import Column, why_not_tma
+from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.dependences import needed_by
+from tilewright.lowering.schedule.mma_selection import operand_dtype, suits_wgmma
+from tilewright.lowering.schedule.registers import resident_operands
 from tilewright.lowering.sync.memory_order import MemoryOrder
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.ir import ops, tma, traits
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.dtypes import F32, I32
 from tilewright.semantic.ir.effects import Access, effects_of
+from tilewright.semantic.ir.layout_rules import Ruled
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
-from tilewright.semantic.ir.views import View
+from tilewright.semantic.ir.types import Tile
 from tilewright.targets import Feature
 
 _EXPLICIT = (ops.Specialize, ops.Wgmma, ops.MBarriers, ops.ClusterSync, ops.TmaStore, ops.CopyAsync)
 _MOST_WARPS = 16
-_MOST_STAGES = 8
-BOOKKEEPING_BYTES = 2 * PATTERN_BYTES
-"""The shared memory that rings leave for mbarriers, small scratch areas and alignment."""
 
 
 @dataclass(eq=False, repr=False)
@@ -37,7 +37,44 @@ class StreamedLoad:
     by_tma: bool
     direct: set[tuple[ops.Dot, int]]
     """The `dot`s that can read the tile straight from shared memory, each with the index of that operand."""
+    contiguous: int | None
+    """The axis along which the tile is contiguous in the tensor."""
+    is_optional: bool
+    """It is no operand, but a scale, a bias or the like. It is streamed only if there is room."""
+    column: Column | None = None
     multicast: bool = False
+
+    @property
+    def tile(self) -> Tile:
+        """What is copied for it."""
+        view = self.load.view
+        return Tile(view.dtype, (*view.shape, self.column.width)) if self.column else view.tile
+
+
+@dataclass(eq=False, repr=False)
+class Ring:
+    """Buffers in stages, with a full and an empty barrier for each. The groups that share it use it in turn."""
+
+    groups: list[LoadGroup]
+    stages: int = 0
+
+    @property
+    def loop(self) -> ops.Loop | None:
+        return self.groups[0].loop
+
+    @property
+    def multicast(self) -> bool:
+        return any(stream.multicast for group in self.groups for stream in group.streams)
+
+    @property
+    def slots(self) -> list[tuple[StreamedLoad, ...]]:
+        """For each buffer, the loads that go through it."""
+        optional = [(stream,) for group in self.groups for stream in group.streams if stream.is_optional]
+        return [*zip(*(group.operands for group in self.groups)), *optional]
+
+    @property
+    def stage_bytes(self) -> int:
+        return sum(first.tile.bytes for first, *_ in self.slots)
 
 
 @dataclass(eq=False, repr=False)
@@ -49,33 +86,31 @@ class LoadGroup:
     """The innermost loop around the loads."""
     first_use: Op
     last_use: Op
-    streams: list[StreamedLoad] = field(default_factory=list)
-    stages: int = 0
+    streams: list[StreamedLoad]
+    ring: Ring = field(init=False)
 
     @property
-    def multicast(self) -> bool:
-        return any(stream.multicast for stream in self.streams)
+    def operands(self) -> list[StreamedLoad]:
+        return [stream for stream in self.streams if not stream.is_optional]
 
     @property
-    def stage_bytes(self) -> int:
-        return sum(stream.load.result.type.bytes for stream in self.streams)
+    def signals(self) -> int:
+        """The arrivals that fill a stage: one for its TMA copies, and one for the others."""
+        return len({stream.by_tma for stream in self.streams})
 
 
-def why_not_tma(view: View, analyses: Analyses) -> str | None:
-    """The compiler chooses TMA by itself only if the specialization proves that no launch can be refused for it."""
-    tensor, ranges = analyses.tensors[view.memory], analyses.ranges
-    if obstacle := tma.window_obstacle(view, analyses.program.target, tensor.unit, lambda x: ranges[x].alignment):
-        return obstacle.reason
-    if tensor.aligned_bytes < tma.ALIGNMENT_BYTES or not tensor.ascending or not analyses.specialization.small:
-        return "the tensor's address and strides are not all positive multiples of 16 bytes"
-    row = next(view.shape[axis] for d, axis in enumerate(view.axes) if d == tensor.unit and axis is not None)
-    if row * view.dtype.bytes % tma.ALIGNMENT_BYTES or view.tile.bytes % BOX_ALIGNMENT_BYTES:
-        return "TMA has no box of this shape"
-    return None
+def synchronizes_itself(program: Program) -> bool:
+    """Whether the kernel has roles, barriers or instructions of its own, around which its author placed the rest."""
+    own = (ops.Specialize, ops.MBarriers, ops.ClusterSync, ops.RoleBarrier)
+    return any(isinstance(op, own) or (isinstance(op, Ruled) and op.explicit) for op in program.body.walk())
+
+
+def asks_for_stages(op: Op | None) -> TypeGuard[ops.Loop]:
+    return isinstance(op, ops.Loop) and (op.stages or 0) > 1
 
 
 class PipelineAnalysis:
-    def __init__(self, analyses: Analyses, remarks: list[Remark], with_roles: bool = True) -> None:
+    def __init__(self, analyses: Analyses, caution: Caution, remarks: list[Remark], with_roles: bool = True) -> None:
         """Finds and groups the loads to stream. Without roles, the kernel's own warps copy them, and never by TMA."""
         self._with_roles, self.target = with_roles, analyses.program.target
         self._analyses, self._remarks, program = analyses, remarks, analyses.program
@@ -84,19 +119,30 @@ class PipelineAnalysis:
         self._regions: dict[Op, Region] = {}
         self._users = users_in(program.body)
         self._index(program.body, ())
+        self._resident = resident_operands(program, caution) if with_roles else set()
+        self.caution = caution
         self.order = MemoryOrder(program.body)
         self.groups: list[LoadGroup] = []
-        self.in_flight_dots: dict[ops.Loop, list[ops.Dot]] = {}
-        """The loops whose `dot`s only accumulate, so that an iteration's MMAs may stay in flight during the next."""
+        self.streams: list[StreamedLoad] = []
         dots = [op for op in self.ancestors if isinstance(op, ops.Dot)]
         looping = [loop for dot in dots if (loop := self.loop_of(dot))]
+        looping += [op for op in self.ancestors if not with_roles and asks_for_stages(op)]
         self.span = looping[0].span if looping else program.span
         effects = [effect for op in self.ancestors for effect in effects_of(op) if effect.view.is_global]
         self._written = {analyses.storage(e.view.memory) for e in effects if e.access is not Access.READ}
         if looping and (reason := self._obstacle(program, dots)):
             remarks.append(Remark(self.span, f"{'no producer role' if with_roles else 'not pipelined'}: {reason}"))
         elif looping:
-            self._group(filter(None, map(self._stream, self._operand_loads(dots))))
+            operands = self._operand_loads(dots)
+            found = [self._stream(load, is_optional=False) for load in operands]
+            found += [self._stream(load, is_optional=True) for load in self._other_loads(operands)]
+            position = {op: i for i, op in enumerate(self.ancestors)}
+            self.streams = sorted(filter(None, found), key=lambda stream: position[stream.load])
+            self.regroup()
+
+    @property
+    def rings(self) -> list[Ring]:
+        return list(dict.fromkeys(group.ring for group in self.groups))
 
     def _index(self, region: Region, ancestors: tuple[Op, ...]) -> None:
         for op in region.ops:
@@ -120,8 +166,10 @@ class PipelineAnalysis:
 
     def grid_axes(self, stream: StreamedLoad) -> set[int]:
         """The grid axes along which blocks differ in what this load reads, or in how often it runs."""
-        needed = self.backward_slice(self._needs(stream.load))
-        found = [op for x in needed if isinstance(op := x.producer, ops.Position)]
+        return self.grid_axes_of(self._needs(stream.load))
+
+    def grid_axes_of(self, values: Iterable[Value]) -> set[int]:
+        found = [op for x in self.backward_slice(values) if isinstance(op := x.producer, ops.Position)]
         return {op.axis for op in found if op.quantity is ops.Quantity.PROGRAM_ID}
 
     def can_run_ahead(self, values: Iterable[Value]) -> bool:
@@ -161,7 +209,10 @@ class PipelineAnalysis:
         return None
 
     def _operand_loads(self, dots: list[ops.Dot]) -> list[ops.Load]:
-        """The loads that reach a `dot` operand through arithmetic alone. A broadcast row of scales does not count."""
+        """The loads that reach a `dot` operand through arithmetic alone. A broadcast row of scales does not count.
+
+        Without roles, every tile that a loop with `stages=` loads counts too.
+        """
         found, seen = set[Op](), set[Value]()
         wanted = [operand for dot in dots for operand in (dot.a, dot.b)]
         while wanted:
@@ -172,11 +223,32 @@ class PipelineAnalysis:
                 found.add(op)
             elif op.pure and not isinstance(op, (traits.MultipliesInRegisters, ops.Broadcast, ops.Reduce)):
                 wanted += op.operands
-        return [op for op in self.ancestors if isinstance(op, ops.Load) and op in found and len(op.view.shape) == 2]
+        loads = [op for op in self.ancestors if isinstance(op, ops.Load) and op.view.shape]
+        asked = {op for op in loads if not self._with_roles and asks_for_stages(self.loop_of(op))}
+        asked -= self._index_loads(loads)
+        return [op for op in loads if (op in found and len(op.view.shape) == 2) or op in asked]
 
-    def _stream(self, load: ops.Load) -> StreamedLoad | None:
+    def _index_loads(self, loads: list[ops.Load]) -> set[Op | None]:
+        return {x.producer for x in self.backward_slice(value for load in loads for value in load.operands)}
+
+    def _other_loads(self, operands: list[ops.Load]) -> list[ops.Load]:
+        """The scales, biases and gates that a producer can copy by TMA."""
+        loads = [op for op in self.ancestors if isinstance(op, ops.Load) and op.view.is_global and op.view.shape]
+        taken = {*operands, *self._index_loads(loads)}
+        plain = [op for op in loads if self._with_roles and self._users[op.result] and not (op.mask or op.cache)]
+        copied = [op for op in plain if not why_not_tma(op.view, self._analyses) or self._column(op)]
+        return [op for op in copied if op not in taken]
+
+    def _column(self, load: ops.Load) -> Column | None:
+        """A loop that goes from one column to the next is better served by plain loads, which then hit in L1."""
+        column, loop = Column.of(load.view, self._analyses), self.loop_of(load)
+        origin = [load.view.indices[column.dimension].origin] if column else []
+        return None if loop and not self.backward_slice(origin).isdisjoint(loop.body.arguments) else column
+
+    def _stream(self, load: ops.Load, is_optional: bool) -> StreamedLoad | None:
         loop, view, analyses = self.loop_of(load), load.view, self._analyses
-        reason = None
+        reason, column = None, self._column(load) if is_optional else None
+        by_tma = view.is_global and bool(column or not why_not_tma(view, analyses))
         if self._would_pass_acquire(load):
             reason = "it must wait for an acquire"
         elif not self.can_run_ahead(self._needs(load)):
@@ -185,22 +257,21 @@ class PipelineAnalysis:
             reason = "asynchronous copies fill with zero, not with its `other`"
         elif loop and loop.stages == 1:
             reason = "its loop has `stages=1`"
-        elif analyses.contiguity(view).vector * view.dtype.bytes < 4 and not (
-            self._with_roles and not why_not_tma(view, analyses)
-        ):
+        elif analyses.contiguity(view).vector * view.dtype.bytes < 4 and not (self._with_roles and by_tma):
             reason = "its elements are not known to lie in aligned runs of 4 bytes"
         if reason:
-            if view.is_global:
+            if view.is_global and not is_optional:
                 self._remarks.append(Remark(load.span, f"loaded synchronously: {reason}"))
             return None
-        reason = "it has a mask" if load.mask else why_not_tma(view, analyses)
-        stream, forms = StreamedLoad(load, [], reason is None, set()), [(load.result, analyses.contiguity(view).axis)]
+        reason = "it has a mask" if load.mask else None if by_tma else why_not_tma(view, analyses)
+        stream = StreamedLoad(load, [], reason is None, set(), analyses.contiguity(view).axis, is_optional, column)
+        forms = [(load.result, stream.contiguous)]
         for value, contiguous in forms:
             for user in dict.fromkeys(self._users[value]):
                 if isinstance(user, ops.Permute):
                     forms.append((user.result, user.order.index(contiguous or 0)))
                     stream.transposes.append(user)
-                elif isinstance(user, ops.Dot) and len(value.shape) == 2 and not value.dtype.is_fp8:
+                elif isinstance(user, ops.Dot) and len(value.shape) == 2 and self._takes_as_it_is(user, value):
                     sides = [i for i, x in enumerate((user.a, user.b)) if x is value]
                     stream.direct.update((user, i) for i in sides if self._reads_in_place(user, i, contiguous))
         if self._with_roles and self._may_outlast_release(stream):
@@ -209,6 +280,9 @@ class PipelineAnalysis:
         if self._with_roles and reason:
             self._remarks.append(Remark(load.span, f"streamed by `copy_async`, not TMA: {reason}"))
         return stream
+
+    def _takes_as_it_is(self, dot: ops.Dot, value: Value) -> bool:
+        return operand_dtype(dot, value, self.target) is value.dtype
 
     def _would_pass_acquire(self, load: ops.Load) -> bool:
         """A producer starts with the kernel, and so passes any earlier acquire. A prefetch stays within its loop."""
@@ -229,86 +303,70 @@ class PipelineAnalysis:
     def _reads_in_place(self, dot: ops.Dot, index: int, contiguous: int | None) -> bool:
         """`wgmma` transposes only 16-bit elements. The other instructions take their operands through registers."""
         program = self._analyses.program
+        if index == 0 and dot in self._resident:
+            return False
         if program.target.has(Feature.WGMMA) and suits_wgmma(dot, program.warps, program.target):
             return dot.a.dtype.bytes == 2 or contiguous == 1 - index
         return not self._with_roles
 
-    def _group(self, streams: Iterable[StreamedLoad]) -> None:
-        groups: dict[tuple[Op, Op], LoadGroup] = {}
+    def regroup(self) -> None:
+        """Loads that serve the same `dot`s form a group, unless a loop or a branch comes between them.
+
+        The consumer would wait for such a group before that loop, and the producer fill it only afterwards.
+        """
+        members: dict[tuple[object, ...], list[StreamedLoad]] = defaultdict(list)
+        served = {stream: self._dots_served(stream) for stream in self.streams}
+        for stream in sorted(self.streams, key=lambda stream: stream.is_optional):
+            region, dots = self._regions[stream.load], served[stream]
+            stretch = sum(isinstance(op, traits.ControlFlow) for op in region.ops[: region.ops.index(stream.load)])
+            key: tuple[object, ...] = (region, stretch, dots[0], dots[-1]) if dots else (region, stream)
+            if stream.is_optional and dots:
+                near = [x for end in (-1, -2) for x in members if x[:2] == key[:2] and x[end] is dots[0]]
+                key = near[0] if near else (region, stream)
+            members[key].append(stream)
+        order = {stream: i for i, stream in enumerate(self.streams)}
+        groups = [self._group(sorted(streams, key=order.__getitem__)) for streams in members.values()]
+        self.groups = groups if any(group.loop and group.operands for group in groups) else []
+        _share_rings(self.groups, self.ancestors)
+
+    def _dots_served(self, stream: StreamedLoad) -> list[Op]:
+        """The ops of the load's region that multiply it. For a scale or a bias, the `dot` whose result it meets."""
+        reached, latest, found = {stream.load.result}, dict[Value, Op](), list[Op]()
+        for op in self._regions[stream.load].ops:
+            needs, is_dot = needed_by(op), any(isinstance(x, ops.Dot) for x in Region([], [op]).walk())
+            made_by = [op] if is_dot else [latest[x] for x in needs if x in latest]
+            latest.update((x, dot) for x in op.results for dot in made_by[-1:])
+            if reached.intersection(needs):
+                found += made_by if is_dot or stream.is_optional else []
+                reached.update(() if is_dot else op.results)
+        return found
+
+    def _group(self, streams: list[StreamedLoad]) -> LoadGroup:
+        region, depth, uses = self._regions[streams[0].load], len(self.ancestors[streams[0].load]), list[Op]()
         for stream in streams:
-            load, region = stream.load, self._regions[stream.load]
-            depth, values = len(self.ancestors[load]), [load.result, *(op.result for op in stream.transposes)]
-            direct = [(*self.ancestors[dot], dot)[depth] for dot, _ in stream.direct]
-            only_direct = sum(len(self._users[x]) for x in values) == len(stream.direct) + len(stream.transposes)
-            uses = sorted(direct if only_direct else [load, *direct], key=region.ops.index)
-            key = uses[0], uses[-1]
-            groups.setdefault(key, LoadGroup(region, self.loop_of(load), *key)).streams.append(stream)
-        if any(group.loop for group in groups.values()):
-            self.groups = list(groups.values())
-        in_rings = {use for group in self.groups for stream in group.streams for use in stream.direct}
-        for loop in dict.fromkeys(group.loop for group in self.groups):
-            if loop and (dots := self._chained(loop, in_rings)):
-                self.in_flight_dots[loop] = dots
+            uses += [(*self.ancestors[dot], dot)[depth] for dot, _ in stream.direct]
+            uses += [stream.load] * self.is_read_into_registers(stream)
+        uses.sort(key=region.ops.index)
+        return LoadGroup(region, self.loop_of(streams[0].load), uses[0], uses[-1], streams)
 
-    def _chained(self, loop: ops.Loop, direct: set[tuple[ops.Dot, int]]) -> list[ops.Dot] | None:
-        dots = [op for op in loop.body.walk() if isinstance(op, ops.Dot)]
-        if self._analyses.ranges[loop.step].low <= 0 or not loop.stop:
-            return None
-        chained = set()
-        for value, following in zip(loop.body.arguments[1:], loop.body.results[1:]):
-            chain = []
-            while len(users := self._users[value]) == 1 and isinstance(dot := users[0], ops.Dot) and dot.acc is value:
-                chain.append(dot)
-                value = dot.result
-            if value is following and len(users) == 1 and value.dtype in (F32, I32):
-                chained.update(chain)
-        in_place = all({(dot, 0), (dot, 1)} <= direct and self._regions[dot] is loop.body for dot in dots)
-        return dots if in_place and chained == set(dots) else None
-
-    @property
-    def accumulator_registers(self) -> int:
-        """An estimate for each thread. A `dot` that is awaited at once counts twice, for the work on its result."""
-        dots = [op for op in self.ancestors if isinstance(op, ops.Dot)]
-        in_flight = sum(self.in_flight_dots.values(), [])
-        elements = sum(prod(dot.acc.shape) * (1 if dot in in_flight else 2) for dot in dots)
-        return elements // (self.target.lanes * self._analyses.program.warps)
+    def is_read_into_registers(self, stream: StreamedLoad) -> bool:
+        values = [stream.load.result, *(transpose.result for transpose in stream.transposes)]
+        uses = sum(len(self._users[value]) for value in values) - len(stream.transposes)
+        return uses > len(stream.direct) or not stream.direct
 
 
-def size_rings(pipeline: PipelineAnalysis, program: Program, reserve_bytes: int, remarks: list[Remark]) -> int:
-    """Sets each group's stages, and returns how many blocks share a multiprocessor: 0 if there is nothing to stream."""
-    if not pipeline.groups:
-        return 0
-    own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
-    light = program.warps == program.target.warpgroup_warps and pipeline.accumulator_registers <= 128
-    light = light and all(stream.by_tma for group in pipeline.groups for stream in group.streams)
-    for blocks, least in ((2, 3), (1, 2))[not light :]:
-        room = (program.target.shared_bytes + PATTERN_BYTES) // blocks - PATTERN_BYTES - BOOKKEEPING_BYTES
-        if _fit(pipeline.groups, room - own - reserve_bytes, least):
-            for group in pipeline.groups:
-                stages = f"{group.stages} stage{'s' * (group.stages > 1)} of {group.stage_bytes:,} bytes"
-                for stream in group.streams:
-                    rewrite = Rewrite.TMA_LOAD if stream.by_tma else Rewrite.ASYNC_COPY
-                    remarks.append(Remark(stream.load.span, f"streamed through a ring of {stages}", rewrite))
-            return blocks
-    remarks.append(Remark(pipeline.span, "no producer role: the stages of its operands do not fit in shared memory"))
-    return 0
-
-
-def _fit(groups: list[LoadGroup], room_bytes: int, least: int) -> bool:
-    """Shares out the stages. Loads in loops come first; once they have three, loads outside loops get a second."""
+def _share_rings(groups: list[LoadGroup], ancestors: dict[Op, tuple[Op, ...]]) -> None:
+    """Loops that run one after another take the same tiles through the same ring."""
+    rings: dict[object, list[Ring]] = defaultdict(list)
     for group in groups:
-        group.stages = (group.loop.stages or least) if group.loop else 1
+        form = [(x.load.result.type, x.by_tma, x.contiguous) for x in group.operands]
+        alike = rings[(*form, group.signals, group.loop.stages) if group.loop and form else group]
 
-    def grow(chosen: list[LoadGroup], most: int) -> None:
-        while chosen and chosen[0].stages < most and spare() >= sum(group.stage_bytes for group in chosen):
-            for group in chosen:
-                group.stages += 1
+        def is_apart(other: LoadGroup, loop: Op | None = group.loop) -> bool:
+            assert loop and other.loop
+            return loop is not other.loop and loop not in ancestors[other.loop] and other.loop not in ancestors[loop]
 
-    def spare() -> int:
-        return room_bytes - sum(group.stages * group.stage_bytes for group in groups)
-
-    open_ended = [group for group in groups if group.loop and not group.loop.stages]
-    grow(open_ended, 3)
-    grow([group for group in groups if not group.loop], 2)
-    grow(open_ended, _MOST_STAGES)
-    return spare() >= 0
+        if not (ring := next((x for x in alike if all(map(is_apart, x.groups))), None)):
+            alike.append(ring := Ring([]))
+        group.ring = ring
+        ring.groups.append(group)

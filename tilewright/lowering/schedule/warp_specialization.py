@@ -17,37 +17,39 @@ from math import prod
 
 from tilewright.lang.source import Span
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.remarks import Remark
+from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
 from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.persistence import make_persistent
+from tilewright.lowering.schedule.registers import producer_registers
 from tilewright.lowering.schedule.rings import Rings
-from tilewright.lowering.schedule.streams import PipelineAnalysis, size_rings
+from tilewright.lowering.schedule.stages import size_rings
+from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
 from tilewright.semantic.ir.program import Program
 
-_HELPER_REGISTERS = {True: 40, False: 56}
-"""Registers for a producer: fewer when a single thread issues all its copies."""
-_GATHERING_REGISTERS, _FEW_ACCUMULATORS = 152, 64
-"""Registers for a producer with many indices, if its two consumer warpgroups hold so few accumulators a thread."""
+_COPYING_REGISTERS = 56
+"""Registers for a producer whose threads all copy."""
+_GATHERING_REGISTERS, _FEW_ACCUMULATORS = {True: 152, False: 72}, 64
+"""Registers for a producer with many indices: more if each thread of its two consumers holds so few accumulators."""
 
 
-def pipeline_loops(analyses: Analyses, reserve_bytes: int, remarks: list[Remark]) -> StagedOperands | None:
+def pipeline_loops(
+    analyses: Analyses, reserve_bytes: int, caution: Caution, remarks: list[Remark]
+) -> StagedOperands | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
-    program, pipeline = analyses.program, PipelineAnalysis(analyses, remarks)
+    program, pipeline = analyses.program, PipelineAnalysis(analyses, caution, remarks)
     outputs = find_outputs(analyses, pipeline, remarks) if pipeline.groups else []
-    reserve_bytes += sum(output.staging_bytes for output in outputs)
-    if not (blocks_per_sm := size_rings(pipeline, program, reserve_bytes, remarks)):
+    if not (blocks_per_sm := size_rings(pipeline, outputs, program, reserve_bytes, remarks)):
         return None
     head = Builder(pipeline.span)
     work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
-    for loop in pipeline.in_flight_dots:
-        remarks.append(Remark(loop.span, "each iteration's MMAs run on into the next", Rewrite.MMAS_IN_FLIGHT))
     rings = Rings(pipeline, head)
     producing, staged = rings.producer(work), rings.consumer(work)
-    stage_outputs(work, outputs, head)
+    stage_outputs(work, outputs, program.warps, head, remarks)
     roles = (
         helper_role("producer", producing, program, count_accumulators(work), pipeline.span),
         ops.Role("consumer", None, None, 1, work, pipeline.span),
@@ -64,11 +66,12 @@ def helper_role(name: str, body: Region, program: Program, accumulators: int, sp
     """A producer or MMA role, for a consumer with this many warps and this many accumulator elements in all."""
     warps, target = program.warps, program.target
     alone = not any(value.is_tile for op in body.walk() for value in op.results)
-    registers = _HELPER_REGISTERS[alone] if warps > target.warpgroup_warps else None
+    registers = producer_registers(program) if alone else _COPYING_REGISTERS
     are_few = accumulators <= _FEW_ACCUMULATORS * target.lanes * warps
-    if warps == 2 * target.warpgroup_warps and are_few and _has_many_indices(body):
-        registers = _GATHERING_REGISTERS
-    return ops.Role(name, 1 if alone else target.warpgroup_warps, registers, 1, body, span)
+    if warps == 2 * target.warpgroup_warps and _has_many_indices(body):
+        registers = _GATHERING_REGISTERS[are_few]
+    limit = registers if warps > target.warpgroup_warps else None
+    return ops.Role(name, 1 if alone else target.warpgroup_warps, limit, 1, body, span)
 
 
 def _has_many_indices(body: Region) -> bool:

@@ -20,12 +20,13 @@ from enum import IntEnum
 from tilewright.lang.records import record
 from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.allocation import MemoryPlan
+from tilewright.lowering.schedule.dependences import ring_of
 from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
 from tilewright.lowering.sync.hazards import Hazards, MemoryAccess, Threads
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
-from tilewright.semantic.ir.core import Op, Region
+from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order, effects_of, order_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 
@@ -62,8 +63,12 @@ class _State:
         return _State(unfenced=self.unfenced)
 
     def fenced(self) -> _State:
-        """A fence counts as part of the accesses before it, so other threads have yet to wait for it."""
-        return _State(self.unsynchronized | self.unfenced, frozenset(), self.straggling)
+        """A fence counts as part of the accesses before it, so other threads have yet to wait for it.
+
+        Copies that all the threads have seen land are the exception, as each thread's own fence covers them all.
+        """
+        own = {access for access in self.unfenced if access.threads is not Threads.COPIES}
+        return _State(self.unsynchronized | own, frozenset(), self.straggling)
 
     def after_iteration(self, depth: int) -> _State:
         return replace(self, unsynchronized=frozenset(_aged(access, depth) for access in self.unsynchronized))
@@ -99,6 +104,8 @@ class _BarrierAnalysis:
         self.barriers: set[Op] = set()
         self.barriers_after: set[Op] = set()
         self.changed = True
+        self._hoisted = False
+        """This pass has put a barrier before a loop that it had entered, so all its states from there on are stale."""
         every = [(op, effect) for op in analyses.program.body.walk() for effect in effects_of(op)]
         self._written = {self._access_of(op, e).storage for op, e in every if e.access is not Access.READ}
         self._by_other_proxy = {_anywhere(self._access_of(op, e)) for op, e in every if e.async_proxy}
@@ -109,15 +116,19 @@ class _BarrierAnalysis:
         for op, effect in every:
             self._finished_by[effect.completion].add(_anywhere(self._access_of(op, effect)))
         self._copies_signal = {op.barrier.memory for op, _ in analyses.op_contexts() if isinstance(op, ops.CopyArrive)}
+        self._refilled = _refilled_rings(analyses.program.body)
+        self._fenced_by_producer = {memory.allocation_of(x) for buffers in self._refilled.values() for x in buffers}
 
     def run(self, body: Region) -> None:
         """One pass over the body. After an insertion the old back-edge states are stale, so they are not joined in."""
         before, self._tails = len(self.fences) + len(self.barriers), dict[Op, _State]()
+        self._hoisted = False
         self._visit(body, _State(), self._roles.partitions[body], 0)
         inserted = len(self.fences) + len(self.barriers) > before
         if not inserted:
             self._tails = {op: tail.join(self._back_edges.get(op, tail)) for op, tail in self._tails.items()}
-        self.changed, self._back_edges = inserted or self._tails != self._back_edges, self._tails
+        self.changed = inserted or self._tails != self._back_edges
+        self._back_edges = {} if self._hoisted else self._tails
 
     def _access_of(self, op: Op, effect: Effect) -> MemoryAccess:
         view, layout = effect.view, effect.tile and effect.tile.layout
@@ -165,12 +176,14 @@ class _BarrierAnalysis:
         accesses += [MemoryAccess(scratch, None, Access.WRITE, Threads.ANY)] if scratch else []
         crosses = any(e.async_proxy and access.may_conflict(old) for e, access in effects for old in state.unfenced)
         state = self._fence(op, state, crosses or (Order.RELEASE in order and bool(state.unfenced)))
-        if not partition.elected and Order.RENDEZVOUS not in order and self._needs_barrier(op, accesses, state):
+        may_insert = not (partition.elected or Order.RENDEZVOUS in order or self._hoisted)
+        if may_insert and self._needs_barrier(op, accesses, state):
             self.barriers.add(position := self._barrier_position(op, accesses, state))
-            state = state if position is op else state.synchronized()
+            self._hoisted = position is not op
         if op in self.barriers or Order.RENDEZVOUS in order:
             state = state.synchronized()
-        state = self._record(state, [access for effect, access in effects if effect.completion is Completion.AT_ONCE])
+        at_once = [access for effect, access in effects if effect.completion is Completion.AT_ONCE]
+        state = self._record(state, [access for access in at_once if access.storage not in self._fenced_by_producer])
         if scratch:
             state = self._record(state.synchronized(), [MemoryAccess(scratch, None, Access.READ, Threads.ANY)])
         elif isinstance(op, ops.Atomic) and Order.ACQUIRE in order and not partition.elected:
@@ -187,7 +200,8 @@ class _BarrierAnalysis:
         return op
 
     def _needs_barrier(self, op: Op, accesses: list[MemoryAccess], state: _State) -> bool:
-        if Order.RELEASE in order_of(op):
+        by_every_warp = isinstance(op, ops.Arrive) and op.barrier.memory in self._roles.thread_arrivals
+        if Order.RELEASE in order_of(op) and not by_every_warp:
             by_leader = all(access.threads is Threads.LEADER for access in accesses if access.view)
             in_order, allowed = [Threads.LEADER] if by_leader else [], _Stragglers.NONE
             if isinstance(op, ops.Arrive) and op.barrier.memory in self._roles.group_arrivals:
@@ -211,7 +225,9 @@ class _BarrierAnalysis:
         if isinstance(op, ops.Wait):
             # Copies that signal a barrier land after their threads have moved on, so the reader must fence.
             landed = self._finished_by[Completion.COPY] if op.barrier.memory in self._copies_signal else ()
-            unfenced = self._record(_State(), landed).unfenced
+            read = map(self._memory.allocation_of, self._refilled.get(op.barrier.memory, ()))
+            others = [*landed, *(MemoryAccess(storage, None, Access.READ, Threads.ANY) for storage in read)]
+            unfenced = self._record(_State(), (replace(x, threads=Threads.COPIES) for x in others)).unfenced
             return _State(state.unsynchronized, state.unfenced | unfenced, _Stragglers.SOME)
         if isinstance(op, ops.Wgmma):
             return replace(state, straggling=min(state.straggling, _Stragglers.BEFORE_MMA))
@@ -228,6 +244,19 @@ class _BarrierAnalysis:
         done = not isinstance(op, ops.TmaStoreWait) or op.done
         seen = {x for x in finished if done or not isinstance(x.storage, str)}
         return replace(state, unsynchronized=state.unsynchronized | seen)
+
+
+def _refilled_rings(body: Region) -> dict[Value, list[Value]]:
+    """For the empty barriers of a ring, the buffers that threads load from and only this block's TMA copies fill.
+
+    The proxy fence between such a load and the next copy is the producer's, where it holds up no MMA.
+    """
+    every = list(body.walk())
+    loaded = {op.view.memory for op in every if isinstance(op, ops.Load)}
+    filled = {op.buffer.memory for op in every if isinstance(op, ops.TmaLoad) and not op.multicast}
+    releases = [op for op in every if isinstance(op, ops.Arrive) and op.expected is None]
+    rings = [barriers for op in releases if (barriers := ring_of(op))]
+    return {x.result: [buffer for buffer in x.ring if buffer in loaded and buffer in filled] for x in rings}
 
 
 def _aged(access: MemoryAccess, depth: int) -> MemoryAccess:

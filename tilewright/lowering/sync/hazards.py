@@ -22,6 +22,7 @@ THIS_ITERATION = 1 << 30
 class Threads(Enum):
     LEADER = "the role's first thread"
     WARPGROUPS = "each warpgroup as a whole"
+    COPIES = "copies whose landing every thread has waited for"
     ANY = "any of the role's threads"
 
 

@@ -7,19 +7,23 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-from tilewright.lang.errors import CompileWarning, Error
+from tilewright.lang.codes import Code
+from tilewright.lang.errors import CompileError, CompileWarning, Error
 from tilewright.lang.interrupts import import_whole
 from tilewright.lowering.pipeline import Lowered, Options, lower
+from tilewright.lowering.remarks import Rewrite
+from tilewright.lowering.schedule.caution import Caution
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.analysis.specialization import Specialization
+from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.program import Program
 
+_HARMLESS_SPILL_BYTES = 64
 _PACKAGE = str(Path(__file__).parents[2])
 COMPILING = threading.RLock()
 """Held while compiling, so that concurrent cache misses compile once and only one thread is in MLIR at a time."""
@@ -45,9 +49,12 @@ class Build:
     """
 
     stages: ClassVar[tuple[str, ...]] = ("ir", "mlir", "llvm", "ptx", "cubin")
+    _may_relower: ClassVar[bool] = True
 
     def __init__(self, instance: KernelInstance, specialization: Specialization, binary: Binary | None = None) -> None:
         self.instance, self.specialization, self._binary = instance, specialization, binary
+        self._lowerings: dict[Caution, Lowered] = {}
+        self._compilations: dict[Caution, Any] = {}
 
     def __repr__(self) -> str:
         return f"<build of {self.title}>"
@@ -82,9 +89,15 @@ class Build:
         yield "ir"
         yield from (stage for stage, _ in made.steps())
 
-    @cached_property
+    @property
     def lowered(self) -> Lowered:
-        return lower(self.instance.program, self.specialization, self.instance.options)
+        """Once there is a binary, the program that it was made from. Until then, the boldest schedule."""
+        return self._lowered_with(Caution(self._binary.caution if self._binary else 0))
+
+    def _lowered_with(self, caution: Caution) -> Lowered:
+        if caution not in self._lowerings:
+            self._lowerings[caution] = lower(self.instance.program, self.specialization, self.instance.options, caution)
+        return self._lowerings[caution]
 
     @property
     def ir(self) -> str:
@@ -141,15 +154,54 @@ class Build:
     def _read_or_compile(self) -> Binary:
         if found := cache.read(key := self._key):
             return found
-        made = self._compilation.assembled
-        binary = Binary(self.lowered.interface, made.ptx, made.cubin, made.registers, tuple(map(str, made.warnings)))
+        caution, made = self._assemble_best()
+        lowered = self._lowered_with(caution)
+        advice = [x for x in lowered.program.notes if x.severity == "warning"]
+        texts = [str(x) for x in advice if x.code is not Code.SPILL or made.spilled_bytes] + list(
+            map(str, made.warnings)
+        )
+        binary = Binary(lowered.interface, made.ptx, made.cubin, made.registers, tuple(texts), int(caution))
         cache.write(key, binary)
         return binary
 
-    @cached_property
+    def _assemble_best(self) -> tuple[Caution, Any]:
+        """Tries ever more cautious schedules while ptxas has trouble, and keeps the first that it had least with."""
+        tried, lowered = dict[Caution, Any](), self._lowered_with(Caution.NONE)
+        for caution in Caution if self._may_relower else [Caution.NONE]:
+            try:
+                lowered = self._lowered_with(caution)
+                made = tried[caution] = self._compilation_with(caution).assembled
+            except CompileError:
+                chose_wgmma = any(isinstance(op, ops.Wgmma) and not op.explicit for op in lowered.program.body.walk())
+                if not tried and not (chose_wgmma and self._may_relower and caution < max(Caution)):
+                    raise
+                if tried:
+                    break
+                continue
+            is_good = not any(_trouble(made)) if caution else not made.warnings
+            if is_good or not lowered.is_bold or caution >= Caution.SERIAL:
+                break
+
+        def rank(caution: Caution) -> tuple[object, ...]:
+            overlaps = sum(remark.applied is Rewrite.OVERLAP for remark in self._lowered_with(caution).remarks)
+            return *_trouble(tried[caution]), -overlaps, tried[caution].spilled_bytes > 0
+
+        return (best := min(tried, key=rank)), tried[best]
+
+    @property
     def _compilation(self) -> Any:
-        lowered = self.lowered
-        return load_toolchain("tilewright.lowering.backends.nvidia.toolchain").Compilation(lowered)
+        return self._compilation_with(Caution(self._binary.caution if self._binary else 0))
+
+    def _compilation_with(self, caution: Caution) -> Any:
+        if caution not in self._compilations:
+            lowered, name = self._lowered_with(caution), "tilewright.lowering.backends.nvidia.toolchain"
+            self._compilations[caution] = load_toolchain(name).Compilation(lowered)
+        return self._compilations[caution]
+
+
+def _trouble(assembled: Any) -> tuple[bool, int]:
+    is_serialized = any(warning.code is Code.SERIALIZED for warning in assembled.warnings)
+    return is_serialized, max(0, assembled.spilled_bytes - _HARMLESS_SPILL_BYTES)
 
 
 def load_toolchain(name: str) -> Any:

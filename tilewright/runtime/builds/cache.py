@@ -42,6 +42,8 @@ class Binary:
     cubin: bytes
     registers: int
     warnings: tuple[str, ...]
+    caution: int = 0
+    """The `Caution` with which it was lowered."""
 
 
 def folder() -> Path:
@@ -72,7 +74,8 @@ def read(key: str) -> Binary | None:
     line, _, cubin = body.partition(b"\n")
     try:
         fields = json.loads(line)
-        return Binary(interface_from_json(fields), fields["ptx"], cubin, fields["registers"], tuple(fields["warnings"]))
+        figures = fields["registers"], tuple(fields["warnings"]), fields["caution"]
+        return Binary(interface_from_json(fields), fields["ptx"], cubin, *figures)
     except Error as error:
         warnings.warn(f"compiling again, because {error}", RuntimeWarning, stacklevel=1)
         return None
@@ -81,7 +84,7 @@ def read(key: str) -> Binary | None:
 
 
 def write(key: str, binary: Binary) -> None:
-    fields = {"ptx": binary.ptx, "registers": binary.registers, "warnings": binary.warnings}
+    fields = {"ptx": binary.ptx, "registers": binary.registers, "warnings": binary.warnings, "caution": binary.caution}
     body = json.dumps(interface_to_json(binary.interface) | fields).encode() + b"\n" + binary.cubin
     with contextlib.suppress(OSError):
         replace_file(folder() / (key + _SUFFIX), MAGIC + _digest(key, body) + body)

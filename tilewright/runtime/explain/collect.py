@@ -25,10 +25,10 @@ _STATEMENT = re.compile(r"[^\s)\]]")
 
 
 def collect_report(build: Build) -> Report:
-    lowered = build.lowered
+    (binary, problems), lowered = _assembled(build), build.lowered
     mma_version = 3 if any(isinstance(op, ops.Wgmma) for op in lowered.program.body.walk()) else 2
     catalogue = Catalogue(mma_version, lowered.program.target.banks)
-    program, (binary, problems) = lowered.program, _assembled(build)
+    program = lowered.program
     by_line: dict[Source, dict[int, list[Note]]] = {program.span.source: {program.span.line: []}}
     for note in find_notes(lowered, build.instance.program, catalogue):
         by_line.setdefault(note.span.source, {}).setdefault(note.span.line, []).append(note)

@@ -11,6 +11,7 @@ from tilewright.layouts.reduction import plan_reduction
 from tilewright.layouts.shapes import show
 from tilewright.lowering.memory.conversions import ListedConversion
 from tilewright.lowering.pipeline import Lowered
+from tilewright.lowering.remarks import Remark
 from tilewright.runtime.explain import transfers
 from tilewright.runtime.explain.report import Catalogue, Note, NoteKind
 from tilewright.semantic.analysis.analyses import OpContext
@@ -28,7 +29,7 @@ _FORWARDING_OPS = (traits.ControlFlow, ops.WgmmaWait)
 
 def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list[Note]:
     """The notes, in program order. `written` is the program before the compiler rewrote it."""
-    notes = [Note(NoteKind.SCHEDULE, remark.span, remark.text) for remark in lowered.remarks]
+    notes = list(map(_remark, lowered.remarks))
     own = {op.span for op in written.body.walk() if isinstance(op, _SYNC_OPS)}
     neighbours = _neighbours(lowered.program)
     conversions = list(lowered.conversions)
@@ -46,6 +47,22 @@ def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list
     for note in notes:
         note.span = note.span.in_user_code()
     return notes
+
+
+def _remark(remark: Remark) -> Note:
+    if not remark.steps:
+        return Note(NoteKind.SCHEDULE, remark.span, remark.text)
+    rows = [("step", "lines", "iteration", "MMAs running")]
+    for step in remark.steps:
+        iteration = "i - 1" if step.delayed else "" if step.action.startswith("await") else "i"
+        rows.append((step.action, ", ".join(map(str, step.lines)), iteration, "#" * step.in_flight))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    table = tuple("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    steps = [
+        {"action": x.action, "lines": list(x.lines), "delayed": x.delayed, "in_flight": x.in_flight}
+        for x in remark.steps
+    ]
+    return Note(NoteKind.SCHEDULE, remark.span, remark.text, figures={"steps": steps}, table=table)
 
 
 def _of_op(op: Op, context: OpContext, lowered: Lowered, catalogue: Catalogue) -> Iterator[Note]:

@@ -82,6 +82,7 @@ def _row(index: int, line: Line, numbers: dict[int, int], named: dict[str, Note]
 def _note(note: Note, number: int) -> str:
     shows = " ".join([f"v{number}"] * bool(note.view) + [shown.name for shown in note.layouts])
     text = re.sub(r"`([^`]*)`", r"<tt>\1</tt>", escape(sentence(note)))
+    text += "<pre>" + escape("\n".join(note.table)) + "</pre>" if note.table else ""
     return (
         f'<div id="n{number}" class="note {note.kind.value}{" slow" * note.slow}" data-note="n{number}" '
         f'data-shows="{shows}" tabindex="0"{" hidden" * note.minor}><b>{note.kind.value}</b><span>{text}</span></div>'

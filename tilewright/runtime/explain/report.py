@@ -102,6 +102,8 @@ class Note:
     """How often the lowered program has the op, after inlining and unrolling."""
     view: Picture | None = None
     """What one wavefront asks of the banks, for an access that conflicts."""
+    table: tuple[str, ...] = ()
+    """The lines of a loop's schedule, in aligned columns."""
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ def _annotated(line: Line, margin: int, width: int) -> Iterator[str]:
         first, *rest = textwrap.wrap(sentence(note), max(40, width - margin - len(indent) - _TAG - 4))
         tag = click.style(note.kind.value.ljust(_TAG), fg="red" if note.slow else _COLOURS.get(note.kind, "cyan"))
         yield f"{'':>{margin}} {'!' if note.slow else ':'} {indent}{tag} {first}"
-        yield from (f"{'':>{margin}} : {indent}{'':{_TAG}}   {more}" for more in rest)
+        yield from (f"{'':>{margin}} : {indent}{'':{_TAG}}   {more}" for more in (*rest, *note.table))
 
 
 def sentence(note: Note) -> str:

@@ -12,11 +12,11 @@ from tilewright.layouts.pictures import Picture, picture
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import show
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window, bank_conflicts
-from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, edge_vector, shared_plan
+from tilewright.lowering.memory.accesses import copied_vector, edge_vector, shared_plan
 from tilewright.runtime.explain.report import Catalogue, Note, NoteKind
 from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
+from tilewright.semantic.ir.ops.asynchronous import LEAST_ASYNC_BYTES, BulkTransfer
 from tilewright.semantic.ir.ops.memory import Transfer
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 from tilewright.semantic.ir.views import View
@@ -89,7 +89,7 @@ def _shared(op: Transfer, view: View, layout: RegisterLayout, context: OpContext
         text += "; bank conflicts depend on the indices" * view.is_gather
         return Note(NoteKind.SHARED, op.span, text, shown, {"op": op.name, "instructions": layout.size})
     plan = shared_plan(op, view, layout, context)
-    width, count = view.dtype.bytes << len(plan.group), layout.size >> len(plan.group)
+    width, count = plan.width_bytes(view.dtype.bytes), layout.size >> len(plan.group)
     how = moved(plan, width, count, isinstance(op, ops.Load))
     figures = {"op": op.name, "vector_bytes": width, "instructions": count, "bank_conflicts": plan.conflicts}
     if isinstance(op, ops.CopyAsync):  # Its width is on the note of the tensor's side.
@@ -115,6 +115,8 @@ def _conflict(window: Window, layout: RegisterLayout, plan: SharedAccess, banks:
 def moved(plan: SharedAccess, width_bytes: int, count: int, reading: bool) -> str:
     if plan.instruction is Instruction.VECTOR:
         return f"{count} x {plural(width_bytes, 'byte')} a thread"
+    if plan.instruction is Instruction.BROADCAST:
+        return f"{count} x {width_bytes} bytes a thread, of which it keeps one in four"
     transposed = ".trans" * (plan.instruction is Instruction.TRANSPOSED_MATRIX)
     return f"{count} x {'ld' if reading else 'st'}matrix.x{width_bytes // 4}{transposed}"
 

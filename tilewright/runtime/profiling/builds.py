@@ -7,6 +7,7 @@ from functools import cached_property
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.probes.placement import instrument, marking_sectors
 from tilewright.lowering.probes.plan import Tactics
+from tilewright.lowering.schedule.caution import Caution
 from tilewright.runtime.builds.build import COMPILING, Build, KernelInstance
 from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.analysis.specialization import Specialization
@@ -21,9 +22,11 @@ def footprint_build(real: Build, blocks_per_sm: int) -> Build:
 
 
 class _Variant(Build):
+    _may_relower = False
+
     def __init__(self, real: Build, lowered: Lowered, identity: object) -> None:
         super().__init__(_Instance(self, real.instance, identity), real.specialization)
-        self.lowered = lowered
+        self._lowerings[Caution.NONE] = lowered
 
     @cached_property
     def binary(self) -> Binary:

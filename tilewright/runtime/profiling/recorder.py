@@ -65,7 +65,7 @@ class _Recorder:
         self._plan = replace(plan, tensors=plan.tensors | self._call.tensors, allocated=empty_results, fills={})
         self._fills = {name: fill for name, fill in plan.fills.items() if name not in empty_results}
         self._real = plan.build()
-        self._grid = plan.launched_grid(self._real.lowered.interface)
+        self._grid = plan.launched_grid(self._real.binary.interface)
         self._flush = self._scratch.allocate(FLUSH_BYTES)
 
     def record(self) -> Recording:

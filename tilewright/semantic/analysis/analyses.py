@@ -14,6 +14,7 @@ from tilewright.layouts.shapes import Shape, linear_part, next_power_of_two
 from tilewright.layouts.shared_access import Window
 from tilewright.layouts.tensor_memory import TmemWindow
 from tilewright.semantic.analysis.axis_info import AxisInfoAnalysis
+from tilewright.semantic.analysis.invariance import varying_values
 from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
 from tilewright.semantic.ir import ops
@@ -45,12 +46,16 @@ class Analyses:
     def axis_info(self) -> AxisInfoAnalysis:
         return AxisInfoAnalysis(self.program.body, self.ranges)
 
+    @cached_property
+    def varying(self) -> set[Value]:
+        return varying_values(self.program.body)
+
     def run_all(self) -> None:
         """Runs every analysis now, for a pass that will query them while the program is half rewritten."""
         _ = self.axis_info
 
     def invalidate(self) -> None:
-        for name in ("ranges", "axis_info"):
+        for name in ("ranges", "axis_info", "varying"):
             vars(self).pop(name, None)
 
     def storage(self, tensor: Value) -> str:

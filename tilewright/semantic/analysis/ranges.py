@@ -6,8 +6,9 @@ With `N` at most 2**30 and `at = program_id(0) * 1024` under `grid=cdiv(N, 1024)
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from math import gcd, lcm
+from math import gcd, lcm, prod
 
 from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part, next_power_of_two
@@ -15,6 +16,7 @@ from tilewright.semantic.analysis.specialization import SMALL, Specialization
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import I32, I64, DType
+from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
@@ -29,6 +31,7 @@ _WIDEN_AFTER = 3
 _WIDENING_THRESHOLD = 1 << 10
 """Widening tries this bound first, since a value that keeps growing may be the stage index of a ring buffer."""
 _MOST_PASSES = 12
+_MOST_FACTOR_DEPTH = 4
 
 
 @record
@@ -82,6 +85,7 @@ class Ranges:
         self._ranges: dict[Value, Range] = {}
         self._assumed: dict[Value, Range] = {}
         self._carried: dict[Value, tuple[Range, int]] = {}
+        self._bounded: dict[Value, list[Value]] = {}
         self._copies = 1
         for region in program.body.regions():
             self._gather_assumptions(region)
@@ -112,6 +116,9 @@ class Ranges:
                     multiples[name] = max(multiples[name], known.extent_bytes // parameter.value.dtype.bytes)
         for name, value in program.dimensions.items():
             self._set(value, Range(0, largest, multiples[name]))
+        # A launch checks the extents that are computed from the dimensions, too.
+        for extent in {x for op in program.body.walk() for effect in effects_of(op) for x in effect.view.extents}:
+            self._assumed[extent] = Range(0, largest).meet(self._assumed.get(extent, Range.of(I64)))
         self.grid = [max(1, min(self._on_host(side).high, largest)) for side in program.grid]
 
     def _on_host(self, expression: Expression) -> Range:
@@ -166,12 +173,38 @@ class Ranges:
             case ops.Position():
                 return self._position(op)
             case ops.Elementwise() if not any(value.dtype.is_float for value in op.inputs):
-                return _apply(op.formula, [self[value] for value in op.inputs], op.dtype)
+                found = _apply(op.formula, [self[value] for value in op.inputs], op.dtype)
+                factors = self._bounded[op.result] = self._factors_above(op.result)
+                high = max(found.low, 0, prod(self[x].high for x in factors) - 1) if factors else found.high
+                return Range(found.low, min(found.high, high), found.multiple)
             case traits.Rearranges():
                 return self[op.x]
             case ops.If():
                 return self[op.then.results[i]].join(self[op.otherwise.results[i]])
         return None
+
+    def _factors_above(self, value: Value) -> list[Value]:
+        """Factors whose exact product is above the value, unless that is 0. It is empty where none are known.
+
+        In `for i in range(A * B)`, `i // B` is below `A`. That holds even if `A * B` wraps, which only lowers it.
+        """
+        match value.producer:
+            case ops.Elementwise(formula=Formula.MOD, inputs=(_, y)) if value.dtype is I64 and self[y].low >= 0:
+                return self._factors(y)
+            case ops.Elementwise(formula=Formula.FLOOR_DIV, inputs=(x, y)) if self._bounded.get(x):
+                rest, divisors = Counter(self._bounded[x]), self._factors(y)
+                rest.subtract(divisors)
+                is_exact = divisors and prod(self[each].high for each in divisors) <= I64.limits[1]
+                return list(rest.elements()) if is_exact and min(rest.values()) >= 0 else []
+        return []
+
+    def _factors(self, value: Value, depth: int = 0) -> list[Value]:
+        """The value as a product of factors that are not negative, or an empty list."""
+        match value.producer:
+            case ops.Elementwise(formula=Formula.MUL, inputs=(x, y)) if depth < _MOST_FACTOR_DEPTH:
+                if (left := self._factors(x, depth + 1)) and (right := self._factors(y, depth + 1)):
+                    return left + right
+        return [value] if self[value].low >= 0 else []
 
     def _position(self, op: ops.Position) -> Range:
         match op.quantity:
@@ -187,6 +220,8 @@ class Ranges:
                 return Range(0, self._copies - 1)
 
     def _visit_loop(self, op: ops.Loop) -> None:
+        counts_up = self[op.start].low >= 0 and self[op.step].low >= 0
+        self._bounded[op.counter] = self._factors(op.stop) if op.stop and counts_up else []
         self._set(op.counter, self._counter(op))
         carries = [tied for tied in op.ties() if not tied[1].dtype.is_float]
         guesses = {}

@@ -1,7 +1,8 @@
 """Chooses the layouts that nothing fixes.
 
-Groups get their layouts one at a time: the accumulators of MMAs first, and then the rest from the largest down. The
-group's rules offer a few candidates. Each is propagated through the graph on trial, and the cheapest is kept.
+Groups get their layouts one at a time: the accumulators of MMAs first, and then the rest from the largest down, with
+dead code last. The group's rules offer a few candidates. Each is propagated through the graph on trial, and the
+cheapest is kept.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ def choose(graph: Graph) -> None:
     instructions = [rule for rule in graph.rules if rule.op.is_instruction]
     accumulators = [graph.groups_of(rule)[-1] for rule in sorted(instructions, key=lambda rule: -rule.context.loops)]
     by_size = sorted(graph.groups(), key=lambda group: (-prod(group.members[0].shape), -group.context.loops))
+    by_size.sort(key=lambda group: graph.live.isdisjoint(group.members))
     for group in (*accumulators, *by_size):
         if group and group.layout is None:
             candidates = _candidates(graph, group)
@@ -57,7 +59,7 @@ def conversion_cost(source: RegisterLayout, destination: RegisterLayout, element
     """Estimates a conversion's cost without planning it. Through shared memory, 16 bytes cost about five units."""
     far = _SHARED_MEMORY_COST + (source.size + destination.size) * max(element_bytes, 2) * 8 // CHUNK_BYTES
     near = within_warp(source, destination, element_bytes)
-    return 1 + min(far, near.cost) if near else far
+    return min(far, 1 + near.cost) if near else far
 
 
 def _candidates(graph: Graph, group: LayoutGroup) -> dict[RegisterLayout, Rule | None]:
@@ -91,7 +93,8 @@ def _trial_cost(graph: Graph, group: LayoutGroup, layout: RegisterLayout) -> int
         graph.assign(group, layout)
         settled = [group, *_propagate(graph, group.rules)]
         rules = dict.fromkeys(rule for each in settled for rule in each.rules)
-        work = sum(each.layout.size * len(each.members) * each.context.weight for each in settled if each.layout)
+        live = [(each, len(graph.live.intersection(each.members))) for each in settled]
+        work = sum(each.layout.size * members * each.context.weight for each, members in live if each.layout)
         return work // 2 + sum(best_option(graph, rule)[0] * rule.context.weight for rule in rules)
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from tilewright.lang.diagnostics import Label
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.semantic.analysis.analyses import Analyses, OpContext
-from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.core import Value, reachable
 from tilewright.semantic.ir.layout_rules import Option, Ruled
 
 
@@ -52,6 +53,16 @@ class Graph:
         self.rules: list[Rule] = []
         self._groups: dict[Value, LayoutGroup] = {}
         self._trail: list[LayoutGroup] = []
+
+    @cached_property
+    def live(self) -> set[Value]:
+        """The values that are needed. The pure ops of any others are removed after inference, so they cost nothing."""
+        body = self.analyses.program.body
+        sources = {value: op.operands for op in body.walk() for value in op.results}
+        roots = [value for op in body.walk() if not op.pure for value in (*op.operands, *op.results)]
+        return reachable(
+            [*roots, *(x for region in body.regions() for x in (*region.arguments, *region.results))], sources
+        )
 
     def group(self, value: Value, context: OpContext) -> LayoutGroup:
         if value not in self._groups:

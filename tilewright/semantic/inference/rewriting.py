@@ -11,6 +11,7 @@ from tilewright.semantic.analysis.analyses import OpContext
 from tilewright.semantic.inference import reasons
 from tilewright.semantic.inference.choice import best_option
 from tilewright.semantic.inference.graph import Graph
+from tilewright.semantic.inference.indices import hand_out, sink_indices, slow_divisions, spread_over_lanes
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.layout_rules import Option, Ruled
@@ -91,6 +92,9 @@ def apply_choices(graph: Graph) -> None:
     for region in body.regions():
         region.ops = [new for op in region.ops for new in rewriter.replacements(op)]
     body.substitute(rewriter.renamed)
+    sink_indices(
+        body, {copy for value in graph.remat if value.producer for copy in rewriter.replacements(value.producer)}
+    )
 
 
 class _Rewriter:
@@ -99,7 +103,8 @@ class _Rewriter:
         self._chosen: dict[Op, tuple[Option, OpContext]] = {
             rule.op: (best_option(graph, rule)[1], rule.context) for rule in graph.rules
         }
-        self._copies: dict[Value, dict[RegisterLayout, Op]] = defaultdict(dict)
+        self._copies: dict[Value, dict[RegisterLayout, list[Op]]] = defaultdict(dict)
+        self._ranges, self._slow = graph.analyses.ranges, slow_divisions(graph.analyses)
         self.renamed: dict[Value, Value] = {}
 
     def rewrite(self, region: Region, converted: dict[tuple[Value, RegisterLayout], Value]) -> None:
@@ -118,7 +123,9 @@ class _Rewriter:
 
     def replacements(self, op: Op) -> list[Op]:
         """A rematerializable op is replaced by its copies, one for each layout that is needed."""
-        return list(self._copies[op.result].values()) if op.results and op.results[0] in self._remat else [op]
+        if op.results and op.results[0] in self._remat:
+            return [new for made in self._copies[op.result].values() for new in made]
+        return [op]
 
     def _fit(self, op: Op, into: list[Op], converted: dict[tuple[Value, RegisterLayout], Value]) -> None:
         option, context = self._chosen[op]
@@ -148,12 +155,15 @@ class _Rewriter:
     def _rematerialize(self, value: Value, layout: RegisterLayout, context: OpContext) -> Value:
         copies, op = self._copies[value], value.producer
         assert op is not None
-        if layout not in copies:
+        if layout not in copies and op in self._slow and (spread := spread_over_lanes(layout)):
+            source = self._rematerialize(value, spread, context)
+            copies[layout] = hand_out(source, layout, self._ranges[value])
+        elif layout not in copies:
             needed = [layout] * len(op.operands)
             if isinstance(op, Ruled):
                 options = op.options([*[None] * (len(op.ports) - 1), layout], context)
                 needed = list(next(option for option in options if option.layouts[-1] == layout).layouts)
             layouts, clone = iter(needed), op.clone({})
             clone.map_operands(lambda x: self._rematerialize(x, next(layouts), context) if x.is_tile else x)
-            clone.result.layout, clone.result.why, copies[layout] = layout, reasons.REMATERIALIZED, clone
-        return copies[layout].result
+            clone.result.layout, clone.result.why, copies[layout] = layout, reasons.REMATERIALIZED, [clone]
+        return copies[layout][-1].result

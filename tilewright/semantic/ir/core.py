@@ -159,8 +159,7 @@ class Op:
 
     @property
     def regions(self) -> list[Region]:
-        kind: type = type(self)
-        return _collect(self, Region, []) if _can_hold_regions(kind) else []
+        return _collect(self, Region, []) if _fields_holding(type(self), Region) else []
 
     def map_operands(self, function: Callable[[Value], Value]) -> None:
         """Calls the function on each operand in turn, and puts what it returns in that place."""
@@ -235,17 +234,25 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 field_names: Callable[[Any], tuple[str, ...]] = cache(_field_names)
 
 
-@cache
-def _can_hold_regions(kind: Any) -> bool:
-    """Whether the declared type includes a `Region`, through tuples, unions and `Part`s. For most ops it does not."""
-    if isinstance(kind, type) and issubclass(kind, (Op, Part)):
-        return any(map(_can_hold_regions, map(get_type_hints(kind).get, field_names(kind))))
-    return kind is Region or any(map(_can_hold_regions, get_args(kind)))
+def _find_fields(owner: Any, kind: Any) -> tuple[str, ...]:
+    """The fields whose declared type includes that kind, through tuples, unions and `Part`s."""
+
+    def holds(declared: Any) -> bool:
+        if isinstance(declared, type) and issubclass(declared, Part):
+            return bool(_fields_holding(declared, kind))
+        return declared is kind or any(map(holds, get_args(declared)))
+
+    hints = get_type_hints(owner)
+    return tuple(name for name in field_names(owner) if holds(hints[name]))
+
+
+_fields_holding: Callable[[Any, Any], tuple[str, ...]] = cache(_find_fields)
 
 
 def _collect(item: Any, kind: type[_Item], found: list[_Item]) -> list[_Item]:
-    for child in item if isinstance(item, tuple) else map(item.__getattribute__, field_names(type(item))):
-        if isinstance(child, kind):
+    owner = type(item)
+    for child in item if owner is tuple else map(item.__getattribute__, _fields_holding(owner, kind)):
+        if type(child) is kind:
             found.append(child)
         elif isinstance(child, (tuple, Part)):
             _collect(child, kind, found)
@@ -253,7 +260,7 @@ def _collect(item: Any, kind: type[_Item], found: list[_Item]) -> list[_Item]:
 
 
 def _map_fields(owner: Op, kind: type[_Item], function: Callable[[_Item], _Item]) -> None:
-    for name in field_names(type(owner)):
+    for name in _fields_holding(type(owner), kind):
         setattr(owner, name, map_items(getattr(owner, name), kind, function))
 
 

@@ -114,5 +114,11 @@ def _concat(op: ops.Concat) -> Step:
 
 
 @prepare.register
+def _unpack(op: ops.Unpack) -> Step:
+    numbers = numerics.cast(np.array(op.format.value, np.float32), op.dtype)
+    return computing(op, lambda x: numbers[np.stack([x & 15, x >> 4], op.axis + 1)].reshape(op.result.shape), op.x)
+
+
+@prepare.register
 def _relayout(op: ops.FixLayout | ops.ConvertLayout) -> Step:
     return computing(op, lambda x: x, op.x)

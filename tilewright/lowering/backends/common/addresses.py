@@ -16,6 +16,7 @@ from tilewright.layouts.shared_access import Window
 from tilewright.lowering.abi import SlotKind
 from tilewright.lowering.backends.common.context import GpuContext
 from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.indices import split_index
 from tilewright.lowering.backends.common.positions import Positions
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers
 from tilewright.lowering.memory.accesses import edge_vector
@@ -23,6 +24,11 @@ from tilewright.semantic.ir.views import View
 
 _FAR = 1 << 61
 """Past any tensor's end, and near enough that differences do not overflow."""
+_NOWHERE = -1 << 62
+"""The offset of a loop-invariant index that is out of bounds. It makes the address negative, as no real one is.
+
+So the loop tests a sign, and keeps no register for the index or its bounds test.
+"""
 
 
 class TensorAccess:
@@ -39,9 +45,21 @@ class TensorAccess:
         ]
         self._start, self._whole = context.slot(SlotKind.POINTER, name), TRUE
         self._edges: dict[int, tuple[Int | None, Int | None]] = {}
+        moves = [view.is_gather and index.origin in analyses.varying for index in view.indices]
+        self._invariant = {d for d, is_varying in enumerate(moves) if any(moves) and not is_varying}
+        self._rows: dict[int, Registers] = {}
+        self._advance = Int(0, 64)
+        """The part of a gather's addresses that changes in a loop and that all rows share. `_rows` have the rest."""
         for d, index in enumerate(view.indices):
-            if index.origin.is_scalar:
-                self._start += context.scalar(index.origin) * self._strides[d]
+            if index.origin.is_tile:
+                self._rows[d], shared = split_index(index.origin, context)
+                self._advance += shared * self._strides[d]
+            else:
+                offset = context.scalar(index.origin) * self._strides[d]
+                if moves[d]:
+                    self._advance += offset
+                else:
+                    self._start += offset
                 if index.axis is None:
                     self._whole &= self._inside(d, context.scalar(index.origin))
                 else:
@@ -59,7 +77,8 @@ class TensorAccess:
         (low, high), origin, extent = self._bounds(d), ranges[index.origin], ranges[self._view.extents[d]]
         if origin.low >= 0 and origin.high < extent.low and not (index.low or index.high):
             return TRUE
-        bits = 32 if origin.is_narrow and extent.is_narrow else 64
+        # The low word is enough if no position outside the extent has the low word of one inside.
+        bits = 32 if extent.is_narrow and extent.high - (1 << 32) <= origin.low and origin.high < 1 << 32 else 64
         below = position.to(bits).less(high.to(bits), signed=False)
         return below & low.at_most(position) if index.low else below
 
@@ -99,13 +118,22 @@ class TensorAccess:
         (flipped, added), view = self._positions.split(register), self._view
         along = None if self._unit is None else view.axes[self._unit]
         address, inside = self._line(flipped, tuple(x * (axis != along) for axis, x in enumerate(added))), self._whole
+        moving, moving_inside, fixed, fixed_inside = Int(0, 64), TRUE, Int(0, 64), TRUE
         for d, index in enumerate(view.indices):
             if index.axis is not None:
                 inside &= self._within(d, flipped[index.axis], added[index.axis])
             elif index.origin.is_tile:
-                position = Int.of(self._context[index.origin][register])
-                address, inside = address + position * self._strides[d], inside & self._inside(d, position)
-        return address + (0 if along is None else added[along] * view.dtype.bytes), inside
+                offset = Int.of(self._rows[d][register]) * self._strides[d]
+                holds = self._inside(d, Int.of(self._context[index.origin][register]))
+                if d in self._invariant:
+                    fixed, fixed_inside = fixed + offset, fixed_inside & holds
+                else:
+                    moving, moving_inside = moving + offset, moving_inside & holds
+        address = address + (fixed_inside.choose(fixed, Int(_NOWHERE, 64)) + moving) + self._advance
+        if fixed_inside.known != 1:
+            # One comparison tests the sign, and also the bounds that all the rows share.
+            inside = (address >> 32).to(32).less(inside.choose(Int(1 << 31), Int(0)), signed=False)
+        return address + (0 if along is None else added[along] * view.dtype.bytes), inside & moving_inside
 
     def in_vectors(
         self, memory: Contiguity, move: Callable[[Bases], Registers], types: Sequence[ir.Type] = ()

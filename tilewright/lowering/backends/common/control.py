@@ -4,38 +4,60 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from mlir import ir
+
 from tilewright.lowering.backends.common.context import GpuContext, emits
 from tilewright.lowering.backends.common.flow import branch, has_next, repeat
+from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Registers, Scalar, integer
 from tilewright.semantic.analysis.ranges import Range
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region, Value
-from tilewright.semantic.ir.dtypes import I32, I64
+from tilewright.semantic.ir.dtypes import BOOL, I32, I64
 
 
 class _Carrier:
-    """Passes values through an MLIR region as one flat list, in 32 bits where that is enough."""
+    """Passes values through an MLIR region as one flat list.
+
+    Integers go in 32 bits where that is enough. Narrow elements go in words, or each would take a register of its own.
+    """
 
     def __init__(self, targets: Sequence[Value], context: GpuContext) -> None:
         self._targets, self._context = targets, context
-        self._narrow = [x.dtype is I64 and context.ranges[x].is_narrow for x in targets]
-        each = [context.register_types(x) for x in targets]
-        self._sizes = list(map(len, each))
-        self.types = [integer(32) if narrow else x for kinds, narrow in zip(each, self._narrow) for x in kinds]
+        each = [self._types_of(x) for x in targets]
+        self._sizes, self.types = list(map(len, each)), [x for kinds in each for x in kinds]
+
+    def _is_narrow(self, value: Value) -> bool:
+        return value.dtype is I64 and self._context.ranges[value].is_narrow
+
+    def _is_packed(self, value: Value) -> bool:
+        fills_words = value.is_tile and self._context.layout(value).size * value.dtype.bytes % I32.bytes == 0
+        return fills_words and value.dtype.bytes < I32.bytes and value.dtype is not BOOL and not value.pending
+
+    def _types_of(self, value: Value) -> list[ir.Type]:
+        types = self._context.register_types(value)
+        if self._is_packed(value):
+            return [integer(32)] * (len(types) * value.dtype.bytes // I32.bytes)
+        return [integer(32)] * len(types) if self._is_narrow(value) else types
 
     def flatten(self, sources: Sequence[Value]) -> Registers:
-        return [
-            Int.of(x).to(32).value if narrow else x
-            for source, target, narrow in zip(sources, self._targets, self._narrow)
-            for x in self._context.passed(source, target)
-        ]
+        flat: Registers = []
+        for source, target in zip(sources, self._targets):
+            registers = self._context.passed(source, target)
+            if self._is_narrow(target):
+                registers = [Int.of(x).to(32).value for x in registers]
+            flat += pack(registers, target.dtype) if self._is_packed(target) else registers
+        return flat
 
     def split(self, flat: Sequence[Scalar]) -> list[Registers]:
         stream, values = iter(flat), []
-        for target, size, narrow in zip(self._targets, self._sizes, self._narrow):
+        for target, size in zip(self._targets, self._sizes):
             registers = [next(stream) for _ in range(size)]
-            signed = narrow and self._context.ranges[target].low < 0
-            values.append([Int.of(x).to(64, signed).value for x in registers] if narrow else registers)
+            if self._is_narrow(target):
+                registers = [Int.of(x).to(64, self._context.ranges[target].low < 0).value for x in registers]
+            if self._is_packed(target):
+                registers = unpack(registers, target.dtype, self._context.layout(target).size)
+            values.append(registers)
         return values
 
 

@@ -28,11 +28,7 @@ def pack(elements: Sequence[Scalar], dtype: DType, bits: int | None = None) -> l
     count = min(len(elements), bits // dtype.bits)
     words = []
     for start in range(0, len(elements), count):
-        word = elements[start]
-        if count > 1:
-            word = llvm.mlir_poison(ir.VectorType.get([count], word.type))
-            for i in range(count):
-                word = llvm.insertelement(word, elements[start + i], Int(i).value)
+        word = vector_of(elements[start : start + count]) if count > 1 else elements[start]
         words.append(Int.of(reinterpret(word, integer(count * dtype.bits))).to(bits).value)
     return words
 
@@ -46,6 +42,42 @@ def unpack(words: Sequence[Scalar], dtype: DType, count: int) -> list[Scalar]:
         if each == 1:
             elements.append(reinterpret(word, kind))
         else:
-            vector = reinterpret(word, ir.VectorType.get([each], kind))
-            elements += [llvm.extractelement(vector, Int(i).value) for i in range(each)]
+            elements += elements_of(word_as_vector(word, dtype))
     return elements
+
+
+def vector_of(elements: Sequence[Scalar]) -> Scalar:
+    vector = llvm.mlir_poison(ir.VectorType.get([len(elements)], elements[0].type))
+    for i, x in enumerate(elements):
+        vector = llvm.insertelement(vector, x, Int(i).value)
+    return vector
+
+
+def word_as_vector(word: Scalar, dtype: DType) -> Scalar:
+    return reinterpret(word, ir.VectorType.get([word.type.width // dtype.bits], type_of(dtype)))
+
+
+def elements_of(vector: Scalar) -> list[Scalar]:
+    return [llvm.extractelement(vector, Int(i).value) for i in range(vector.type.shape[0])]
+
+
+def pick_byte(word: Scalar, position: Int) -> Scalar:
+    """One byte of a word, at a position that may differ between threads."""
+    return llvm.extractelement(word_as_vector(word, U8), position.value)
+
+
+def byte_in_word(byte: Scalar) -> tuple[Int, Int]:
+    """A 32-bit word that has the byte, and its position there. One that came out of a word is found in that word."""
+    if isinstance(taking := byte.owner, llvm.ExtractElementOp) and (word := _word_of(taking.vector)) is not None:
+        return Int.of(word).to(32), Int.of(taking.position)
+    return Int.of(byte).to(32), Int(0)
+
+
+def computed_vector(x: Scalar) -> Scalar | None:
+    """The vector that has this element, if arithmetic on vectors made it."""
+    is_computed = isinstance(taking := x.owner, llvm.ExtractElementOp) and _word_of(taking.vector) is None
+    return taking.vector if is_computed else None
+
+
+def _word_of(vector: Scalar) -> Scalar | None:
+    return vector.owner.arg if isinstance(vector.owner, llvm.BitcastOp) else None

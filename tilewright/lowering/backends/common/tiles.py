@@ -27,8 +27,14 @@ def _fix_layout(op: ops.FixLayout, context: GpuContext) -> list[Registers]:
 
 @emits(ops.Broadcast, ops.Reshape, ops.Permute, ops.Slice)
 def _rearrange(op: ops.Broadcast | ops.Reshape | ops.Permute | ops.Slice, context: GpuContext) -> list[Registers]:
+    return [rearranged(op, context[op.x], context)]
+
+
+def rearranged(
+    op: ops.Broadcast | ops.Reshape | ops.Permute | ops.Slice, values: Registers, context: GpuContext
+) -> Registers:
     """Layout inference has ensured that no data crosses threads, and that every thread picks the same registers."""
-    source, values, held = context.layout(op.x), context[op.x], context.layout(op.result).held
+    source, held = context.layout(op.x), context.layout(op.result).held
     match op:
         case ops.Broadcast():
             wanted = [tuple(x * (n > 1) for x, n in zip(at, source.shape)) for at in held]
@@ -38,7 +44,7 @@ def _rearrange(op: ops.Broadcast | ops.Reshape | ops.Permute | ops.Slice, contex
             wanted = [tuple(at[op.order.index(axis)] for axis in range(len(at))) for at in held]
         case ops.Slice():
             wanted = [tuple(x + start for x, start in zip(at, op.starts)) for at in held]
-    return [[values[source.register_at[at]] for at in wanted]]
+    return [values[source.register_at[at]] for at in wanted]
 
 
 @emits(ops.Concat)

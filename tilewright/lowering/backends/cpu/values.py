@@ -13,7 +13,7 @@ from tilewright.lowering.backends.cpu.formulas import apply
 from tilewright.lowering.backends.cpu.numbers import constant, is_narrow
 from tilewright.lowering.backends.cpu.tiles import ZERO, At, Lazy, Nest, Stored, Tile, generate, put, uniform, visit
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.dtypes import I32, DType
+from tilewright.semantic.ir.dtypes import F32, I32, DType
 from tilewright.semantic.ir.formulas import Formula
 
 _COSTLY = frozenset({
@@ -21,6 +21,8 @@ _COSTLY = frozenset({
     Formula.RSQRT, Formula.EXP, Formula.EXP2, Formula.LOG, Formula.LOG2, Formula.SIN, Formula.COS, Formula.TANH,
     Formula.ERF, Formula.POW,
 })  # fmt: skip
+_FP4_HALVES = 0xC8643210
+"""The eight magnitudes of e2m1, in halves: a digit for each, the least in the lowest."""
 
 
 def mapped(function: Callable[..., Scalar], inputs: Sequence[Tile], dtype: DType, cost: int = 1) -> Lazy:
@@ -126,6 +128,28 @@ def _concat(op: ops.Concat, context: Context) -> list[Tile]:
         visit(part.shape, partial(copy_part, context[part], start, whole))
         start += part.shape[op.axis]
     return [whole]
+
+
+@emits(ops.Unpack)
+def _unpack(op: ops.Unpack, context: Context) -> list[Tile]:
+    def decode(code: Int) -> Scalar:
+        if op.format is ops.Nibble.FP4:
+            whole = Int(_FP4_HALVES) >> (code & 7) * 4 & 15
+            factor = code.less(8).select(constant(0.5, F32), constant(-0.5, F32))
+        else:
+            whole, factor = (code ^ 8) - 8 if op.format is ops.Nibble.INT4 else code, constant(1.0, F32)
+        single = apply(Formula.CAST, [whole.value], I32, F32, context.cpu)
+        single = apply(Formula.MUL, [single, factor], F32, F32, context.cpu)
+        return apply(Formula.CAST, [single], F32, op.dtype, context.cpu)
+
+    def unpack_byte(nest: Nest, at: At) -> None:
+        byte = Int.of(nest.read(x, at)).to(32)
+        for i, code in enumerate((byte & 15, byte >> 4)):
+            put(decode(code), result, moved(at, op.axis, at[op.axis] * 2 + i))
+
+    x, result = context[op.x], context.allocate(op.dtype, op.result.shape)
+    visit(x.shape, unpack_byte)
+    return [result]
 
 
 @emits(ops.Gather)

@@ -42,6 +42,7 @@ class Assembled:
     registers: int
     """The registers of each thread at launch."""
     warnings: tuple[Diagnostic, ...]
+    spilled_bytes: int
 
 
 @cache
@@ -125,7 +126,7 @@ def _assemble(ptx: str, version: Version, target: Target, span: Span, *flags: st
     used, warnings = re.search(r"Used (\d+) registers", log), warnings_in(log, span)
     if b"__cuda_syscall_cp_async_bulk" in cubin and "Advisory" not in log:  # ptxas mentions only multicasts.
         warnings.append(Diagnostic(Code.SERIALIZED, _DRIVER_CALL, Label(span)))
-    return Assembled(ptx, cubin, int(used[1]) if used else 0, tuple(warnings))
+    return Assembled(ptx, cubin, int(used[1]) if used else 0, tuple(warnings), _spilled_bytes(log))
 
 
 def _run_ptxas(ptx: str, *flags: str) -> tuple[bytes | None, str]:
@@ -170,10 +171,14 @@ def _is_whole(cubin: bytes) -> bool:
     return len(cubin) >= max(segments_at + segments * segment_bytes, sections_at + sections * section_bytes)
 
 
+def _spilled_bytes(log: str) -> int:
+    return max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0)
+
+
 def warnings_in(log: str, span: Span) -> list[Diagnostic]:
     """Finds the spills and performance advisories in the log. ptxas exits with 0 after all of these."""
     found = []
-    if spilled := max(map(int, re.findall(r"(\d+) bytes spill stores", log)), default=0):
+    if spilled := _spilled_bytes(log):
         message = f"the kernel does not fit in its registers, so each thread spills {spilled:,} bytes to slow memory"
         advice = "use smaller tiles or more warps; if you wrote roles, one of them may need more `registers=`"
         found.append(Diagnostic(Code.SPILL, message, Label(span), help=advice))

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from mlir.dialects import nvvm
 
 from tilewright.lowering.abi import SlotKind
-from tilewright.lowering.backends.common.scalars import Int
+from tilewright.lowering.backends.common.scalars import TRUE, Int
 from tilewright.lowering.backends.nvidia import debugging, ptx
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address
+from tilewright.lowering.memory.accesses import has_synchronous_copies
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.targets import Feature
@@ -45,6 +46,14 @@ def sync_cluster(context: Context) -> None:
 def _arrive(op: ops.Arrive, context: Context) -> None:
     expected = context.scalar(op.expected).to(32) if op.expected else None
     address, wide = barrier_address(op.barrier, context), op.barrier.memory in context.lowered.resources.cluster_scope
+    if op.barrier.memory in context.lowered.roles.thread_arrivals:
+        lanes = context.target.lanes
+        if expected is not None:
+            ptx.expect_bytes(address, expected, debugging.issuer(context))
+        context.converge()  # One lane arrives for its whole warp.
+        issuer = debugging.issuer(context, (context.role.thread % lanes).equals(0))
+        ptx.arrive(address, None, issuer, remote=op.barrier.peer is not None, cluster_scope=wide, count=lanes)
+        return
     by_groups = op.barrier.memory in context.lowered.roles.group_arrivals
     first = (context.role.thread % context.target.warpgroup_threads).equals(0) if by_groups else None
     issuer = debugging.issuer(context, first)
@@ -121,8 +130,20 @@ def _copy_wait(op: ops.CopyWait, context: Context) -> None:
 
 @emits(ops.CopyArrive)
 def _copy_arrive(op: ops.CopyArrive, context: Context) -> None:
-    """Each thread first holds the phase open until its own copies land. Only then does the role arrive, once."""
-    address = barrier_address(op.barrier, context)
+    """Where the mbarrier counts threads, each arrives as its own copies land.
+
+    Otherwise each holds the phase open until then, and the role arrives once. Copies too narrow for `cp.async` are
+    plain stores, which only an ordinary arrival releases.
+    """
+    address, by_threads = (
+        barrier_address(op.barrier, context),
+        op.barrier.memory in context.lowered.roles.thread_arrivals,
+    )
+    issuer = debugging.issuer(context, TRUE if by_threads else None)
+    if by_threads and not has_synchronous_copies(context.lowered.analyses):
+        ptx.arrive_after_copies(address, counts=True, when=issuer)
+        return
     ptx.arrive_after_copies(address)
-    context.sync()
-    ptx.arrive(address, None, debugging.issuer(context), remote=False, cluster_scope=False)
+    if not by_threads:
+        context.sync()
+    ptx.arrive(address, None, issuer, remote=False, cluster_scope=False)

@@ -10,7 +10,8 @@ from tilewright.lowering.backends.common.formulas import cast_integer, compare, 
 from tilewright.lowering.backends.common.packing import pack, reinterpret, unpack
 from tilewright.lowering.backends.common.scalars import Int, Scalar, constant, integer, type_of
 from tilewright.lowering.backends.nvidia import ptx
-from tilewright.semantic.ir.dtypes import BOOL, F8E5M2, F16, F32, F64, DType
+from tilewright.lowering.backends.nvidia.widening import widen_bytes
+from tilewright.semantic.ir.dtypes import BF16, BOOL, F8E5M2, F16, F32, F64, I8, U8, DType
 from tilewright.targets import Feature, Target
 
 _F32_FRACTION_BITS, _F32_BIAS = 23, 127
@@ -26,7 +27,13 @@ def cast(values: Sequence[Scalar], source: DType, dtype: DType, target: Target) 
     if dtype.is_fp8:
         singles = [_to_single(x, source) for x in values]
         return narrow_in_pairs(singles, dtype) if native else [_encode(x, dtype) for x in singles]
+    if widens_in_pairs(source, dtype) and len(values) > 1:
+        return [x for pair in _pairs(values) for x in widen_bytes(*pair, source, dtype)][: len(values)]
     return [_cast(x, source, dtype) for x in values]
+
+
+def widens_in_pairs(source: DType, dtype: DType) -> bool:
+    return source in (I8, U8) and dtype in (F16, BF16)
 
 
 def _cast(x: Scalar, source: DType, dtype: DType) -> Scalar:

@@ -43,11 +43,13 @@ def through_shared(values: Sequence[Scalar], plan: ThroughShared, dtype: DType, 
     scratch = context.scratch(padded_bytes(plan, context.target))
     placement = Placement(scratch, plan.window, [Int(0)], dtype, context.role.thread)
     result: dict[int, Scalar] = {}
+    # The code around it counts on one barrier. After that, warps that keep their own elements need not meet.
+    between_rounds = context.converge if plan.stays_in_warps else context.sync
     for number, (written, read) in enumerate(plan.rounds):
         if number:
-            context.sync()
+            between_rounds()
         placement.write(plan.source, plan.write, [values[i] for i in written])
-        context.sync()
+        (between_rounds if number else context.sync)()
         result.update(zip(read, placement.read(plan.destination, plan.read)))
     return [result[register] for register in range(len(result))]
 

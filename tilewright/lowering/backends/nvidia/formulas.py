@@ -6,18 +6,28 @@ LLVM treats a shift past the width as something that cannot happen, so it is gua
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from mlir.dialects import arith, llvm
 
+from tilewright.layouts.shared_access import register_groups
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.formulas import FLOAT_PREDICATES, compare, integer_arithmetic, intrinsic
-from tilewright.lowering.backends.common.packing import pack, reinterpret, unpack, word_bits
+from tilewright.lowering.backends.common.packing import (
+    computed_vector,
+    elements_of,
+    pack,
+    reinterpret,
+    unpack,
+    vector_of,
+    word_bits,
+)
 from tilewright.lowering.backends.common.scalars import FALSE, Int, Registers, Scalar, constant, integer, type_of
 from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.casts import cast, narrow_in_pairs
+from tilewright.lowering.backends.nvidia.casts import cast, narrow_in_pairs, widens_in_pairs
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.canonical.fusion import FOLD_LIMIT, Fold
 from tilewright.semantic.analysis.ranges import Range
@@ -27,6 +37,7 @@ from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, D
 from tilewright.semantic.ir.formulas import Formula
 
 _FUSING = {Formula.ADD: arith.addf, Formula.SUB: arith.subf, Formula.MUL: arith.mulf}
+_PACKED = (*_FUSING, Formula.FMA)
 _FLOAT_OPS: dict[Formula, Any] = {
     Formula.NEG: arith.negf,
     Formula.MAXIMUM: arith.maximumf,
@@ -58,9 +69,17 @@ def _elementwise(op: ops.Elementwise, context: Context) -> list[Registers]:
     if fold := context.lowered.fusion.folds.get(op):
         return [_folded_exponential(op.formula, fold, count, context)]
     rows = list(zip(*(context.spread(value, count) for value in op.inputs)))
-    distinct = list(dict.fromkeys(rows))  # A broadcast input often repeats whole rows.
+    distinct = list(dict.fromkeys(rows[i] for i in _order(op, count)))  # A broadcast input often repeats whole rows.
     results = dict(zip(distinct, _compute(op, distinct, context)))
     return [[results[row] for row in rows]]
+
+
+def _order(op: ops.Elementwise, count: int) -> Sequence[int]:
+    """The order of the registers. A cast in pairs takes neighbours together, as MMAs and stores will want them."""
+    if (layout := op.result.layout) and op.formula is Formula.CAST and widens_in_pairs(op.inputs[0].dtype, op.dtype):
+        neighbour = [basis for basis in layout.register if sum(basis) == 1][:1]
+        return [register for pair in register_groups(layout, neighbour) for register in pair]
+    return range(count)
 
 
 def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: Context) -> Registers:
@@ -76,15 +95,30 @@ def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: C
         return [reinterpret(x, type_of(op.dtype)) for (x,) in rows]
     if formula is Formula.WHERE:
         return [arith.select(*row) for row in rows]
-    if op in context.lowered.fusion.unfused:
-        return [_FUSING[formula](*row) for row in rows]
     if source.is_float:
-        return [of_floats(formula, row, source, context) for row in rows]
+        unfused = op in context.lowered.fusion.unfused
+
+        def apply(row: Sequence[Scalar]) -> Scalar:
+            return _FUSING[formula](*row) if unfused else of_floats(formula, row, source, context)
+
+        return _keeping_pairs(apply, rows) if formula in _PACKED else list(map(apply, rows))
     result = context.ranges[op.result]
     if narrow and result.is_narrow and formula not in _WIDTH_MATTERS:
         found = [of_integers(formula, [Int.of(x).to(32) for x in row], I32, ranges) for row in rows]
         return [x.to(op.dtype.bits, signed=result.low < 0).value for x in found]
     return [of_integers(formula, list(map(Int.of, row)), source, ranges).value for row in rows]
+
+
+def _keeping_pairs(apply: Callable[[Sequence[Scalar]], Scalar], rows: Sequence[tuple[Scalar, ...]]) -> Registers:
+    """Two 16-bit floats that one instruction computed go on together. ptxas pairs others, but then fuses nothing."""
+    sharing = defaultdict[Scalar, list[tuple[Scalar, ...]]](list)
+    for row in rows:
+        if vectors := [vector for vector in map(computed_vector, row) if vector is not None]:
+            sharing[vectors[0]].append(row)
+    paired: dict[tuple[Scalar, ...], Scalar] = {}
+    for pair in (found for found in sharing.values() if len(found) == 2):
+        paired.update(zip(pair, elements_of(apply([vector_of(operand) for operand in zip(*pair)]))))
+    return [paired[row] if row in paired else apply(row) for row in rows]
 
 
 def _folded_exponential(formula: Formula, fold: Fold, count: int, context: Context) -> Registers:

@@ -130,7 +130,7 @@ def _initialize_barriers(context: Context) -> None:
     lowered, thread, done = context.lowered, context.block.thread, 0
     for op in lowered.resources.barriers:
         address = context.address(lowered.memory.buffers[op.result])
-        count = op.count * lowered.roles.group_arrivals.get(op.result, 1)
+        count = op.count * lowered.roles.arrivals_per_role(op.result)
         lanes = 1 if op.size <= context.target.lanes else context.target.lanes
         for start in range(0, op.size, lanes):
             lane = thread - done % lowered.roles.warps * context.target.lanes

@@ -15,6 +15,7 @@ from tilewright.lowering.backends.common.scalars import Int, Registers
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, accumulator_elements, accumulator_words, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, unswizzled_distance
+from tilewright.lowering.backends.nvidia.turns import pass_turn, take_turn
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F16, DType
@@ -93,12 +94,15 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
     else:
         held = _fragments(op.a, 0, context)
         # Words from `ldmatrix` need no packing, and pinning those that outlive the MMA would copy each of them.
-        ready = list if isinstance(op.a.producer, ops.Load) and op.explicit else ptx.pin
+        is_ready = isinstance(op.a.producer, ops.Load) if op.explicit else op in context.lowered.resident_mmas
+        ready = list if is_ready else ptx.pin
         left, transposes = {(row, step): ready(held(row)[step]) for row in rows for step in steps}, [b]
     immediates += [int(x.plan.transposed) for x in transposes] if op.a.dtype.bytes == 2 else []
     from_zero = constant_of(op.acc) == 0
     words = accumulator_words(context[op.acc], dtype) if from_zero else list(context.passed(op.acc, op.result))
     form = f"m64n{tiling.width}k{depth}.{total}.{operands}"
+    if op in context.lowered.turns.starts:
+        take_turn(context)
     nvvm.wgmma_fence_aligned()
     for step in steps:
         for (row, column), registers in tiling.parts:
@@ -107,6 +111,8 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
             for number, x in zip(numbers, ptx.wgmma(form, left[row, step], right, acc, adds, immediates)):
                 words[number] = x
     nvvm.wgmma_commit_group_sync_aligned()
+    if op in context.lowered.turns.ends:
+        pass_turn(context)
     return [words]
 
 

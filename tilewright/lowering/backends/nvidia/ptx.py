@@ -139,25 +139,31 @@ def in_peer(address: Int, rank: Int) -> Int:
     return Int(compute("mapa.shared::cluster.u32", integer(32), address.value, rank.value))
 
 
-def copy_async(destination: Int, source: Int, size_bytes: int, read_bytes: Int, when: Int) -> None:
-    """The bytes that are not read become zero."""
-    form = f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global"
-    plain(f"{form} [%s], [%s], {size_bytes}, %s", destination, source, read_bytes, when=when)
+def copy_async(destination: Int, source: Int, size_bytes: int, reads: Int, when: Int, whole_lines: bool) -> None:
+    """Unless it `reads`, it writes zeros. With `whole_lines`, L2 fetches the 128 bytes around the source."""
+    form = f"cp.async.{'cg' if size_bytes == 16 else 'ca'}.shared.global{'.L2::128B' * whole_lines}"
+    plain(f"{form} [%s], [%s], {size_bytes}, %s", destination, source, ~reads, when=when)
 
 
-def arrive_after_copies(barrier: Int) -> None:
-    """Holds the phase open until this thread's copies have landed. It does not count as an arrival."""
-    plain("cp.async.mbarrier.arrive.shared.b64 [%s]", barrier)
+def arrive_after_copies(barrier: Int, counts: bool = False, when: Int = TRUE) -> None:
+    """Holds the phase open until this thread's copies have landed. If it `counts`, it is then an arrival as well."""
+    plain(f"cp.async.mbarrier.arrive{'.noinc' * counts}.shared.b64 [%s]", barrier, when=when)
+
+
+def expect_bytes(barrier: Int, expected_bytes: Int, when: Int) -> None:
+    plain("mbarrier.expect_tx.shared.b64 [%s], %s", barrier, expected_bytes, when=when)
 
 
 def init_barrier(barrier: Int, count: int, when: Int) -> None:
     plain(f"mbarrier.init.shared.b64 [%s], {count}", barrier, when=when)
 
 
-def arrive(barrier: Int, expected_bytes: Int | None, when: Int, remote: bool, cluster_scope: bool) -> None:
+def arrive(
+    barrier: Int, expected_bytes: Int | None, when: Int, remote: bool, cluster_scope: bool, count: int = 1
+) -> None:
     name = Operands()
     form = "arrive" + ".expect_tx" * (expected_bytes is not None) + ".release.cluster" * cluster_scope
-    operands = f"_, [{name(barrier)}]" + (f", {name(expected_bytes)}" if expected_bytes else "")
+    operands = f"_, [{name(barrier)}]" + (f", {name(expected_bytes)}" if expected_bytes else f", {count}" * (count > 1))
     name.emit(f"{name.guard(when)}mbarrier.{form}.shared{'::cluster' * remote}.b64 {operands};", memory=True)
 
 

@@ -32,6 +32,7 @@ from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Sc
 from tilewright.lowering.backends.nvidia import probes, ptx
 from tilewright.lowering.backends.nvidia.asynchronous import sync_cluster, wait_for_stores
 from tilewright.lowering.backends.nvidia.context import Context, emits
+from tilewright.lowering.backends.nvidia.turns import finish_turns, start_turns
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region
 
@@ -191,7 +192,11 @@ def _run_role(role: ops.Role, is_own: bool, is_last: bool, context: Context) -> 
 
     def body(thread_context: ThreadContext) -> None:
         with context.as_thread(thread_context):
+            if takes_turns := role.body is context.lowered.turns.body:
+                start_turns(context)
             context.emit_body(role.body)
+            if takes_turns:
+                finish_turns(context)
             if not is_last and (partition.elected or not is_own):  # No other thread can wait for this role's stores.
                 drain(role.body, done=True)
 

@@ -10,7 +10,7 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Coordinate
 from tilewright.layouts.shared_access import Instruction, SharedAccess, Window
 from tilewright.lowering.backends.common.addresses import element_offset, window_addresses
-from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
+from tilewright.lowering.backends.common.packing import pack, pick_byte, unpack, word_bits
 from tilewright.lowering.backends.common.positions import Positions
 from tilewright.lowering.backends.common.scalars import Int, Registers
 from tilewright.lowering.backends.nvidia import ptx
@@ -69,7 +69,11 @@ class Placement:
         """`masked` has the mask, and the values for where it is false."""
         values: Registers = [None] * layout.size
         for address, group in self._steps(layout, plan):
-            size, bits = len(group) * self.dtype.bytes, word_bits(self.dtype, len(group))
+            size, bits = plan.width_bytes(self.dtype.bytes), word_bits(self.dtype, len(group))
+            if plan.instruction is Instruction.BROADCAST:
+                for register, word in zip(group, ptx.load(self.space, address, size, [Int(0).value] * len(group))):
+                    values[register] = unpack([pick_byte(word, self.thread & 3)], self.dtype, 1)[0]
+                continue
             if plan.instruction is not Instruction.VECTOR:
                 words = ptx.load_matrices(address, size // 4, plan.instruction is Instruction.TRANSPOSED_MATRIX)
             elif masked:

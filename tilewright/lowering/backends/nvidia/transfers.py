@@ -10,10 +10,11 @@ from tilewright.lowering.backends.common.scalars import Int, Registers, constant
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, base_address, element_addresses, space_of
-from tilewright.lowering.memory.accesses import LEAST_ASYNC_BYTES, copied_vector, shared_plan
+from tilewright.lowering.memory.accesses import copied_vector, shared_plan
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
 from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.ops.asynchronous import LEAST_ASYNC_BYTES
 
 
 @emits(ops.Alias)
@@ -100,6 +101,9 @@ def _copy_async(op: ops.CopyAsync, context: Context) -> None:
     """
     dtype, layout = op.view.dtype, context.layout(op.mask)
     mask, owner, access = context.mask(op.mask, layout), context.owns(layout), TensorAccess(op.view, layout, context)
+    memory = op.contiguity(context.op_context)
+    row = op.view.shape[memory.axis] if memory.axis is not None and memory.axis in op.view.axes else 1
+    has_long_rows = row * dtype.bytes >= context.target.cache.line_bytes
 
     def move(vector: Bases) -> Registers:
         destination = element_addresses(op.buffer, layout, context)
@@ -108,7 +112,7 @@ def _copy_async(op: ops.CopyAsync, context: Context) -> None:
             (source, inside), size = access.element(group[0]), len(group) * dtype.bytes
             wanted = inside & mask[group[0]]
             if size >= LEAST_ASYNC_BYTES:
-                ptx.copy_async(destination(group[0]), source, size, wanted.choose(Int(size), Int(0)), owner)
+                ptx.copy_async(destination(group[0]), source, size, wanted, owner, size == 16 and has_long_rows)
             else:
                 words = ptx.load("global", source, size, pack([constant(0, dtype)] * len(group), dtype), wanted & owner)
                 ptx.store("shared", destination(group[0]), size, words, owner)
@@ -116,7 +120,7 @@ def _copy_async(op: ops.CopyAsync, context: Context) -> None:
             ptx.plain("fence.proxy.async.shared::cta")
         return []
 
-    access.in_vectors(op.contiguity(context.op_context), move)
+    access.in_vectors(memory, move)
 
 
 def _hands_copies_to_other_proxy(body: Region) -> bool:

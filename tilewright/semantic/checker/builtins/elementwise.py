@@ -7,7 +7,14 @@ import re
 
 from tilewright.lang.codes import Code
 from tilewright.semantic.checker import arithmetic
-from tilewright.semantic.checker.arguments import dtype_argument, expected, static_bool, static_int, tile_argument
+from tilewright.semantic.checker.arguments import (
+    axis_argument,
+    dtype_argument,
+    expected,
+    static_bool,
+    static_int,
+    tile_argument,
+)
 from tilewright.semantic.checker.arithmetic import apply, boolean, select
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.builtins.scalar_functions import scalar_region
@@ -18,9 +25,9 @@ from tilewright.semantic.checker.tiles import broadcast_shape, tile_or_scalar
 from tilewright.semantic.checker.values import Numeric, dtype_of, is_literal
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import BOOL, DTYPES, F16, F32, I8, U8, U16, DType
+from tilewright.semantic.ir.dtypes import BF16, BOOL, DTYPES, F16, F32, I8, U8, DType
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.ops import Elementwise, InlinePtx
+from tilewright.semantic.ir.ops import Elementwise, InlinePtx, Nibble, Unpack
 
 builtin = Section("Element by element")
 
@@ -54,7 +61,6 @@ _FORMULAS = {
     Formula.NEXT_POW2: "The least power of two that is at least `x`. Of 0 it is 1.",
 }
 _ROUNDINGS = (Formula.FLOOR, Formula.CEIL, Formula.TRUNC, Formula.ROUND)
-_FP4_TO_F16_SCALE = 2.0**14
 
 
 def _apply(cx: Context, formula: Formula, **operands: object) -> Numeric:
@@ -157,36 +163,34 @@ def isfinite(cx: Context, x: object) -> Numeric:
     return apply(cx, Formula.LT, _apply(cx, Formula.ABS, x=x), math.inf)
 
 
-def _packed(cx: Context, x: object) -> Numeric:
+def _packed(cx: Context, x: object) -> Value:
     packed = tile_argument(cx, x)
     if packed.dtype is not U8:
         raise cx.error(Code.DTYPE, f"packed values must be `u8`, and this is `{packed.dtype}`", "x")
     return packed
 
 
+def _unpack(cx: Context, packed: Value, format: Nibble, dtype: object, axis: object) -> object:
+    """Other dtypes go by way of `f16`, which holds every 4-bit number exactly."""
+    half, at = BF16 if dtype_argument(cx, dtype) is BF16 else F16, axis_argument(cx, axis, len(packed.shape))
+    return to(cx, cx.emit(Unpack(packed, format, half, at, span=cx.span)).result, dtype)
+
+
 @builtin()
 def unpack_int4(cx: Context, x: object, dtype: object = I8, axis: object = -1, *, signed: object = True) -> object:
     """Two 4-bit integers from each `u8`, the low bits first, so the axis doubles. Unless `signed`, they are 0 to 15."""
-    packed = _packed(cx, x)
-    if static_bool(cx, signed, "signed"):
-        packed = bitcast(cx, packed, I8)
-    low = apply(cx, Formula.SHIFT_RIGHT, apply(cx, Formula.SHIFT_LEFT, packed, 4), 4)
-    return interleave(cx, to(cx, low, dtype), to(cx, apply(cx, Formula.SHIFT_RIGHT, packed, 4), dtype), axis)
+    packed, is_signed = _packed(cx, x), static_bool(cx, signed, "signed")
+    if dtype_argument(cx, dtype).is_float:
+        return _unpack(cx, packed, Nibble.INT4 if is_signed else Nibble.UINT4, dtype, axis)
+    both = bitcast(cx, packed, I8) if is_signed else packed
+    low = apply(cx, Formula.SHIFT_RIGHT, apply(cx, Formula.SHIFT_LEFT, both, 4), 4)
+    return interleave(cx, to(cx, low, dtype), to(cx, apply(cx, Formula.SHIFT_RIGHT, both, 4), dtype), axis)
 
 
 @builtin()
 def unpack_fp4(cx: Context, x: object, dtype: object = F16, axis: object = -1) -> object:
     """Two e2m1 floats from each `u8`, the low bits first, so the axis doubles."""
-    wide = cast(cx, _packed(cx, x), U16)
-
-    def decode(nibble: Numeric) -> Numeric:
-        # The exponent and mantissa bits go to the bottom of an f16's exponent, where its denormals are those of e2m1.
-        sign = apply(cx, Formula.SHIFT_LEFT, apply(cx, Formula.AND, nibble, 8), 12)
-        size = apply(cx, Formula.SHIFT_LEFT, apply(cx, Formula.AND, nibble, 7), 9)
-        small = bitcast(cx, apply(cx, Formula.OR, sign, size), F16)
-        return to(cx, apply(cx, Formula.MUL, small, _FP4_TO_F16_SCALE), dtype)
-
-    return interleave(cx, decode(wide), decode(apply(cx, Formula.SHIFT_RIGHT, wide, 4)), axis=axis)
+    return _unpack(cx, _packed(cx, x), Nibble.FP4, dtype, axis)
 
 
 @builtin()

@@ -58,7 +58,8 @@ def dot(
     """`acc` plus the matrix product, over the last two axes, of any extents. The compiler picks the instructions.
 
     Without `acc` it returns `f32`: `i32` for integers, `f64` for `f64`. `f32` inputs keep all their bits unless
-    `precision="tf32"`.
+    `precision="tf32"`. `precision="fast"` does the same for them, and puts fp8 inputs on the fp8 tensor cores, which
+    keep only about 14 bits of each sum: add such a product to an `f32` total every 128 or so along K.
     """
     x, y = tile_argument(cx, a, "a"), tile_argument(cx, b, "b")
     shape = mma_shape(cx, x.shape, y.shape, batches=True)
@@ -67,8 +68,9 @@ def dot(
             raise cx.error(Code.DTYPE, "`dot` does not work on `bool`", help="convert with `.to(i8)`")
         x, y = (materialize(cx, adopt(cx, operand, dtype)) for operand in (x, y))
     x, y = (tiles.broadcast(cx, operand, shape[:-2] + operand.shape[-2:]) for operand in (x, y))
-    tf32 = precision is not None and choice(cx, precision, "precision", ("tf32", "ieee", "f32")) == "tf32"
-    op = Dot(x, y, _accumulator(cx, acc, x.dtype, shape), tf32 and x.dtype is F32, span=cx.span)
+    chosen = precision is not None and choice(cx, precision, "precision", ("tf32", "fast", "ieee", "f32"))
+    tf32, fast = chosen in ("tf32", "fast") and x.dtype is F32, chosen == "fast" and x.dtype.is_fp8
+    op = Dot(x, y, _accumulator(cx, acc, x.dtype, shape), tf32, fast, span=cx.span)
     return tiles.fix_layout(cx, cx.emit(op).result, layout)
 
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilewright.layouts.global_access import Contiguity, vector_bases
 from tilewright.layouts.instructions.nvidia.descriptors import BulkCopy, plan_bulk_copy
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError
 from tilewright.layouts.shared_access import Window
 from tilewright.semantic.ir import traits
@@ -16,6 +18,11 @@ from tilewright.semantic.ir.ops.memory import AtomicKind, Transfer
 from tilewright.semantic.ir.types import Barriers, Buffer, Tile, Type
 from tilewright.semantic.ir.views import View
 
+LEAST_ASYNC_BYTES = 4
+"""The smallest size that `cp.async` copies."""
+_SYNCHRONOUS_PENALTY = 8
+"""Anything smaller is loaded and then stored, so the thread waits for global memory."""
+
 
 @op("mbarriers")
 class MBarriers(traits.Allocates):
@@ -23,6 +30,8 @@ class MBarriers(traits.Allocates):
 
     size: int
     count: int
+    ring: tuple[Value, ...] = ()
+    """If the compiler made them for a ring, its buffers. Each barrier guards one stage of these, and nothing else."""
 
     def result_types(self) -> Sequence[Type]:
         return [Barriers(U64, (self.size,))]
@@ -149,6 +158,19 @@ class CopyAsync(Transfer):
     def effects(self) -> Sequence[Effect]:
         pairs = (self.view, Access.READ), (self.buffer, Access.WRITE)
         return [Effect(view, access, Completion.COPY, tile=self.mask) for view, access in pairs]
+
+    def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
+        """A copy cannot reorder elements, as a store from registers can."""
+        if (layout := self.layout) is None:
+            return 0
+        plan = self.shared_access(layout, window, context)
+        run = plan.part_of(vector_bases(layout, self.contiguity(context)))
+        is_narrow = view.dtype.bytes << len(run) < LEAST_ASYNC_BYTES
+        return (plan.cost << len(plan.group) - len(run)) * (_SYNCHRONOUS_PENALTY if is_narrow else 1)
+
+    def global_cost(self, layout: RegisterLayout, memory: Contiguity, context: RuleContext) -> int:
+        is_narrow = memory.element_bytes << len(vector_bases(layout, memory)) < LEAST_ASYNC_BYTES
+        return super().global_cost(layout, memory, context) * (_SYNCHRONOUS_PENALTY if is_narrow else 1)
 
 
 @op("copy_commit")

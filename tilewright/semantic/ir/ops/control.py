@@ -61,6 +61,10 @@ class Loop(traits.ControlFlow):
         return self.body.arguments[0]
 
     @property
+    def is_innermost(self) -> bool:
+        return not any(isinstance(inner, Loop) for inner in self.body.walk())
+
+    @property
     def leave(self) -> Value:
         return self.body.results[0]
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 
-from tilewright.layouts.global_access import Contiguity, access_cost, coalesced
+from tilewright.layouts.global_access import Contiguity, access_cost, coalesced, coalesced_within_warps, vector_bases
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import powers_below
-from tilewright.layouts.shared_access import Window, plan_shared_access
+from tilewright.layouts.shared_access import SharedAccess, Window, plan_shared_access
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op, types_of
 from tilewright.semantic.ir.dtypes import DType
@@ -82,22 +82,29 @@ class Transfer(Ruled, Effectful, UsesShared):
     def can_use_matrices(self, context: RuleContext) -> bool:
         return False
 
+    def shared_access(self, layout: RegisterLayout, window: Window, context: RuleContext) -> SharedAccess:
+        return plan_shared_access(layout, window, context.target.banks, self.can_use_matrices(context))
+
+    def global_cost(self, layout: RegisterLayout, memory: Contiguity, context: RuleContext) -> int:
+        return access_cost(layout, memory, context.target.cache)
+
     def options(self, known: Known, context: RuleContext) -> list[Option]:
         shape, size = self.view.shape, self.view.dtype.bytes
         layouts, warps, lanes = [layout for layout in known if layout], context.warps, context.target.lanes
         if self.view.is_global:
             memory = self.contiguity(context)
+            if self.view.is_gather:
+                layouts += filter(None, [coalesced_within_warps(x, memory, context.target.cache) for x in layouts])
             layouts += [coalesced(shape, warps, lanes, memory.axis, n) for n in powers_below(2 * memory.vector)[::-1]]
-            costs = [access_cost(layout, memory, context.target.cache) for layout in layouts]
+            costs = [self.global_cost(layout, memory, context) for layout in layouts]
         else:
             window = context.window(self.view)
             axes = [axis for axis in reversed(self.view.axes) if axis is not None] or [len(shape) - 1]
             layouts += [
                 coalesced(shape, warps, lanes, axis, CHUNK_BYTES // size) for axis in axes[: 2 if window else 1]
             ]
-            matrices = self.can_use_matrices(context)
             costs = [
-                plan_shared_access(x, window, context.target.banks, matrices).cost if window else x.size * size // 4
+                self.shared_access(x, window, context).cost if window else _estimated_cost(x, size, axes[0])
                 for x in layouts
             ]
         return sorted((Option((x,) * len(known), cost) for x, cost in zip(layouts, costs)), key=lambda x: x.cost)
@@ -105,7 +112,17 @@ class Transfer(Ruled, Effectful, UsesShared):
     def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
         if (layout := self.layout) is None:
             return 0
-        return plan_shared_access(layout, window, context.target.banks, self.can_use_matrices(context)).cost
+        return self.shared_access(layout, window, context).cost
+
+
+def _estimated_cost(layout: RegisterLayout, element_bytes: int, axis: int) -> int:
+    """The cost of an access to a buffer that has no layout yet, and so can be given one that suits it.
+
+    But neither copies nor `ldmatrix` transpose bytes, so those most likely lie along `axis`, the buffer's last.
+    """
+    if element_bytes > 1:
+        return layout.size * element_bytes // 4
+    return layout.size >> len(vector_bases(layout, Contiguity(1, axis, 4)))
 
 
 @op("load", portable=True)
@@ -135,6 +152,10 @@ class Load(Transfer):
 
     def can_use_matrices(self, context: RuleContext) -> bool:
         return self.mask is None and self.view.peer is None
+
+    def shared_access(self, layout: RegisterLayout, window: Window, context: RuleContext) -> SharedAccess:
+        matrices = self.can_use_matrices(context)
+        return plan_shared_access(layout, window, context.target.banks, matrices, broadcasts=self.mask is None)
 
 
 @op("store", portable=True)

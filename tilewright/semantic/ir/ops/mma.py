@@ -15,6 +15,7 @@ from tilewright.semantic.ir.core import Value, op, types_of
 from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful
 from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Ruled, Tied, UsesShared
+from tilewright.semantic.ir.ops.memory import Load
 from tilewright.semantic.ir.types import Type
 from tilewright.semantic.ir.views import View
 from tilewright.targets.nvidia import MMA, WGMMA
@@ -29,6 +30,8 @@ ACCUMULATORS: dict[DType, tuple[DType, ...]] = {
     U8: (I32,),
 }
 """The tensor cores' accumulator dtypes for each input dtype. They read `f32` as tf32, ignoring its low 13 bits."""
+_COMPUTED_OPERAND_COST = 8
+"""What an element of a computed left operand costs, in loaded ones. Every warp that needs it computes it again."""
 
 
 def fits_tensor_cores(a: DType, b: DType, accumulator: DType) -> bool:
@@ -41,13 +44,15 @@ class Dot(traits.MultipliesInRegisters):
     """`acc + a @ b` over the last two axes, of any extents; leading axes are equal in all three.
 
     Products are formed in the accumulator's dtype, or in `f32` if that is a narrower float. With `tf32`, `f32` inputs
-    may lose their low 13 bits. The compiler chooses the instructions.
+    may lose their low 13 bits. With `fast`, fp8 inputs may be summed in as few bits as the tensor cores keep. The
+    compiler chooses the instructions.
     """
 
     a: Value
     b: Value
     acc: Value
     tf32: bool = False
+    fast: bool = False
 
     def result_types(self) -> Sequence[Type]:
         return [self.acc.type]
@@ -92,11 +97,11 @@ class Mma(_Instruction, traits.MultipliesInRegisters):
         natural = fragments.natural_k_width(self.a.dtype.bytes)
         given = [max(layout.lane[0]) for layout in known[:2] if layout]
         widths = [natural, *(n for n in given if n in powers_below(linear_part(depth) // 2, natural))]
-        options = []
+        options, weight = [], 1 if self.explicit or isinstance(self.a.producer, Load) else _COMPUTED_OPERAND_COST
         for acc in dict.fromkeys(accumulators):
             for width in dict.fromkeys(widths):
                 a, b = (fragments.operand_layout(acc, index, depth, width) for index in (0, 1))
-                options.append(Option((a, b, acc, acc), acc.size * depth // 16 + (a.size + b.size) // 2))
+                options.append(Option((a, b, acc, acc), acc.size * depth // 16 + (weight * a.size + b.size) // 2))
         return sorted(options, key=lambda option: option.cost)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import Enum
 from math import prod
 
 from tilewright.layouts.registers import RegisterLayout
@@ -13,10 +14,12 @@ from tilewright.layouts.shapes import (
     inverse_order,
     linear_part,
     linear_shape,
+    unit,
     with_item,
 )
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
+from tilewright.semantic.ir.dtypes import BF16, F16, U8, DType
 from tilewright.semantic.ir.layout_rules import Known, Option, Propagates, RuleContext, Ruled, Tied
 from tilewright.semantic.ir.types import Tile, Type
 
@@ -139,6 +142,48 @@ class Concat(Ruled):
 
     def options(self, known: Known, context: RuleContext) -> list[Option]:
         return _aligned_options(self.ports, self.common_box, known, context)
+
+    def leads(self, port: int) -> bool:
+        return True
+
+
+class Nibble(Enum):
+    """A format of 4-bit numbers. Its value lists the number that each code stands for."""
+
+    UINT4 = tuple(range(16))
+    INT4 = (*range(8), *range(-8, 0))
+    FP4 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+
+
+@op("unpack", pure=True, portable=True)
+class Unpack(Ruled):
+    """Two 4-bit numbers from each byte, the low bits first, so the axis doubles. Both stay in the byte's thread."""
+
+    x: Value
+    format: Nibble
+    dtype: DType
+    axis: int
+
+    def result_types(self) -> Sequence[Type]:
+        return [Tile(self.dtype, self._doubled(self.x.shape))]
+
+    def verify(self) -> None:
+        assert self.x.dtype is U8 and self.dtype in (F16, BF16) and 0 <= self.axis < len(self.x.shape)
+
+    def _doubled(self, at: Coordinate) -> Coordinate:
+        return with_item(at, self.axis, 2 * at[self.axis])
+
+    def _halved(self, at: Coordinate) -> Coordinate:
+        return with_item(at, self.axis, at[self.axis] // 2)
+
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        sources, options = [known[0], known[1] and known[1].mapped(self.x.shape, self._halved).canonical()], []
+        for source in [layout for layout in sources if layout] or [context.default_layout(self.x.shape)]:
+            register = [unit(len(self.x.shape), self.axis, 1), *map(self._doubled, source.register)]
+            threads = list(map(self._doubled, source.threads))
+            result = RegisterLayout.of(self.result.shape, register, threads, source.lanes)
+            options.append(Option((source, result.canonical())))
+        return options
 
     def leads(self, port: int) -> bool:
         return True

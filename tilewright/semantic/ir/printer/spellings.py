@@ -15,7 +15,7 @@ from tilewright.semantic.ir.printer.text import Text, group, infix
 from tilewright.semantic.ir.printer.views import view_text
 from tilewright.semantic.ir.views import View
 
-_UNWRITTEN = ("span", "results", "reason", "explicit")
+_UNWRITTEN = ("ring", "span", "results", "reason", "explicit")
 """The fields that only the compiler sets, and that no builtin takes."""
 _COUNTS = ("extent", "bins", "size", "in_flight")
 
@@ -123,6 +123,13 @@ def _concat(op: ops.Concat, scope: Scope) -> Text:
 
 
 @spelling.register
+def _unpack(op: ops.Unpack, scope: Scope) -> Text:
+    name = "unpack_fp4" if op.format is ops.Nibble.FP4 else "unpack_int4"
+    signed = "False" if op.format is ops.Nibble.UINT4 else None
+    return scope.call(name, scope.typed(op.x), scope.builtin(op.dtype), axis=op.axis, signed=signed)
+
+
+@spelling.register
 def _fix_layout(op: ops.FixLayout, scope: Scope) -> Text:
     return Text(f"{scope.typed(op.x).then('')} @ {scope.constant('LAYOUT', op.spelled)}", precedence=0)
 
@@ -146,7 +153,8 @@ def _combines(op: traits.Combines, scope: Scope) -> Text:
 
 @spelling.register
 def _dot(op: ops.Dot, scope: Scope) -> Text:
-    return scope.call("dot", *map(scope.typed, (op.a, op.b, op.acc)), precision='"tf32"' if op.tf32 else None)
+    precision = '"tf32"' if op.tf32 else '"fast"' if op.fast else None
+    return scope.call("dot", *map(scope.typed, (op.a, op.b, op.acc)), precision=precision)
 
 
 @spelling.register

@@ -1,9 +1,9 @@
 """Rotary embedding, a convolution and an int4 matmul, as the plain examples have them, beside torch's own ops."""
 
-from collections.abc import Iterator
+from functools import partial
 
 import torch
-from workloads import Workload, example, randn
+from workload import Suites, Workload, Writes, example, randn
 
 _GROUP = 128
 
@@ -24,10 +24,7 @@ def rotary(batch: int, tokens: int, heads: int, dim: int) -> Workload:
         "GB/s",
         {"rotary": lambda: kernel(x, cosines, sines, y=y)},
         {"torch": lambda: turn(x, cosines, sines), "torch.compile": lambda: compiled(x, cosines, sines)},
-        y,
-        lambda some: turn(x[some].double(), cosines.double(), sines.double()),
-        rtol=2**-7,
-        atol=1e-5,
+        Writes(y, lambda some: turn(x[some].double(), cosines.double(), sines.double()), rtol=2**-7, atol=1e-5),
     )
 
 
@@ -47,10 +44,14 @@ def conv2d(batch: int, side: int, channels: int, count: int, stride: int) -> Wor
         "TFLOP/s",
         {"conv2d": lambda: kernel(x, filters, y=y, STRIDE=stride, PAD=1)},
         {"torch": lambda: convolve(images, weights)},
-        y,
-        lambda some: convolve(images[some].double().contiguous(), weights.double().contiguous()).permute(0, 2, 3, 1),
-        rtol=2**-7,
-        atol=9 * channels * 1e-5,
+        Writes(
+            y,
+            lambda some: convolve(images[some].double().contiguous(), weights.double().contiguous()).permute(
+                0, 2, 3, 1
+            ),
+            rtol=2**-7,
+            atol=9 * channels * 1e-5,
+        ),
     )
 
 
@@ -77,14 +78,17 @@ def matmul_int4(m: int, n: int, k: int) -> Workload:
         "GB/s",
         {"matmul_int4": lambda: kernel(a, w, scales, c=c)},
         peers,
-        c,
-        lambda rows: a[rows].double() @ weights.double().T,
-        rtol=2**-7,
-        atol=k * 1e-5,
+        Writes(c, lambda rows: a[rows].double() @ weights.double().T, rtol=2**-7, atol=k * 1e-5),
     )
 
 
-def suite(name: str) -> Iterator[Workload]:
-    yield rotary(4, 4096, 32, 128)
-    yield from (conv2d(*shape) for shape in [(128, 28, 128, 128, 1), (128, 14, 256, 256, 1), (128, 28, 256, 512, 2)])
-    yield from (matmul_int4(*shape) for shape in [(1, 8192, 8192), (16, 8192, 8192), (16, 28672, 8192)])
+SUITES: Suites = {
+    "other-examples": [
+        partial(rotary, 4, 4096, 32, 128),
+        *(
+            partial(conv2d, *shape)
+            for shape in [(128, 28, 128, 128, 1), (128, 14, 256, 256, 1), (128, 28, 256, 512, 2)]
+        ),
+        *(partial(matmul_int4, *shape) for shape in [(1, 8192, 8192), (16, 8192, 8192), (16, 28672, 8192)]),
+    ]
+}

@@ -1,0 +1,214 @@
+"""The schedules that plain loops get: their waits, and what is in flight. Their values are checked as cases."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from backends import plan_of, simulated
+from cases import all_cases, example, scheduled
+from cases.examples import edited
+from compiling import build, ops_of
+
+import tilewright as tw
+from tilewright.lang.codes import Code
+from tilewright.lowering.backends.nvidia import assembler, toolchain
+from tilewright.lowering.pipeline import lower
+from tilewright.lowering.remarks import Rewrite
+from tilewright.lowering.schedule.caution import Caution
+from tilewright.semantic.ir import ops
+
+CASES = {case.name: case for case in all_cases()}
+
+
+def lowered_case(name):
+    return plan_of(CASES[name], CASES[name].arguments(), "sm_90a").build().lowered
+
+
+def mma_loops(lowered):
+    return [x for x in ops_of(ops.Loop, lowered.program.body) if ops.Wgmma in map(type, x.body.ops) and x.is_innermost]
+
+
+def steps(loop):
+    """`S` starts an MMA on shared memory and `R` one on registers, a digit is a wait, and `*` is tile arithmetic."""
+    found = ""
+    for op in loop.body.ops:
+        if isinstance(op, ops.Wgmma):
+            found += "S" if len(op.views) == 2 else "R"
+        elif isinstance(op, ops.WgmmaWait):
+            found += str(op.in_flight)
+        elif isinstance(op, ops.Elementwise) and len(op.result.shape) == 2 and op.dtype.is_float:
+            found += "" if found.endswith("*") else "*"
+    return found
+
+
+def applied(lowered):
+    return {remark.applied for remark in lowered.remarks}
+
+
+def consumer_of(lowered):
+    return ops_of(ops.Specialize, lowered.program.body)[0].own_role.body
+
+
+@pytest.mark.parametrize("name", scheduled.MATMULS)
+def test_every_spelling_of_a_matmul_keeps_an_mma_in_flight(name):
+    lowered = lowered_case(f"scheduled-matmul-{name}")
+    assert list(map(steps, mma_loops(lowered))) == ["S1"]
+    assert len(ops_of(ops.TmaLoad, lowered.program.body)) == 2 and not ops_of(ops.Load, lowered.program.body)
+
+
+@pytest.mark.parametrize("name", scheduled.ATTENTIONS)
+def test_every_spelling_of_attention_computes_while_both_mmas_run(name):
+    lowered = lowered_case(f"scheduled-attention-{name}")
+    for loop in mma_loops(lowered):
+        assert steps(loop) == "RR1*0*" and not ops_of((ops.RoleBarrier, ops.ProxyFence), loop.body)
+        first, second = ops_of(ops.Wgmma, loop.body)
+        assert (
+            first in lowered.turns.starts - lowered.turns.ends and second in lowered.turns.ends - lowered.turns.starts
+        )
+    assert len(mma_loops(lowered)) == 1 + (name == "two-loops")
+
+
+def test_consecutive_loops_share_their_rings():
+    one, two = (lowered_case(f"scheduled-attention-{name}").program.body for name in ("plain", "two-loops"))
+    assert [op.type for op in ops_of(ops.Shared, one)] == [op.type for op in ops_of(ops.Shared, two)]
+
+
+def test_independent_mmas_are_in_flight_together():
+    assert list(map(steps, mma_loops(lowered_case("pipelined-gated")))) in (["SS2"], ["SS32"])
+    queries = tw.compile(example("applications/attention_backward"), target="sm_90a").queries.build().lowered
+    assert {steps(loop)[:4] for loop in mma_loops(queries)} == {"SSR2"}
+
+
+def test_weights_are_unpacked_while_the_last_ones_are_multiplied():
+    assert list(map(steps, mma_loops(lowered_case("application-w4a16")))) == ["R*0*"]
+
+
+@pytest.mark.parametrize("name", ["attention-bias", "fp8-scales-in-a-ring", "recurrent-200"])
+def test_biases_scales_and_gates_come_through_the_rings(name):
+    lowered = lowered_case(f"scheduled-{name}")
+    loads = ops_of(ops.Load, consumer_of(lowered))
+    assert loads and not any(load.view.is_global for load in loads)
+
+
+@pytest.mark.parametrize(("name", "tensors"), [("strided-scales", 1), ("attention-paged", 1), ("loads-ahead", 2)])
+def test_other_loads_are_not_used_until_the_next_iteration(name, tensors):
+    body = lowered_case(f"scheduled-{name}").program.body
+    loads = [(op, x) for x in ops_of(ops.Loop, body) if x.is_innermost for op in x.body.ops if isinstance(op, ops.Load)]
+    assert len({op.view.memory for op, _ in loads}) == tensors
+    assert all(op.result in loop.body.results for op, loop in loads)
+
+
+def test_a_tensor_that_the_loop_writes_is_not_loaded_ahead():
+    source = """
+    kernel k(x: &mut f32[N, 128]):
+        for i in range(1, N):
+            store(x[i], load(x[i - 1]) + 1)
+    """
+    lowered = build(source).lowered
+    assert Rewrite.EARLY_LOAD not in applied(lowered) and "memory that may change" in lowered.remarks[0].text
+
+
+def test_fp8_stays_fp8_only_when_asked():
+    case = CASES["scheduled-fp8-scales-in-a-ring"]
+    for source, dtype in ((case.source, "f8e4m3"), (case.source.replace(', precision="fast"', ""), "f16")):
+        built = tw.compile(source, target="sm_90a").k.build(**case.arguments())
+        assert {op.a.dtype.name for op in ops_of(ops.Wgmma, built.lowered.program.body)} == {dtype}
+
+
+def test_a_fast_fp8_product_is_added_in_f32_where_the_source_adds_it():
+    source = edited(scheduled.SCALED, {" * load(scales[row +: 128, k // 64])[:, None]": ""})
+    assert list(map(steps, mma_loops(build(source, T="f8e4m3").lowered))) == ["S0*"]
+    assert list(map(steps, mma_loops(build(source, T="f16").lowered))) == ["S1"]
+
+
+def test_a_bias_is_not_folded_into_the_accumulator():
+    assert Rewrite.ACCUMULATION not in applied(lowered_case("scheduled-attention-bias"))
+
+
+def test_masks_are_peeled_at_both_ends():
+    loops = mma_loops(lowered_case("scheduled-banded-430-200"))
+    masks = [[op for op in ops_of(ops.Elementwise, x.body) if op.result.is_tile and op.dtype.bits == 1] for x in loops]
+    assert [bool(found) for found in masks] == [True, False, True]
+
+
+def test_a_store_in_a_loop_uses_tma_only_if_iterations_write_apart():
+    assert ops_of(ops.TmaStore, mma_loops(lowered_case("scheduled-recurrent-200"))[0].body)
+    lowered = build(edited(scheduled.RECURRENT, {"o[t +: 64": "o[t // 2 +: 64"})).lowered
+    assert not ops_of(ops.TmaStore, lowered.program.body) and Rewrite.TMA_STORE not in applied(lowered)
+    assert any("two iterations may write the same element" in remark.text for remark in lowered.remarks)
+
+
+OWNERS = """
+kernel k(a: &f16[M, 16], b: &f16[16, 8], visits: &mut i32[M // 64, H]):
+    launch grid=(M // 64, H)
+    acc = zeros(f32[64, 8])
+    for i in range(program_id(0) + 1):
+        acc = dot(load(a[i * 64 +: 64, :]), load(b), acc)
+    atomic_add(visits[program_id(0), program_id(1)], 1 + i32(sum(acc)))
+"""
+
+
+@pytest.mark.parametrize(("rows", "heads"), [(1, 1), (2, 3), (3, 3), (4, 4), (5, 2), (5, 5), (7, 3)])
+def test_balanced_blocks_visit_each_tile_once(rows, heads):
+    arguments = {"a": np.zeros((64 * rows, 16), np.float16), "b": np.zeros((16, 8), np.float16)}
+    case = replace(CASES["scheduled-matmul-plain"], source=OWNERS)
+    found = simulated(case, arguments | {"visits": np.zeros((rows, heads), np.int32)})
+    assert (found["visits"] == 1).all() and Rewrite.BALANCE in applied(build(OWNERS).lowered)
+
+
+def test_a_rewrite_that_was_given_up_leaves_no_claim():
+    lowered = tw.compile(example("matmul"), target="sm_90a").matmul.build(BK=512).lowered
+    assert not ops_of(ops.TmaStore, lowered.program.body)
+    assert not applied(lowered) & {Rewrite.TMA_STORE, Rewrite.TMA_LOAD, Rewrite.PRODUCER}
+
+
+def test_each_caution_holds_more_back():
+    built = build(scheduled.ATTENTION)
+    found = [lower(built.instance.program, built.specialization, caution=caution) for caution in Caution]
+    assert [list(map(steps, mma_loops(x))) for x in found] == [["RR1*0*"], ["SR1*0*"], ["S0*R0"], []]
+
+
+def assembling_badly(monkeypatch, is_bad, spoil):
+    def assemble(ptx, target, span):
+        return (spoil if is_bad(ptx) else lambda made: made)(assembler.assemble(ptx, target, span))
+
+    monkeypatch.setattr(toolchain, "assemble", assemble)
+
+
+def test_a_build_that_spills_is_made_again_with_caution(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    assembling_badly(monkeypatch, lambda ptx: "ldmatrix" in ptx, lambda made: replace(made, spilled_bytes=400))
+    for built in (build(scheduled.ATTENTION), build(scheduled.ATTENTION)):  # The second comes from the cache.
+        assert "ldmatrix" not in built.ptx and list(map(steps, mma_loops(built.lowered))) == ["SR1*0*"]
+        assert "uses fewer registers" in built.lowered.remarks[0].text
+
+
+def test_an_accumulator_too_wide_for_wgmma_still_assembles():
+    source = edited(example("matmul"), {"warps=8": "warps=16"})
+    with pytest.warns(tw.CompileWarning) as warned:
+        assert tw.compile(source, target="sm_90a").matmul.build(BM=256, BN=256, BK=16).cubin
+    assert any("`acc` (f32[256, 256]: 128)" in str(x.message) for x in warned)
+
+
+def codes_of(source, **options):
+    return [note.code for note in build(source, **options).lowered.program.notes]
+
+
+def test_slow_paths_are_warnings():
+    assert codes_of(edited(scheduled.MATMUL, {"K, 32)": "K, 32, stages=3)"})) == []
+    assert codes_of(edited(scheduled.NO_DOT, {"N, 4)": "N, 4, stages=3)"})) == []
+    assert codes_of(edited(scheduled.NO_DOT, {"N, 4)": "N, 4, stages=3)", ":])": ":], other=1)"})) == [
+        Code.IGNORED_STAGES
+    ]
+    assert codes_of(edited(scheduled.RECURRENT, {"-2, 2).to(f16)": "-2, 2)"})) == [Code.PROMOTED_DOT]
+    assert codes_of(edited(scheduled.RECURRENT, {"query, clamp(state, -2, 2).to(f16)": "query.to(f32), state"})) == []
+
+
+def test_a_warning_reaches_the_caller_from_the_cache_too(monkeypatch, tmp_path):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    source = "kernel k(a: &f16[16, 16], b: &f32[16, 8]) -> (c: f32[16, 8]):\n    store(c, dot(load(a), load(b)))"
+    for _ in range(2):
+        with warnings.catch_warnings(record=True, action="always") as warned:
+            assert build(source).cubin
+        assert ["W0402" in str(x.message) for x in warned] == [True]

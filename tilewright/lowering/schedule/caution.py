@@ -1,0 +1,21 @@
+"""How much the scheduler holds back. It estimates registers, but only ptxas knows whether a schedule fits."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+
+class Caution(IntEnum):
+    """A build moves on to the next while ptxas spills, serializes the MMAs or refuses the kernel."""
+
+    NONE = 0
+    FEWER_REGISTERS = 1
+    """No operand or tile is held in registers to save time, and at most two MMAs are in flight."""
+    SERIAL = 2
+    """An MMA overlaps only those that add to the same accumulator, and a block has its multiprocessor to itself."""
+    NO_WGMMA = 3
+    """`mma` takes a few registers at a time, so it assembles however much it spills."""
+
+    @property
+    def effect(self) -> str:
+        return ("", "uses fewer registers", "runs one MMA at a time", "uses no `wgmma`")[self]

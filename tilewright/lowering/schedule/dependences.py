@@ -1,0 +1,204 @@
+"""The dependence graph of a region that issues `wgmma`s: what must come before what, and how many iterations before.
+
+    s = wgmma(q, k[stage])          edges:  s -> p, which awaits the MMA
+    p = exp(s)                              p -> acc
+    acc = wgmma(p, v[stage], acc)           acc -> acc at distance 1, which chains and so awaits nothing
+    arrive(empty[stage])                    acc -> arrive, which awaits the MMA because that reads the stage
+
+Index arithmetic, constants and broadcasts *float*: they are no nodes, and are copied to wherever they are needed.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+
+from tilewright.lang.records import record
+from tilewright.semantic.analysis.analyses import Analyses
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value, captured, reachable
+from tilewright.semantic.ir.effects import Access, effects_of, order_of
+from tilewright.semantic.ir.ops.memory import root_buffer
+
+_MOST_FLOATING_DEPTH = 48
+_RESHAPES = (ops.Broadcast, ops.Reshape, ops.Permute)
+_MOVABLE = (ops.Load, ops.Store, ops.Atomic, ops.TmaStore, ops.TmaStoreWait, ops.Shared, ops.Assume)
+_GLOBAL_WRITES, _STAGED_STORES = "the tensors that the kernel writes", "the buffers that TMA stores read"
+"""Accesses to either keep their order, whichever tensor or buffer they name."""
+
+
+@record
+class Edge:
+    source: Op
+    target: Op
+    distance: int = 0
+    """How many iterations earlier the source is."""
+    awaits: bool = False
+    """The source is an MMA, and must have finished."""
+    value: Value | None = None
+    """What passes along the edge, unless it only orders two accesses."""
+
+
+def ring_of(op: Op) -> ops.MBarriers | None:
+    """The barriers that this op waits for or arrives on, if they are those of a ring that the compiler made."""
+    barriers = op.barrier.memory.producer if isinstance(op, (ops.Wait, ops.Arrive)) else None
+    return barriers if isinstance(barriers, ops.MBarriers) and barriers.ring else None
+
+
+def needed_by(op: Op) -> list[Value]:
+    return [*op.operands, *(value for region in op.regions for value in captured(region))]
+
+
+def without_waits(region: Region) -> list[Op]:
+    """The region's ops but for the wait after each MMA, since the schedule places its own."""
+    return [op for before, op in pairwise([None, *region.ops]) if op and not isinstance(before, ops.Wgmma)]
+
+
+def is_fence(op: Op) -> bool:
+    """Whether nothing may move across it, and no MMA may be running when it starts."""
+
+    def is_movable(inner: Op) -> bool:
+        return inner.pure or isinstance(inner, ops.If) or (isinstance(inner, _MOVABLE) and not order_of(inner))
+
+    if isinstance(op, ops.Loop):
+        return not all(x.pure or isinstance(x, (ops.Load, ops.If)) for x in op.body.walk())
+    return not (isinstance(op, ops.Wgmma) or ring_of(op) or all(map(is_movable, Region([], [op]).walk())))
+
+
+class SharedState:
+    """Names the memory that an op touches, leaving out the tensors that nothing writes."""
+
+    def __init__(self, analyses: Analyses) -> None:
+        self._analyses, every = analyses, list(analyses.program.body.walk())
+        writes = [e.view for op in every for e in effects_of(op) if e.access is not Access.READ]
+        self._written = {analyses.storage(view.memory) for view in writes if view.is_global}
+        self._staging = {op.buffer.memory for op in every if isinstance(op, ops.TmaStore)}
+
+    def accesses(self, op: Op) -> Iterator[tuple[object, bool]]:
+        """Each piece of memory, and whether the op changes it. To take or release a ring's stage is to change it."""
+        for inner in Region([], [op]).walk():
+            if barriers := ring_of(inner):
+                yield from ((buffer, True) for buffer in barriers.ring)
+            elif isinstance(inner, ops.TmaStoreWait):
+                yield _STAGED_STORES, True
+            for effect in effects_of(inner):
+                memory, writes = effect.view.memory, effect.access is not Access.READ
+                if memory in self._staging:
+                    yield _STAGED_STORES, True
+                elif not effect.view.is_global:
+                    yield root_buffer(memory), writes
+                elif self._analyses.storage(memory) in self._written:
+                    yield _GLOBAL_WRITES, writes
+
+
+class DependenceGraph:
+    def __init__(self, region: Region, loop: ops.Loop | None, state: SharedState) -> None:
+        """With `loop`, whose body the region is, there are also edges between iterations."""
+        self.region, self.loop = region, loop
+        self.following = dict(zip(region.arguments[1:], region.results[1:])) if loop else {}
+        """For each carried value, what the next iteration has in its place."""
+        self.floating = _floating(region)
+        self.nodes = [op for op in without_waits(region) if op not in self.floating]
+        self.mmas = [op for op in self.nodes if isinstance(op, ops.Wgmma)]
+        self.edges: list[Edge] = []
+        self.scratch: dict[Value, list[Op]] = defaultdict(list)
+        """The nodes that use each buffer which lives for one run of the region."""
+        self._add_flow()
+        self._add_memory(state)
+        self._add_fences()
+
+    @cached_property
+    def edges_into(self) -> dict[Op, list[Edge]]:
+        found = defaultdict(list)
+        for edge in self.edges:
+            found[edge.target].append(edge)
+        return found
+
+    @cached_property
+    def edges_from(self) -> dict[Op, list[Edge]]:
+        found = defaultdict(list)
+        for edge in self.edges:
+            found[edge.source].append(edge)
+        return found
+
+    def may_outlast_iteration(self, mma: ops.Wgmma) -> bool:
+        """ptxas lets an MMA run across a loop's back edge only if the next use of its registers is another MMA."""
+        flows = [edge for edge in self.edges_from[mma] if edge.value]
+        in_place = not isinstance(mma.a, Value) and not any(view.memory in self.scratch for view in mma.views)
+        return bool(self.loop and flows) and in_place and not any(edge.awaits for edge in flows)
+
+    def _add_flow(self) -> None:
+        nodes, needs = set(self.nodes), {op: needed_by(op) for op in self.region.ops}
+        uses = Counter([*(value for values in needs.values() for value in values), *self.region.results])
+        roots: dict[Value, dict[Value, None]] = {}
+
+        def roots_of(value: Value) -> dict[Value, None]:
+            return roots.get(value, {value: None})
+
+        for op in self.region.ops:
+            if op in self.floating:
+                roots[op.result] = {root: None for value in op.operands for root in roots_of(value)}
+        for op in self.nodes:
+            for value in dict.fromkeys(needs[op]):
+                if isinstance(value.producer, ops.Shared) and value.producer in self.floating:
+                    self.scratch[value].append(op)
+                found = [(root, 0) for root in roots_of(value)]
+                found += [(x, 1) for root, _ in found if root in self.following for x in roots_of(self.following[root])]
+                for root, distance in found:
+                    if (source := root.producer) is None or source not in nodes:
+                        continue
+                    is_direct = root is (self.following.get(value) if distance else value)
+                    chains = is_direct and uses[root] == uses[value] == 1 and _accumulates(source, op, value)
+                    self.edges.append(Edge(source, op, distance, isinstance(source, ops.Wgmma) and not chains, root))
+
+    def _add_memory(self, state: SharedState) -> None:
+        accesses: dict[object, dict[Op, bool]] = defaultdict(dict)
+        for op in self.nodes:
+            for memory, writes in state.accesses(op):
+                accesses[memory][op] = accesses[memory].get(op, False) or writes
+        rings = [barriers for op in self.nodes if (barriers := ring_of(op)) and barriers.size > 1]
+        renewed = {*self.scratch, *(buffer for barriers in rings for buffer in barriers.ring)}
+        for memory, users in accesses.items():
+            rounds = 2 if self.loop and memory not in renewed else 1
+            writer, readers = list[tuple[Op, int]](), list[tuple[Op, int]]()
+            for iteration, (op, writes) in ((i, use) for i in range(rounds) for use in users.items()):
+                earlier = writer + readers * writes
+                self._order([(x, iteration - i) for x, i in earlier if i == 0], op)
+                writer, readers = ([(op, iteration)], []) if writes else (writer, [*readers, (op, iteration)])
+
+    def _add_fences(self) -> None:
+        fence, since = list[Op](), list[Op]()
+        for op in self.nodes:
+            fences = is_fence(op)
+            self._order([(x, 0) for x in fence + since * fences], op)
+            fence, since = ([op], []) if fences else (fence, [*since, op])
+
+    def _order(self, sources: list[tuple[Op, int]], target: Op) -> None:
+        self.edges += [Edge(source, target, distance, isinstance(source, ops.Wgmma)) for source, distance in sources]
+
+
+def _accumulates(source: Op, target: Op, value: Value) -> bool:
+    """Only instructions of one shape may follow each other on an accumulator with no wait (PTX, "wgmma.fence")."""
+    if not (isinstance(source, ops.Wgmma) and isinstance(target, ops.Wgmma)):
+        return False
+    return target.acc is value and source.a.dtype.bytes == target.a.dtype.bytes
+
+
+def _floating(region: Region) -> set[Op]:
+    """Float arithmetic never floats, as a copy of a multiply might fuse where the original may not."""
+    inputs = {op.result: op.operands for op in region.ops if isinstance(op, ops.Elementwise)}
+    assumed = reachable((op.condition for op in region.ops if isinstance(op, ops.Assume)), inputs)
+    depths: dict[Value, int] = {}
+    indices: set[Value] = set()
+    for op in region.ops:
+        if not (op.rematerializable or isinstance(op, (ops.Position, ops.Shared))) or op.result in assumed:
+            continue
+        is_index = all(x in indices or not x.is_tile for x in op.operands)
+        is_exact = not isinstance(op, ops.Elementwise) or not any(x.dtype.is_float for x in (*op.inputs, op.result))
+        depth = 1 + max((depths.get(x, 0) for x in op.operands), default=0)
+        if (isinstance(op, _RESHAPES) or (is_index and is_exact)) and depth < _MOST_FLOATING_DEPTH:
+            depths[op.result] = depth
+            indices.update([op.result] * is_index)
+    return {op for op in region.ops if op.results and op.results[0] in depths}
