@@ -74,8 +74,9 @@ def test_a_matmul_has_its_flops_and_waits():
 
 def test_the_block_with_more_work_has_more_iterations():
     found = planted.profile("ragged").json()
-    (loop,) = (x for x in found["intervals"] if (x["line"], x["activity"]) == (planted.line_of("its load"), "load"))
-    assert loop["count"] == 4 * (255 * 16 + 160)
+    loads = [x for x in found["intervals"] if (x["line"], x["activity"]) == (planted.line_of("its load"), "load")]
+    ahead_of_the_loop, in_the_loop = 4 * 256, 4 * (255 * 16 + 160)
+    assert sorted(x["count"] for x in loads) == [ahead_of_the_loop, in_the_loop]
 
 
 @pytest.mark.parametrize("library", ["torch", "cupy"])

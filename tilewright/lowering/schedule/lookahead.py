@@ -25,7 +25,8 @@ from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Value, reachable
 from tilewright.semantic.ir.formulas import Formula
 
-_MOST_REGISTERS, _REGISTERS_BESIDE_MMAS = 32, 16
+_REGISTERS, _REGISTERS_WITH_REDUCTIONS, _NEGLIGIBLE_REGISTERS = 16, 32, 2
+"""Registers cost resident warps, which hide a load as well, unless a reduction makes them all wait together."""
 _MOST_DEPTH = 3
 
 
@@ -41,17 +42,20 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
         if not loads:
             continue
         direction, multiplies = direction_of(loop, analyses.ranges), any(map(_multiplies, loop.body.walk()))
-        room = 0 if is_helper else _REGISTERS_BESIDE_MMAS if multiplies else _MOST_REGISTERS
-        room = min(room, 2) if caution else room
+        reduces = any(isinstance(op, traits.Combines) for op in loop.body.walk())
+        room = 0 if is_helper else _REGISTERS_WITH_REDUCTIONS if reduces and not multiplies else _REGISTERS
+        room = min(room, _NEGLIGIBLE_REGISTERS) if caution else room
         if reason := _obstacle(loop, direction, is_ordered):
             remarks += [Remark(load.span, f"not loaded ahead: {reason}") for load in loads]
             continue
         ahead, costs = _Lookahead(loop, direction > 0, state), Costs(loop.body, program.target, context.warps)
         for depth in range(_MOST_DEPTH):
-            chosen = []
-            for load in loads:
-                size = costs.registers(load.result)
-                if reason := ahead.obstacle(load) or ("it would take too many registers" if size > room else None):
+            chosen, sizes = [], {load: _registers_of(load, costs, analyses) for load in loads}
+            # While an iteration waits for one load, little is gained by holding the others.
+            all_fit = sum(sizes.values()) <= room
+            for load, size in sizes.items():
+                fits = all_fit or size <= min(room, _NEGLIGIBLE_REGISTERS)
+                if reason := ahead.obstacle(load) or (None if fits else "the loop's loads take too many registers"):
                     remarks += [Remark(load.span, f"not loaded ahead: {reason}")] * (depth == 0)
                 else:
                     chosen.append(load)
@@ -67,6 +71,12 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
     if changed:
         remove_dead(program.body, also=(ops.Load,))
     return changed
+
+
+def _registers_of(load: ops.Load, costs: Costs, analyses: Analyses) -> int:
+    """An element that is loaded by itself arrives in a register of its own."""
+    is_packed = load.result.is_scalar or analyses.contiguity(load.view).vector > 1
+    return max(costs.registers(load.result), 0 if is_packed else costs.elements(load.result))
 
 
 def _multiplies(op: Op) -> bool:

@@ -154,18 +154,19 @@ class Build:
     def _read_or_compile(self) -> Binary:
         if found := cache.read(key := self._key):
             return found
-        caution, made = self._assemble_best()
+        caution, made, must_spill = self._assemble_best()
         lowered = self._lowered_with(caution)
-        advice = [x for x in lowered.program.notes if x.severity == "warning"]
-        texts = [str(x) for x in advice if x.code is not Code.SPILL or made.spilled_bytes] + list(
-            map(str, made.warnings)
-        )
-        binary = Binary(lowered.interface, made.ptx, made.cubin, made.registers, tuple(texts), int(caution))
+        advice = [x for x in (*lowered.program.notes, *made.warnings) if x.severity == "warning"]
+        texts = tuple(str(x) for x in advice if x.code is not Code.SPILL or must_spill)
+        binary = Binary(lowered.interface, made.ptx, made.cubin, made.registers, texts, int(caution))
         cache.write(key, binary)
         return binary
 
-    def _assemble_best(self) -> tuple[Caution, Any]:
-        """Tries ever more cautious schedules while ptxas has trouble, and keeps the first that it had least with."""
+    def _assemble_best(self) -> tuple[Caution, Any, bool]:
+        """Tries ever more cautious schedules while ptxas has trouble, and keeps the first that it had least with.
+
+        The flag says whether to warn of a spill. A small one that the compiler chose is nothing for the user to mend.
+        """
         tried, lowered = dict[Caution, Any](), self._lowered_with(Caution.NONE)
         for caution in Caution if self._may_relower else [Caution.NONE]:
             try:
@@ -186,7 +187,9 @@ class Build:
             overlaps = sum(remark.applied is Rewrite.OVERLAP for remark in self._lowered_with(caution).remarks)
             return *_trouble(tried[caution]), -overlaps, tried[caution].spilled_bytes > 0
 
-        return (best := min(tried, key=rank)), tried[best]
+        best = min(tried, key=rank)
+        is_chosen = not any(_trouble(tried[best])) and not all(made.spilled_bytes for made in tried.values())
+        return best, tried[best], tried[best].spilled_bytes > 0 and not is_chosen
 
     @property
     def _compilation(self) -> Any:
