@@ -1,6 +1,6 @@
 """Random loops of loads and `dot`s agree with their NumPy references when compiled.
 
-`test_fuzz_rewrites.py` simulates them, and `fuzz/run.py --generator loops` runs many more.
+`test_fuzz_rewrites.py` simulates them, and `fuzz/run.py --generator loops` or `schedules` runs many more.
 """
 
 import re
@@ -14,7 +14,8 @@ from fuzz.arrays import allocation_of
 from fuzz.loops.gpu import on_gpu_with_guards
 from fuzz.loops.kernels import loop_kernel, softmax_kernel
 from fuzz.loops.reference import BUILTINS
-from fuzz.seeds import GPU_SEEDS, SOFTMAX_SEEDS
+from fuzz.loops.schedules import schedule_kernel
+from fuzz.seeds import GPU_SCHEDULE_SEEDS, GPU_SEEDS, SOFTMAX_SEEDS
 from sampling import THOROUGH
 
 FEW_SEEDS = range(40) if THOROUGH else [4, 17, 20]
@@ -29,6 +30,13 @@ def test_compiled(backend, seed):
     trials.check(loop_kernel(seed), backend)
 
 
+@pytest.mark.parametrize("seed", range(40) if THOROUGH else [44, 56, 58])
+@pytest.mark.parametrize("backend", ["emulator", "ptxas"])
+def test_a_compiled_schedule(backend, seed):
+    """The emitter makes the warpgroups take turns, so the simulator sees nothing of that."""
+    trials.check(schedule_kernel(seed), backend)
+
+
 @pytest.mark.parametrize("seed", SOFTMAX_SEEDS)
 def test_a_folded_exponent_on_the_emulator(seed):
     """The emitter folds it, so the simulator sees nothing of it."""
@@ -39,7 +47,12 @@ def test_a_folded_exponent_on_the_emulator(seed):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "generate, seed", [*((loop_kernel, x) for x in GPU_SEEDS), *((softmax_kernel, x) for x in SOFTMAX_SEEDS)]
+    "generate, seed",
+    [
+        *((loop_kernel, x) for x in GPU_SEEDS),
+        *((softmax_kernel, x) for x in SOFTMAX_SEEDS),
+        *((schedule_kernel, x) for x in GPU_SCHEDULE_SEEDS),
+    ],
 )
 def test_on_the_gpu(generate, seed):
     pytest.importorskip("torch")
@@ -56,11 +69,19 @@ def test_the_copies_for_a_gpu_keep_strides_and_aliases(monkeypatch):
 
 def test_seeds_keep_their_kernels():
     """Those in `fuzz/seeds.py` were chosen for what they hold, so a new form needs a generator of its own."""
-    assert zlib.crc32("".join(loop_kernel(seed).source for seed in range(500)).encode()) == 0xB5E84A2C
+    assert zlib.crc32("".join(loop_kernel(seed).source for seed in range(500)).encode()) == 0x15C82604
+    assert zlib.crc32("".join(schedule_kernel(seed).source for seed in range(500)).encode()) == 0x5FF15FC0
 
 
-def test_the_generator_writes_all_that_the_reference_knows():
-    words = {word for seed in range(200) for word in re.findall(r"\w+", loop_kernel(seed).source)}
+def test_a_large_grid_changes_no_schedule_kernel():
+    for seed in GPU_SCHEDULE_SEEDS:
+        large = schedule_kernel(seed, large=True)
+        assert large.source == schedule_kernel(seed).source and np.prod(large.draft.grid) > 132
+
+
+def test_the_generators_write_all_that_the_reference_knows():
+    sources = (generate(seed).source for generate in (loop_kernel, schedule_kernel) for seed in range(200))
+    words = {word for source in sources for word in re.findall(r"\w+", source)}
     assert {*BUILTINS, "if", "else", "for", "while", "break", "continue", "return", "stages", "unroll"} <= words
 
 

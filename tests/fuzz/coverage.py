@@ -12,13 +12,16 @@ from unittest import mock
 
 import backends
 
+from fuzz.trials import compiling
 from tilewright.lowering import pipeline
 from tilewright.lowering.canonical import shared_fallback
 from tilewright.lowering.remarks import Rewrite
+from tilewright.lowering.schedule.caution import Caution
 from tilewright.runtime.builds import build as builds
 from tilewright.semantic.inference.indices import SHARED_DIVISION
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region, field_names
+from tilewright.targets import Feature
 
 _ANALYSES = {
     "check_bulk_copies",
@@ -54,7 +57,7 @@ _UNFUSED = "a multiply or subtraction that is kept from fusing"
 FOLDED_SCALE = "a scale that is folded into an exponent"
 
 REWRITES = {*Rewrite.__members__, *_PASSES, *_BUFFER_REASONS, *(x.__name__ for x in _MMAS), _UNFUSED, FOLDED_SCALE}
-REWRITES.add(SHARED_DIVISION)
+REWRITES |= {SHARED_DIVISION, *(f"Caution.{level.name}" for level in Caution if level)}
 
 
 @contextmanager
@@ -73,8 +76,10 @@ def recording():
 
         return run
 
-    def lower(*arguments):
-        lowered = pipeline.lower(*arguments)
+    def lower(program, specialization, options, caution=Caution.NONE):
+        lowered = pipeline.lower(program, specialization, options, caution)
+        if caution and program.has_dots and program.target.has(Feature.WGMMA):
+            reached.add(f"Caution.{caution.name}")
         reached.update(changed_by[lowered.program.body], _evident_in(lowered))
         return lowered
 
@@ -87,14 +92,15 @@ def recording():
 def rewrites_of(kernel):
     """Lowers it, and runs nothing."""
     case = kernel.case()
-    with recording() as reached:
+    with recording() as reached, compiling(kernel):
         backends.build_of(backends.plan_of(case, case.arguments(), case.target))
     return reached
 
 
 def _snapshot(body):
     """Ops, values and regions compare by identity, and views by their contents."""
-    return [(op, *op.results, *(getattr(op, name) for name in field_names(type(op)))) for op in body.walk()]
+    carried = [(*region.arguments, *region.results) for region in body.regions()]
+    return carried + [(op, *op.results, *(getattr(op, name) for name in field_names(type(op)))) for op in body.walk()]
 
 
 def _evident_in(lowered):

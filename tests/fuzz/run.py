@@ -2,8 +2,9 @@
 
     python tests/fuzz/run.py --generator loops --backend gpu --count 1000 --jobs 16 --seconds 190 --out failures
 
-`ops` writes kernels of every op, `loops` writes plain loops of loads and `dot`s, for the rewrites, and `softmax` writes
-those whose scale folds into an exponent. In the tally, `mismatch` is a wrong value and `refused` is a compile error.
+`ops` writes kernels of every op, `loops` writes plain loops of loads and `dot`s, for the rewrites, `softmax` writes
+those whose scale folds into an exponent, and `schedules` writes random data-flow graphs, for the loop scheduler. In the
+tally, `mismatch` is a wrong value, `refused` is a compile error, and `given up` is one that a fallback hid.
 
 Each worker is a process of its own. One that dies, hangs or fails on the GPU, where a fault spoils the CUDA context, is
 replaced, and the run goes on.
@@ -25,6 +26,9 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 from fuzz.coverage import REWRITES, rewrites_of  # noqa: E402
 from fuzz.trials import BACKENDS, GENERATORS, OK, Outcome, attempt, report, shrunk  # noqa: E402
+
+_HARMLESS = (OK, "mismatch", "refused", "given up")
+"""The outcomes that leave a CUDA context usable."""
 
 
 def seeds_of(options):
@@ -78,7 +82,7 @@ def outcomes(options):
                 continue
             yield worker.seed, outcome
             busy.remove(worker)
-            more, unharmed = seeds and time.monotonic() < deadline, outcome.kind.startswith((OK, "mismatch", "refused"))
+            more, unharmed = seeds and time.monotonic() < deadline, outcome.kind.startswith(_HARMLESS)
             if not more or outcome.kind in ("hung", "died") or (options.backend == "gpu" and not unharmed):
                 worker.stop()
                 worker = Worker(options) if more else None

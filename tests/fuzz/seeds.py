@@ -20,3 +20,10 @@ SOFTMAX_SEEDS = [4, 39]
 
 GPU_SEEDS = sorted({2, 9, 12, 14, 32, 47, 57, 183, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
 """Loop seeds that between them reach Hopper's rewrites."""
+
+_RARE_SCHEDULES = [31, 32, 33, 34, 40, 44, 56, 58, 61, 78, 80]
+SCHEDULE_SEEDS = sorted({*range(300 if THOROUGH else 20), *_RARE_SCHEDULES, 29, *range(100, 106)})
+"""Seeds 7, 8 and 29 are compiled with each level of `Caution`, and those from 100 with any schedule."""
+
+GPU_SCHEDULE_SEEDS = [7, 8, 13, 29, 43, 50, 66, *_RARE_SCHEDULES]
+"""Between them they reach the scheduler's rewrites on Hopper."""

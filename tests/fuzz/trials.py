@@ -1,10 +1,13 @@
 """Tries one random kernel on a back end, says what went wrong, and cuts a failing kernel down."""
 
+import random
 import re
 import traceback
 import warnings
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest import mock
 
 import backends
 import numpy as np
@@ -14,7 +17,11 @@ from fuzz.arrays import has_intact_guards
 from fuzz.kernels import random_kernel
 from fuzz.loops.gpu import on_gpu_with_guards
 from fuzz.loops.kernels import LoopKernel, loop_kernel, softmax_kernel
+from fuzz.loops.schedules import schedule_kernel
 from tilewright.lowering.backends.cpu.plan import find_obstacle
+from tilewright.lowering.schedule import candidates
+from tilewright.lowering.schedule.caution import Caution
+from tilewright.runtime.builds import build as builds
 
 OK = "ok"
 
@@ -51,6 +58,7 @@ GENERATORS = {
     "ops": lambda seed, backend: random_kernel(seed),
     "loops": lambda seed, backend: loop_kernel(seed, large=backend == "gpu"),
     "softmax": lambda seed, backend: softmax_kernel(seed, large=backend == "gpu"),
+    "schedules": lambda seed, backend: schedule_kernel(seed, large=backend == "gpu"),
 }
 
 
@@ -61,7 +69,35 @@ class Outcome:
     details: str = ""
 
 
+@contextmanager
+def compiling(kernel):
+    """Lowers with the kernel's `Caution` and schedule. Yields a list, which gains the text of each remark."""
+    remarks, least, original = [], getattr(kernel, "caution", Caution.NONE), builds.lower
+
+    def lower(program, specialization, options, caution=Caution.NONE):
+        lowered = original(program, specialization, options, max(caution, least))
+        remarks.extend(remark.text for remark in lowered.remarks)
+        return lowered
+
+    def any_time(graph, schedule, costs):
+        steps = [graph.nodes.index(op) for op in schedule.steps if op in graph.nodes]
+        return 1 + random.Random(f"{kernel.seed} {len(schedule.delayed)} {steps}").random()
+
+    time = any_time if getattr(kernel, "any_schedule", False) else candidates._time
+    with mock.patch.object(builds, "lower", lower), mock.patch.object(candidates, "_time", time):
+        yield remarks
+
+
 def attempt(kernel, backend):
+    """A pipelined form may be given up for lack of shared memory. Any other reason hides an error in a rewrite."""
+    backends.kernel_of.cache_clear()
+    with compiling(kernel) as remarks:
+        outcome = _compared(kernel, backend)
+    given_up = [text for text in remarks if "was given up" in text and "shared memory" not in text]
+    return Outcome("given up", given_up[0]) if given_up and outcome.kind == OK else outcome
+
+
+def _compared(kernel, backend):
     case = kernel.case()
     try:
         expected = case.reference(**case.arguments())

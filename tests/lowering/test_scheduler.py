@@ -15,6 +15,7 @@ from tilewright.lang.codes import Code
 from tilewright.lowering.backends.nvidia import assembler, toolchain
 from tilewright.lowering.pipeline import lower
 from tilewright.lowering.remarks import Rewrite
+from tilewright.lowering.schedule import candidates
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.semantic.ir import ops
 
@@ -167,6 +168,31 @@ def test_each_caution_holds_more_back():
     built = build(scheduled.ATTENTION)
     found = [lower(built.instance.program, built.specialization, caution=caution) for caution in Caution]
     assert [list(map(steps, mma_loops(x))) for x in found] == [["RR1*0*"], ["SR1*0*"], ["S0*R0"], []]
+
+
+SHARED_SCRATCH = """
+kernel k(a: &f16[K, 32], b: &f16[32, K], c: &f16[K, 32], y: &mut f32[32, 32]):
+    launch grid=1, warps=4
+    acc = zeros(f32[32, 32])
+    for i in range(0, K, 64):
+        s = dot(load(a[i +: 64, :]), load(b[:, i +: 32]))
+        acc = dot(f16(s.T), load(c[i +: 64, :]), acc)
+    store(y, acc)
+"""
+
+
+@pytest.mark.parametrize("pick", range(6))
+def test_the_users_of_a_scratch_buffer_stay_together_in_every_schedule(monkeypatch, pick):
+    def one_candidate(graph, costs, original=candidates._candidates):
+        found = list(original(graph, costs))
+        return [found[pick % len(found)]]
+
+    monkeypatch.setattr(candidates, "_candidates", one_candidate)
+    rng, y = np.random.default_rng(pick), np.zeros((32, 32), np.float32)
+    a, b, c = (rng.integers(-2, 3, shape).astype(np.float16) for shape in ((192, 32), (32, 192), (192, 32)))
+    tw.compile(f"{SHARED_SCRATCH}# {pick}", target="sm_90a").k.simulate(a, b, c, y)
+    steps = (np.float32(a[i : i + 64] @ b[:, i : i + 32]).T @ c[i : i + 64] for i in range(0, 192, 64))
+    np.testing.assert_array_equal(y, sum(steps))
 
 
 def assembling_badly(monkeypatch, is_bad, spoil):

@@ -261,5 +261,7 @@ def test_untimed_waits_get_no_probes_and_still_count_their_bytes():
     untimed = tuple((x.role, x.line, x.activity) for x in fine if x.activity is Activity.LOAD)
     coarse = probes_of(planted.SOURCE, "ragged", tactics=Tactics(untimed=untimed))
     assert untimed and Activity.LOAD not in {x.activity for x in coarse}
-    assert [sum(x.bytes for x in probes) for probes in (fine, coarse)] == [1024 + 2] * 2
+    assert [sum(x.bytes for x in probes) for probes in (fine, coarse)] == [
+        2 * 1024 + 2
+    ] * 2  # A load in the loop, and one before.
     ragged([2048, 1024], tactics=Tactics(untimed=untimed))

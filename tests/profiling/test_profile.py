@@ -200,7 +200,8 @@ def test_the_longest_block_is_recorded_when_not_all_fit(gpu, monkeypatch):
         "iterations": 10,
         "median_iterations": 1,
     }
-    assert found["usage"]["requested_bytes"] == pytest.approx(4 * sum(lengths) + 24 * 2 * 4)
+    masked = 24 * 1024  # Each block's last iteration loads ahead, under a mask.
+    assert found["usage"]["requested_bytes"] == pytest.approx(4 * (sum(lengths) + masked) + 24 * 2 * 4)
 
 
 def test_a_full_buffer_is_reported(gpu, monkeypatch):

@@ -27,15 +27,8 @@ class Window(NamedTuple):
 class Draft:
     def __init__(self, seed, large):
         self.seed, self.random, self._numbers = seed, Random(seed), count()
-        self.target = self.pick(["sm_90a"] * 4 + ["sm_80", "sm_100a"])
-        self.dtype = self.pick(["f16"] * 5 + ["bf16"] * 5 + ["i8", "f32", "f8e4m3"])
+        self._choose_tiles()
         self.acc_dtype = "i32" if self.dtype == "i8" else "f32"
-        self.warps = self.pick([4, 4, 4, 8, 8, 16])
-        self.bm = self.pick(_ROWS_BY_WARPS[self.warps])
-        self.bn = self.pick([32, 64, 64, 64, 96, 128, 192] if self.bm <= 16 * self.warps else [32, 64, 64])
-        is_8_bit = self.dtype in ("i8", "f8e4m3")
-        self.bk = self.pick([32, 64, 64, 96, 128] if is_8_bit else [16, 32, 32, 48, 64, 64, 64, 128])
-        self.oddness = self.pick([0, 0.3, 0.3, 1])
         self.sizes = self._sizes(large)
         self.axes = self.pick(_AXIS_ORDERS)
         self.grid = tuple(self.sizes[{"pm": "GM", "pn": "GN", "z": "Z"}[axis]] for axis in self.axes)
@@ -44,6 +37,16 @@ class Draft:
         self.lines, self.depth, self.accumulators = [], 0, []
         self.iterations = []
         """For each loop around the next line, an expression that counts its iterations."""
+
+    def _choose_tiles(self):
+        self.target = self.pick(["sm_90a"] * 4 + ["sm_80", "sm_100a"])
+        self.dtype = self.pick(["f16"] * 5 + ["bf16"] * 5 + ["i8", "f32", "f8e4m3"])
+        self.warps = self.pick([4, 4, 4, 8, 8, 16])
+        self.bm = self.pick(_ROWS_BY_WARPS[self.warps])
+        self.bn = self.pick([32, 64, 64, 64, 96, 128, 192] if self.bm <= 16 * self.warps else [32, 64, 64])
+        is_8_bit = self.dtype in ("i8", "f8e4m3")
+        self.bk = self.pick([32, 64, 64, 96, 128] if is_8_bit else [16, 32, 32, 48, 64, 64, 64, 128])
+        self.oddness = self.pick([0, 0.3, 0.3, 1])
 
     def _sizes(self, large):
         """`large` changes no choice. It stretches some grids, so that a GPU's persistent blocks get several tiles."""

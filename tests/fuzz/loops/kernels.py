@@ -9,12 +9,13 @@ from fuzz.loops import forms, reference
 from fuzz.loops.accesses import operand, output, perhaps_side_effect
 from fuzz.loops.control import condition, looked_up, perhaps_branch, perhaps_leave
 from fuzz.loops.draft import Draft, Window
+from tilewright.lowering.schedule.caution import Caution
 
 _NEST = "nest"
 _FORMS = [forms.matmul] * 6 + [forms.chained] * 3 + [forms.softmax] * 2 + [forms.feedback, _NEST, _NEST]
 
 
-def _prologue(d):
+def prologue(d):
     d.write(f"{', '.join(d.axes)} = program_id(0), program_id(1), program_id(2)")
     d.write(f"row, col, lane = pm * {d.bm}, pn * {d.bn}, arange({d.bm})")
     d.write("block = (program_id(2) * num_programs(1) + program_id(1)) * num_programs(0) + program_id(0)")
@@ -66,6 +67,10 @@ class LoopKernel:
     seed: int
     source: str
     draft: Draft
+    caution: Caution = Caution.NONE
+    """The least with which it is compiled."""
+    any_schedule: bool = False
+    """Whether its loops get a random schedule of those that the scheduler lists, and not the best."""
 
     def case(self):
         draft = self.draft
@@ -90,7 +95,7 @@ def loop_kernel(seed, large=False, target=None):
     """The source is the same with a `large` grid, which suits a GPU, and for a `target` other than the seed's own."""
     d = Draft(seed, large)
     d.target = target or d.target
-    _prologue(d)
+    prologue(d)
     has_room_for_two = d.bm * d.bn <= 64 * 32 * d.warps
     d.accumulators = [_accumulator(d) for _ in range(2 if has_room_for_two and d.chance(0.25) else 1)]
     for _ in range(d.pick([1, 1, 1, 2, 2])):
@@ -109,6 +114,6 @@ def softmax_kernel(seed, large=False):
     """One softmax for Hopper, in the spelling whose scale the emitter folds into the exponent."""
     d = Draft(seed, large)
     d.target, d.dtype, d.acc_dtype = "sm_90a", d.pick(["f16", "bf16"]), "f32"
-    _prologue(d)
+    prologue(d)
     forms.softmax(d, scales_twice=True)
     return LoopKernel(seed, d.source(), d)

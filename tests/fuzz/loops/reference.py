@@ -83,11 +83,17 @@ def full(kind, value):
     return dtype(np.full(shape, value))
 
 
+def unpack_int4(packed, dtype, axis):
+    nibbles = np.stack([packed % 16, packed // 16], axis + 1)
+    return dtype((nibbles + 8) % 16 - 8).reshape([n * (1 + (i == axis)) for i, n in enumerate(packed.shape)])
+
+
 BUILTINS = {
     "load": load,
     "store": store,
     "dot": dot,
     "full": full,
+    "unpack_int4": unpack_int4,
     "zeros": lambda kind: full(kind, 0),
     "atomic_add": lambda view, value: store(view, load(view) + value),
     "range": lambda *bounds, stages=None, unroll=None: range(*map(int, bounds)),
@@ -102,6 +108,7 @@ BUILTINS = {
 def run(source, grid, sizes, arguments):
     """Writes to the arrays in place."""
     names = BUILTINS | sizes | {name: Tensor(x) if isinstance(x, np.ndarray) else x for name, x in arguments.items()}
+    source = re.sub(r"(\w+) \+= (.*)", r"\1 = \1 + (\2)", source)  # NumPy would change the tile under its other names.
     exec(re.sub(r"(?s)^kernel .*?launch [^\n]*", "def kernel():", source).replace(" +: ", "::"), names)
     names["num_programs"] = grid.__getitem__
     with np.errstate(all="ignore"):

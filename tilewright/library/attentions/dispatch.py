@@ -71,18 +71,23 @@ def _hopper(problem: Problem) -> Hopper:
     return replace(choice, staged=False) if problem.packed else choice
 
 
+def _is_cramped(problem: Problem) -> bool:
+    return problem.head_size > 64 and problem.q.machine.target.shared_bytes < _ROOMY_BYTES
+
+
 def _plain(problem: Problem) -> Plain:
     size, target = problem.head_size, problem.q.machine.target
     if size > 128:
         return Plain(queries=128 if target.has(Feature.WGMMA) else 64, keys=32)
-    cramped = size > 64 and target.shared_bytes < _ROOMY_BYTES
-    return Plain(keys=32 if problem.score_mods or cramped else 64)
+    return Plain(keys=32 if problem.score_mods or _is_cramped(problem) else 64)
 
 
 def _decode(problem: Problem, rows: int) -> Decode:
     blocks = max(problem.sequences * problem.k.shape[1], 1)
     splits = max(1, min(2 * problem.q.machine.num_sms // blocks, problem.typical_keys // _MIN_SPLIT_KEYS))
-    return Decode(splits, 16 if rows <= 16 else SLAB, keys=64 if problem.head_size <= 128 else 32)
+    return Decode(
+        splits, 16 if rows <= 16 else SLAB, keys=32 if problem.head_size > 128 or _is_cramped(problem) else 64
+    )
 
 
 def choose_forward(problem: Problem) -> tuple[Forward, str]:

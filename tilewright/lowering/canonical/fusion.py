@@ -18,7 +18,7 @@ from tilewright.lang.records import record
 from tilewright.lowering.canonical.cleanup import Users, dependencies, users_in
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.ir import ops, traits
-from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.core import Op, Region, Value, reachable
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of, formula_of
@@ -51,6 +51,8 @@ class Fusion:
 def plan_fusion(body: Region, remarks: list[Remark]) -> Fusion:
     """The program's layouts must already be inferred."""
     users, sources = users_in(body), dependencies(body)
+    passing = (type(None), ops.Elementwise, traits.ControlFlow)
+    elementwise = {value: inputs for value, inputs in sources.items() if isinstance(value.producer, passing)}
 
     def uses(value: Value) -> list[Op | None]:
         """The users of a value, looking through the ops that only rearrange elements."""
@@ -58,10 +60,11 @@ def plan_fusion(body: Region, remarks: list[Remark]) -> Fusion:
             x for user in users[value] for x in (uses(user.result) if isinstance(user, traits.Rearranges) else [user])
         ]
 
-    unfused, folds, from_wgmma = set[Op](), dict[Op, Fold](), set[Value]()
+    def comes_from_wgmma(value: Value) -> bool:
+        return any(isinstance(x.producer, ops.WgmmaWait) for x in reachable([value], elementwise))
+
+    unfused, folds = set[Op](), dict[Op, Fold]()
     for op in body.walk():
-        if isinstance(op, ops.WgmmaWait) or (isinstance(op, ops.Elementwise) and from_wgmma.intersection(op.inputs)):
-            from_wgmma.update(op.results)
         if not (isinstance(op, ops.Elementwise) and op.dtype.is_float):
             continue
         if op.formula is Formula.MUL and not all(formula_of(user) in _SUMS for user in uses(op.result)):
@@ -70,7 +73,7 @@ def plan_fusion(body: Region, remarks: list[Remark]) -> Fusion:
             unfused.add(op)
         if op.formula in EXPONENTIALS:
             unfused.update(_last_differences(op.inputs[0], sources))
-            if op.dtype is F32 and op.inputs[0] in from_wgmma and (fold := _fold(op, users, remarks)):
+            if op.dtype is F32 and comes_from_wgmma(op.inputs[0]) and (fold := _fold(op, users, remarks)):
                 folds[op] = fold
     return Fusion(frozenset(unfused), folds)
 

@@ -177,7 +177,7 @@ class _Placer:
         scalar_ops = [0] * (len(order) + 1)
         for at in reversed(range(len(order))):
             scalar_ops[at] = 0 if activities[at] else scalar_ops[at + 1] + (not isinstance(order[at], _FREE))
-        for op, activity, ahead in zip(order, activities, scalar_ops):
+        for op, ahead in zip(order, scalar_ops):
             # A loop's own loads return after those that it starts from, so it need not wait for these beforehand.
             loads = isinstance(op, ops.Loop) and Activity.LOAD in map(planner.activity, op.body.ops)
             carried = op.initial if isinstance(op, ops.Loop) and loads else ()
@@ -187,13 +187,16 @@ class _Placer:
             if planner.has_probes_inside(op):
                 self._place_inside(op)
                 continue
-            if (self._role, planner.line(op), activity) in planner.tactics.untimed:
-                activity = Activity.WORK
+            activity = self._timed_activity(op)
             if activity or self._awaited or ahead > _MOST_SCALAR_OPS:
                 self._cover(op, activity or Activity.WORK)
             self._steps.append(op)
             if activity is Activity.LOAD:
                 self.in_flight.update(dict.fromkeys(op.results, SourceLine.of(op.span)))
+
+    def _timed_activity(self, op: Op) -> Activity | None:
+        planner, activity = self._planner, self._planner.activity(op)
+        return Activity.WORK if (self._role, planner.line(op), activity) in planner.tactics.untimed else activity
 
     def _cover(self, op: Op, activity: Activity) -> None:
         """Makes sure that the op runs in an interval of its activity."""
@@ -262,7 +265,7 @@ class _Placer:
         read = {_origin(x) for op in loop.body.walk() if not _only_renames(op) for x in op.operands}
         for argument, following in zip(loop.body.arguments[1:], map(_origin, loop.body.results[1:])):
             load = following.producer
-            if load in loop.body.ops and following not in read and self._planner.activity(load) is Activity.LOAD:
+            if load in loop.body.ops and following not in read and self._timed_activity(load) is Activity.LOAD:
                 inner.in_flight[argument] = SourceLine.of(load.span)  # It is fetched an iteration ahead.
         self.in_flight = {value: at for value, at in self.in_flight.items() if value not in map(_origin, loop.initial)}
         inner.place_ops()

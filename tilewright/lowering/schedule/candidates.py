@@ -92,9 +92,9 @@ def _with_dependents(graph: DependenceGraph, seed: Sequence[Op]) -> frozenset[Op
     for users in graph.scratch.values():
         for op in users:
             tied[op] += users
-    delayed = reachable(seed, tied)
+    delayed, sharing = reachable(seed, tied), {op for users in graph.scratch.values() for op in users}
     for op in reversed(graph.nodes) if not only_releases(delayed) else ():
-        if is_lazy(op) and after[op] and delayed.issuperset(after[op]):
+        if is_lazy(op) and after[op] and delayed.issuperset(after[op]) and op not in sharing:
             delayed.add(op)
     return frozenset(delayed)
 

@@ -34,7 +34,7 @@ def _ignored_stages(program: Program, remarks: list[Remark]) -> Iterator[Diagnos
         loads = {op.span for op in loop.body.walk() if isinstance(op, ops.Load) and op not in nested}
         about = [remark for remark in remarks if remark.span in loads or remark.span == loop.span]
         if not any(remark.applied in _PIPELINED for remark in about):
-            reasons = [x.text for x in about if not x.applied and not x.steps]
+            reasons = dict.fromkeys(x.text for x in about if not x.applied and not x.steps)
             notes = tuple(reasons) or ("the loop loads no tile of a tensor that a ring buffer could hold",)
             message = f"`stages={loop.stages}` is ignored, since no load of this loop goes through a ring buffer"
             yield Diagnostic(Code.IGNORED_STAGES, message, Label(loop.span), notes=notes)

@@ -179,7 +179,7 @@ class Build:
                 if tried:
                     break
                 continue
-            is_good = not any(_trouble(made)) if caution else not made.warnings
+            is_good = not any(_trouble(made)) and bool(caution or not made.warnings)
             if is_good or not lowered.is_bold or caution >= Caution.SERIAL:
                 break
 
