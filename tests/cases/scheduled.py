@@ -173,7 +173,58 @@ def no_dot(name, edits):
     return Case(f"scheduled-{name}", source, inputs, lambda x, rows: x[rows].sum(axis=0))
 
 
+def beside_a_dot(name, body, reference):
+    """The user's own buffers and TMA stores keep their order in a region that is scheduled."""
+    source = """
+kernel k(a: &f16[64, 64], x: &f16[64, 64]) -> (y: f16[64, 64], c: f32[64, 64]):
+    launch grid=1, warps=4
+    buffer = shared(f16[64, 64])
+    flat = buffer.reinterpret(f16[4096])
+    store(flat, load(x).reshape(4096))
+"""
+
+    def inputs(rng):
+        return {"a": whole_numbers(rng, (64, 64)), "x": whole_numbers(rng, (64, 64))}
+
+    return Case(f"scheduled-{name}", source + "".join(f"    {line}\n" for line in body), inputs, reference)
+
+
+_STORE_Y = ["tma_store(y[:, :], buffer)", "tma_store_wait(0, done=True)"]
+BESIDE_A_DOT = {
+    "alias-is-written-again": (
+        ["s = dot(load(a), load(a))", *_STORE_Y, "store(flat, load(a).reshape(4096))", "store(c, s + load(buffer))"],
+        lambda a, x: (x, product(a, a) + a),
+    ),
+    "alias-is-read": (["store(c, dot(load(buffer), load(a)))", *_STORE_Y], lambda a, x: (x, product(x, a))),
+    "tma-store-is-read-back": ([*_STORE_Y, "store(c, dot(load(y), load(a)))"], lambda a, x: (x, product(x, a))),
+}
+
+TWO_DOTS = """
+kernel k(q: &f16[128, 64], k: &f16[S, 64], v: &f16[S, 96], g: &f32[S // 64, 32, 3]) -> (o: f32[128, 96]):
+    launch grid=1, warps=8
+    query, acc, t = load(q), zeros(f32[128, 96]), f32(0)
+    for i in range(S // 64):
+        t += 1
+        p = clamp(dot(query, load(k[i * 64 +: 64, :]).T) + t, -2, 2).to(f16)
+        acc = dot(p, load(v[i * 64 +: 64, :]), acc) + load(g[i, :, :]).reshape(96)[None, :]
+    store(o, acc)
+"""
+
+
+def carried_scalar_and_odd_reshape():
+    def inputs(rng):
+        shapes = {"q": (128, 64), "k": (256, 64), "v": (256, 96)}
+        return {x: whole_numbers(rng, shapes[x]) for x in shapes} | {"g": whole_numbers(rng, (4, 32, 3), np.float32)}
+
+    def reference(q, k, v, g):
+        return product((product(q, k.T) + 1 + np.arange(256) // 64).clip(-2, 2), v) + g.sum(axis=0).reshape(96)
+
+    return Case("scheduled-carried-scalar-and-odd-reshape", TWO_DOTS, inputs, reference)
+
+
 CASES = [
+    *(beside_a_dot(name, *each) for name, each in BESIDE_A_DOT.items()),
+    carried_scalar_and_odd_reshape(),
     *map(matmul, MATMULS),
     *map(attention, ATTENTIONS),
     scaled("fp8-scales-in-a-ring", ml_dtypes.float8_e4m3fn, "F"),

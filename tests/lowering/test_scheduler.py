@@ -1,5 +1,6 @@
 """The schedules that plain loops get: their waits, and what is in flight. Their values are checked as cases."""
 
+import re
 import warnings
 from dataclasses import replace
 
@@ -125,6 +126,31 @@ def test_a_fast_fp8_product_is_added_in_f32_where_the_source_adds_it():
 
 def test_a_bias_is_not_folded_into_the_accumulator():
     assert Rewrite.ACCUMULATION not in applied(lowered_case("scheduled-attention-bias"))
+
+
+def test_a_carried_bias_is_not_folded_either():
+    source = edited(scheduled.TWO_DOTS, {"f32(0)": "zeros(f32[128, 64])"})
+    assert Rewrite.ACCUMULATION not in applied(build(source).lowered)
+
+
+def test_an_operand_that_stays_in_registers_is_read_after_its_loop():
+    """Or ptxas 13.0 may give its registers to the next MMA's operand."""
+    ptx = build(scheduled.ATTENTION).ptx
+    held = set(re.findall(r"wgmma.mma_async.*\}, (\{.*?\})", ptx)) & set(re.findall(r"ldmatrix\S* (\{.*?\})", ptx))
+    assert held and all(re.search(rf"@%p\d+ st.shared.v4.b32 \[.*\], {re.escape(x)}", ptx) for x in held)
+
+
+def test_operands_are_not_swapped_where_strict_mode_forbids_the_conversion():
+    source = """
+    kernel k(a: &f16[128, K], b: &i8[128, K]) -> (c: f32[128, 128]):
+        launch grid=1, warps=4
+        acc = zeros(f32[128, 128])
+        for k in range(0, K, 64):
+            acc = dot(load(a[:, k +: 64]), load(b[:, k +: 64]).to(f16).T, acc)
+        store(c, acc + dot(load(a[:, 0 +: 64]), load(a[:, 0 +: 64]).T))
+    """
+    assert Rewrite.SWAPPED_OPERANDS in applied(build(source).lowered)
+    assert any("strict mode forbids" in remark.text for remark in build(source, strict=True).lowered.remarks)
 
 
 def test_masks_are_peeled_at_both_ends():

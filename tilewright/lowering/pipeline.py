@@ -127,6 +127,16 @@ class Lowered:
 
 
 @record
+class _Request:
+    program: Program
+    specialization: Specialization
+    options: Options
+    caution: Caution
+    may_swap: bool = True
+    """Swapping a `dot`'s operands transposes its accumulator, which may take a conversion that strict mode forbids."""
+
+
+@record
 class _Budget:
     """Bytes of shared memory that the compiler may use for itself. Smaller budgets are tried until the kernel fits."""
 
@@ -153,23 +163,28 @@ def lower(
         remarks.append(Remark(program.span, text))
     if caution is Caution.NO_WGMMA:
         program = replace(program, target=replace(program.target, features=program.target.features - {Feature.WGMMA}))
-    lowered = _within_budget(program, specialization, options or Options(), caution, remarks)
+    request = _Request(program, specialization, options or Options(), caution)
+    try:
+        lowered = _within_budget(request, list(remarks))
+    except CompileError as failure:
+        if failure.diagnostics[0].code is not Code.CONVERSION:
+            raise
+        lowered = _within_budget(replace(request, may_swap=False), remarks)
     lowered.program.notes += find_slow_paths(program, lowered.analyses, lowered.remarks)
     return lowered
 
 
-def _within_budget(
-    program: Program, specialization: Specialization, options: Options, caution: Caution, remarks: list[Remark]
-) -> Lowered:
+def _within_budget(request: _Request, remarks: list[Remark]) -> Lowered:
+    program = request.program
     with_roles = accumulate_loops if program.target.has(Feature.TCGEN05) else pipeline_loops
     has_stages = any(map(asks_for_stages, program.body.walk()))
     for rewrite in [with_roles] * program.has_dots + [prefetch_loops] * (program.has_dots or has_stages):
-        if lowered := _pipelined(rewrite, program, specialization, options, caution, remarks):
+        if lowered := _pipelined(rewrite, request, remarks):
             return lowered
     for budget in _BUDGETS:
         try:
-            analyses = _prepare(program, specialization, found := list(remarks))
-            return _finish(analyses, options, budget, caution, StagedOperands(), found)
+            analyses = _prepare(request, found := list(remarks))
+            return _finish(analyses, request, budget, StagedOperands(), found)
         except CompileError as failure:
             if failure.diagnostics[0].code is not Code.SHARED_MEMORY or budget is _BUDGETS[-1]:
                 raise
@@ -178,21 +193,18 @@ def _within_budget(
 
 def _pipelined(
     rewrite: Callable[[Analyses, int, Caution, list[Remark]], StagedOperands | None],
-    program: Program,
-    specialization: Specialization,
-    options: Options,
-    caution: Caution,
+    request: _Request,
     remarks: list[Remark],
 ) -> Lowered | None:
     """Lowers with a pipelining rewrite. If it does not apply or fit, returns None and says why in `remarks`."""
     for budget in _PIPELINED_BUDGETS:
-        analyses = _prepare(program, specialization, found := list[Remark]())
-        if (staged := rewrite(analyses, budget.reserve, caution, found)) is None:
+        analyses = _prepare(request, found := list[Remark]())
+        if (staged := rewrite(analyses, budget.reserve, request.caution, found)) is None:
             break
-        folded = specialization.folded and not analyses.program.blocks_per_sm
-        rewritten = Analyses(analyses.program, replace(specialization, folded=folded))
+        folded = request.specialization.folded and not analyses.program.blocks_per_sm
+        rewritten = Analyses(analyses.program, replace(request.specialization, folded=folded))
         try:
-            return _finish(rewritten, options, budget, caution, staged, remarks + found)
+            return _finish(rewritten, request, budget, staged, remarks + found)
         except CompileError as failure:  # If the error is the user's, it comes up again without the rewrite.
             diagnostic = failure.diagnostics[0]
             found = [Remark(diagnostic.primary.span, f"a pipelined form was given up: {diagnostic.message}")]
@@ -203,17 +215,17 @@ def _pipelined(
     return None
 
 
-def _prepare(original: Program, specialization: Specialization, remarks: list[Remark]) -> Analyses:
-    program = original.clone()
+def _prepare(request: _Request, remarks: list[Remark]) -> Analyses:
+    program = request.program.clone()
     remove_dead(program.body, keep_ops=True)
     eliminate_common_scalars(program.body)
-    analyses = Analyses(program, specialization)
+    analyses = Analyses(program, request.specialization)
     if not synchronizes_itself(program):
         passes: list[Callable[[], bool]] = [
             lambda: fold_reshaped_loads(program.body, remarks),
             lambda: fold_accumulations(program.body, remarks),
             lambda: find_inductions(analyses, remarks),
-            lambda: swap_operands(program, remarks),
+            lambda: swap_operands(program, request.may_swap, remarks),
         ]
         for run in passes:
             if run():
@@ -226,13 +238,9 @@ def _prepare(original: Program, specialization: Specialization, remarks: list[Re
 
 
 def _finish(
-    analyses: Analyses,
-    options: Options,
-    budget: _Budget,
-    caution: Caution,
-    staged: StagedOperands,
-    remarks: list[Remark],
+    analyses: Analyses, request: _Request, budget: _Budget, staged: StagedOperands, remarks: list[Remark]
 ) -> Lowered:
+    options, caution = request.options, request.caution
     program, body, scratch_bytes = analyses.program, analyses.program.body, budget.scratch
     frugal, is_plain = budget in _BUDGETS[1:], bool(program.blocks_per_sm) or not synchronizes_itself(program)
     # Each returns whether it changed the program.

@@ -129,9 +129,11 @@ class _Odometer:
 
     def _hoisted(self, value: Value) -> Value:
         """A loop-invariant value, computed before the loop."""
-        if value not in self._copies and (op := value.producer) and op in self._inside:
-            self._copies.update({x: self._hoisted(x) for x in op.operands})
-            self.before.add(op.clone(self._copies))
+        body = [op for op in self._loop.body.walk() if self._copies.keys().isdisjoint(op.results)]
+        needed = reachable([value], {result: op.operands for op in body for result in op.results})
+        for op in body:
+            if needed.intersection(op.results):
+                self.before.add(op.clone(self._copies))
         return self._copies.get(value, value)
 
     def _assumptions(self) -> list[Op]:

@@ -55,7 +55,7 @@ _KEEP_A_SUM = (Formula.ADD, Formula.MUL)
 
 
 def _is_updated_by_dots(following: Value, carried: Value) -> bool:
-    """Whether the next value is the carried one, perhaps scaled, with terms added."""
+    """Whether the next value is the carried one, perhaps scaled, with terms added of which one is a `dot`."""
     wanted, seen = [following], set[Value]()
     while wanted:
         if (value := wanted.pop()) not in seen:
@@ -66,7 +66,7 @@ def _is_updated_by_dots(following: Value, carried: Value) -> bool:
                 wanted += [region.results[op.results.index(value)] for region in op.regions]
             elif op and formula_of(op) in _KEEP_A_SUM:
                 wanted += op.operands
-    return carried in seen
+    return carried in seen and any(isinstance(value.producer, ops.Dot) for value in seen)
 
 
 def find_inductions(analyses: Analyses, remarks: list[Remark]) -> bool:

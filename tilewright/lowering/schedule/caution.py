@@ -14,7 +14,7 @@ class Caution(IntEnum):
     SERIAL = 2
     """An MMA overlaps only those that add to the same accumulator, and a block has its multiprocessor to itself."""
     NO_WGMMA = 3
-    """`mma` takes a few registers at a time, so it assembles however much it spills."""
+    """Only where ptxas refuses all the others. `mma` takes few registers at a time, so it always assembles."""
 
     @property
     def effect(self) -> str:

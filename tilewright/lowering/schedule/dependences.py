@@ -74,7 +74,7 @@ class SharedState:
         self._analyses, every = analyses, list(analyses.program.body.walk())
         writes = [e.view for op in every for e in effects_of(op) if e.access is not Access.READ]
         self._written = {analyses.storage(view.memory) for view in writes if view.is_global}
-        self._staging = {op.buffer.memory for op in every if isinstance(op, ops.TmaStore)}
+        self._staging = {root_buffer(op.buffer.memory) for op in every if isinstance(op, ops.TmaStore)}
 
     def accesses(self, op: Op) -> Iterator[tuple[object, bool]]:
         """Each piece of memory, and whether the op changes it. To take or release a ring's stage is to change it."""
@@ -83,9 +83,11 @@ class SharedState:
                 yield from ((buffer, True) for buffer in barriers.ring)
             elif isinstance(inner, ops.TmaStoreWait):
                 yield _STAGED_STORES, True
+                if inner.done:
+                    yield _GLOBAL_WRITES, True
             for effect in effects_of(inner):
                 memory, writes = effect.view.memory, effect.access is not Access.READ
-                if memory in self._staging:
+                if root_buffer(memory) in self._staging:
                     yield _STAGED_STORES, True
                 elif not effect.view.is_global:
                     yield root_buffer(memory), writes
@@ -142,8 +144,9 @@ class DependenceGraph:
                 roots[op.result] = {root: None for value in op.operands for root in roots_of(value)}
         for op in self.nodes:
             for value in dict.fromkeys(needs[op]):
-                if isinstance(value.producer, ops.Shared) and value.producer in self.floating:
-                    self.scratch[value].append(op)
+                root = root_buffer(value)
+                if isinstance(root.producer, ops.Shared) and root.producer in self.floating:
+                    self.scratch[root].append(op)
                 found = [(root, 0) for root in roots_of(value)]
                 found += [(x, 1) for root, _ in found if root in self.following for x in roots_of(self.following[root])]
                 for root, distance in found:
@@ -193,7 +196,7 @@ def _floating(region: Region) -> set[Op]:
     depths: dict[Value, int] = {}
     indices: set[Value] = set()
     for op in region.ops:
-        if not (op.rematerializable or isinstance(op, (ops.Position, ops.Shared))) or op.result in assumed:
+        if not (op.rematerializable or isinstance(op, (ops.Position, ops.Shared, ops.Alias))) or op.result in assumed:
             continue
         is_index = all(x in indices or not x.is_tile for x in op.operands)
         is_exact = not isinstance(op, ops.Elementwise) or not any(x.dtype.is_float for x in (*op.inputs, op.result))

@@ -22,12 +22,12 @@ from tilewright.semantic.ir.program import Program
 from tilewright.targets import Feature
 
 
-def swap_operands(program: Program, remarks: list[Remark]) -> bool:
+def swap_operands(program: Program, is_allowed: bool, remarks: list[Remark]) -> bool:
     changed = False
     for region in list(program.body.regions()) if program.target.has(Feature.WGMMA) else ():
         for loop in [op for op in region.ops if isinstance(op, ops.Loop)]:
             for dot in [op for op in loop.body.ops if isinstance(op, ops.Dot) and _computes_its_right(op, loop)]:
-                if reason := _obstacle(dot, loop, program):
+                if reason := _obstacle(dot, loop, program) or (not is_allowed and "strict mode forbids the conversion"):
                     text = f"its computed right operand goes through shared memory; they cannot be swapped: {reason}"
                     remarks.append(Remark(dot.span, text))
                     continue

@@ -85,14 +85,20 @@ class Build:
         """Runs each stage in turn, and yields its name when it is done."""
         toolchain = load_toolchain("tilewright.lowering.backends.nvidia.toolchain")
         yield "imports"
-        made = toolchain.Compilation(lower(self.instance.program, self.specialization, self.instance.options))
+        made = toolchain.Compilation(
+            lower(self.instance.program, self.specialization, self.instance.options, self._caution)
+        )
         yield "ir"
         yield from (stage for stage, _ in made.steps())
 
     @property
     def lowered(self) -> Lowered:
         """Once there is a binary, the program that it was made from. Until then, the boldest schedule."""
-        return self._lowered_with(Caution(self._binary.caution if self._binary else 0))
+        return self._lowered_with(self._caution)
+
+    @property
+    def _caution(self) -> Caution:
+        return Caution(self._binary.caution if self._binary else 0)
 
     def _lowered_with(self, caution: Caution) -> Lowered:
         if caution not in self._lowerings:
@@ -193,7 +199,7 @@ class Build:
 
     @property
     def _compilation(self) -> Any:
-        return self._compilation_with(Caution(self._binary.caution if self._binary else 0))
+        return self._compilation_with(self._caution)
 
     def _compilation_with(self, caution: Caution) -> Any:
         if caution not in self._compilations:

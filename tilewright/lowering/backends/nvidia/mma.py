@@ -10,12 +10,14 @@ from mlir.dialects import nvvm
 from tilewright.layouts.instructions.nvidia import fragments
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES
 from tilewright.layouts.shapes import with_item
+from tilewright.lowering.backends.common.context import GPU_HANDLERS
 from tilewright.lowering.backends.common.packing import pack
 from tilewright.lowering.backends.common.scalars import Int, Registers
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, accumulator_elements, accumulator_words, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, unswizzled_distance
 from tilewright.lowering.backends.nvidia.turns import pass_turn, take_turn
+from tilewright.lowering.canonical.affine import defined_in
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F16, DType
@@ -81,10 +83,21 @@ class _Descriptors:
         return (self._low + (offset >> 4)).to(64) | self.plan.descriptor >> 32 << 32
 
 
+def _rows(op: ops.Wgmma) -> list[int]:
+    """The first row of each instruction."""
+    return list(dict.fromkeys(row for (row, _), _ in op.tiling().parts))
+
+
+def _is_read_in_place(op: ops.Wgmma, context: Context) -> bool:
+    """Words from `ldmatrix` need no packing, and pinning those that outlive the MMA would copy each of them."""
+    is_loaded = isinstance(op.a, Value) and isinstance(op.a.producer, ops.Load)
+    return is_loaded if op.explicit else op in context.lowered.resident_mmas
+
+
 @emits(ops.Wgmma)
 def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
     (total, operands), dtype, tiling = _names(op), op.acc.dtype, op.tiling()
-    depth, rows = K_BYTES // op.a.dtype.bytes, dict.fromkeys(row for (row, _), _ in tiling.parts)
+    depth, rows = K_BYTES // op.a.dtype.bytes, _rows(op)
     steps, b = range(op.a.shape[1] // depth), _Descriptors(op, 1, op.b, context)
     immediates = [] if dtype.is_integer else [1, 1]
     left: dict[tuple[int, int], Int | Registers]
@@ -93,9 +106,7 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
         left, transposes = {(row, step): a.at(row, step * depth) for row in rows for step in steps}, [a, b]
     else:
         held = _fragments(op.a, 0, context)
-        # Words from `ldmatrix` need no packing, and pinning those that outlive the MMA would copy each of them.
-        is_ready = isinstance(op.a.producer, ops.Load) if op.explicit else op in context.lowered.resident_mmas
-        ready = list if is_ready else ptx.pin
+        ready = list if _is_read_in_place(op, context) else ptx.pin
         left, transposes = {(row, step): ready(held(row)[step]) for row in rows for step in steps}, [b]
     immediates += [int(x.plan.transposed) for x in transposes] if op.a.dtype.bytes == 2 else []
     from_zero = constant_of(op.acc) == 0
@@ -116,11 +127,28 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
     return [words]
 
 
+@emits(ops.Loop)
+def _loop(loop: ops.Loop, context: Context) -> list[Registers]:
+    """ptxas 13.0 may reuse the registers of a left operand that the next iteration needs, unless read later."""
+    results, inside = GPU_HANDLERS[ops.Loop](loop, context), defined_in(loop)
+    mmas = (op for op in loop.body.walk() if isinstance(op, ops.Wgmma) and _is_read_in_place(op, context))
+    held = {op.a: op for op in mmas if isinstance(op.a, Value) and op.a not in inside}
+    quads = [words for a, op in held.items() for row in _rows(op) for words in _fragments(a, 0, context)(row)]
+    for i, words in enumerate(quads):
+        ptx.store("shared", context.shared_base + 16 * i, 16, words, when=_never(context))
+    return list(results or ())
+
+
+def _never(context: Context) -> Int:
+    """No square is 5, which is unknown to ptxas."""
+    return (context.block.warp * context.block.warp).equals(5)
+
+
 @emits(ops.WgmmaWait)
 def _wgmma_wait(op: ops.WgmmaWait, context: Context) -> list[Registers]:
     if overlapped := context.lowered.overlapped_work.get(op):
         ptx.pin([x for value in overlapped for x in context[value]])
-        ptx.end_block((context.block.warp * context.block.warp).equals(5))  # No square is 5, unknown to ptxas.
+        ptx.end_block(_never(context))
     if op.in_flight < op.ANY_NUMBER:
         ptx.plain(f"wgmma.wait_group.sync.aligned {op.in_flight}")
     return [accumulator_elements(ptx.pin(context[x]), x.dtype) if x.pending else context[x] for x in op.values]
