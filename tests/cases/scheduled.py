@@ -186,7 +186,7 @@ kernel k(a: &f16[64, 64], x: &f16[64, 64]) -> (y: f16[64, 64], c: f32[64, 64]):
     def inputs(rng):
         return {"a": whole_numbers(rng, (64, 64)), "x": whole_numbers(rng, (64, 64))}
 
-    return Case(f"scheduled-{name}", source + "".join(f"    {line}\n" for line in body), inputs, reference)
+    return Case(f"tma-beside-a-dot-{name}", source + "".join(f"    {line}\n" for line in body), inputs, reference)
 
 
 _STORE_Y = ["tma_store(y[:, :], buffer)", "tma_store_wait(0, done=True)"]
@@ -196,7 +196,7 @@ BESIDE_A_DOT = {
         lambda a, x: (x, product(a, a) + a),
     ),
     "alias-is-read": (["store(c, dot(load(buffer), load(a)))", *_STORE_Y], lambda a, x: (x, product(x, a))),
-    "tma-store-is-read-back": ([*_STORE_Y, "store(c, dot(load(y), load(a)))"], lambda a, x: (x, product(x, a))),
+    "tensor-is-read-back": ([*_STORE_Y, "store(c, dot(load(y), load(a)))"], lambda a, x: (x, product(x, a))),
 }
 
 TWO_DOTS = """

@@ -97,7 +97,10 @@ def test_the_reason_is_recorded(edits, options, words):
     ("edits", "words"),
     [
         ({"keys < S": "keys * keys < S"}, "every iteration keeps this mask"),
-        ({"(0, minimum(S, row + BM) if CAUSAL else S, BN)": "(S - BN, -1, -BN)"}, "every iteration keeps its masks"),
+        (
+            {"(0, minimum(S, row + BM) if CAUSAL else S, BN)": "(S - BN, -1, -BN)"},
+            "keeps its masks: it may leave early",
+        ),
         ({"sum(p, axis=1)": "sum(p * scores, axis=1)"}, "each element is scaled first"),
     ],
 )

@@ -236,6 +236,30 @@ def test_a_build_that_spills_is_made_again_with_caution(monkeypatch, tmp_path):
         assert "uses fewer registers" in built.lowered.remarks[0].text
 
 
+def test_an_mma_does_not_run_on_if_its_accumulator_is_kept():
+    source = """
+    kernel k(a: &f16[64, K], b: &f16[K, 64], d: &f16[K, 64]) -> (c: f32[64, 64]):
+        half, whole = zeros(f32[64, 64]), zeros(f32[64, 64])
+        for k in range(0, K, 64):
+            half = dot(load(a[:, k +: 64]), load(b[k +: 64, :]), whole)
+            whole = dot(load(a[:, k +: 64]), load(d[k +: 64, :]), half)
+        store(c, half + whole)
+    """
+    assert build(source).binary.warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("edits", "reason"),
+    [
+        ({"        acc = dot": "        if k == 64:\n            continue\n        acc = dot"}, "follow a `break`"),
+        ({"N]) ->": "N], n: i64) ->", "range(0, K": "range(n, K"}, "an `i64` in its range"),
+        ({"K, 32)": "K, 32, stages=30)"}, "of its 30 stages"),
+    ],
+)
+def test_a_lost_overlap_has_its_reason(edits, reason):
+    assert any(reason in remark.text for remark in build(edited(scheduled.MATMUL, edits)).lowered.remarks)
+
+
 def test_an_accumulator_too_wide_for_wgmma_still_assembles():
     source = edited(example("matmul"), {"warps=8": "warps=16"})
     with pytest.warns(tw.CompileWarning) as warned:

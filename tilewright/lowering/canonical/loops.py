@@ -13,7 +13,8 @@ from tilewright.semantic.ir.dtypes import BOOL
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of
 
-NO_DIRECTION = "the loop is a `while`, its step may have either sign, or its counter may come near overflow"
+NEAR_OVERFLOW = "an `i64` in its range may be near overflow, which an `i32` or an `assume` would rule out"
+NO_DIRECTION = f"the loop is a `while`, its step may have either sign, or {NEAR_OVERFLOW}"
 _SMALL_STEP = 1 << 8
 """With steps up to this, a counter would take months to overflow."""
 

@@ -11,7 +11,7 @@ from typing import TypeGuard
 
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.canonical.affine import defined_in, linear_terms
-from tilewright.lowering.canonical.loops import is_counted, iterations_before
+from tilewright.lowering.canonical.loops import NEAR_OVERFLOW, is_counted, iterations_before
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.ranges import Ranges
@@ -30,14 +30,14 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
         if not _has_mmas(op) or any(map(_has_mmas, nested)):
             return None
         if nested or not (op.stop and is_counted(op, analyses.ranges)):
-            text = "every iteration keeps its masks: the loop may leave early, count down, or hold another loop"
-            remarks.append(Remark(op.span, text))
+            why = "it holds another loop" if nested else f"it may leave early or count down, or {NEAR_OVERFLOW}"
+            remarks.append(Remark(op.span, f"every iteration of the loop keeps its masks: {why}"))
             return None
         inside, masks, low, high = defined_in(op), list[Value](), op.start, op.stop
         for mask in comparisons:
             if not (found := _limit(mask, op.counter, inside, analyses.ranges, build)):
-                text = "every iteration keeps this mask: it is not the counter, plus a bounded tile, against a bound"
-                remarks.append(Remark(mask.span, text))
+                why = "it is not the counter plus a bounded tile against a bound, or it has an `i64` of any size"
+                remarks.append(Remark(mask.span, f"every iteration keeps this mask: {why}"))
                 continue
             masks.append(mask.result)
             if found[1]:

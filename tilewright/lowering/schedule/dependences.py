@@ -129,6 +129,7 @@ class DependenceGraph:
         """ptxas lets an MMA run across a loop's back edge only if the next use of its registers is another MMA."""
         flows = [edge for edge in self.edges_from[mma] if edge.value]
         in_place = not isinstance(mma.a, Value) and not any(view.memory in self.scratch for view in mma.views)
+        in_place = in_place and (mma.acc.producer not in self.mmas or mma.acc not in self.region.results)
         return bool(self.loop and flows) and in_place and not any(edge.awaits for edge in flows)
 
     def _add_flow(self) -> None:

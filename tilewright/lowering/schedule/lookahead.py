@@ -39,6 +39,9 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
         is_helper = bool(context.role and context.role.warps)
         is_outer = not loop.is_innermost
         loads = [load for load in _awaited_loads(loop) if not is_outer or (load.result.is_scalar and not is_helper)]
+        branches = [] if is_outer or is_helper else [x for op in loop.body.ops for x in op.regions]
+        for op in (op for branch in branches for op in branch.walk() if isinstance(op, ops.Load) and op.view.is_global):
+            remarks.append(Remark(op.span, "not loaded ahead: it is in a branch, or follows a `break` or a `continue`"))
         if not loads:
             continue
         direction, multiplies = direction_of(loop, analyses.ranges), any(map(_multiplies, loop.body.walk()))

@@ -65,6 +65,9 @@ class _Scheduler:
                             renamed[old], new.name = new, old.name or new.name
                     rewritten += build.ops
                     continue
+                if op.is_innermost and any(map(_issues_mmas, op.body.regions())):
+                    reason = "its `dot`s are in a branch, or follow a `break` or a `continue`"
+                    self._remarks.append(Remark(op.span, f"iterations do not overlap: {reason}"))
             for each in op.roles if isinstance(op, ops.Specialize) else ():
                 self.visit(each.body, Costs(each.body, costs.target, each.warps or costs.warps), each, set())
             for inner in op.regions if isinstance(op, ops.If) else ():

@@ -50,7 +50,8 @@ def prefetch_loops(
         size = sum(stream.load.result.type.bytes for stream in streams)
         stages = loop.stages or min(room // size, max(_USUAL_STAGES, min(_MOST_STAGES, room // 2 // size)))
         if stages < 2 or stages * size > room:
-            remarks.append(Remark(loop.span, "not pipelined: two stages of its operands do not fit in shared memory"))
+            text = f"not pipelined: shared memory has room for {max(room // size, 0)} of its {max(stages, 2)} stages"
+            remarks.append(Remark(loop.span, text))
             if loop.stages or stages < 1:
                 continue
         prefetcher = _Prefetcher(loop, streams, stages, pipeline)

@@ -5,7 +5,7 @@ Each role keeps its place in a ring as one count, whose low bits are the stage a
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -76,12 +76,14 @@ class Rings:
     def __init__(self, pipeline: PipelineAnalysis, head: Builder) -> None:
         self._pipeline, self._start, self._ranks = pipeline, head.constant(0), [head.constant(i) for i in (0, 1)]
         self._memory: dict[Ring, RingMemory] = {}
+        names = Counter[str]()
         for ring in pipeline.rings:
             buffers = {}
             for streams in ring.slots:
                 view = streams[0].load.view
                 buffer = head.buffer(view.dtype, (ring.stages, *streams[0].tile.shape), "a ring of operands")
-                buffer.name = f"{view.memory.name}_ring"
+                names[name := f"{view.memory.name}_ring"] += 1
+                buffer.name = name if names[name] == 1 else f"{name}_{names[name]}"
                 buffers.update(dict.fromkeys(streams, buffer))
             guarded, arrivals = tuple(dict.fromkeys(buffers.values())), (ring.groups[0].signals, 1 + ring.multicast)
             full, empty = (head.add(ops.MBarriers(ring.stages, n, guarded, span=head.span)).result for n in arrivals)

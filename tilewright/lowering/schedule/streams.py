@@ -194,7 +194,7 @@ class PipelineAnalysis:
         if reason := self.obstacle_to_roles(program):
             return reason
         if not any(suits_wgmma(dot, program.warps, program.target) for dot in dots):
-            return "no `dot` has dtypes and extents that `wgmma` takes (rows in 64s, and `f32` only as tf32)"
+            return "no `dot` suits `wgmma`: rows in 64s, 64x8 results or more for each 4 warps, and `f32` only as tf32"
         return None
 
     def obstacle_to_roles(self, program: Program) -> str | None:
