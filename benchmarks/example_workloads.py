@@ -64,8 +64,12 @@ def transpose() -> Workload:
 
 
 def softmax(rows: int, cols: int) -> Workload:
-    x, y, block = randn(rows, cols), randn(rows, cols), triton.next_power_of_2(cols)
     kernel = example("softmax").softmax
+    return row_softmax(rows, cols, "softmax", lambda x, y: kernel(x, y=y))
+
+
+def row_softmax(rows: int, cols: int, name: str, run: Callable[..., object]) -> Workload:
+    x, y, block = randn(rows, cols), randn(rows, cols), triton.next_power_of_2(cols)
     peers = {"torch": lambda: torch.softmax(x, -1)} | {
         f"Triton {n} warps": lambda n=n: triton_softmax[(rows,)](x, y, cols, block, num_warps=n) for n in (4, 8, 16)
     }
@@ -73,7 +77,7 @@ def softmax(rows: int, cols: int) -> Workload:
         f"softmax bf16 {rows}x{cols}",
         4e-9 * x.numel(),
         "GB/s",
-        {"softmax": lambda: kernel(x, y=y)},
+        {name: lambda: run(x, y)},
         peers,
         Writes(y, lambda some: torch.softmax(x[some].double(), -1), rtol=2**-7),
     )

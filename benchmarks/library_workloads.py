@@ -6,9 +6,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-import triton
-from example_workloads import product
-from peers import triton_softmax
+from example_workloads import product, row_softmax
 from workload import Returns, Suites, Workload, Writes, randn
 
 from tilewright import library
@@ -50,18 +48,7 @@ def total() -> Workload:
 
 
 def softmax(rows: int, cols: int) -> Workload:
-    x, y, block = randn(rows, cols), randn(rows, cols), triton.next_power_of_2(cols)
-    peers = {"torch": lambda: torch.softmax(x, -1)} | {
-        f"Triton {n} warps": lambda n=n: triton_softmax[(rows,)](x, y, cols, block, num_warps=n) for n in (4, 8, 16)
-    }
-    return Workload(
-        f"softmax bf16 {rows}x{cols}",
-        4e-9 * x.numel(),
-        "GB/s",
-        {"library.softmax": lambda: library.softmax(x, out=y)},
-        peers,
-        Writes(y, lambda some: torch.softmax(x[some].double(), -1), rtol=2**-7),
-    )
+    return row_softmax(rows, cols, "library.softmax", lambda x, y: library.softmax(x, out=y))
 
 
 def layer_norm(rows: int, cols: int) -> Workload:

@@ -19,6 +19,7 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops.mma import has_chosen_wgmmas
 from tilewright.semantic.ir.ops.values import constant_of, formula_of
 
 
@@ -27,7 +28,7 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
         if not isinstance(op, ops.Loop) or not (comparisons := list(filter(_orders_integer_tiles, op.body.ops))):
             return None
         nested = [inner for inner in op.body.walk() if isinstance(inner, ops.Loop)]
-        if not _has_mmas(op) or any(map(_has_mmas, nested)):
+        if not has_chosen_wgmmas(op.body) or any(has_chosen_wgmmas(inner.body) for inner in nested):
             return None
         if nested or not (op.stop and is_counted(op, analyses.ranges)):
             why = "it holds another loop" if nested else f"it may leave early or count down, or {NEAR_OVERFLOW}"
@@ -58,10 +59,6 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
         return last.results if last else None
 
     return replace_ops(analyses.program.body, peel)
-
-
-def _has_mmas(loop: ops.Loop) -> bool:
-    return any(isinstance(op, ops.Wgmma) and not op.explicit for op in loop.body.walk())
 
 
 def _resumed(loop: ops.Loop, build: Builder) -> Value:

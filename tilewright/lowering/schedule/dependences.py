@@ -18,7 +18,7 @@ from itertools import pairwise
 from tilewright.lang.records import record
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value, captured, reachable
+from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
 from tilewright.semantic.ir.effects import Access, effects_of, order_of
 from tilewright.semantic.ir.ops.memory import root_buffer
 
@@ -45,10 +45,6 @@ def ring_of(op: Op) -> ops.MBarriers | None:
     """The barriers that this op waits for or arrives on, if they are those of a ring that the compiler made."""
     barriers = op.barrier.memory.producer if isinstance(op, (ops.Wait, ops.Arrive)) else None
     return barriers if isinstance(barriers, ops.MBarriers) and barriers.ring else None
-
-
-def needed_by(op: Op) -> list[Value]:
-    return [*op.operands, *(value for region in op.regions for value in captured(region))]
 
 
 def without_waits(region: Region) -> list[Op]:

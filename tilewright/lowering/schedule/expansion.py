@@ -13,10 +13,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.schedule.dependences import DependenceGraph, needed_by
+from tilewright.lowering.schedule.dependences import DependenceGraph
 from tilewright.lowering.schedule.ordering import Schedule
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.core import Op, Region, Value, needed_by
 from tilewright.semantic.ir.dtypes import BOOL
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of

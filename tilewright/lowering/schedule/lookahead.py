@@ -18,11 +18,11 @@ from tilewright.lowering.canonical.loops import NO_DIRECTION, direction_of
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.costs import Costs
-from tilewright.lowering.schedule.dependences import SharedState, needed_by
+from tilewright.lowering.schedule.dependences import SharedState
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
-from tilewright.semantic.ir.core import Op, Value, reachable
+from tilewright.semantic.ir.core import Op, Value, needed_by, reachable
 from tilewright.semantic.ir.formulas import Formula
 
 _REGISTERS, _REGISTERS_WITH_REDUCTIONS, _NEGLIGIBLE_REGISTERS = 16, 32, 2

@@ -27,13 +27,14 @@ from tilewright.lowering.schedule.tables import describe
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.ops.mma import has_chosen_wgmmas
 
 _CAUTIOUS_REGISTERS = 24
 
 
 def schedule_mmas(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> bool:
     """Reschedules the `wgmma`s that the compiler chose. Each comes with a wait of its own, which this replaces."""
-    if not any(isinstance(op, ops.Wgmma) and not op.explicit for op in analyses.program.body.walk()):
+    if not has_chosen_wgmmas(analyses.program.body):
         return False
     program, scheduler = analyses.program, _Scheduler(analyses, caution, remarks)
     scheduler.visit(program.body, Costs(program.body, program.target, program.warps), None, set())

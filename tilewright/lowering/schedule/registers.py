@@ -5,9 +5,8 @@ from __future__ import annotations
 from tilewright.layouts.shapes import linear_part
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.costs import Costs
-from tilewright.lowering.schedule.dependences import needed_by
 from tilewright.semantic.ir import ops, traits
-from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.core import Op, Region, Value, needed_by
 from tilewright.semantic.ir.program import Program
 from tilewright.targets import Target
 

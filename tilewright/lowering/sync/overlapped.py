@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from itertools import chain
-
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value, captured
+from tilewright.semantic.ir.core import Op, Region, Value, needed_by
 from tilewright.semantic.ir.dtypes import F32
 
 
@@ -16,7 +14,7 @@ def overlapped_work(body: Region) -> dict[Op, list[Value]]:
     """
     found: dict[Op, list[Value]] = {}
     for region in body.regions() if any(isinstance(op, ops.Wgmma) for op in body.walk()) else ():
-        last_uses = {x: i for i, op in enumerate(region.ops) for x in chain(op.operands, *map(captured, op.regions))}
+        last_uses = {x: i for i, op in enumerate(region.ops) for x in needed_by(op)}
         last_uses |= dict.fromkeys(region.results, len(region.ops))
         computed, running = list[Value](), False
         for i, op in enumerate(region.ops):

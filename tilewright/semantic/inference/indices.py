@@ -10,7 +10,7 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.ranges import Range
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value, captured, reachable
+from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
 from tilewright.semantic.ir.dtypes import I32, I64, U32
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import Formula
@@ -65,12 +65,12 @@ def sink_indices(body: Region, rematerialized: set[Op]) -> None:
         placed = list[Op]()
         for op in region.ops:
             if isinstance(op, ops.Loop):
-                needed, passed = {*op.operands, *captured(op.body)}, list[Op]()
+                needed, passed = set(needed_by(op)), list[Op]()
                 for earlier in reversed(placed):
                     if indices.intersection(earlier.results) and earlier.result not in needed:
                         passed.append(earlier)
                     else:
-                        needed.update(earlier.operands, *map(captured, earlier.regions))
+                        needed.update(needed_by(earlier))
                 moved = set(passed)
                 placed = [*(x for x in placed if x not in moved), op, *reversed(passed)]
             else:

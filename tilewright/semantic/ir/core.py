@@ -213,6 +213,11 @@ def captured(region: Region) -> list[Value]:
     return [value for value in used if value not in defined]
 
 
+def needed_by(op: Op) -> list[Value]:
+    """The operands, and the outer values that its regions use."""
+    return [*op.operands, *(value for region in op.regions for value in captured(region))]
+
+
 def reachable(roots: Iterable[_Item], edges: Mapping[_Item, Iterable[_Item]]) -> set[_Item]:
     """The roots, and every node that the edges lead to from them."""
     found, stack = set[_Item](), list(roots)

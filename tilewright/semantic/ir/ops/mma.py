@@ -11,7 +11,7 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import linear_part, powers_below
 from tilewright.layouts.shared_access import Window
 from tilewright.semantic.ir import traits
-from tilewright.semantic.ir.core import Value, op, types_of
+from tilewright.semantic.ir.core import Region, Value, op, types_of
 from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I32, U8, DType
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful
 from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Ruled, Tied, UsesShared
@@ -196,3 +196,8 @@ def _accumulators_for(
         warps = [w if any(w) or not spare else (0, spare.pop()) if a else (spare.pop(), 0) for w in warps]
     layout = RegisterLayout.from_threads(acc.shape, [*fragments.ACCUMULATOR_LANES, *warps], given.lanes)
     return [layout] if fragments.is_accumulator(layout, warpgroup) else []
+
+
+def has_chosen_wgmmas(region: Region) -> bool:
+    """Whether it holds a `wgmma` that the compiler made of a `dot`."""
+    return any(isinstance(inner, Wgmma) and not inner.explicit for inner in region.walk())
