@@ -36,7 +36,10 @@ def seeds_of(options):
 
 
 def kernel_of(seed, options):
-    return GENERATORS[options.generator](seed, options.backend)
+    kernel = GENERATORS[options.generator](seed, options.backend)
+    if options.target:
+        kernel.draft.target = options.target
+    return kernel
 
 
 def serve(connection, options):
@@ -95,6 +98,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--generator", choices=GENERATORS, default="ops")
     parser.add_argument("--backend", choices=BACKENDS, default="simulator")
+    parser.add_argument("--target", help="one target for all the kernels of a generator of loops")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--jobs", type=int, default=1)

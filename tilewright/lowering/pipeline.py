@@ -27,12 +27,14 @@ from tilewright.lowering.memory.allocation import MemoryPlan, plan_memory
 from tilewright.lowering.memory.conversions import ListedConversion, check_trivial_conversions, list_conversions
 from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.accumulators import accumulate_loops
 from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.commits import commit_mmas
 from tilewright.lowering.schedule.lookahead import load_early
 from tilewright.lowering.schedule.mma_selection import StagedOperands, select_mmas
 from tilewright.lowering.schedule.modulo import schedule_mmas
+from tilewright.lowering.schedule.multiplier import accumulate_loops
 from tilewright.lowering.schedule.prefetch import prefetch_loops
+from tilewright.lowering.schedule.residence import keep_in_tensor_memory
 from tilewright.lowering.schedule.roles import RolePlan, plan_roles
 from tilewright.lowering.schedule.slow_paths import find_slow_paths
 from tilewright.lowering.schedule.streams import asks_for_stages, synchronizes_itself
@@ -164,21 +166,30 @@ def lower(
     if caution is Caution.NO_WGMMA:
         program = replace(program, target=replace(program.target, features=program.target.features - {Feature.WGMMA}))
     request = _Request(program, specialization, options or Options(), caution)
-    try:
-        lowered = _within_budget(request, list(remarks))
-    except CompileError as failure:
-        if failure.diagnostics[0].code is not Code.CONVERSION:
-            raise
-        lowered = _within_budget(replace(request, may_swap=False), remarks)
+    lowered = _with_retreats(request, remarks)
     lowered.program.notes += find_slow_paths(program, lowered.analyses, lowered.remarks)
     return lowered
 
 
+def _with_retreats(request: _Request, remarks: list[Remark]) -> Lowered:
+    """Lowers again without a choice of the compiler's own, if that may be what caused an error."""
+    try:
+        return _within_budget(request, list(remarks))
+    except CompileError as failure:
+        code, span = failure.diagnostics[0].code, request.program.span
+        if code is Code.CONVERSION and request.may_swap:
+            return _with_retreats(replace(request, may_swap=False), remarks)
+        if code is Code.TENSOR_MEMORY and request.caution < Caution.SERIAL:
+            text = f"its MMAs run one at a time: to overlap them, {failure.diagnostics[0].message}"
+            return _with_retreats(replace(request, caution=Caution.SERIAL), [*remarks, Remark(span, text)])
+        raise
+
+
 def _within_budget(request: _Request, remarks: list[Remark]) -> Lowered:
     program = request.program
-    with_roles = accumulate_loops if program.target.has(Feature.TCGEN05) else pipeline_loops
+    with_roles = [accumulate_loops] * program.target.has(Feature.TCGEN05) + [pipeline_loops]
     has_stages = any(map(asks_for_stages, program.body.walk()))
-    for rewrite in [with_roles] * program.has_dots + [prefetch_loops] * (program.has_dots or has_stages):
+    for rewrite in with_roles * program.has_dots + [prefetch_loops] * (program.has_dots or has_stages):
         if lowered := _pipelined(rewrite, request, remarks):
             return lowered
     for budget in _BUDGETS:
@@ -206,7 +217,8 @@ def _pipelined(
         try:
             return _finish(rewritten, request, budget, staged, remarks + found)
         except CompileError as failure:  # If the error is the user's, it comes up again without the rewrite.
-            diagnostic = failure.diagnostics[0]
+            if (diagnostic := failure.diagnostics[0]).code is Code.TENSOR_MEMORY and request.caution < Caution.SERIAL:
+                raise
             found = [Remark(diagnostic.primary.span, f"a pipelined form was given up: {diagnostic.message}")]
             if diagnostic.code is not Code.SHARED_MEMORY:
                 break
@@ -243,13 +255,17 @@ def _finish(
     options, caution = request.options, request.caution
     program, body, scratch_bytes = analyses.program, analyses.program.body, budget.scratch
     frugal, is_plain = budget in _BUDGETS[1:], bool(program.blocks_per_sm) or not synchronizes_itself(program)
+    # Any other order of `tcgen05_mma`s could keep more of their buffers live than tensor memory holds.
+    overlaps = not frugal and not (program.target.has(Feature.TCGEN05) and caution >= Caution.SERIAL)
     # Each returns whether it changed the program.
     passes: list[Callable[[], bool]] = [
         lambda: select_mmas(analyses, staged, budget.staging, caution, remarks),
         lambda: expand_shared_fallbacks(analyses),
         lambda: reload_indices(body, remarks),
         lambda: is_plain and load_early(analyses, caution, remarks),
-        lambda: not frugal and schedule_mmas(analyses, caution, remarks),
+        lambda: overlaps and keep_in_tensor_memory(body, remarks),
+        lambda: overlaps and schedule_mmas(analyses, caution, remarks),
+        lambda: commit_mmas(program),
         lambda: peel_masked_iterations(analyses, remarks),
         lambda: scale_maxima_once(body, remarks),
         lambda: unroll_loops(analyses, remarks),

@@ -60,7 +60,14 @@ SM_90A = replace(
     shared_bytes=227 << 10,
     timing=replace(SM_80.timing, mma_bytes_per_cycle=4096, mma_latency=64),
 )
-SM_100A = replace(SM_90A, name="sm_100a", capability=(10, 0), least_ptx=(8, 6), features=_BLACKWELL)
+SM_100A = replace(
+    SM_90A,
+    name="sm_100a",
+    capability=(10, 0),
+    least_ptx=(8, 6),
+    features=_BLACKWELL,
+    timing=replace(SM_90A.timing, mma_bytes_per_cycle=8192, mma_latency=128),
+)
 _CONSUMER_BLACKWELL = _HOPPER - {Feature.WGMMA, Feature.SETMAXNREG}
 SM_120 = replace(SM_86, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_CONSUMER_BLACKWELL)
 CHIPS = (SM_80, SM_86, SM_89, SM_90A, SM_100A, SM_120)

@@ -162,12 +162,13 @@ def _store(d, state, shape):
         d.write(f"store({y}[block, 0 +: {shape[0]}, 0 +: {shape[1]}], {value})")
 
 
-def schedule_kernel(seed, large=False):
-    """The source is the same with a `large` grid. Three seeds in ten are compiled with some `Caution`.
+def schedule_kernel(seed, large=False, target=None):
+    """The source is the same with a `large` grid or another `target`. Three seeds in ten get some `Caution`.
 
     Past the first hundred, every other ten seeds get any schedule.
     """
     d = GraphDraft(seed, large)
+    d.target = target or d.target
     caution = Caution({7: 1, 8: 2, 9: 1 + seed // 10 % 3}.get(seed % 10, 0))
     d.write(f"# Caution.{caution.name}")  # This also gives each level an entry of its own in the build cache.
     if any_schedule := seed >= 100 and seed // 10 % 2 == 0:

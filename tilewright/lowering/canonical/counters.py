@@ -118,13 +118,9 @@ class _Odometer:
         carry = tail.apply(Formula.AND, x.carry, before.apply(Formula.GT, divisor, 0))
         total = tail.apply(Formula.ADD, tail.apply(Formula.ADD, rest, steps[1]), tail.cast(carry, I64))
         wraps = tail.apply(Formula.GE, total, limit)
-        loop.initial += tuple(firsts)
-        loop.body.arguments += [quotient, rest]
-        loop.body.results += [
-            tail.apply(Formula.ADD, tail.apply(Formula.ADD, quotient, steps[0]), tail.cast(wraps, I64)),
-            tail.apply(Formula.WHERE, wraps, tail.apply(Formula.SUB, total, limit), total),
-        ]
-        loop.results += [Value(divisor.type, producer=loop) for _ in firsts]
+        advanced = tail.apply(Formula.ADD, tail.apply(Formula.ADD, quotient, steps[0]), tail.cast(wraps, I64))
+        loop.carry(firsts[0], quotient, advanced)
+        loop.carry(firsts[1], rest, tail.apply(Formula.WHERE, wraps, tail.apply(Formula.SUB, total, limit), total))
         return quotient, rest, _Progress(firsts[0], steps[0], wraps)
 
     def _hoisted(self, value: Value) -> Value:

@@ -5,7 +5,7 @@ the rounding error of `t` instead, and past 10^8 the exponential of that is 0 or
 its rounded value is used as well. Nor is a sum with a maximum or a minimum in it, or the last difference before an
 exponential, whose maximum may come from another kernel.
 
-That would leave three instructions in `exp(s * c - m)` before the exponential itself. Where `s` comes from a `wgmma`,
+That would leave three instructions in `exp(s * c - m)` before the exponential itself. Where `s` is an MMA's result,
 they fold into one, `exp2(fma(s, c * log2(e), -m * log2(e)))`, in each thread whose `m` are at most `FOLD_LIMIT` in
 size. Any other thread takes the difference first.
 """
@@ -60,8 +60,8 @@ def plan_fusion(body: Region, remarks: list[Remark]) -> Fusion:
             x for user in users[value] for x in (uses(user.result) if isinstance(user, traits.Rearranges) else [user])
         ]
 
-    def comes_from_wgmma(value: Value) -> bool:
-        return any(isinstance(x.producer, ops.WgmmaWait) for x in reachable([value], elementwise))
+    def comes_from_an_mma(value: Value) -> bool:
+        return any(isinstance(x.producer, (ops.WgmmaWait, ops.TmemLoad)) for x in reachable([value], elementwise))
 
     unfused, folds = set[Op](), dict[Op, Fold]()
     for op in body.walk():
@@ -73,7 +73,7 @@ def plan_fusion(body: Region, remarks: list[Remark]) -> Fusion:
             unfused.add(op)
         if op.formula in EXPONENTIALS:
             unfused.update(_last_differences(op.inputs[0], sources))
-            if op.dtype is F32 and comes_from_wgmma(op.inputs[0]) and (fold := _fold(op, users, remarks)):
+            if op.dtype is F32 and comes_from_an_mma(op.inputs[0]) and (fold := _fold(op, users, remarks)):
                 folds[op] = fold
     return Fusion(frozenset(unfused), folds)
 

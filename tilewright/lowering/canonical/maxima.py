@@ -34,7 +34,7 @@ def scale_maxima_once(body: Region, remarks: list[Remark]) -> bool:
         if not (isinstance(product := scaled.producer, ops.Elementwise) and product.formula is Formula.MUL):
             return None
         factor, tile = sorted(product.inputs, key=lambda value: value.is_tile)
-        if not (factor.is_scalar and isinstance(tile.producer, ops.Wgmma)):
+        if not (factor.is_scalar and isinstance(tile.producer, (ops.Wgmma, ops.TmemLoad))):
             return None
         if not only_feeds_an_exponent(scaled, op):
             remarks.append(Remark(op.span, "each element is scaled first, as more than an exponential needs it"))

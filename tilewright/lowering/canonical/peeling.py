@@ -19,7 +19,7 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.ops.mma import has_chosen_wgmmas
+from tilewright.semantic.ir.ops.mma import has_chosen_mmas
 from tilewright.semantic.ir.ops.values import constant_of, formula_of
 
 
@@ -28,7 +28,7 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
         if not isinstance(op, ops.Loop) or not (comparisons := list(filter(_orders_integer_tiles, op.body.ops))):
             return None
         nested = [inner for inner in op.body.walk() if isinstance(inner, ops.Loop)]
-        if not has_chosen_wgmmas(op.body) or any(has_chosen_wgmmas(inner.body) for inner in nested):
+        if not has_chosen_mmas(op.body) or any(has_chosen_mmas(inner.body) for inner in nested):
             return None
         if nested or not (op.stop and is_counted(op, analyses.ranges)):
             why = "it holds another loop" if nested else f"it may leave early or count down, or {NEAR_OVERFLOW}"

@@ -10,7 +10,7 @@ from itertools import islice
 
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.costs import Costs
-from tilewright.lowering.schedule.dependences import DependenceGraph, ring_of
+from tilewright.lowering.schedule.dependences import DependenceGraph, Edge, Mma, ring_of
 from tilewright.lowering.schedule.expansion import only_releases
 from tilewright.lowering.schedule.ordering import Orderer, Schedule, is_lazy
 from tilewright.lowering.schedule.tables import Bounds
@@ -53,13 +53,14 @@ def _candidates(graph: DependenceGraph, costs: Costs) -> Iterator[Schedule]:
 
 def _most_in_flight(schedule: Schedule) -> int:
     """How many accumulators an iteration has in flight at once."""
-    most, running = 0, list[ops.Wgmma]()
+    most, running = 0, list[Mma]()
     for op in schedule.steps:
-        if isinstance(op, ops.Wgmma):
+        if isinstance(op, Mma):
             running.append(op)
         elif isinstance(op, ops.WgmmaWait):
             running = running[max(0, len(running) - op.in_flight) :]
-        most = max(most, sum(mma.acc.producer not in running for mma in running))
+        in_registers = sum(mma.acc.producer not in running for mma in running if isinstance(mma, ops.Wgmma))
+        most = max(most, in_registers, len({mma.acc.memory for mma in running if isinstance(mma, ops.Tcgen05Mma)}))
     return most
 
 
@@ -78,11 +79,15 @@ def _cuts(graph: DependenceGraph) -> Iterator[frozenset[Op]]:
     seeds: list[Sequence[Op]] = [[op for op in releases if any(x.source in running for x in graph.edges_into[op])]]
     if len(mmas) <= MOST_MMAS:
         seeds += [part for i in range(len(mmas)) for part in (mmas[i:], mmas[i : i + 1])]
-        seeds += [[x.target for x in graph.edges_from[mma] if x.value and not x.distance] for mma in mmas]
+        seeds += [[x.target for x in graph.edges_from[mma] if _passes_result(x)] for mma in mmas]
     for seed in seeds:
         if _can_be_delayed(graph, delayed := _with_dependents(graph, seed)):
             found[delayed] = None
     return iter(found)
+
+
+def _passes_result(edge: Edge) -> bool:
+    return not edge.distance and bool(edge.value or isinstance(edge.target, ops.TmemLoad))
 
 
 def _with_dependents(graph: DependenceGraph, seed: Sequence[Op]) -> frozenset[Op]:
@@ -105,5 +110,5 @@ def _can_be_delayed(graph: DependenceGraph, delayed: frozenset[Op]) -> bool:
     inputs = {op.result: op.operands for op in graph.floating}
     deciding = {value.producer for value in reachable([graph.loop.leave], inputs)}
     ahead = (op for op in graph.nodes if op not in delayed and not is_lazy(op))
-    has_work_ahead = any(value.is_tile for op in ahead for value in op.results)
+    has_work_ahead = any(isinstance(op, Mma) or any(value.is_tile for value in op.results) for op in ahead)
     return has_work_ahead and not any(op in deciding or isinstance(op, ops.Assume) for op in delayed)

@@ -10,10 +10,12 @@ from enum import Enum
 from math import prod
 
 from tilewright.layouts.registers import REGISTER_BYTES
+from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.views import View
 from tilewright.targets import Target
 
 _SPECIAL = {Formula.EXP, Formula.EXP2, Formula.LOG, Formula.LOG2, Formula.RSQRT, Formula.SQRT, Formula.TANH}
@@ -50,7 +52,7 @@ class Costs:
         return -(-self.elements(value) * value.dtype.bytes // REGISTER_BYTES)
 
     def unit(self, op: Op) -> Unit:
-        if isinstance(op, (ops.Wgmma, ops.WgmmaWait)):
+        if isinstance(op, (traits.MultipliesAsynchronously, ops.WgmmaWait)):
             return Unit.TENSOR
         return Unit.ARITHMETIC if op.results and not effects_of(op) else Unit.MEMORY
 
@@ -71,7 +73,7 @@ class Costs:
             return max(sum(map(self.issue, region.ops)) for region in op.regions)
         if self.unit(op) is Unit.TENSOR or (op.rematerializable and not isinstance(op, ops.Elementwise)):
             return 0
-        if isinstance(op, (ops.Assume, ops.Shared)):
+        if isinstance(op, (ops.Assume, traits.AllocatesBuffer)):
             return 0
         if isinstance(op, traits.CrossesThreads) or self.unit(op) is Unit.MEMORY:
             return elements + timing.shared_latency
@@ -84,13 +86,14 @@ class Costs:
         others = sum(map(self.issue, chosen)) - special + special // self.target.timing.special_function_cycles
         return self.warpgroups * max(special, others)
 
-    def on_tensor_cores(self, op: ops.Wgmma) -> int:
-        """An MMA is bound by its multiplies, or by reading its operands from shared memory."""
-        (rows, columns), least = op.acc.shape, self.target.warpgroup_mma.rows
-        slabs, depth_bytes = rows // least, op.a.shape[1] * op.a.dtype.bytes
+    def on_tensor_cores(self, op: traits.MultipliesAsynchronously) -> int:
+        """A warpgroup's share of an MMA, which is bound by its multiplies or by reading shared memory."""
+        least = self.target.warpgroup_mma.rows if isinstance(op, ops.Wgmma) else FULL_ROWS
+        (rows, columns), depth_bytes = op.acc.shape, op.a.shape[1] * op.a.dtype.bytes
+        slabs, reads_left = -(-rows // least), isinstance(op.a, View) and not op.a.in_tmem
         columns //= max(1, self.warpgroups // slabs)
         multiplies = least * columns * depth_bytes // self.target.timing.mma_bytes_per_cycle
-        reads = (columns + least * (not isinstance(op.a, Value))) * depth_bytes // self.target.banks.line_bytes
+        reads = (columns + least * reads_left) * depth_bytes // self.target.banks.line_bytes
         return max(1, slabs // self.warpgroups) * max(multiplies, reads)
 
     def fetch(self, size_bytes: int) -> int:

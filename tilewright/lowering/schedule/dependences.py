@@ -1,10 +1,11 @@
-"""The dependence graph of a region that issues `wgmma`s: what must come before what, and how many iterations before.
+"""The dependence graph of a region that issues MMAs: what must come before what, and how many iterations before.
 
     s = wgmma(q, k[stage])          edges:  s -> p, which awaits the MMA
     p = exp(s)                              p -> acc
     acc = wgmma(p, v[stage], acc)           acc -> acc at distance 1, which chains and so awaits nothing
     arrive(empty[stage])                    acc -> arrive, which awaits the MMA because that reads the stage
 
+On Blackwell the accumulators are in tensor memory, so the same edges come from the accesses to their buffers.
 Index arithmetic, constants and broadcasts *float*: they are no nodes, and are copied to wherever they are needed.
 """
 
@@ -17,14 +18,17 @@ from itertools import pairwise
 
 from tilewright.lang.records import record
 from tilewright.semantic.analysis.analyses import Analyses
-from tilewright.semantic.ir import ops
+from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
 from tilewright.semantic.ir.effects import Access, effects_of, order_of
 from tilewright.semantic.ir.ops.memory import root_buffer
+from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 
+Mma = traits.MultipliesAsynchronously
 _MOST_FLOATING_DEPTH = 48
+_DECLARATIONS = (ops.Position, ops.Alias, traits.AllocatesBuffer)
 _RESHAPES = (ops.Broadcast, ops.Reshape, ops.Permute)
-_MOVABLE = (ops.Load, ops.Store, ops.Atomic, ops.TmaStore, ops.TmaStoreWait, ops.Shared, ops.Assume)
+_MOVABLE = (ops.Load, ops.Store, ops.Atomic, ops.TmaStore, ops.TmaStoreWait, ops.Assume)
 _GLOBAL_WRITES, _STAGED_STORES = "the tensors that the kernel writes", "the buffers that TMA stores read"
 """Accesses to either keep their order, whichever tensor or buffer they name."""
 
@@ -43,24 +47,29 @@ class Edge:
 
 def ring_of(op: Op) -> ops.MBarriers | None:
     """The barriers that this op waits for or arrives on, if they are those of a ring that the compiler made."""
-    barriers = op.barrier.memory.producer if isinstance(op, (ops.Wait, ops.Arrive)) else None
+    barriers = op.barrier.memory.producer if isinstance(op, (ops.Wait, ops.Arrive, ops.Tcgen05Commit)) else None
     return barriers if isinstance(barriers, ops.MBarriers) and barriers.ring else None
+
+
+def is_release(op: Op) -> bool:
+    return isinstance(op, traits.Arrives) and ring_of(op) is not None
 
 
 def without_waits(region: Region) -> list[Op]:
     """The region's ops but for the wait after each MMA, since the schedule places its own."""
-    return [op for before, op in pairwise([None, *region.ops]) if op and not isinstance(before, ops.Wgmma)]
+    return [op for before, op in pairwise([None, *region.ops]) if op and not isinstance(before, Mma)]
 
 
 def is_fence(op: Op) -> bool:
     """Whether nothing may move across it, and no MMA may be running when it starts."""
 
     def is_movable(inner: Op) -> bool:
-        return inner.pure or isinstance(inner, ops.If) or (isinstance(inner, _MOVABLE) and not order_of(inner))
+        is_free = inner.pure or isinstance(inner, (ops.If, TmemTransfer, traits.AllocatesBuffer))
+        return is_free or (isinstance(inner, _MOVABLE) and not order_of(inner))
 
     if isinstance(op, ops.Loop):
         return not all(x.pure or isinstance(x, (ops.Load, ops.If)) for x in op.body.walk())
-    return not (isinstance(op, ops.Wgmma) or ring_of(op) or all(map(is_movable, Region([], [op]).walk())))
+    return not (isinstance(op, Mma) or ring_of(op) or all(map(is_movable, Region([], [op]).walk())))
 
 
 class SharedState:
@@ -99,7 +108,7 @@ class DependenceGraph:
         """For each carried value, what the next iteration has in its place."""
         self.floating = _floating(region)
         self.nodes = [op for op in without_waits(region) if op not in self.floating]
-        self.mmas = [op for op in self.nodes if isinstance(op, ops.Wgmma)]
+        self.mmas = [op for op in self.nodes if isinstance(op, Mma)]
         self.edges: list[Edge] = []
         self.scratch: dict[Value, list[Op]] = defaultdict(list)
         """The nodes that use each buffer which lives for one run of the region."""
@@ -121,12 +130,20 @@ class DependenceGraph:
             found[edge.source].append(edge)
         return found
 
-    def may_outlast_iteration(self, mma: ops.Wgmma) -> bool:
-        """ptxas lets an MMA run across a loop's back edge only if the next use of its registers is another MMA."""
+    @property
+    def is_in_step(self) -> bool:
+        """Whether the warpgroups meet at a barrier for each MMA: they fill a buffer for it, or one thread starts it."""
+        return bool(self.scratch) or any(isinstance(mma, traits.IssuedByOneThread) for mma in self.mmas)
+
+    def may_outlast_iteration(self, mma: Mma) -> bool:
+        """ptxas lets a `wgmma` run across a loop's back edge only if the next use of its registers is another MMA."""
+        if not self.loop or any(effect.view.memory in self.scratch for effect in effects_of(mma)):
+            return False
+        if not isinstance(mma, ops.Wgmma):
+            return True
         flows = [edge for edge in self.edges_from[mma] if edge.value]
-        in_place = not isinstance(mma.a, Value) and not any(view.memory in self.scratch for view in mma.views)
-        in_place = in_place and (mma.acc.producer not in self.mmas or mma.acc not in self.region.results)
-        return bool(self.loop and flows) and in_place and not any(edge.awaits for edge in flows)
+        in_place = mma.acc.producer not in self.mmas or mma.acc not in self.region.results
+        return bool(flows) and in_place and not isinstance(mma.a, Value) and not any(edge.awaits for edge in flows)
 
     def _add_flow(self) -> None:
         nodes, needs = set(self.nodes), {op: needed_by(op) for op in self.region.ops}
@@ -142,7 +159,7 @@ class DependenceGraph:
         for op in self.nodes:
             for value in dict.fromkeys(needs[op]):
                 root = root_buffer(value)
-                if isinstance(root.producer, ops.Shared) and root.producer in self.floating:
+                if isinstance(root.producer, traits.AllocatesBuffer) and root.producer in self.floating:
                     self.scratch[root].append(op)
                 found = [(root, 0) for root in roots_of(value)]
                 found += [(x, 1) for root, _ in found if root in self.following for x in roots_of(self.following[root])]
@@ -162,10 +179,10 @@ class DependenceGraph:
         renewed = {*self.scratch, *(buffer for barriers in rings for buffer in barriers.ring)}
         for memory, users in accesses.items():
             rounds = 2 if self.loop and memory not in renewed else 1
-            writer, readers = list[tuple[Op, int]](), list[tuple[Op, int]]()
+            writer, readers, slots = list[tuple[Op, int]](), list[tuple[Op, int]](), _slots_of(memory)
             for iteration, (op, writes) in ((i, use) for i in range(rounds) for use in users.items()):
                 earlier = writer + readers * writes
-                self._order([(x, iteration - i) for x, i in earlier if i == 0], op)
+                self._order([(x, (iteration - i) * slots) for x, i in earlier if i == 0], op)
                 writer, readers = ([(op, iteration)], []) if writes else (writer, [*readers, (op, iteration)])
 
     def _add_fences(self) -> None:
@@ -176,7 +193,21 @@ class DependenceGraph:
             fence, since = ([op], []) if fences else (fence, [*since, op])
 
     def _order(self, sources: list[tuple[Op, int]], target: Op) -> None:
-        self.edges += [Edge(source, target, distance, isinstance(source, ops.Wgmma)) for source, distance in sources]
+        self.edges += [Edge(source, target, distance, _awaits(source, target)) for source, distance in sources]
+
+
+def _slots_of(memory: object) -> int:
+    """An operand's buffer in tensor memory has slots, which the iterations use in turn."""
+    if isinstance(memory, Value) and isinstance(memory.producer, ops.Tmem) and len(memory.shape) > 2:
+        return memory.shape[0]
+    return 1
+
+
+def _awaits(source: Op, target: Op) -> bool:
+    """A commit follows all earlier `tcgen05_mma`s with no wait, and so does one of a kind on the same accumulator."""
+    if isinstance(source, ops.Tcgen05Mma) and isinstance(target, ops.Tcgen05Mma):
+        return (source.acc.memory, source.kind.spelling) != (target.acc.memory, target.kind.spelling)
+    return isinstance(source, Mma) and not isinstance(target, ops.Tcgen05Commit)
 
 
 def _accumulates(source: Op, target: Op, value: Value) -> bool:
@@ -193,7 +224,7 @@ def _floating(region: Region) -> set[Op]:
     depths: dict[Value, int] = {}
     indices: set[Value] = set()
     for op in region.ops:
-        if not (op.rematerializable or isinstance(op, (ops.Position, ops.Shared, ops.Alias))) or op.result in assumed:
+        if not (op.rematerializable or isinstance(op, _DECLARATIONS)) or op.result in assumed:
             continue
         is_index = all(x in indices or not x.is_tile for x in op.operands)
         is_exact = not isinstance(op, ops.Elementwise) or not any(x.dtype.is_float for x in (*op.inputs, op.result))

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.schedule.dependences import DependenceGraph
+from tilewright.lowering.schedule.dependences import DependenceGraph, Mma
 from tilewright.lowering.schedule.ordering import Schedule
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, needed_by
@@ -133,7 +133,7 @@ class LoopExpansion:
                 span, running = running[max(needed)].span, running[max(needed) + 1 :]
                 steps.append(ops.WgmmaWait(len(running), span=span))
             steps.append(op)
-            running += [op] * isinstance(op, ops.Wgmma)
+            running += [op] * isinstance(op, Mma)
         return [*steps, *(ops.WgmmaWait(0, span=mma.span) for mma in running[-1:])]
 
     def _with_guards(self, build: Builder) -> list[Value]:

@@ -83,7 +83,7 @@ def _registers_of(load: ops.Load, costs: Costs, analyses: Analyses) -> int:
 
 
 def _multiplies(op: Op) -> bool:
-    return isinstance(op, (ops.Wgmma, ops.Tcgen05Mma, traits.MultipliesInRegisters))
+    return isinstance(op, (traits.MultipliesAsynchronously, traits.MultipliesInRegisters))
 
 
 def _awaited_loads(loop: ops.Loop) -> list[ops.Load]:
@@ -131,10 +131,8 @@ class _Lookahead:
         carried = {load.result: Value(load.result.type, load.result.name) for load in loads}
         loop.body.substitute(carried)
         loop.body.ops = [*top.ops, *(op for op in loop.body.ops if op not in loads)]
-        loop.initial += tuple(first)
-        loop.body.arguments += carried.values()
-        loop.body.results += following
-        loop.results += [Value(value.type, producer=loop) for value in first]
+        for values in zip(first, carried.values(), following):
+            loop.carry(*values)
         return before.ops, top.ops
 
     def _load_at(self, loads: list[ops.Load], counter: Value, build: Builder) -> list[Value]:

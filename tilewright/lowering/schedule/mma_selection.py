@@ -11,23 +11,29 @@ from math import prod
 
 from tilewright.lang.records import record
 from tilewright.layouts.shapes import linear_part, repeat_of, with_item
+from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.registers import resident_operands
-from tilewright.lowering.schedule.tcgen05_selection import Tcgen05Dots
+from tilewright.lowering.schedule.tcgen05_selection import (
+    OPERAND,
+    fits_tcgen05,
+    may_use_tensor_memory,
+    multiply_in_tensor_memory,
+)
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, F16, F32, I64, DType
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.mma import fits_tensor_cores
+from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import Tile
 from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature, Target
 
-_REASON = "an operand of `dot`"
 _LARGEST_BATCH = 16
 _FMA_PER_ITERATION = 512
 StagedOperands = dict[tuple[ops.Dot, int], View]
@@ -60,6 +66,17 @@ def suits_wgmma(op: ops.Dot, warps: int, target: Target) -> bool:
     return len(op.acc.shape) == 2 and suits_tensor_cores(op, target) and _fills_warpgroups(op.acc.shape, warps, target)
 
 
+def suits_tcgen05(op: ops.Dot, target: Target) -> bool:
+    return suits_tensor_cores(op, target) and fits_tcgen05(op.acc.shape, op.a.dtype, target)
+
+
+def runs_asynchronously(op: ops.Dot, program: Program) -> bool:
+    """Whether the target has an MMA for this `dot` that reads its operands straight from shared memory."""
+    if program.target.has(Feature.TCGEN05):
+        return program.warps >= program.target.warpgroup_warps and suits_tcgen05(op, program.target)
+    return program.target.has(Feature.WGMMA) and suits_wgmma(op, program.warps, program.target)
+
+
 def select_mmas(
     analyses: Analyses, staged: StagedOperands, staging_bytes: int, caution: Caution, remarks: list[Remark]
 ) -> bool:
@@ -70,7 +87,7 @@ def select_mmas(
     computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()
     hoisted: dict[tuple[Value, DType], View] = {}
     resident = resident_operands(program, caution) if program.blocks_per_sm and warpgroups else set()
-    tcgen05 = Tcgen05Dots(program, staging_bytes)
+    has_tensor_memory = may_use_tensor_memory(program)
 
     def operand(op: ops.Dot, index: int, builder: Builder) -> Value | View:
         value, op_context = (op.a, op.b)[index], op_contexts[op]
@@ -84,7 +101,7 @@ def select_mmas(
         if made and outside and not stays and len(value.shape) == 2 and 2 * value.type.bytes <= staging_bytes:
             if (value, dtype) not in hoisted:  # It is loop-invariant, so it is staged once.
                 before = Builder(op.span)
-                hoisted[value, dtype] = before.view(before.staged(before.cast(value, dtype), _REASON))
+                hoisted[value, dtype] = before.view(before.staged(before.cast(value, dtype), OPERAND))
                 early.setdefault(made, []).extend(before.ops)
                 text = "an operand that the loop does not change is staged in shared memory once, before it"
                 remarks.append(Remark(op.span, text, Rewrite.STAGED_ONCE))
@@ -97,14 +114,14 @@ def select_mmas(
         tensor_cores, warps = suits_tensor_cores(op, target), op_contexts[op].warps
         expansion = _DotExpansion(builder, target, warps, warpgroups, staging_bytes, tensor_cores, op.a in computed)
         a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _acc_dtype(op.acc.dtype))
-        if op_contexts[op].loops and expansion.tensor_cores and tcgen05.takes(a, b, acc):
-            return [builder.cast(tcgen05.multiply(a, b, acc, builder), op.acc.dtype)]
+        by_tcgen05 = has_tensor_memory and op_contexts[op].loops and suits_tcgen05(op, target)
+        if by_tcgen05 and (result := expansion.by_tcgen05(a, b, acc, is_frugal=caution >= Caution.SERIAL)):
+            return [builder.cast(result, op.acc.dtype)]
         if isinstance(a, Value) and isinstance(b, Value):
             return [builder.cast(expansion.multiply(a, b, acc), op.acc.dtype)]
         return [builder.cast(expansion.in_one_piece(a, b, acc), op.acc.dtype)]
 
     changed = replace_ops(program.body, expand, early)
-    tcgen05.declare_barrier()
     if staged:
         remove_dead(program.body, also=(ops.Load,))
     return changed
@@ -165,8 +182,15 @@ class _DotExpansion:
         left, right = a if self.a_in_registers and not is_split else self._in_shared(a), self._in_shared(b)
         return self._by_wgmma(left, right, acc) if by_warpgroups else self._by_mma(left, right, acc)
 
+    def by_tcgen05(self, a: Value | View, b: Value | View, acc: Value, is_frugal: bool) -> Value | None:
+        """None if the operands are too large to stage. If frugal, only the accumulator takes tensor memory."""
+        is_stored = isinstance(a, Value) and self.a_in_registers and a.shape[0] % FULL_ROWS == 0 and not is_frugal
+        if sum(x.type.bytes for x in (a, b)[is_stored:] if isinstance(x, Value)) > self.staging_bytes:
+            return None
+        return multiply_in_tensor_memory(a if is_stored else self._in_shared(a), self._in_shared(b), acc, self.build)
+
     def _in_shared(self, x: Value | View) -> View:
-        return x if isinstance(x, View) else self.build.view(self.build.staged(x, _REASON))
+        return x if isinstance(x, View) else self.build.view(self.build.staged(x, OPERAND))
 
     def _by_wgmma(self, left: Value | View, right: View, acc: Value) -> Value:
         build = self.build

@@ -1,4 +1,4 @@
-"""The scheduler: keeps `wgmma`s in flight beside each other and beside arithmetic, by modulo scheduling.
+"""The scheduler: keeps MMAs in flight beside each other and beside arithmetic, by modulo scheduling.
 
     s = wgmma(q, k[i]); wait(0)             s = wgmma(q, k[i])
     p = softmax(s)                          acc = wgmma(p, v[i - 1], acc); wait(1)
@@ -19,7 +19,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.candidates import MOST_MMAS, best_schedule
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.costs import Costs
-from tilewright.lowering.schedule.dependences import DependenceGraph, SharedState, is_fence, without_waits
+from tilewright.lowering.schedule.dependences import DependenceGraph, Mma, SharedState, is_fence, without_waits
 from tilewright.lowering.schedule.expansion import LoopExpansion, only_releases, reorder
 from tilewright.lowering.schedule.ordering import Schedule
 from tilewright.lowering.schedule.registers import OTHER_REGISTERS, STAGING_REGISTERS, held_tiles, register_limit
@@ -27,14 +27,14 @@ from tilewright.lowering.schedule.tables import describe
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.ops.mma import has_chosen_wgmmas
+from tilewright.semantic.ir.ops.mma import has_chosen_mmas
 
 _CAUTIOUS_REGISTERS = 24
 
 
 def schedule_mmas(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> bool:
-    """Reschedules the `wgmma`s that the compiler chose. Each comes with a wait of its own, which this replaces."""
-    if not has_chosen_wgmmas(analyses.program.body):
+    """Reschedules the MMAs that the compiler chose. Each comes with a wait of its own, which this replaces."""
+    if not has_chosen_mmas(analyses.program.body):
         return False
     program, scheduler = analyses.program, _Scheduler(analyses, caution, remarks)
     scheduler.visit(program.body, Costs(program.body, program.target, program.warps), None, set())
@@ -116,4 +116,4 @@ class _Scheduler:
 
 
 def _issues_mmas(region: Region) -> bool:
-    return any(isinstance(op, ops.Wgmma) for op in region.ops)
+    return any(isinstance(op, Mma) for op in region.ops)

@@ -13,7 +13,7 @@ from itertools import accumulate, islice, pairwise
 
 from tilewright.lang.records import record
 from tilewright.lowering.schedule.costs import Costs
-from tilewright.lowering.schedule.dependences import DependenceGraph, Edge, ring_of
+from tilewright.lowering.schedule.dependences import DependenceGraph, Edge, Mma, is_release, ring_of
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, reachable
 from tilewright.semantic.ir.formulas import Formula
@@ -65,7 +65,7 @@ class _Clock:
 
     def issue(self, op: Op) -> None:
         self.now += self.costs.issue(op) * self.together
-        if isinstance(op, ops.Wgmma):
+        if isinstance(op, Mma):
             start = max([self.now + self.costs.target.timing.mma_latency, *self.running.values()])
             self.running[op, 0] = start + self.costs.on_tensor_cores(op) * self.together
 
@@ -78,9 +78,9 @@ class Orderer:
         for edge in (*graph.edges, *self._overwrites()):
             if (span := self._span(edge)) == 0:
                 self._before[edge.target].append(edge.source)
-            if edge.awaits:
-                self._awaited[edge.target].append((edge.source, min(span, 1)))
-        self._together = costs.warpgroups if graph.scratch else 1
+            if edge.awaits and span <= 1:  # No MMA outlasts the iteration after its own.
+                self._awaited[edge.target].append((edge.source, span))
+        self._together = costs.warpgroups if graph.is_in_step else 1
         self._sequence = self._in_sequence()
         self._outlasting = [mma for mma in graph.mmas if graph.may_outlast_iteration(mma)]
 
@@ -111,7 +111,7 @@ class Orderer:
 
     def mma_orders(self) -> Iterator[list[Op]]:
         """Every order in which the MMAs can be started, that of the source first."""
-        mmas = [op for op in self._sequence if isinstance(op, ops.Wgmma)]
+        mmas = [op for op in self._sequence if isinstance(op, Mma)]
         earlier = {mma: reachable(self._before[mma], self._before).intersection(mmas) for mma in mmas}
 
         def extend(order: list[Op]) -> Iterator[list[Op]]:
@@ -148,14 +148,14 @@ class Orderer:
         times = {op: clock.ready_at(self._awaited[op]) for op in ready}
         free = [op for op in ready if times[op] is None]
         needed = [op for op in ready if op in wanted]
-        if release := next((op for op in free if isinstance(op, ops.Arrive) and ring_of(op)), None):
+        if release := next(filter(is_release, free), None):
             return release
         if not eager:
             return needed[0]
         first = min(needed, key=lambda op: (times[op] is not None, times[op] or 0, not ring_of(op)))
         if (times[first] or 0) <= clock.now:
             return first
-        return next((op for op in free if not isinstance(op, (ops.Wgmma, ops.Wait, ops.TmaStoreWait))), first)
+        return next((op for op in free if not isinstance(op, (Mma, ops.Wait, ops.TmaStoreWait))), first)
 
     def schedule(self, order: Sequence[Op]) -> Schedule:
         """The first iteration shows which MMAs stay in flight, and the second is the steady state."""
@@ -184,7 +184,7 @@ class Orderer:
         at = {op: time + cycles * (op in self._delayed) for op, time in times.items()}
         taken = {barriers.ring: at[op] for op in at if isinstance(op, ops.Wait) and (barriers := ring_of(op))}
         for op in at:
-            if isinstance(op, ops.Arrive) and (barriers := ring_of(op)) and barriers.ring in taken:
+            if is_release(op) and (barriers := ring_of(op)) and barriers.ring in taken:
                 fetch = self._costs.fetch(sum(buffer.type.bytes for buffer in barriers.ring) // barriers.size)
                 free = barriers.size - (at[op] - taken[barriers.ring]) / cycles
                 yield int(fetch / max(free, fetch / (fetch + cycles * self._costs.warpgroups)))
@@ -194,7 +194,7 @@ class Orderer:
         count, position = len(steps), {op: i for i, op in enumerate(steps)}
         finished, running = dict[Op, int](), list[Op]()
         for i, op in enumerate(steps):
-            running += [op] * isinstance(op, ops.Wgmma)
+            running += [op] * isinstance(op, Mma)
             while isinstance(op, ops.WgmmaWait) and len(running) > op.in_flight:
                 finished[running.pop(0)] = i + 1
         ends = {value: count for value in self._graph.region.results if not self._graph.loop}
@@ -209,7 +209,7 @@ class Orderer:
                 changes[position[value.producer]] += self._costs.registers(value)
                 changes[end] -= self._costs.registers(value)
         live = list(accumulate(changes))
-        points = (i for i, op in enumerate(steps) if isinstance(op, (ops.Wgmma, ops.WgmmaWait, ops.Reduce)))
+        points = (i for i, op in enumerate(steps) if isinstance(op, (Mma, ops.WgmmaWait, ops.Reduce, ops.TmemLoad)))
         return max(sum(live[i::count]) for i in points)
 
 
@@ -217,4 +217,4 @@ def is_lazy(op: Op) -> bool:
     """Whether it is best done just before its first use: it waits for a buffer, or loads from one."""
     if isinstance(op, ops.Load):
         return not op.view.is_global
-    return isinstance(op, ops.TmaStoreWait) or (isinstance(op, ops.Wait) and ring_of(op) is not None)
+    return isinstance(op, (ops.TmaStoreWait, ops.TmemLoad)) or (isinstance(op, ops.Wait) and ring_of(op) is not None)

@@ -13,6 +13,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.pairing import pair_tiles
 from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
+from tilewright.semantic.analysis.specialization import SMALL
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, I64, DType
@@ -30,7 +31,7 @@ def make_persistent(
     analyses: Analyses, pipeline: PipelineAnalysis, blocks_per_sm: int, head: Builder, remarks: list[Remark]
 ) -> Region:
     """Hoists the ops that are the same for every tile into `head`. Returns a region that holds the loop over tiles."""
-    paired = pair_tiles(analyses, pipeline, remarks)
+    paired = pair_tiles(analyses, pipeline, remarks) if pipeline.paired is None else pipeline.paired
     program, invariant, varying = analyses.program, set(analyses.program.body.arguments), list[Op]()
     for op in program.body.ops:
         if _is_invariant(op, invariant):
@@ -39,6 +40,8 @@ def make_persistent(
             varying.append(op)
     sides = [head.apply(Formula.MAXIMUM, _on_device(side, I64, program, head), 0) for side in program.grid]
     total = head.apply(Formula.MUL, head.apply(Formula.MUL, sides[0], sides[1]), sides[2])
+    head.assume(head.apply(Formula.GE, total, 0))
+    head.assume(head.apply(Formula.LE, total, SMALL * program.target.grid_limits[1]))  # The launcher checks this.
     body, tile = Builder(head.span), Value(Tile(I64), "tile")
     remarks.append(Remark(pipeline.span, "a producer role loads ahead, in persistent blocks", Rewrite.PRODUCER))
     first, stride = (

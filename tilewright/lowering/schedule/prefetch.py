@@ -93,10 +93,7 @@ class _Prefetcher:
         first.add(ops.CopyWait(ahead - 1, span=loop.span))
         for stream in self._streams:
             read_from_slot(stream, slot_of(self._rings[stream], stage, first), staged, self._into_registers[stream])
-        loop.initial += (before.constant(0),)
-        loop.body.arguments.append(stage)
-        loop.body.results.append(self._after(stage, 1, first))
-        loop.results.append(Value(stage.type, producer=loop))
+        loop.carry(before.constant(0), stage, self._after(stage, 1, first))
         # Started last, the copies overlap the MMAs. With two stages they would then have no time to land.
         loop.body.ops = [*first.ops, *(loop.body.ops + copies.ops if ahead > 1 else copies.ops + loop.body.ops)]
         after.add(ops.CopyWait(0, span=loop.span))

@@ -8,7 +8,7 @@ from tilewright.lowering.schedule.costs import Costs
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, needed_by
 from tilewright.semantic.ir.program import Program
-from tilewright.targets import Target
+from tilewright.targets import Feature, Target
 
 OTHER_REGISTERS, STAGING_REGISTERS = 24, 12
 """What a thread needs beside its tiles: addresses, counters and temporaries. And more for each buffer that it fills."""
@@ -66,7 +66,9 @@ def resident_operands(program: Program, caution: Caution) -> set[ops.Dot]:
     """
     target, found, group = program.target, set[ops.Dot](), program.target.warpgroup_warps
     loops = {op: op.body.local_values() for op in program.body.walk() if isinstance(op, ops.Loop)}
-    if caution or all(op.a in inside for x, inside in loops.items() for op in x.body.ops if isinstance(op, ops.Dot)):
+    if caution or not target.has(Feature.WGMMA):
+        return found
+    if all(op.a in inside for x, inside in loops.items() for op in x.body.ops if isinstance(op, ops.Dot)):
         return found
     costs, held = Costs(program.body, target, program.warps), held_tiles(program.body)
     limit = registers_at_launch(target, program.warps + 1, 2 if program.warps == group else 1)

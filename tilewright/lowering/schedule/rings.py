@@ -23,6 +23,7 @@ from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.types import Tile
 from tilewright.semantic.ir.views import Index, View
+from tilewright.targets import Feature
 
 Counts = dict[Ring, Value]
 Hook = Callable[[Builder, Counts], None]
@@ -41,7 +42,8 @@ class RingRewriter:
     def __init__(self) -> None:
         self.before: dict[Op, list[Hook]] = defaultdict(list)
         self.after: dict[Op, list[Hook]] = defaultdict(list)
-        self.advanced: dict[Region, list[Ring]] = defaultdict(list)
+        self.advanced: dict[Region | Op, list[Ring]] = defaultdict(list)
+        """The rings that move on by a stage at the end of a region, or after an op and its hooks."""
 
     def rewrite(self, region: Region, counts: Counts, build: Builder) -> None:
         for op in region.ops:
@@ -52,13 +54,18 @@ class RingRewriter:
             build.add(op)
             for hook in self.after.get(op, ()):
                 hook(build, counts)
-        for ring in self.advanced.get(region, ()):
-            counts[ring] = _advanced(ring, counts[ring], build)
+            self._advance(op, counts, build)
+        self._advance(region, counts, build)
         region.ops = build.ops
 
+    def _advance(self, after: Region | Op, counts: Counts, build: Builder) -> None:
+        for ring in self.advanced.get(after, ()):
+            counts[ring] = _advanced(ring, counts[ring], build)
+
     def _enter(self, op: Op, counts: Counts) -> None:
-        inner = [region for top in op.regions for region in top.regions()]
-        moving = list(dict.fromkeys(ring for region in inner for ring in self.advanced.get(region, ())))
+        inner: list[Region | Op] = [region for top in op.regions for region in top.regions()]
+        inner += [each for top in op.regions for each in top.walk()]
+        moving = list(dict.fromkeys(ring for part in inner for ring in self.advanced.get(part, ())))
         for region in op.regions:
             inside = dict(counts)
             if isinstance(op, ops.Loop):
@@ -75,8 +82,8 @@ class RingRewriter:
 class Rings:
     def __init__(self, pipeline: PipelineAnalysis, head: Builder) -> None:
         self._pipeline, self._start, self._ranks = pipeline, head.constant(0), [head.constant(i) for i in (0, 1)]
-        self._memory: dict[Ring, RingMemory] = {}
-        names = Counter[str]()
+        self._head, self._memory = head, dict[Ring, RingMemory]()
+        self._rings, names = pipeline.rings, Counter[str]()
         for ring in pipeline.rings:
             buffers = {}
             for streams in ring.slots:
@@ -91,7 +98,12 @@ class Rings:
             self._memory[ring] = RingMemory(buffers, full, empty)
 
     def _rewrite(self, rewriter: RingRewriter, work: Region) -> None:
-        rewriter.rewrite(work, dict.fromkeys(self._memory, self._start), Builder(self._pipeline.span))
+        rewriter.rewrite(work, dict.fromkeys(self._rings, self._start), build := Builder(self._pipeline.span))
+        if any(isinstance(op, ops.Tcgen05Commit) for op in work.walk()):  # No commit may outlast its block.
+            drained = self._head.add(ops.MBarriers(1, 1, span=build.span)).result
+            drained.name = "drained"
+            build.add(ops.Tcgen05Commit(barrier_at(drained, self._start), span=build.span))
+            build.add(ops.Wait(barrier_at(drained, self._start), self._start, span=build.span))
 
     def producer(self, work: Region) -> Region:
         """The producer's body: a copy of the kernel's loops with only the copies, and what those depend on."""
@@ -126,9 +138,11 @@ class Rings:
             assert isinstance(load, ops.Load)
             slot = slot_of(ring.buffers[stream], stage, build)
             if stream.multicast:
-                rank = build.add(ops.Position(ops.Quantity.CLUSTER_RANK, span=span)).result
-                halves = half_of(slot, rank, build), half_of(load.view, rank, build)
+                longer = slot.shape.index(max(slot.shape))
+                halves = half_of(slot, longer, build), half_of(load.view, longer, build)
                 build.add(ops.TmaLoad(*halves, full, build.constant(BOTH_BLOCKS), span=load.span))
+            elif stream.halved is not None:
+                build.add(ops.TmaLoad(slot, half_of(load.view, stream.halved, build), full, span=load.span))
             elif stream.by_tma:
                 source = stream.column.source(load.view, build) if stream.column else load.view
                 build.add(ops.TmaLoad(slot, source, full, span=load.span))
@@ -158,7 +172,12 @@ class Rings:
             read_from_slot(stream, slot, staged, self._pipeline.is_read_into_registers(stream))
 
     def _release(self, ring: Ring, build: Builder, counts: Counts) -> None:
+        """Blackwell's tensor cores release what they read by themselves, so that nobody need wait for them."""
         empty = barrier_at(self._memory[ring].empty, position_of(ring, counts, build)[0])
+        if self._pipeline.target.has(Feature.TCGEN05) and any(x.direct for slot in ring.slots for x in slot):
+            both = build.constant(BOTH_BLOCKS) if ring.multicast or self._pipeline.paired is not None else None
+            build.add(ops.Tcgen05Commit(empty, both, span=build.span))
+            return
         for peer in self._ranks if ring.multicast else [None]:
             build.add(ops.Arrive(replace(empty, peer=peer), span=build.span))
 

@@ -11,7 +11,7 @@ from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.epilogue import Output, staging_bytes
-from tilewright.lowering.schedule.mma_selection import operand_dtype, suits_wgmma
+from tilewright.lowering.schedule.mma_selection import operand_dtype, runs_asynchronously
 from tilewright.lowering.schedule.registers import peak_registers, registers_at_launch
 from tilewright.lowering.schedule.streams import PipelineAnalysis, Ring, StreamedLoad
 from tilewright.semantic.ir import ops
@@ -38,6 +38,7 @@ def size_rings(
     is_light = program.warps == target.warpgroup_warps and pipeline.caution < Caution.SERIAL
     is_light = is_light and peak_registers(program) <= registers_at_launch(target, program.warps + 1, 2)
     is_light = is_light and all(stream.by_tma for stream in pipeline.streams)
+    is_light = is_light and 2 * pipeline.columns <= target.tmem_columns
     wanted = staging_bytes(outputs)
     for blocks, least, staging in ((2, 3, wanted), (1, 2, wanted), (1, 2, 0))[not is_light :]:
         room = (target.shared_bytes + PATTERN_BYTES) // blocks - PATTERN_BYTES - BOOKKEEPING_BYTES
@@ -51,10 +52,10 @@ def size_rings(
 
 
 def _staged_operand_bytes(pipeline: PipelineAnalysis, program: Program) -> int:
-    """The most that the computed right operands of one loop need, as `wgmma` reads those from shared memory."""
+    """The most that the computed right operands of one loop need, as the MMAs read those from shared memory."""
     in_rings, total = {use for stream in pipeline.streams for use in stream.direct}, Counter[object]()
     for op in pipeline.ancestors:
-        if isinstance(op, ops.Dot) and (op, 1) not in in_rings and suits_wgmma(op, program.warps, program.target):
+        if isinstance(op, ops.Dot) and (op, 1) not in in_rings and runs_asynchronously(op, program):
             total[pipeline.loop_of(op)] += prod(op.b.shape) * operand_dtype(op, op.b, program.target).bytes
     return min(max(total.values(), default=0), _MOST_STAGED_BYTES)
 

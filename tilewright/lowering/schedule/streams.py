@@ -7,12 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeGuard
 
+from tilewright.layouts.shapes import with_item
 from tilewright.lowering.canonical.cleanup import dependencies, users_in
 from tilewright.lowering.remarks import Remark
 from tilewright.lowering.schedule.bulk_copies import Column, why_not_tma
 from tilewright.lowering.schedule.caution import Caution
-from tilewright.lowering.schedule.mma_selection import operand_dtype, suits_wgmma
+from tilewright.lowering.schedule.mma_selection import operand_dtype, runs_asynchronously
 from tilewright.lowering.schedule.registers import resident_operands
+from tilewright.lowering.schedule.tcgen05_selection import columns_of
 from tilewright.lowering.sync.memory_order import MemoryOrder
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
@@ -26,6 +28,10 @@ from tilewright.targets import Feature
 
 _EXPLICIT = (ops.Specialize, ops.Wgmma, ops.MBarriers, ops.ClusterSync, ops.TmaStore, ops.CopyAsync)
 _MOST_WARPS = 16
+_SUITING = {
+    Feature.WGMMA: "`wgmma`: rows in 64s, 64x8 results or more for each 4 warps, and `f32` only as tf32",
+    Feature.TCGEN05: "`tcgen05_mma`: 64 rows times a power of two, columns in 16s, and `f32` only as tf32",
+}
 
 
 @dataclass(eq=False, repr=False)
@@ -42,11 +48,15 @@ class StreamedLoad:
     """It is no operand, but a scale, a bias or the like. It is streamed only if there is room."""
     column: Column | None = None
     multicast: bool = False
+    halved: int | None = None
+    """If two blocks multiply as a pair, the axis along which each holds half of this tile."""
 
     @property
     def tile(self) -> Tile:
         """What is copied for it."""
         view = self.load.view
+        if self.halved is not None:
+            return Tile(view.dtype, with_item(view.shape, self.halved, view.shape[self.halved] // 2))
         return Tile(view.dtype, (*view.shape, self.column.width)) if self.column else view.tile
 
 
@@ -123,6 +133,8 @@ class PipelineAnalysis:
         self.order = MemoryOrder(program.body)
         self.groups: list[LoadGroup] = []
         self.streams: list[StreamedLoad] = []
+        self.paired: int | None = None
+        """The axis of the grid along which two blocks multiply as a pair, if they do."""
         dots = [op for op in self.ancestors if isinstance(op, ops.Dot)]
         looping = [loop for dot in dots if (loop := self.loop_of(dot))]
         looping += [op for op in self.ancestors if not with_roles and asks_for_stages(op)]
@@ -142,6 +154,13 @@ class PipelineAnalysis:
     @property
     def rings(self) -> list[Ring]:
         return list(dict.fromkeys(group.ring for group in self.groups))
+
+    @property
+    def columns(self) -> int:
+        """At most how many columns of tensor memory the `dot`s take: each has an accumulator, and two left operands."""
+        dots = [op for op in self.ancestors if isinstance(op, ops.Dot) and len(op.acc.shape) == 2]
+        each = (columns_of(x.acc.shape, self.target) + columns_of(x.a.shape, self.target) for x in dots)
+        return sum(each) if self.target.has(Feature.TCGEN05) else 0
 
     def _index(self, region: Region, ancestors: tuple[Op, ...]) -> None:
         for op in region.ops:
@@ -188,15 +207,10 @@ class PipelineAnalysis:
         if not self._with_roles:
             counted = any(isinstance(op, (ops.CopyAsync, ops.CopyCommit, ops.CopyWait)) for op in self.ancestors)
             return "the kernel has groups of `copy_async` of its own" if counted else None
-        if not program.target.has(Feature.WGMMA):
+        if not (suiting := next((text for feature, text in _SUITING.items() if self.target.has(feature)), None)):
             return f"{program.target.name} has no `wgmma`"
-        if reason := self.obstacle_to_roles(program):
-            return reason
-        if not any(suits_wgmma(dot, program.warps, program.target) for dot in dots):
-            return "no `dot` suits `wgmma`: rows in 64s, 64x8 results or more for each 4 warps, and `f32` only as tf32"
-        return None
-
-    def obstacle_to_roles(self, program: Program) -> str | None:
+        if any(isinstance(op, ops.Tmem) for op in self.ancestors):
+            return "the kernel uses tensor memory of its own"
         if program.cluster_size > 1 or program.resident or any(isinstance(op, _EXPLICIT) for op in self.ancestors):
             return "the kernel has explicit asynchronous work, roles or clusters of its own"
         if any(isinstance(op, (ops.Print, ops.Assert)) for op in self.ancestors):
@@ -205,7 +219,7 @@ class PipelineAnalysis:
             return (
                 f"it takes {program.target.warpgroup_warps} to {_MOST_WARPS} warps, and the kernel has {program.warps}"
             )
-        return None
+        return None if any(runs_asynchronously(dot, program) for dot in dots) else f"no `dot` suits {suiting}"
 
     def _operand_loads(self, dots: list[ops.Dot]) -> list[ops.Load]:
         """The loads that reach a `dot` operand through arithmetic alone. A broadcast row of scales does not count.
@@ -300,11 +314,11 @@ class PipelineAnalysis:
         return self.order.releases_among([stream.load, *(dot for dot, _ in stream.direct)])
 
     def _reads_in_place(self, dot: ops.Dot, index: int, contiguous: int | None) -> bool:
-        """`wgmma` transposes only 16-bit elements. The other instructions take their operands through registers."""
+        """Asynchronous MMAs transpose only 16-bit elements. The other instructions load their operands."""
         program = self._analyses.program
         if index == 0 and dot in self._resident:
             return False
-        if program.target.has(Feature.WGMMA) and suits_wgmma(dot, program.warps, program.target):
+        if runs_asynchronously(dot, program):
             return dot.a.dtype.bytes == 2 or contiguous == 1 - index
         return not self._with_roles
 
@@ -358,7 +372,7 @@ def _share_rings(groups: list[LoadGroup], ancestors: dict[Op, tuple[Op, ...]]) -
     """Loops that run one after another take the same tiles through the same ring."""
     rings: dict[object, list[Ring]] = defaultdict(list)
     for group in groups:
-        form = [(x.load.result.type, x.by_tma, x.contiguous) for x in group.operands]
+        form = [(x.tile, x.by_tma, x.contiguous) for x in group.operands]
         alike = rings[(*form, group.signals, group.loop.stages) if group.loop and form else group]
 
         def is_apart(other: LoadGroup, loop: Op | None = group.loop) -> bool:

@@ -7,11 +7,12 @@ from itertools import groupby
 from tilewright.lang.records import record
 from tilewright.lowering.remarks import Remark, Step
 from tilewright.lowering.schedule.costs import Costs
-from tilewright.lowering.schedule.dependences import DependenceGraph, ring_of
+from tilewright.lowering.schedule.dependences import DependenceGraph, Mma, ring_of
 from tilewright.lowering.schedule.ordering import Schedule
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op
 from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 
 
 @record
@@ -41,11 +42,11 @@ def describe(loop: ops.Loop, graph: DependenceGraph, schedule: Schedule, costs: 
         return _action(op), op in schedule.delayed
 
     steps, running = [], schedule.in_flight
-    shown = (op for op in schedule.steps if isinstance(op, (ops.Wgmma, ops.WgmmaWait)) or costs.issue(op))
+    shown = (op for op in schedule.steps if isinstance(op, (Mma, ops.WgmmaWait)) or costs.issue(op))
     for (action, delayed), grouped in groupby(shown, key):
         members = list(grouped)
         for op in members:
-            running = op.in_flight if isinstance(op, ops.WgmmaWait) else running + isinstance(op, ops.Wgmma)
+            running = op.in_flight if isinstance(op, ops.WgmmaWait) else running + isinstance(op, Mma)
         lines = sorted({op.span.in_user_code().line for op in members if not ring_of(op)})
         steps.append(Step(action, tuple(lines), delayed, running))
     (most, bound), *rest = sorted(((n, what) for what, n in Bounds.of(graph, schedule, costs).by.items()), reverse=True)
@@ -58,8 +59,10 @@ def _action(op: Op) -> str:
     if barriers := ring_of(op):
         names = ", ".join(dict.fromkeys(buffer.name or "a ring" for buffer in barriers.ring))
         return f"{'take' if isinstance(op, ops.Wait) else 'release'} {names}"
-    if isinstance(op, (ops.Wgmma, ops.WgmmaWait)):
-        return "start MMA" if isinstance(op, ops.Wgmma) else "await MMA"
+    if isinstance(op, (Mma, ops.WgmmaWait)):
+        return "start MMA" if isinstance(op, Mma) else "await MMA"
+    if isinstance(op, TmemTransfer):
+        return f"{op.name} tensor memory"
     if effects := effects_of(op):
         return f"{op.name} {effects[0].view.memory.name or 'an operand'}"
     return "compute" if op.pure else op.name

@@ -20,7 +20,7 @@ from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.cache import Binary
 from tilewright.semantic.analysis.specialization import Specialization
-from tilewright.semantic.ir.ops.mma import has_chosen_wgmmas
+from tilewright.semantic.ir.ops.mma import has_chosen_mmas
 from tilewright.semantic.ir.program import Program
 
 _HARMLESS_SPILL_BYTES = 64
@@ -179,7 +179,7 @@ class Build:
                 lowered = self._lowered_with(caution)
                 made = tried[caution] = self._compilation_with(caution).assembled
             except CompileError:
-                chose_wgmma = has_chosen_wgmmas(lowered.program.body)
+                chose_wgmma = has_chosen_mmas(lowered.program.body)
                 if not tried and not (chose_wgmma and self._may_relower and caution < max(Caution)):
                     raise
                 if tried:

@@ -9,6 +9,7 @@ from tilewright.lang.records import record
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.tma import STRIDE_LIMIT_BYTES
 from tilewright.semantic.ir.types import DYNAMIC, Tensor
+from tilewright.targets import Feature
 
 ALIGNED_BYTES = 16
 SMALL = 1 << 30
@@ -71,8 +72,10 @@ def pairable_axes(program: Program, grid: Sequence[int], strides_bytes: Iterable
     """The even sides of the grid, for a kernel with `dot` whose inputs have rows that straddle cache lines.
 
     Each row of a window then touches an extra line, and L2 cannot keep up unless neighbours share what they fetch.
+    With `tcgen05_mma` a pair always pays, as it also shares the reads of shared memory.
     """
     line_bytes = program.target.cache.line_bytes
-    if not program.has_dots or all(stride % line_bytes == 0 or stride < ALIGNED_BYTES for stride in strides_bytes):
+    straddles = any(stride % line_bytes and stride >= ALIGNED_BYTES for stride in strides_bytes)
+    if not program.has_dots or not (straddles or program.target.has(Feature.TCGEN05)):
         return ()
     return tuple(axis for axis, side in enumerate(grid) if side % 2 == 0)

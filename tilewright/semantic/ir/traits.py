@@ -58,6 +58,16 @@ class MultipliesInRegisters(Op):
     acc: Value
 
 
+class MultipliesAsynchronously(Op):
+    """A matrix multiply that runs on until a wait sees it finish."""
+
+    a: Value | View
+    b: View
+    acc: Value | View
+    explicit: bool
+    """False if the compiler made it of a `dot`, and the scheduler places its waits."""
+
+
 class Allocates(Op):
     """Its result is new memory: a buffer, or a row of barriers."""
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from mlir.dialects import nvvm
+
 from tilewright.lang.records import record
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand
 from tilewright.layouts.instructions.nvidia.tcgen05 import (
@@ -17,7 +19,7 @@ from tilewright.layouts.shapes import Coordinate
 from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS
 from tilewright.lowering.backends.common.addresses import element_offset
 from tilewright.lowering.backends.common.flow import branch
-from tilewright.lowering.backends.common.scalars import TRUE, Int
+from tilewright.lowering.backends.common.scalars import TRUE, Int, integer
 from tilewright.lowering.backends.nvidia import debugging, ptx_tcgen05
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address
@@ -50,13 +52,26 @@ def _in_tmem(view: View, context: Context) -> _Operand:
     return _Operand(lambda corner: origin + in_columns(int(table[corner])))
 
 
+def _by_one_thread(context: Context, instructions: Callable[[], None]) -> None:
+    """Unless the thread is elected, ptxas puts each instruction in a loop over the active threads."""
+
+    def elected() -> None:
+        context.converge()
+        branch(debugging.issuer(context, Int(nvvm.elect_sync(integer(1)), 1)), instructions)
+        context.converge()
+
+    if context.role.partition.elected:
+        branch(debugging.issuer(context), instructions)
+    else:
+        branch(context.role.warp.equals(0), elected)
+
+
 def _issue(context: Context, instructions: Callable[[], None]) -> None:
     def fenced() -> None:
         ptx_tcgen05.fence_after_sync()
         instructions()
 
-    branch(debugging.issuer(context), fenced)
-    context.converge()
+    _by_one_thread(context, fenced)
 
 
 @emits(ops.Tcgen05Mma)
@@ -108,5 +123,4 @@ def _copy(op: ops.Tcgen05Copy, context: Context) -> None:
 def _commit(op: ops.Tcgen05Commit, context: Context) -> None:
     barrier, pairs = barrier_address(op.barrier, context), context.lowered.resources.pairs
     multicast = context.scalar(op.multicast).to(16) if op.multicast else None
-    branch(debugging.issuer(context), lambda: ptx_tcgen05.commit(barrier, multicast, pairs))
-    context.converge()
+    _by_one_thread(context, lambda: ptx_tcgen05.commit(barrier, multicast, pairs))

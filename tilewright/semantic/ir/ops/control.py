@@ -75,6 +75,13 @@ class Loop(traits.ControlFlow):
     def ties(self) -> Iterable[Sequence[Value]]:
         return zip(self.initial, self.body.arguments[1:], self.body.results[1:], self.results)
 
+    def carry(self, first: Value, carried: Value, following: Value) -> None:
+        """Adds a carried value. The body has it as `carried`, and computes `following` for the next iteration."""
+        self.initial += (first,)
+        self.body.arguments.append(carried)
+        self.body.results.append(following)
+        self.results.append(Value(carried.type, producer=self))
+
     def keep_results(self, kept: Sequence[bool]) -> None:
         self.results, self.initial = list(compress(self.results, kept)), tuple(compress(self.initial, kept))
         self.body.arguments = [self.counter, *compress(self.body.arguments[1:], kept)]

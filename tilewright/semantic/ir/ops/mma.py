@@ -106,7 +106,7 @@ class Mma(_Instruction, traits.MultipliesInRegisters):
 
 
 @op("wgmma")
-class Wgmma(_Instruction, Effectful, UsesShared):
+class Wgmma(_Instruction, Effectful, UsesShared, traits.MultipliesAsynchronously):
     """Starts `acc + a @ b` on each warpgroup's tensor cores, as one group. The result is pending until waited for."""
 
     a: Value | View
@@ -198,6 +198,6 @@ def _accumulators_for(
     return [layout] if fragments.is_accumulator(layout, warpgroup) else []
 
 
-def has_chosen_wgmmas(region: Region) -> bool:
-    """Whether it holds a `wgmma` that the compiler made of a `dot`."""
-    return any(isinstance(inner, Wgmma) and not inner.explicit for inner in region.walk())
+def has_chosen_mmas(region: Region) -> bool:
+    """Whether it holds an asynchronous MMA that the compiler made of a `dot`."""
+    return any(isinstance(inner, traits.MultipliesAsynchronously) and not inner.explicit for inner in region.walk())

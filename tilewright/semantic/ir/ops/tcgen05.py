@@ -84,7 +84,7 @@ def _verify_shared(view: View) -> None:
 
 
 @op("tcgen05_mma")
-class Tcgen05Mma(Tcgen05, UsesShared, UsesTmem):
+class Tcgen05Mma(Tcgen05, UsesShared, UsesTmem, traits.MultipliesAsynchronously):
     """Starts `acc = a @ b`, plus `acc` if `use_acc`, a `bool`. `scales` are those of the rows of `a` and of `b.T`.
 
     With `pair`, a block of even rank does it for the next block too. Each has its own rows of `a` and `acc`, and half
@@ -97,6 +97,7 @@ class Tcgen05Mma(Tcgen05, UsesShared, UsesTmem):
     use_acc: Value
     scales: tuple[View, ...] = ()
     pair: bool = False
+    explicit: bool = True
 
     def verify(self) -> None:
         for view in (self.acc, *self.scales):

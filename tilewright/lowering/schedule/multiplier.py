@@ -1,4 +1,4 @@
-"""Pipelines a plain kernel for Blackwell, where one thread issues each MMA and the accumulators are in tensor memory.
+"""On Blackwell, gives the MMAs a role of their own if they depend on nothing that the consumer computes.
 
     role producer:    as on Hopper
     role multiplier:  for each tile: wait(acc_empty[t])
@@ -7,21 +7,23 @@
     role consumer:    for each tile: wait(acc_full[t]); acc = load(accumulators[t]); arrive(acc_empty[t]); user code
 
 With room for two sets of accumulators, one tile's MMAs overlap the consumer's epilogue for the tile before.
+
+In a pair of blocks, the even one multiplies for both. The odd one's multiplier only tells it of each full stage.
 """
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import cached_property, partial
 
 from tilewright.lang.records import record
-from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
-from tilewright.lowering.schedule.mma_selection import StagedOperands, suits_wgmma
-from tilewright.lowering.schedule.pairing import BOTH_BLOCKS
+from tilewright.lowering.schedule.mma_selection import StagedOperands
+from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, pair_mmas
 from tilewright.lowering.schedule.persistence import make_persistent
 from tilewright.lowering.schedule.rings import (
     Counts,
@@ -32,8 +34,8 @@ from tilewright.lowering.schedule.rings import (
     slot_of,
 )
 from tilewright.lowering.schedule.stages import size_rings
-from tilewright.lowering.schedule.streams import LoadGroup, PipelineAnalysis, Ring
-from tilewright.lowering.schedule.tcgen05_selection import fits_tcgen05
+from tilewright.lowering.schedule.streams import PipelineAnalysis, Ring
+from tilewright.lowering.schedule.tcgen05_selection import columns_of
 from tilewright.lowering.schedule.warp_specialization import count_accumulators, helper_role
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
@@ -41,9 +43,7 @@ from tilewright.semantic.ir.core import Op, Region, Value, clone_region
 from tilewright.semantic.ir.dtypes import BOOL, F32, I32
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of
-from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import TmemBuffer
-from tilewright.targets import Target
 
 
 def accumulate_loops(
@@ -53,9 +53,10 @@ def accumulate_loops(
     program, found = analyses.program, list[Remark]()
     pipeline = _TmemPipelineAnalysis(analyses, caution, found)
     if pipeline.groups and (reason := pipeline.why_not_tensor_memory()):
-        remarks.append(Remark(pipeline.span, f"no producer role: {reason}"))
+        remarks.append(Remark(pipeline.span, f"the MMAs get no role of their own: {reason}"))
         return None
     remarks += found
+    pipeline.paired = pair_mmas(analyses, pipeline, remarks) if pipeline.groups else None
     outputs = find_outputs(analyses, pipeline, remarks) if pipeline.groups else []
     if not (blocks_per_sm := size_rings(pipeline, outputs, program, reserve_bytes, remarks)):
         return None
@@ -74,21 +75,7 @@ def accumulate_loops(
     return StagedOperands()
 
 
-def _suits_tcgen05(dot: ops.Dot, target: Target) -> bool:
-    return suits_wgmma(dot, target.warpgroup_warps, target) and fits_tcgen05(dot.acc.shape, dot.a.dtype, target)
-
-
 class _TmemPipelineAnalysis(PipelineAnalysis):
-    def _obstacle(self, program: Program, dots: list[ops.Dot]) -> str | None:
-        if any(isinstance(op, ops.Tmem) for op in self.ancestors):
-            return "the kernel uses tensor memory of its own"
-        if not all(_suits_tcgen05(dot, self.target) for dot in dots):
-            return "a `dot` has dtypes or extents that `tcgen05_mma` does not take (64, 128 or 256 rows)"
-        return self.obstacle_to_roles(program)
-
-    def _reads_in_place(self, dot: ops.Dot, index: int, contiguous: int | None) -> bool:
-        return dot.a.dtype.bytes == 2 or contiguous == 1 - index
-
     def _other_loads(self, operands: list[ops.Load]) -> list[ops.Load]:
         """Only the multiplier takes stages from the rings, so they hold nothing that the consumer needs."""
         return []
@@ -129,8 +116,7 @@ class _TmemPipelineAnalysis(PipelineAnalysis):
     def columns(self) -> int:
         """The columns of tensor memory that one set of accumulators takes, with padding for alignment."""
         shapes = [dots[0].acc.shape for loop in self.in_flight_dots for dots in self.chains(loop).values()]
-        least = self.target.tmem_least_columns
-        return sum(-(-n * -(-m // FULL_ROWS) // least) * least for m, n in shapes)
+        return sum(columns_of(shape, self.target) for shape in shapes)
 
     def why_not_tensor_memory(self) -> str | None:
         if sum(map(len, self.in_flight_dots.values())) < sum(isinstance(op, ops.Dot) for op in self.ancestors):
@@ -162,6 +148,10 @@ class _TmemRings(Rings):
     def __init__(self, pipeline: _TmemPipelineAnalysis, head: Builder, work: Region, sets: int) -> None:
         super().__init__(pipeline, head)
         self._accumulators: list[_Accumulators] = []
+        self._is_pair, self._ready = pipeline.paired is not None, dict[Ring, Value]()
+        for ring in pipeline.rings * self._is_pair:
+            self._ready[ring] = head.add(ops.MBarriers(ring.stages, 1, span=head.span)).result
+            self._ready[ring].name = "peer_full"
         parents = {op: region for region in work.regions() for op in region.ops}
         for loop in pipeline.in_flight_dots:
             chains, buffers = pipeline.chains(loop), {}
@@ -169,16 +159,21 @@ class _TmemRings(Rings):
                 kind = TmemBuffer(dot.acc.dtype, (sets, *dot.acc.shape))
                 buffers[number] = head.add(ops.Tmem(kind, reason="a loop's accumulators", span=dot.span)).result
                 buffers[number].name = "accumulators"
-            full, empty = (head.add(ops.MBarriers(sets, 1, span=head.span)).result for _ in range(2))
+            full, empty = (head.add(ops.MBarriers(sets, n, span=head.span)).result for n in (1, 1 + self._is_pair))
             full.name, empty.name = "acc_full", "acc_empty"
             self._accumulators.append(_Accumulators(loop, parents[loop], Ring([], sets), chains, buffers, full, empty))
-
-    def _rewrite(self, rewriter: RingRewriter, work: Region) -> None:
-        rings = [*self._memory, *(accs.ring for accs in self._accumulators)]
-        rewriter.rewrite(work, dict.fromkeys(rings, self._start), Builder(self._pipeline.span))
+        self._rings += [accs.ring for accs in self._accumulators]
 
     def multiplier(self, work: Region) -> Region:
-        """The MMA role's body: a copy of the kernel's loops with only the MMAs, and what those depend on."""
+        if not self._is_pair:
+            return self._copy_of(work, multiplies=True)
+        build = Builder(self._pipeline.span)
+        is_even = build.apply(Formula.EQ, build.add(ops.Position(ops.Quantity.CLUSTER_RANK, span=build.span)).result, 0)
+        build.add(ops.If(is_even, *(self._copy_of(work, multiplies) for multiplies in (True, False)), span=build.span))
+        return Region([], build.ops)
+
+    def _copy_of(self, work: Region, multiplies: bool) -> Region:
+        """A copy of the kernel's loops with only the MMAs and the waits for their operands, or with the waits alone."""
         region, rewriter, staged = clone_region(work, {}), RingRewriter(), StagedOperands()
         clones: dict[Op, Op] = dict(zip(work.walk(), region.walk()))
         regions = dict(zip(work.regions(), region.regions()))
@@ -187,31 +182,57 @@ class _TmemRings(Rings):
         for group in self._pipeline.groups:
             rewriter.advanced[regions[group.region]].append(group.ring)
             rewriter.before[clones[group.first_use]].append(partial(self._take, group, staged))
-            rewriter.after[clones[group.last_use]].append(partial(self._free, group))
-        for accs in self._accumulators:
+            rewriter.before[clones[group.first_use]] += [partial(self._meet, group.ring, multiplies)] * self._is_pair
+            rewriter.after[clones[group.last_use]] += [partial(self._release, group.ring)] * multiplies
+        for accs in self._accumulators * multiplies:
             loop = clones[accs.loop]
             assert isinstance(loop, ops.Loop)
             rewriter.advanced[regions[accs.region]].append(accs.ring)
             rewriter.before[loop].append(partial(_wait, accs.empty, accs.ring, 1))
-            rewriter.after[loop].append(partial(_commit, accs))
+            rewriter.after[loop].append(partial(self._commit, accs))
             for number, dots in accs.chains.items():
                 for dot in dots:
-                    rewriter.before[clones[dot]].append(partial(_multiply, accs, number, dot, loop, staged))
+                    rewriter.before[clones[dot]].append(partial(self._multiply, accs, number, dot, loop, staged))
         self._rewrite(rewriter, region)
         remove_dead(region, also=LOADS_AND_CONTROL)
         return region
 
-    def _free(self, group: LoadGroup, build: Builder, counts: Counts) -> None:
-        ring = group.ring
-        empty = barrier_at(self._memory[ring].empty, position_of(ring, counts, build)[0])
-        build.add(ops.Tcgen05Commit(empty, build.constant(BOTH_BLOCKS) if ring.multicast else None, span=build.span))
+    def _meet(self, ring: Ring, is_even: bool, build: Builder, counts: Counts) -> None:
+        if is_even:
+            _wait(self._ready[ring], ring, 0, build, counts)
+        else:
+            self._arrive(self._ready[ring], ring, build, counts)
+
+    def _arrive(self, barriers: Value, ring: Ring, build: Builder, counts: Counts) -> None:
+        """Tells the block that multiplies."""
+        barrier = barrier_at(barriers, position_of(ring, counts, build)[0])
+        build.add(ops.Arrive(replace(barrier, peer=self._ranks[0] if self._is_pair else None), span=build.span))
+
+    def _commit(self, accs: _Accumulators, build: Builder, counts: Counts) -> None:
+        full, both = barrier_at(accs.full, _stage(accs, build, counts)), build.constant(BOTH_BLOCKS)
+        build.add(ops.Tcgen05Commit(full, both if self._is_pair else None, span=build.span))
+
+    def _multiply(
+        self,
+        accs: _Accumulators,
+        key: int,
+        dot: ops.Dot,
+        loop: ops.Loop,
+        staged: StagedOperands,
+        build: Builder,
+        counts: Counts,
+    ) -> None:
+        is_first = dot is accs.chains[key][0]
+        adds = build.apply(Formula.NE, loop.counter, loop.start) if is_first else build.constant(True, BOOL)
+        acc = slot_of(accs.buffers[key], _stage(accs, build, counts), build)
+        build.add(ops.Tcgen05Mma(staged[dot, 0], staged[dot, 1], acc, adds, pair=self._is_pair, span=dot.span))
 
     def load_accumulators(self, work: Region) -> None:
         """Rewrites the kernel's own code to load each loop's results. That leaves its `dot`s and their loads dead."""
         rewriter, renamed = RingRewriter(), dict[Value, Value]()
         for accs in self._accumulators:
             rewriter.advanced[accs.region].append(accs.ring)
-            rewriter.after[accs.loop].append(partial(_load, accs, renamed))
+            rewriter.after[accs.loop] += [partial(_load, accs, renamed), partial(self._arrive, accs.empty, accs.ring)]
         self._rewrite(rewriter, work)
         work.substitute(renamed)
         remove_dead(work, also=LOADS_AND_CONTROL)
@@ -227,19 +248,6 @@ def _stage(accs: _Accumulators, build: Builder, counts: Counts) -> Value:
     return position_of(accs.ring, counts, build)[0]
 
 
-def _commit(accs: _Accumulators, build: Builder, counts: Counts) -> None:
-    build.add(ops.Tcgen05Commit(barrier_at(accs.full, _stage(accs, build, counts)), span=build.span))
-
-
-def _multiply(
-    accs: _Accumulators, key: int, dot: ops.Dot, loop: ops.Loop, staged: StagedOperands, build: Builder, counts: Counts
-) -> None:
-    is_first = dot is accs.chains[key][0]
-    adds = build.apply(Formula.NE, loop.counter, loop.start) if is_first else build.constant(True, BOOL)
-    acc = slot_of(accs.buffers[key], _stage(accs, build, counts), build)
-    build.add(ops.Tcgen05Mma(staged[dot, 0], staged[dot, 1], acc, adds, span=dot.span))
-
-
 def _load(accs: _Accumulators, renamed: dict[Value, Value], build: Builder, counts: Counts) -> None:
     """The MMAs start from zero, so the loop's initial value is added here. With no iterations, it is the result."""
     loop, stage, inner = accs.loop, _stage(accs, build, counts), Builder(build.span)
@@ -251,6 +259,5 @@ def _load(accs: _Accumulators, renamed: dict[Value, Value], build: Builder, coun
         totals.append(loaded if constant_of(first) == 0 else inner.apply(Formula.ADD, first, loaded))
     ran = build.apply(Formula.LT, loop.start, loop.stop)
     branch = build.add(ops.If(ran, Region([], inner.ops, totals), Region([], [], firsts), span=build.span))
-    build.add(ops.Arrive(barrier_at(accs.empty, stage), span=build.span))
     for number, result in zip(accs.buffers, branch.results):
         renamed[loop.results[number]], result.name = result, loop.results[number].name
