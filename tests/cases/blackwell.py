@@ -6,7 +6,7 @@ from textwrap import dedent
 import ml_dtypes
 import numpy as np
 
-from cases import Case, example, pipelined
+from cases import Case, example, narrowed, pipelined, scheduled
 from cases.explicit import operands, whole_numbers
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -162,9 +162,31 @@ kernel k(a: &f16[256, K], b: &f16[128, K]) -> (c: f32[256, 128]):
 
 
 def plain(name):
-    """A case of the pipelined loops, which are the same for every target."""
-    (found,) = (x for x in pipelined.CASES if x.name == f"pipelined-{name}")
+    """A case of the plain loops, which are the same for every target."""
+    (found,) = (x for x in (*pipelined.CASES, *scheduled.CASES, *narrowed.CASES) if x.name.partition("-")[2] == name)
     return replace(found, name=f"blackwell-plain-{name}", target="sm_100a")
+
+
+def plain_pairs(orders):
+    """Four rows of tiles, of which the last is cut short."""
+    found = pipelined.variant(f"pairs-{orders}", pipelined.matrices(440, 136, 104, orders=orders))
+    return replace(found, name=f"blackwell-plain-pairs-{orders}", target="sm_100a")
+
+
+TOO_WIDE = """
+kernel k(a: &f16[128, K], b: &f16[576, K]) -> (c: f32[128]):
+    launch grid=1, warps=8
+    total = zeros(f32[128])
+    for k in range(0, K, 32):
+        for first in (0, 192, 384):
+            total += max(dot(load(a[:, k +: 32]), load(b[first +: 192, k +: 32]).T), axis=1)
+    store(c, total)
+"""
+
+
+def too_wide(a, b):
+    parts = [wide(a)[:, k : k + 32] @ wide(b)[:, k : k + 32].T for k in range(0, a.shape[1], 32)]
+    return sum(part.reshape(128, 3, 192).max(axis=2).sum(axis=1) for part in parts)
 
 
 FROM_A_BIAS = """
@@ -210,6 +232,10 @@ CASES = [
     scaled("mxfp4", "u8", "u8", 128, 128, 8, copied=False),
     scaled("nvfp4", "u8", "f8e4m3", 128, 64, 8, copied=True),
     case("pair", PAIR, operands(256, 128, 192), lambda a, b: wide(a) @ wide(b).T),
-    *map(plain, ("orders-CC", "gathered", "prologue", "sparse")),
+    *map(plain, ("orders-CC", "gathered", "prologue", "sparse", "rows", "recurrent-200", "fp8-scales-in-a-ring")),
+    *(plain(f"attention-{name}") for name in ("plain", "bias", "two-loops")),
+    plain_pairs("CC"),
+    plain_pairs("CF"),
+    case("plain-too-wide-to-overlap", TOO_WIDE, operands(128, 576, 96), too_wide),
     case("plain-from-a-bias", FROM_A_BIAS, operands(64, 64, 64), from_a_bias),
 ]

@@ -288,3 +288,11 @@ def test_a_warning_reaches_the_caller_from_the_cache_too(monkeypatch, tmp_path):
         with warnings.catch_warnings(record=True, action="always") as warned:
             assert build(source).cubin
         assert ["W0402" in str(x.message) for x in warned] == [True]
+
+
+@pytest.mark.parametrize("stages", [2, 3])
+def test_ampere_loads_the_next_fragments_before_the_last_mma(stages):
+    source = edited(scheduled.MATMUL, {"K, 32)": f"K, 32, stages={stages})"})
+    (loop,) = ops_of(ops.Loop, build(source, target="sm_80").lowered.program.body)
+    names = " ".join(op.name for op in loop.body.ops if isinstance(op, ops.Mma) or not op.pure)
+    assert names == "mma load load copy_wait sync_threads load load mma copy_async copy_async copy_commit"

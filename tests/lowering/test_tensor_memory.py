@@ -5,7 +5,7 @@ from functools import partial
 import compiling
 import pytest
 from backends import build_of, emulated, kernel_of, plan_of
-from cases import all_cases, example
+from cases import all_cases, example, scheduled
 from compiling import ops_of
 from emulator import Fault
 
@@ -129,3 +129,42 @@ def test_a_plain_matmul_adds_up_in_two_sets_of_columns():
 def test_the_plain_cases_use_tensor_memory(name):
     body = lowered_case(name).program.body
     assert ops_of(ops.Tcgen05Mma, body) and not ops_of(ops.Mma, body)
+
+
+def steps(loop):
+    """`M` starts an MMA, `w` awaits one, `l` and `s` load and store tensor memory, and `*` is tile arithmetic."""
+    letters, found = {ops.Tcgen05Mma: "M", ops.TmemLoad: "l", ops.TmemStore: "s"}, ""
+    for op in loop.body.ops:
+        is_arithmetic = isinstance(op, ops.Elementwise) and len(op.result.shape) == 2 and not found.endswith("*")
+        found += letters.get(type(op), "*" * is_arithmetic)
+        found += "w" * (isinstance(op, ops.Wait) and op.barrier.memory.name == "mma_done")
+    return found
+
+
+@pytest.mark.parametrize("name", scheduled.ATTENTIONS)
+def test_every_spelling_of_attention_computes_while_both_mmas_run(name):
+    case = scheduled.attention(name)
+    result = plan_of(case, case.arguments(), "sm_100a").build().lowered
+    producer, consumer = ops_of(ops.Specialize, result.program.body)[0].roles
+    assert ops_of(ops.TmaLoad, producer.body) and not ops_of(ops.CopyAsync, producer.body)
+    assert {steps(loop) for loop in ops_of(ops.Loop, consumer.body) if loop.is_innermost} == {"wlM*swl*sM"}
+    tables = [remark.steps for remark in result.remarks if remark.steps]
+    assert tables and all(step.in_flight == 2 for table in tables for step in table[-2:])
+
+
+def test_an_accumulator_that_is_only_added_to_is_not_loaded_in_its_loop():
+    result = lowered(example("applications/w4a16").replace("kernel w4a16", "kernel k"))
+    (loop,) = (x for x in ops_of(ops.Loop, result.program.body) if ops.Tcgen05Mma in map(type, x.body.ops))
+    assert "l" not in steps(loop) and "s" not in steps(loop)
+
+
+@pytest.mark.parametrize("orders", ["CC", "CF"])
+def test_a_plain_matmul_on_an_even_grid_multiplies_in_pairs(orders):
+    result = lowered_case(f"plain-pairs-{orders}")
+    (mma,) = ops_of(ops.Tcgen05Mma, result.program.body)
+    assert mma.pair and mma.b.shape == (32, 32) and result.program.cluster == (2, 1, 1)
+
+
+def test_mmas_whose_buffers_do_not_fit_together_run_one_at_a_time():
+    result = lowered_case("plain-too-wide-to-overlap")
+    assert any("one at a time" in remark.text and "576 columns" in remark.text for remark in result.remarks)

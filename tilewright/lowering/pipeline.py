@@ -29,6 +29,7 @@ from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.commits import commit_mmas
+from tilewright.lowering.schedule.fragments import load_fragments_early
 from tilewright.lowering.schedule.lookahead import load_early
 from tilewright.lowering.schedule.mma_selection import StagedOperands, select_mmas
 from tilewright.lowering.schedule.modulo import schedule_mmas
@@ -107,7 +108,7 @@ class Lowered:
     @property
     def is_bold(self) -> bool:
         """Whether more `Caution` would save registers, or MMAs in flight."""
-        costly = (Rewrite.OVERLAP, Rewrite.RESIDENT, Rewrite.EARLY_LOAD)
+        costly = (Rewrite.OVERLAP, Rewrite.RESIDENT, Rewrite.EARLY_LOAD, Rewrite.EARLY_FRAGMENTS)
         overlaps = any(step.in_flight > 1 for x in self.remarks for step in x.steps)
         return overlaps or self.program.blocks_per_sm > 1 or any(x.applied in costly for x in self.remarks)
 
@@ -255,6 +256,7 @@ def _finish(
     options, caution = request.options, request.caution
     program, body, scratch_bytes = analyses.program, analyses.program.body, budget.scratch
     frugal, is_plain = budget in _BUDGETS[1:], bool(program.blocks_per_sm) or not synchronizes_itself(program)
+    is_prefetched = bool(staged) and not program.blocks_per_sm
     # Any other order of `tcgen05_mma`s could keep more of their buffers live than tensor memory holds.
     overlaps = not frugal and not (program.target.has(Feature.TCGEN05) and caution >= Caution.SERIAL)
     # Each returns whether it changed the program.
@@ -262,6 +264,7 @@ def _finish(
         lambda: select_mmas(analyses, staged, budget.staging, caution, remarks),
         lambda: expand_shared_fallbacks(analyses),
         lambda: reload_indices(body, remarks),
+        lambda: is_prefetched and not caution and load_fragments_early(body, remarks),
         lambda: is_plain and load_early(analyses, caution, remarks),
         lambda: overlaps and keep_in_tensor_memory(body, remarks),
         lambda: overlaps and schedule_mmas(analyses, caution, remarks),

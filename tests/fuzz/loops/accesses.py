@@ -25,7 +25,7 @@ def operand(d, rows, columns, dtype=None, plain=False):
     if odd(0.2):
         side = d.pick([0, 0, 0, 1])
         indices[side] = _gather(d, windows[side])
-    elif odd(0.15):  # A slice bounds the window, more tightly than the tensor does or less.
+    elif odd(0.15) or (not plain and d.narrows(0.7)):  # Its bounds may be tighter than the tensor's, or looser.
         bounds = [f"{d.pick([0, 0, 8, 16])}:{x.extent} - {d.pick([0, 1, 8, 'pm'])} + 16" for x in windows]
         view, batch = f"{view}[{', '.join(batch + bounds)}]", []
     options = f", mask={_load_mask(d, windows)}" if odd(0.2) else ""
@@ -77,8 +77,11 @@ def output(d, value, exact=True):
         mask = f", mask=(row + arange({d.bm}))[:, None] % 3 != 1"
     y = d.tensor("y", dtype, ["Z", *shape], written=True, tolerance=0 if exact else _EXP_TOLERANCE)
     window = f"[z, {', '.join(indices)}]"
-    if exact and dtype == d.acc_dtype and d.odd(0.2):
+    if exact and dtype == d.acc_dtype and not d.narrows(1) and d.odd(0.2):
         value += f" + load({perhaps_alias(d, y)}{window})"
+    if d.narrows(0.7):
+        bounds = [f"{d.pick([0, 0, -8, 16])}:{extent} - {d.pick([-3, 0, 5, 'pm * 8'])}" for extent in shape]
+        y, window = f"{y}[z, {', '.join(bounds)}]", f"[{', '.join(indices)}]"
     d.write(f"store({y}{window}, {value}{mask})")
 
 

@@ -71,6 +71,10 @@ class Draft:
         """The chance of a form that may take a kernel off the fast path. A quarter of the kernels have none."""
         return self.chance(probability * self.oddness)
 
+    def narrows(self, probability):
+        """The chance of a narrowed view, in every fifth seed from 500 on."""
+        return self.seed >= 500 and self.seed % 5 == 0 and self.chance(probability)
+
     def name(self, prefix):
         return f"{prefix}{next(self._numbers)}"
 

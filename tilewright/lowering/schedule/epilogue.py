@@ -12,6 +12,7 @@ from tilewright.lowering.canonical.affine import defined_in, linear_terms
 from tilewright.lowering.canonical.loops import direction_of
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.bulk_copies import why_not_tma
+from tilewright.lowering.schedule.edges import are_whole, unbounded
 from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, tma
@@ -58,7 +59,7 @@ def find_outputs(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[R
         if not any(isinstance(value.producer, ops.Dot) for value in made) or min(map(linear_part, op.view.shape)) < 16:
             continue
         loops = [outer for outer in pipeline.ancestors[op] if isinstance(outer, ops.Loop)]
-        if reason := why_not_tma(op.view, analyses):
+        if reason := why_not_tma(unbounded(op.view), analyses):
             pass
         elif op.mask or op.cache or op.evict:
             reason = "it has a mask or a cache hint"
@@ -70,7 +71,7 @@ def find_outputs(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[R
             reason = "a release must wait for it"
         elif analyses.tensors[op.view.memory].extent_bytes < tma.ALIGNMENT_BYTES:
             reason = "the tensor's rows are no multiple of 16 bytes"
-        elif any(analyses.ranges[index.origin].low < 0 for index in op.view.indices):
+        elif not op.view.is_narrowed and any(analyses.ranges[index.origin].low < 0 for index in op.view.indices):
             reason = "the window may start at a negative index"
         if reason:
             remarks.append(Remark(op.span, f"stored from registers: {reason}"))
@@ -121,7 +122,11 @@ def stage_outputs(work: Region, outputs: list[Output], warps: int, head: Builder
             remarks.append(Remark(op.span, "stored from registers: the rings leave no shared memory to stage it in"))
             build.store(op.view, _as_accumulator(op.value, output.axis, warps, build))
             return []
-        remarks.append(Remark(op.span, "stored by TMA", Rewrite.TMA_STORE))
+        if is_whole := are_whole([op.view], build) if op.view.is_narrowed else None:
+            text = "stored by TMA where the window lies within the view's bounds, and by the threads elsewhere"
+            remarks.append(Remark(op.span, text, Rewrite.NARROWED_STORE))
+        else:
+            remarks.append(Remark(op.span, "stored by TMA", Rewrite.TMA_STORE))
         if (key := (output.staging, output.contiguous)) not in buffers:
             buffers[key] = head.buffer(op.view.dtype, output.staging.shape, "a staged TMA store")
             buffers[key].name = f"{op.view.memory.name}_staging"
@@ -132,7 +137,17 @@ def stage_outputs(work: Region, outputs: list[Output], warps: int, head: Builder
                 build.add(ops.TmaStoreWait(min(part, 1), span=op.span))
             slot = View(buffer, (Index(build.constant(part % 2)), Index(zero, 0), Index(zero, 1)), shape)
             build.store(slot, build.slice(op.value, output.axis, start, output.width))
-            build.add(ops.TmaStore(build.part(op.view, output.axis, start, output.width), slot, span=op.span))
+            _write_out(build.part(op.view, output.axis, start, output.width), slot, is_whole, build)
         return []
 
     replace_ops(work, expand)
+
+
+def _write_out(view: View, slot: View, is_whole: Value | None, build: Builder) -> None:
+    by_tma, by_threads = ops.TmaStore(unbounded(view), slot, span=build.span), Builder(build.span)
+    if is_whole is None:
+        build.add(by_tma)
+        return
+    by_threads.store(view, by_threads.load(slot))
+    by_threads.add(ops.ProxyFence(global_too=True, span=build.span))  # Or else whole windows would get this fence too.
+    build.add(ops.If(is_whole, Region([], [by_tma]), Region([], by_threads.ops), span=build.span))

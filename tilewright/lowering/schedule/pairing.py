@@ -58,8 +58,8 @@ def pair_mmas(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Rema
     common = [axis for axis in analyses.specialization.pairable if axis not in differing]
     if not all(_suits_a_pair(dot) for dot in dots):
         reason = f"that takes rows in {FULL_ROWS}s, and up to {WIDEST_MMA} columns in 32s"
-    elif not all(stream.by_tma and len(axes) == 1 for stream, axes in columns.items()):
-        reason = "an operand is not copied by TMA, or is used in two ways"
+    elif not all(stream.is_always_by_tma and len(axes) == 1 for stream, axes in columns.items()):
+        reason = "an operand is not always copied by TMA, or is used in two ways"
     elif _accesses_peers(pipeline) or _may_wait_on_other_blocks(pipeline):
         reason = "a block may wait for another"
     elif not common:
@@ -98,7 +98,7 @@ def _may_wait_on_other_blocks(pipeline: PipelineAnalysis) -> bool:
 
 def _can_be_halved(stream: StreamedLoad, target: Target) -> bool:
     view = stream.load.view
-    return stream.by_tma and max(view.shape) * view.dtype.bytes % (2 * target.banks.line_bytes) == 0
+    return stream.is_always_by_tma and max(view.shape) * view.dtype.bytes % (2 * target.banks.line_bytes) == 0
 
 
 def half_of(view: View, axis: int, build: Builder) -> View:

@@ -14,6 +14,7 @@ from tilewright.lang.records import record
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, remove_dead
+from tilewright.lowering.schedule.edges import are_whole, copy_in_parts, unbounded
 from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, half_of
 from tilewright.lowering.schedule.streams import LoadGroup, PipelineAnalysis, Ring, StreamedLoad
@@ -113,8 +114,7 @@ class Rings:
         for old, new in regions.items():
             new.ops = [clone for op, clone in zip(old.ops, new.ops) if self._is_for_producer(op)]
         for group in self._pipeline.groups:
-            loads = [value_map[stream.load.result].producer for stream in group.streams]
-            assert loads[-1] is not None
+            loads = [op for x in group.streams if isinstance(op := value_map[x.load.result].producer, ops.Load)]
             rewriter.after[loads[-1]].append(partial(self._fill, group, loads))
             rewriter.advanced[regions[group.region]].append(group.ring)
         self._rewrite(rewriter, region)
@@ -128,14 +128,19 @@ class Rings:
             return self._pipeline.can_run_ahead(needs) and is_scalar
         return op.pure or isinstance(op, (ops.Load, ops.Loop, ops.If))
 
-    def _fill(self, group: LoadGroup, loads: list[Op | None], build: Builder, counts: Counts) -> None:
+    def _fill(self, group: LoadGroup, loads: list[ops.Load], build: Builder, counts: Counts) -> None:
         ring, (stage, parity) = self._memory[group.ring], position_of(group.ring, counts, build)
         full, span = barrier_at(ring.full, stage), build.span
         build.add(ops.Wait(barrier_at(ring.empty, stage), build.apply(Formula.XOR, parity, 1), span=span))
-        if bulk_bytes := sum(stream.tile.bytes for stream in group.streams if stream.by_tma):
+        bulk_bytes = sum(stream.tile.bytes for stream in group.streams if stream.by_tma)
+        if narrowed := {stream: load for stream, load in zip(group.streams, loads) if stream.has_edges}:
+            slots = [slot_of(ring.buffers[stream], stage, build) for stream in narrowed]
+            _fill_narrowed(narrowed, slots, full, bulk_bytes, build)
+        elif bulk_bytes:
             build.add(ops.Arrive(full, build.constant(bulk_bytes), span=span))
         for stream, load in zip(group.streams, loads):
-            assert isinstance(load, ops.Load)
+            if stream.has_edges:
+                continue
             slot = slot_of(ring.buffers[stream], stage, build)
             if stream.multicast:
                 longer = slot.shape.index(max(slot.shape))
@@ -180,6 +185,22 @@ class Rings:
             return
         for peer in self._ranks if ring.multicast else [None]:
             build.add(ops.Arrive(replace(empty, peer=peer), span=build.span))
+
+
+def _fill_narrowed(
+    loads: dict[StreamedLoad, ops.Load], slots: list[View], full: View, bulk_bytes: int, build: Builder
+) -> None:
+    """Makes the stage's one arrival. At an edge the producer first awaits and fences its own copies."""
+    span, whole, cut = build.span, Builder(build.span), Builder(build.span)
+    whole.add(ops.Arrive(full, whole.constant(bulk_bytes), span=span))
+    for (stream, load), slot in zip(loads.items(), slots):
+        whole.add(ops.TmaLoad(slot, unbounded(load.view), full, span=load.span))
+        cut.span = load.span
+        copy_in_parts(slot, load.view, stream.contiguous, cut)
+    cut.ops += [ops.CopyCommit(span=span), ops.CopyWait(0, span=span)]
+    cut.add(ops.Arrive(full, cut.constant(bulk_bytes - sum(slot.tile.bytes for slot in slots)), span=span))
+    inside = are_whole([load.view for load in loads.values()], build)
+    build.add(ops.If(inside, Region([], whole.ops), Region([], cut.ops), span=span))
 
 
 def read_from_slot(stream: StreamedLoad, slot: View, staged: StagedOperands, into_registers: bool) -> None:

@@ -37,7 +37,7 @@ def size_rings(
     reserve_bytes += _staged_operand_bytes(pipeline, program)
     is_light = program.warps == target.warpgroup_warps and pipeline.caution < Caution.SERIAL
     is_light = is_light and peak_registers(program) <= registers_at_launch(target, program.warps + 1, 2)
-    is_light = is_light and all(stream.by_tma for stream in pipeline.streams)
+    is_light = is_light and all(stream.is_always_by_tma for stream in pipeline.streams)
     is_light = is_light and 2 * pipeline.columns <= target.tmem_columns
     wanted = staging_bytes(outputs)
     for blocks, least, staging in ((2, 3, wanted), (1, 2, wanted), (1, 2, 0))[not is_light :]:
@@ -113,6 +113,9 @@ def _described(pipeline: PipelineAnalysis) -> list[Remark]:
         text = f"streamed through a ring of {plural(ring.stages, 'stage')} of {ring.stage_bytes:,} bytes"
         for stream in group.streams:
             found.append(Remark(stream.load.span, text, Rewrite.TMA_LOAD if stream.by_tma else Rewrite.ASYNC_COPY))
+            if stream.has_edges:
+                edges = "TMA copies each window that lies within the view's bounds, and `copy_async` the others"
+                found.append(Remark(stream.load.span, edges, Rewrite.NARROWED_LOAD))
         if group.loop and group is not ring.groups[0]:
             found.append(Remark(group.loop.span, "it goes on in the rings of an earlier loop", Rewrite.SHARED_RING))
     return found

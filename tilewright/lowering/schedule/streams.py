@@ -12,6 +12,7 @@ from tilewright.lowering.canonical.cleanup import dependencies, users_in
 from tilewright.lowering.remarks import Remark
 from tilewright.lowering.schedule.bulk_copies import Column, why_not_tma
 from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.edges import unbounded
 from tilewright.lowering.schedule.mma_selection import operand_dtype, runs_asynchronously
 from tilewright.lowering.schedule.registers import resident_operands
 from tilewright.lowering.schedule.tcgen05_selection import columns_of
@@ -48,8 +49,14 @@ class StreamedLoad:
     """It is no operand, but a scale, a bias or the like. It is streamed only if there is room."""
     column: Column | None = None
     multicast: bool = False
+    has_edges: bool = False
+    """Its view is narrowed, so TMA copies only the windows that no bound cuts."""
     halved: int | None = None
     """If two blocks multiply as a pair, the axis along which each holds half of this tile."""
+
+    @property
+    def is_always_by_tma(self) -> bool:
+        return self.by_tma and not self.has_edges
 
     @property
     def tile(self) -> Tile:
@@ -149,6 +156,8 @@ class PipelineAnalysis:
             found += [self._stream(load, is_optional=True) for load in self._other_loads(operands)]
             position = {op: i for i, op in enumerate(self.ancestors)}
             self.streams = sorted(filter(None, found), key=lambda stream: position[stream.load])
+            if with_roles:
+                self._choose_copies()
             self.regroup()
 
     @property
@@ -276,8 +285,9 @@ class PipelineAnalysis:
             if view.is_global and not is_optional:
                 self._remarks.append(Remark(load.span, f"loaded synchronously: {reason}"))
             return None
-        reason = "it has a mask" if load.mask else None if by_tma else why_not_tma(view, analyses)
-        stream = StreamedLoad(load, [], reason is None, set(), analyses.contiguity(view).axis, is_optional, column)
+        stream = StreamedLoad(
+            load, [], by_tma and not load.mask, set(), analyses.contiguity(view).axis, is_optional, column
+        )
         forms = [(load.result, stream.contiguous)]
         for value, contiguous in forms:
             for user in dict.fromkeys(self._users[value]):
@@ -290,9 +300,20 @@ class PipelineAnalysis:
         if self._with_roles and self._may_outlast_release(stream):
             self._remarks.append(Remark(load.span, "loaded synchronously: a release must wait for it"))
             return None
-        if self._with_roles and reason:
-            self._remarks.append(Remark(load.span, f"streamed by `copy_async`, not TMA: {reason}"))
         return stream
+
+    def _choose_copies(self) -> None:
+        """TMA takes narrowed views too, unless other copies are in flight that the wait for an edge would hold up."""
+        others = [stream for stream in self.streams if not stream.by_tma]
+        reasons = [
+            "it has a mask" if x.load.mask else why_not_tma(unbounded(x.load.view), self._analyses) for x in others
+        ]
+        for stream, reason in zip(others, reasons):
+            if any(reasons):
+                why = reason or "it is narrowed, and another load needs `copy_async` in every iteration"
+                self._remarks.append(Remark(stream.load.span, f"streamed by `copy_async`, not TMA: {why}"))
+            else:
+                stream.by_tma = stream.has_edges = True
 
     def _takes_as_it_is(self, dot: ops.Dot, value: Value) -> bool:
         return operand_dtype(dot, value, self.target) is value.dtype

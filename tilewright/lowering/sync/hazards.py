@@ -94,6 +94,8 @@ class Hazards:
     def _are_other_stages(self, old: Value, new: Value, depth: int) -> bool:
         """Whether two indices are different ring stages, like `s` and `(s + 2) % 3`, or `n % 3` and `(n + 1) % 3`."""
         (old_count, old_stages), (new_count, new_stages) = _in_ring(old), _in_ring(new)
+        if _split(new_count)[0] is old:  # `s` may itself be a remainder.
+            old_count, old_stages = old, None
         distance, stages = self._distance(old_count, new_count, depth), old_stages or new_stages
         if distance is None or not stages or {old_stages, new_stages} - {None, stages}:
             return False

@@ -47,12 +47,12 @@ class Context(GpuContext):
     def thread_in_iteration(self, loop: ops.Loop) -> ThreadContext:
         """A loop that reduces the results of its `mma`s is short of registers, and addresses hoisted out of it spill.
 
-        So is a loop around a loop of gathered copies, which holds an address for each row.
+        So is a loop around a loop of gathered or bounded copies, which holds an address for each row.
         LLVM cannot hoist what derives from a thread index that is pinned in each iteration.
         """
         is_tight = {ops.Mma, ops.Reduce} <= set(map(type, loop.body.ops))
-        gathers = (op for op in loop.body.walk() if isinstance(op, ops.CopyAsync) and op.view.is_gather)
-        is_tight |= any(gathers) and not loop.is_innermost
+        copied = (op.view for op in loop.body.walk() if isinstance(op, ops.CopyAsync))
+        is_tight |= any(view.is_gather or view.is_narrowed for view in copied) and not loop.is_innermost
         return replace(self.role, thread=Int(ptx.pin([self.role.thread.value])[0])) if is_tight else self.role
 
     def emit_probe(self, step: ReadClock | StoreBatch) -> None:

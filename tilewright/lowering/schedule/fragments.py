@@ -1,0 +1,84 @@
+"""Rotates a prefetched loop, so that its wait, its barrier and its first loads hide behind the last `mma` before them.
+
+    for k in ...:                               copy_wait(1); x = load(ring[0]); copy(2)
+        copy_wait(1)                            for k in ...:
+        acc = mma(load(ring[s]), ..., acc)          acc = mma(x, ..., acc)
+        y = load(ring[s])                           y = load(ring[s])
+        acc = mma(y, ..., acc)                      copy_wait(1); x = load(ring[s + 1])
+        copy(k + 2)                                 acc = mma(y, ..., acc)
+                                                    copy(k + 3)
+
+Copies past the end fill their stage with zeros, so the last iteration loads fragments that nothing uses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright.lowering.builder import Builder
+from tilewright.lowering.canonical.cleanup import remove_dead
+from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
+from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.formulas import Formula
+
+
+def load_fragments_early(body: Region, remarks: list[Remark]) -> bool:
+    """Every `copy_async` in the program must be one that `prefetch` made."""
+    changed = False
+    for parent, loop in [(region, op) for region in body.regions() for op in region.ops if isinstance(op, ops.Loop)]:
+        mmas = [op for op in loop.body.ops if isinstance(op, ops.Mma) and not op.explicit]
+        copies = [op for op in loop.body.ops if isinstance(op, (ops.CopyAsync, ops.CopyCommit))]
+        if not (mmas and copies):
+            continue
+        rings = {op.buffer.memory for op in copies if isinstance(op, ops.CopyAsync)}
+        operands = dict.fromkeys((mmas[0].a.producer, mmas[0].b.producer))
+        loads = [op for op in operands if isinstance(op, ops.Load) and op.view.memory in rings]
+        if reason := _obstacle(loop, mmas, loads, rings):
+            remarks.append(Remark(loop.span, f"its first fragments are not loaded early: {reason}"))
+            continue
+        text = "each iteration loads the next one's first fragments, while its own last MMAs run"
+        remarks.append(Remark(loop.span, text, Rewrite.EARLY_FRAGMENTS))
+        at, changed = parent.ops.index(loop), True
+        parent.ops[at:at] = _rotate(loop, loads, copies, mmas[-1])
+    if changed:
+        remove_dead(body, also=(ops.Load,))
+    return changed
+
+
+def _obstacle(loop: ops.Loop, mmas: list[ops.Mma], loads: list[ops.Load], rings: set[Value]) -> str | None:
+    later = Region([], loop.body.ops[loop.body.ops.index(mmas[-1]) :]).walk()
+    if any(ring.shape[0] == 1 for ring in rings):
+        return "its ring has one stage"
+    if len(mmas) == 1:
+        return "an iteration has only one step of `mma` along K"
+    if not loads:
+        return "the first `mma` takes no operand straight from a ring"
+    if any(x.view.memory in rings for op in later if not isinstance(op, ops.CopyAsync) for x in effects_of(op)):
+        return "a ring is read after the last `mma`"
+    return None
+
+
+def _rotate(loop: ops.Loop, loads: list[ops.Load], copies: Sequence[Op], last: Op) -> list[Op]:
+    """Returns the ops that must come before the loop."""
+    body, before, middle, end = loop.body, *(Builder(loop.span) for _ in range(3))
+    early = [*(op for op in body.ops if isinstance(op, ops.CopyWait)), *loads]
+    first = dict(zip(body.arguments, (loop.start, *loop.initial)))
+    following = dict(zip(body.arguments, (middle.apply(Formula.ADD, loop.counter, loop.step), *body.results[1:])))
+    for values, for_loads, for_copies in ((first, before, before), (following, middle, end)):
+        _copy_with_inputs(early, body, values, for_loads)
+        _copy_with_inputs(copies, body, values, for_copies)
+    carried = {load.result: Value(load.result.type) for load in loads}
+    for old, new in carried.items():
+        loop.carry(first[old], new, following[old])
+    kept = [op for op in body.ops if op not in early and op not in copies]
+    body.ops = [*kept[: kept.index(last)], *middle.ops, *kept[kept.index(last) :], *end.ops]
+    body.substitute(carried)
+    return before.ops
+
+
+def _copy_with_inputs(chosen: Sequence[Op], body: Region, values: dict[Value, Value], build: Builder) -> None:
+    inputs = {value: needed_by(op) for op in body.ops for value in op.results}
+    needed = reachable((value for op in chosen for value in op.operands), inputs)
+    build.ops += [op.clone(values) for op in body.ops if op in chosen or needed.intersection(op.results)]
