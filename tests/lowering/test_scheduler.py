@@ -292,7 +292,8 @@ def test_a_warning_reaches_the_caller_from_the_cache_too(monkeypatch, tmp_path):
 
 @pytest.mark.parametrize("stages", [2, 3])
 def test_ampere_loads_the_next_fragments_before_the_last_mma(stages):
-    source = edited(scheduled.MATMUL, {"K, 32)": f"K, 32, stages={stages})"})
+    source = edited(example("matmul"), {"kernel matmul": "kernel k", "K, BK)": f"K, BK, stages={stages})"})
+    assert Rewrite.EARLY_FRAGMENTS not in applied(build(source, target="sm_80", BN=128, BK=32).lowered)
     (loop,) = ops_of(ops.Loop, build(source, target="sm_80").lowered.program.body)
     names = " ".join(op.name for op in loop.body.ops if isinstance(op, ops.Mma) or not op.pure)
-    assert names == "mma load load copy_wait sync_threads load load mma copy_async copy_async copy_commit"
+    assert names == "mma load load " * 3 + "copy_wait sync_threads load load mma copy_async copy_async copy_commit"

@@ -264,7 +264,7 @@ def _finish(
         lambda: select_mmas(analyses, staged, budget.staging, caution, remarks),
         lambda: expand_shared_fallbacks(analyses),
         lambda: reload_indices(body, remarks),
-        lambda: is_prefetched and not caution and load_fragments_early(body, remarks),
+        lambda: is_prefetched and not caution and load_fragments_early(program, remarks),
         lambda: is_plain and load_early(analyses, caution, remarks),
         lambda: overlaps and keep_in_tensor_memory(body, remarks),
         lambda: overlaps and schedule_mmas(analyses, caution, remarks),

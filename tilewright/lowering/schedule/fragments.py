@@ -18,15 +18,17 @@ from collections.abc import Sequence
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.registers import registers_at_launch
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.program import Program
 
 
-def load_fragments_early(body: Region, remarks: list[Remark]) -> bool:
+def load_fragments_early(program: Program, remarks: list[Remark]) -> bool:
     """Every `copy_async` in the program must be one that `prefetch` made."""
-    changed = False
+    body, changed = program.body, False
     for parent, loop in [(region, op) for region in body.regions() for op in region.ops if isinstance(op, ops.Loop)]:
         mmas = [op for op in loop.body.ops if isinstance(op, ops.Mma) and not op.explicit]
         copies = [op for op in loop.body.ops if isinstance(op, (ops.CopyAsync, ops.CopyCommit))]
@@ -35,7 +37,7 @@ def load_fragments_early(body: Region, remarks: list[Remark]) -> bool:
         rings = {op.buffer.memory for op in copies if isinstance(op, ops.CopyAsync)}
         operands = dict.fromkeys((mmas[0].a.producer, mmas[0].b.producer))
         loads = [op for op in operands if isinstance(op, ops.Load) and op.view.memory in rings]
-        if reason := _obstacle(loop, mmas, loads, rings):
+        if reason := _obstacle(loop, mmas, loads, rings) or _costs_blocks(rings, program):
             remarks.append(Remark(loop.span, f"its first fragments are not loaded early: {reason}"))
             continue
         text = "each iteration loads the next one's first fragments, while its own last MMAs run"
@@ -58,6 +60,13 @@ def _obstacle(loop: ops.Loop, mmas: list[ops.Mma], loads: list[ops.Load], rings:
     if any(x.view.memory in rings for op in later if not isinstance(op, ops.CopyAsync) for x in effects_of(op)):
         return "a ring is read after the last `mma`"
     return None
+
+
+def _costs_blocks(rings: set[Value], program: Program) -> str | None:
+    target = program.target
+    blocks = target.shared_bytes // sum(ring.type.bytes for ring in rings)
+    is_free = blocks == 1 or registers_at_launch(target, program.warps, blocks) == target.registers_per_thread
+    return None if is_free else "their registers could displace other blocks, which hide the wait as well"
 
 
 def _rotate(loop: ops.Loop, loads: list[ops.Load], copies: Sequence[Op], last: Op) -> list[Op]:
