@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from enum import Enum
 from math import prod
 
+from tilewright.layouts.global_access import coalesced
+from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import (
     Coordinate,
@@ -170,6 +172,11 @@ class Unpack(Ruled):
     def verify(self) -> None:
         assert self.x.dtype is U8 and self.dtype in (F16, BF16) and 0 <= self.axis < len(self.x.shape)
 
+    def _first_offers(self, context: RuleContext) -> list[RegisterLayout]:
+        """The result is larger than the bytes, so it gets its layout before their load can offer a wide one."""
+        wide = coalesced(self.x.shape, context.warps, context.target.lanes, self.axis, CHUNK_BYTES)
+        return [context.default_layout(self.x.shape), wide]
+
     def _doubled(self, at: Coordinate) -> Coordinate:
         return with_item(at, self.axis, 2 * at[self.axis])
 
@@ -178,7 +185,7 @@ class Unpack(Ruled):
 
     def options(self, known: Known, context: RuleContext) -> list[Option]:
         sources, options = [known[0], known[1] and known[1].mapped(self.x.shape, self._halved).canonical()], []
-        for source in [layout for layout in sources if layout] or [context.default_layout(self.x.shape)]:
+        for source in [layout for layout in sources if layout] or self._first_offers(context):
             register = [unit(len(self.x.shape), self.axis, 1), *map(self._doubled, source.register)]
             threads = list(map(self._doubled, source.threads))
             result = RegisterLayout.of(self.result.shape, register, threads, source.lanes)
