@@ -12,7 +12,6 @@ from contextlib import contextmanager
 import numpy as np
 
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.ops.tcgen05 import Scaling
 from tilewright.simulator import tracing
 from tilewright.simulator.agents import Agent, Block, Queue
 from tilewright.simulator.barriers import Signal
@@ -24,8 +23,6 @@ from tilewright.simulator.steps import executes
 from tilewright.simulator.views import ResolvedView, locate, peer_block
 
 _COPIES, _COMMITS = "copies", "commits"
-_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-_E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
 
 
 @contextmanager
@@ -37,14 +34,6 @@ def _ordered_after(agent: Agent, *queues: Queue) -> Iterator[None]:
         yield
     finally:
         agent.clock = own
-
-
-def _scaled(rows: np.ndarray, scales: np.ndarray, scaling: Scaling) -> np.ndarray:
-    """The numbers that rows of an operand stand for. An `f8e4m3` scale has no sign."""
-    if scaling is not Scaling.MXFP8:
-        rows = _E2M1[np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)]
-    factors = np.abs(scales.astype(np.float64)) if scaling is Scaling.NVFP4 else _E8M0[scales]
-    return rows.astype(np.float64) * np.repeat(factors, rows.shape[1] // scales.shape[1], axis=1)
 
 
 def _blocks_of(op: ops.Tcgen05Mma, agent: Agent) -> Sequence[Block]:
@@ -79,7 +68,7 @@ def _mma(op: ops.Tcgen05Mma, agent: Agent) -> None:
     for total, (left, _, *scales) in zip(accumulators, operands):
         acc = total.read() if adds else np.zeros(op.acc.shape, op.acc.dtype.numpy)
         if scaling := op.scaling:
-            x, y = (_scaled(rows, scale.read(), scaling) for rows, scale in zip((left.read(), b.T), scales))
+            x, y = (scaling.decode(rows, scale.read()) for rows, scale in zip((left.read(), b.T), scales))
             total.write((x @ y.T + acc).astype(acc.dtype))
         else:
             total.write(multiply_add(left.read(), b, acc, tf32=True))

@@ -30,7 +30,8 @@ from tilewright.semantic.checker.values import ViewRef, describe, is_tile
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.ops.mma import ACCUMULATORS, fits_tensor_cores
-from tilewright.semantic.ir.ops.tcgen05 import Scaling, column_step
+from tilewright.semantic.ir.ops.tcgen05 import column_step
+from tilewright.semantic.ir.scaling import Scaling
 from tilewright.semantic.ir.types import TmemBuffer
 from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from enum import Enum
 
 from tilewright.layouts.instructions.nvidia.descriptors import K_BYTES, MatrixOperand, plan_matrix_operand
 from tilewright.layouts.instructions.nvidia.tcgen05 import (
@@ -33,6 +32,7 @@ from tilewright.semantic.ir.layout_rules import RuleContext, UsesShared, UsesTme
 from tilewright.semantic.ir.ops.asynchronous import verify_barrier
 from tilewright.semantic.ir.ops.mma import fits_tensor_cores
 from tilewright.semantic.ir.ops.tensor_memory import verify_matrix
+from tilewright.semantic.ir.scaling import Scaling
 from tilewright.semantic.ir.types import Buffer, Tile
 from tilewright.semantic.ir.views import View
 
@@ -47,22 +47,6 @@ _OPERAND_TYPES = {
 }
 _ACCUMULATOR_TYPES = {F16: 0, F32: 1, I32: 2}
 _E2M1 = 1
-
-
-class Scaling(Enum):
-    """A format with block scales. fp4 operands are `u8`, two to a byte along K, and `u8` scales are 2**(x - 127)."""
-
-    MXFP8 = "mxf8f6f4.block_scale.scale_vec::1X", 32, U8
-    MXFP4 = "mxf4.block_scale.scale_vec::2X", 16, U8
-    NVFP4 = "mxf4nvf4.block_scale.scale_vec::4X", 8, F8E4M3
-
-    def __init__(self, spelling: str, block_bytes: int, scale_dtype: DType) -> None:
-        self.spelling, self.block_bytes, self.scale_dtype = spelling, block_bytes, scale_dtype
-
-    @staticmethod
-    def of(a: DType, b: DType, scale: DType) -> Scaling | None:
-        fitting = [Scaling.MXFP8] if a.is_fp8 and b.is_fp8 else [Scaling.MXFP4, Scaling.NVFP4] * (a is b is U8)
-        return next((scaling for scaling in fitting if scaling.scale_dtype is scale), None)
 
 
 def column_step(rows: int, dtype: DType, scaled: bool = False, pair: bool = False) -> int:
