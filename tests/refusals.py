@@ -17,10 +17,10 @@ _SETMAXNREG = ("role-registers-*",)
 _FP8_MMA = ("mma-f8*",)
 _CP_ASYNC = ("matmul_async*", "gather_ring", "std-ring-copy-*", "copy-before-roles-*")
 _ROLES = ("language-roles-share-scalars", "std-ring-publish-*")
-_PRINT_OR_GRID_SYNC = ("talkative", "grid_sync")
+_PRINT_OR_SYNC = ("talkative", "grid_sync", "scaled-with-a-barrier")
 
 _REFUSED = {
-    "cpu": {Code.TARGET: _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _CP_ASYNC + _ROLES + _PRINT_OR_GRID_SYNC},
+    "cpu": {Code.TARGET: _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _CP_ASYNC + _ROLES + _PRINT_OR_SYNC},
     "sm_80": {Code.TARGET: _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _FP8_MMA},
     "sm_90a": {Code.TARGET: _TCGEN05},
     "sm_100a": {Code.TARGET: _WGMMA},

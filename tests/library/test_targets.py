@@ -16,8 +16,8 @@ from tilewright.simulator import NUM_SMS
 from tilewright.targets import TARGETS
 
 OTHERS = ("sm_80", "sm_86", "sm_100a", "sm_120")
-UNCHECKED = {"conv2d", "rotary", "matmul_int4"}
-"""Their cases are in `cases.applications`."""
+UNCHECKED = {"conv2d", "rotary", "matmul_int4", "matmul_mxfp4"}
+"""Their cases are in `cases.applications` and `cases.block_scales`."""
 EXPLICIT = {
     "matmul_blackwell": "sm_100a",
     **dict.fromkeys(("matmul_cluster", "matmul_hopper", "matmul_pingpong", "matmul_ring"), "sm_90a"),

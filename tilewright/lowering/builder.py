@@ -51,6 +51,12 @@ class Builder:
     def reshape(self, x: Value, shape: Shape) -> Value:
         return x if x.shape == shape else self.add(ops.Reshape(x, shape, span=self.span)).result
 
+    def transpose(self, x: Value) -> Value:
+        """Of a matrix. The transpose of a transpose is the matrix itself."""
+        if isinstance(x.producer, ops.Permute) and x.producer.order == (1, 0):
+            return x.producer.x
+        return self.add(ops.Permute(x, (1, 0), span=self.span)).result
+
     def slice(self, x: Value, axis: int, start: int, size: int) -> Value:
         starts = tuple(start * (i == axis) for i in range(len(x.shape)))
         shape = tuple(size if i == axis else extent for i, extent in enumerate(x.shape))

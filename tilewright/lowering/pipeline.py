@@ -13,6 +13,7 @@ from tilewright.lang.errors import CompileError, error
 from tilewright.lang.records import record
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.lowering.abi import Interface
+from tilewright.lowering.canonical.block_scales import unpack_scaled_dots
 from tilewright.lowering.canonical.cleanup import drop_loose_bounds, eliminate_common_scalars, remove_dead, used_values
 from tilewright.lowering.canonical.counters import carry_quotients
 from tilewright.lowering.canonical.fusion import Fusion, plan_fusion
@@ -231,6 +232,7 @@ def _pipelined(
 def _prepare(request: _Request, remarks: list[Remark]) -> Analyses:
     program = request.program.clone()
     remove_dead(program.body, keep_ops=True)
+    unpack_scaled_dots(program, lambda dot: False, remarks)
     eliminate_common_scalars(program.body)
     analyses = Analyses(program, request.specialization)
     if not synchronizes_itself(program):

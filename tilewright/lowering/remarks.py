@@ -43,6 +43,7 @@ class Rewrite(Enum):
     UNROLL = auto()
     CARRIED_QUOTIENT = auto()
     RELOADED_INDICES = auto()
+    UNPACKED_SCALES = auto()
 
 
 @record

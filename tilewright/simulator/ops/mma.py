@@ -33,8 +33,20 @@ def multiply_add(a: np.ndarray, b: np.ndarray, acc: np.ndarray, tf32: bool) -> n
 
 @prepare.register
 def _dot(op: ops.Dot | ops.Mma) -> Step:
+    if isinstance(op, ops.Dot) and op.is_scaled:
+        return _scaled_dot(op)
     tf32 = isinstance(op, ops.Mma) or op.tf32
     return computing(op, lambda a, b, acc: multiply_add(a, b, acc, tf32), op.a, op.b, op.acc)
+
+
+def _scaled_dot(op: ops.Dot) -> Step:
+    left, right = op.scalings
+
+    def multiply(a: np.ndarray, b: np.ndarray, acc: np.ndarray, *scales: np.ndarray) -> np.ndarray:
+        x, y = left.decode(a, scales[0]) if left else a, right.decode(b.T, scales[-1]).T if right else b
+        return multiply_add(x, y, acc, tf32=False)
+
+    return computing(op, multiply, op.a, op.b, op.acc, *filter(None, (op.a_scale, op.b_scale)))
 
 
 @executes

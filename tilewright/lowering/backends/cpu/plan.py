@@ -6,6 +6,7 @@ from math import prod
 
 from tilewright.lang.records import record
 from tilewright.lang.source import Span
+from tilewright.lowering.canonical.block_scales import unpack_scaled_dots
 from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, eliminate_common_scalars, remove_dead
 from tilewright.lowering.pipeline import Options, lower
 from tilewright.lowering.sync.memory_order import tensor_orders
@@ -88,6 +89,7 @@ def plan_cpu(original: Program, specialization: Specialization, options: Options
         lower(original, Specialization.best(original), options)
     program = original.clone()
     remove_dead(program.body, also=LOADS_AND_CONTROL)
+    unpack_scaled_dots(program, lambda dot: False, [])
     eliminate_common_scalars(program.body)
     writers = (op for op in program.body.walk() if isinstance(op, (ops.Store, ops.Atomic)))
     targets = {root_buffer(op.view.memory) for op in writers}

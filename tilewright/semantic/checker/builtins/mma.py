@@ -7,13 +7,14 @@ from tilewright.lang.diagnostics import Label, plural
 from tilewright.layouts.shapes import Shape, show
 from tilewright.semantic.checker import tiles
 from tilewright.semantic.checker.arguments import choice, either, expected, static_int, tile_argument
+from tilewright.semantic.checker.block_scales import check_scaled_operands
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, common_dtype, is_untyped, materialize, numeric
 from tilewright.semantic.checker.values import ViewRef, dtype_of, is_tile
 from tilewright.semantic.checker.views import view_of
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import BOOL, F32, F64, I32, DType
+from tilewright.semantic.ir.dtypes import BF16, BOOL, F32, F64, I32, DType
 from tilewright.semantic.ir.ops import Dot, Mma, Wgmma, WgmmaWait
 from tilewright.semantic.ir.ops.mma import ACCUMULATORS, fits_tensor_cores
 from tilewright.semantic.ir.views import View
@@ -37,14 +38,14 @@ def mma_shape(cx: Context, a: Shape, b: Shape, batches: bool) -> Shape:
     return (*map(max, a[:-2], b[:-2]), a[-2], b[-1])
 
 
-def _accumulator(cx: Context, acc: object, inputs: DType, shape: Shape) -> Value:
+def _accumulator(cx: Context, acc: object, inputs: DType, shape: Shape, called: str | None = None) -> Value:
     usual = F64 if inputs is F64 else F32 if inputs.is_float else I32
     given = numeric(cx, 0 if acc is None else acc, "acc")
     if is_untyped(cx, given):
         given = adopt(cx, given, usual, "acc")
     dtype = dtype_of(given)
     if dtype.is_float != inputs.is_float or dtype is BOOL or dtype.is_fp8 or (inputs is F64 and dtype is not F64):
-        message = f"`{inputs}` inputs cannot accumulate in `{dtype}`"
+        message = f"{called or f'`{inputs}`'} inputs cannot accumulate in `{dtype}`"
         raise cx.error(Code.DTYPE, message, "acc", help=f"make the accumulator `{usual}`")
     if is_tile(given) and given.shape != shape:
         raise cx.error(Code.SHAPE, f"the result is {show(shape)}, and `acc` is {show(given.shape)}", "acc")
@@ -53,15 +54,33 @@ def _accumulator(cx: Context, acc: object, inputs: DType, shape: Shape) -> Value
 
 @builtin(method=True)
 def dot(
-    cx: Context, a: object, b: object, acc: object = None, *, precision: object = None, layout: object = None
+    cx: Context,
+    a: object,
+    b: object,
+    acc: object = None,
+    *,
+    a_scale: object = None,
+    b_scale: object = None,
+    precision: object = None,
+    layout: object = None,
 ) -> Value:
     """`acc` plus the matrix product, over the last two axes, of any extents. The compiler picks the instructions.
 
     Without `acc` it returns `f32`: `i32` for integers, `f64` for `f64`. `f32` inputs keep all their bits unless
     `precision="tf32"`. `precision="fast"` does the same for them, and puts fp8 inputs on the fp8 tensor cores, which
     keep only about 14 bits of each sum: add such a product to an `f32` total every 128 or so along K.
+
+    `a_scale` and `b_scale` are block scales, with a row for each row of `a` and each column of `b`. An operand that has
+    them is a matrix of fp8 with a `u8` scale for each 32 numbers along K (mxfp8), or of `u8` that hold two fp4 numbers
+    along K, with a `u8` scale for each 32 (mxfp4) or an `f8e4m3` scale for each 16 (nvfp4). The other operand may have
+    another format, or no scales: it is then `bf16` or fp8, or `f16` beside nvfp4.
     """
     x, y = tile_argument(cx, a, "a"), tile_argument(cx, b, "b")
+    if a_scale is not None or b_scale is not None:
+        if precision is not None:
+            message = "`precision` does not apply to a `dot` with block scales"
+            raise cx.error(Code.ARGUMENTS, message, "precision", help="leave it out")
+        return tiles.fix_layout(cx, _scaled_dot(cx, x, y, acc, a_scale, b_scale), layout)
     shape = mma_shape(cx, x.shape, y.shape, batches=True)
     if not (x.dtype.is_fp8 and y.dtype.is_fp8):
         if (dtype := common_dtype(cx, (x, y))) is BOOL:
@@ -72,6 +91,14 @@ def dot(
     tf32, fast = chosen in ("tf32", "fast") and x.dtype is F32, chosen == "fast" and x.dtype.is_fp8
     op = Dot(x, y, _accumulator(cx, acc, x.dtype, shape), tf32, fast, span=cx.span)
     return tiles.fix_layout(cx, cx.emit(op).result, layout)
+
+
+def _scaled_dot(cx: Context, a: Value, b: Value, acc: object, a_scale: object, b_scale: object) -> Value:
+    left = None if a_scale is None else tile_argument(cx, a_scale, "a_scale")
+    right = None if b_scale is None else tile_argument(cx, b_scale, "b_scale")
+    check_scaled_operands(cx, a, b, left, right)
+    total = _accumulator(cx, acc, BF16, (a.shape[0], b.shape[1]), "block-scaled")
+    return cx.emit(Dot(a, b, total, a_scale=left, b_scale=right, span=cx.span)).result
 
 
 def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: object) -> Value:

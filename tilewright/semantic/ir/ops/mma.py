@@ -16,6 +16,7 @@ from tilewright.semantic.ir.dtypes import BF16, F8E4M3, F8E5M2, F16, F32, I8, I3
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful
 from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Ruled, Tied, UsesShared
 from tilewright.semantic.ir.ops.memory import Load
+from tilewright.semantic.ir.scaling import Scaling
 from tilewright.semantic.ir.types import Type
 from tilewright.semantic.ir.views import View
 from tilewright.targets.nvidia import MMA, WGMMA
@@ -46,6 +47,9 @@ class Dot(traits.MultipliesInRegisters):
     Products are formed in the accumulator's dtype, or in `f32` if that is a narrower float. With `tf32`, `f32` inputs
     may lose their low 13 bits. With `fast`, fp8 inputs may be summed in as few bits as the tensor cores keep. The
     compiler chooses the instructions.
+
+    With block scales the operands are matrices, and stay as they are stored: fp4 is `u8`, with K halved. `a_scale` has
+    a row for each row of `a`, and `b_scale` for each column of `b`.
     """
 
     a: Value
@@ -53,13 +57,30 @@ class Dot(traits.MultipliesInRegisters):
     acc: Value
     tf32: bool = False
     fast: bool = False
+    a_scale: Value | None = None
+    b_scale: Value | None = None
 
     def result_types(self) -> Sequence[Type]:
         return [self.acc.type]
 
     def verify(self) -> None:
-        (*batch, rows, columns), depth = self.acc.shape, self.a.shape[-1]
-        assert self.a.shape == (*batch, rows, depth) and self.b.shape == (*batch, depth, columns)
+        *batch, rows, columns = self.acc.shape
+        left, right = (scaling.per_byte if scaling else 1 for scaling in self.scalings)
+        depth = self.a.shape[-1] * left
+        assert self.a.shape[:-1] == (*batch, rows) and self.b.shape == (*batch, depth // right, columns)
+        assert not (self.is_scaled and (batch or self.tf32 or self.fast))
+        for scale, scaling, extent in zip((self.a_scale, self.b_scale), self.scalings, (rows, columns)):
+            assert not scale or (scaling and scale.shape == (extent, depth / scaling.block))
+
+    @property
+    def is_scaled(self) -> bool:
+        return bool(self.a_scale or self.b_scale)
+
+    @property
+    def scalings(self) -> tuple[Scaling | None, Scaling | None]:
+        """The formats of `a` and `b`. An operand with no scales has none."""
+        left = Scaling.of_operand(self.a.dtype, self.a_scale.dtype) if self.a_scale else None
+        return left, Scaling.of_operand(self.b.dtype, self.b_scale.dtype) if self.b_scale else None
 
 
 class _Instruction(Ruled):

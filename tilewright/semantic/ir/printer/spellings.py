@@ -154,7 +154,9 @@ def _combines(op: traits.Combines, scope: Scope) -> Text:
 @spelling.register
 def _dot(op: ops.Dot, scope: Scope) -> Text:
     precision = '"tf32"' if op.tf32 else '"fast"' if op.fast else None
-    return scope.call("dot", *map(scope.typed, (op.a, op.b, op.acc)), precision=precision)
+    a_scale, b_scale = (scale and scope.typed(scale) for scale in (op.a_scale, op.b_scale))
+    operands = map(scope.typed, (op.a, op.b, op.acc))
+    return scope.call("dot", *operands, a_scale=a_scale, b_scale=b_scale, precision=precision)
 
 
 @spelling.register
