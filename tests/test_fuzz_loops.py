@@ -14,8 +14,9 @@ from fuzz.arrays import allocation_of
 from fuzz.loops.gpu import on_gpu_with_guards
 from fuzz.loops.kernels import loop_kernel, softmax_kernel
 from fuzz.loops.reference import BUILTINS
+from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
-from fuzz.seeds import GPU_SCHEDULE_SEEDS, GPU_SEEDS, SOFTMAX_SEEDS
+from fuzz.seeds import GPU_SCHEDULE_SEEDS, GPU_SEEDS, SCALES_SEEDS, SOFTMAX_SEEDS
 from sampling import THOROUGH
 
 FEW_SEEDS = range(40) if THOROUGH else [4, 17, 20]
@@ -37,6 +38,12 @@ def test_a_compiled_schedule(backend, seed):
     trials.check(schedule_kernel(seed), backend)
 
 
+@pytest.mark.parametrize("seed", range(24) if THOROUGH else [4, 12, 13])
+@pytest.mark.parametrize("backend", ["emulator", "native"])
+def test_compiled_block_scales(backend, seed):
+    trials.check(scales_kernel(seed), backend)
+
+
 @pytest.mark.parametrize("seed", SOFTMAX_SEEDS)
 def test_a_folded_exponent_on_the_emulator(seed):
     """The emitter folds it, so the simulator sees nothing of it."""
@@ -52,6 +59,7 @@ def test_a_folded_exponent_on_the_emulator(seed):
         *((loop_kernel, x) for x in GPU_SEEDS),
         *((softmax_kernel, x) for x in SOFTMAX_SEEDS),
         *((schedule_kernel, x) for x in GPU_SCHEDULE_SEEDS),
+        *((scales_kernel, x) for x in SCALES_SEEDS[:8]),
     ],
 )
 def test_on_the_gpu(generate, seed):

@@ -6,8 +6,9 @@ import pytest
 from fuzz import coverage, trials
 from fuzz.kernels import random_kernel
 from fuzz.loops.kernels import loop_kernel, softmax_kernel
+from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
-from fuzz.seeds import LOOP_SEEDS, OP_SEEDS, SCHEDULE_SEEDS, SOFTMAX_SEEDS, TENSOR_MEMORY_SEEDS
+from fuzz.seeds import LOOP_SEEDS, OP_SEEDS, SCALES_SEEDS, SCHEDULE_SEEDS, SOFTMAX_SEEDS, TENSOR_MEMORY_SEEDS
 
 import tilewright as tw
 
@@ -17,6 +18,7 @@ KERNELS = {
     **{f"loops {seed} on sm_100a": partial(loop_kernel, seed, target="sm_100a") for seed in TENSOR_MEMORY_SEEDS},
     **{f"softmax {seed}": partial(softmax_kernel, seed) for seed in SOFTMAX_SEEDS},
     **{f"schedules {seed}": partial(schedule_kernel, seed) for seed in SCHEDULE_SEEDS},
+    **{f"scales {seed}": partial(scales_kernel, seed) for seed in SCALES_SEEDS},
 }
 
 

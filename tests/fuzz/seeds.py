@@ -18,6 +18,8 @@ TENSOR_MEMORY_SEEDS = [70, 125, 169, 238, 257]
 SOFTMAX_SEEDS = [4, 39]
 """The first has small logits, and in the second some threads pass the limit of the folded exponent."""
 
+SCALES_SEEDS = range(150 if THOROUGH else 12)
+
 GPU_SEEDS = sorted({2, 9, 12, 14, 32, 47, 57, 183, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
 """Loop seeds that between them reach Hopper's rewrites."""
 

@@ -17,6 +17,7 @@ from fuzz.arrays import has_intact_guards
 from fuzz.kernels import random_kernel
 from fuzz.loops.gpu import on_gpu_with_guards
 from fuzz.loops.kernels import LoopKernel, loop_kernel, softmax_kernel
+from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
 from tilewright.lowering.backends.cpu.plan import find_obstacle
 from tilewright.lowering.schedule import candidates
@@ -59,6 +60,7 @@ GENERATORS = {
     "loops": lambda seed, backend: loop_kernel(seed, large=backend == "gpu"),
     "softmax": lambda seed, backend: softmax_kernel(seed, large=backend == "gpu"),
     "schedules": lambda seed, backend: schedule_kernel(seed, large=backend == "gpu"),
+    "scales": lambda seed, backend: scales_kernel(seed, large=backend == "gpu"),
 }
 
 

@@ -7,6 +7,7 @@ NumPy array, with narrow floats held in `f32`, and a window is a slice.
 import re
 
 import numpy as np
+from cases.block_scales import decoded
 
 from fuzz import exact
 
@@ -73,7 +74,14 @@ def store(view, value, mask=True):
     view.array[view.in_array] = np.where(view.part_of(mask), new, old)
 
 
-def dot(a, b, acc=None, precision=None):
+def _scaled(rows, scales):
+    """A tile here has lost its dtype, but the bytes to each scale tell the format."""
+    element, scale = {32: ("f8e4m3", "u8"), 16: ("u8", "u8"), 8: ("u8", "f8e4m3")}[rows.shape[1] // scales.shape[1]]
+    return decoded(rows.astype(exact.NUMPY[element]), scales.astype(exact.NUMPY[scale]))
+
+
+def dot(a, b, acc=None, precision=None, a_scale=None, b_scale=None):
+    a, b = a if a_scale is None else _scaled(a, a_scale), b if b_scale is None else _scaled(b.T, b_scale).T
     product = (a.astype(np.float32) @ b.astype(np.float32)).astype(np.int32 if a.dtype.kind == "i" else np.float32)
     return product if acc is None else product + acc
 
