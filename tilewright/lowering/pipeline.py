@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tilewright.lang import limits
@@ -31,7 +31,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.commits import commit_mmas
 from tilewright.lowering.schedule.fragments import load_fragments_early
-from tilewright.lowering.schedule.lookahead import load_early
+from tilewright.lowering.schedule.lookahead import load_early, start_epilogue_loads
 from tilewright.lowering.schedule.mma_selection import StagedOperands, select_mmas
 from tilewright.lowering.schedule.modulo import schedule_mmas
 from tilewright.lowering.schedule.multiplier import accumulate_loops
@@ -41,6 +41,7 @@ from tilewright.lowering.schedule.roles import RolePlan, plan_roles
 from tilewright.lowering.schedule.slow_paths import find_slow_paths
 from tilewright.lowering.schedule.streams import asks_for_stages, synchronizes_itself
 from tilewright.lowering.schedule.swapping import swap_operands
+from tilewright.lowering.schedule.tcgen05_selection import takes_scales
 from tilewright.lowering.schedule.turns import Turns, plan_turns
 from tilewright.lowering.schedule.warp_specialization import pipeline_loops
 from tilewright.lowering.sync.barriers import insert_barriers
@@ -109,7 +110,7 @@ class Lowered:
     @property
     def is_bold(self) -> bool:
         """Whether more `Caution` would save registers, or MMAs in flight."""
-        costly = (Rewrite.OVERLAP, Rewrite.RESIDENT, Rewrite.EARLY_LOAD, Rewrite.EARLY_FRAGMENTS)
+        costly = (Rewrite.OVERLAP, Rewrite.RESIDENT, Rewrite.EARLY_LOAD, Rewrite.EARLY_FRAGMENTS, Rewrite.EPILOGUE_LOAD)
         overlaps = any(step.in_flight > 1 for x in self.remarks for step in x.steps)
         return overlaps or self.program.blocks_per_sm > 1 or any(x.applied in costly for x in self.remarks)
 
@@ -138,6 +139,8 @@ class _Request:
     caution: Caution
     may_swap: bool = True
     """Swapping a `dot`'s operands transposes its accumulator, which may take a conversion that strict mode forbids."""
+    may_keep_scales: bool = True
+    """An MMA that applies block scales takes its operands whole, and so cannot shrink to fit."""
 
 
 @record
@@ -184,6 +187,9 @@ def _with_retreats(request: _Request, remarks: list[Remark]) -> Lowered:
         if code is Code.TENSOR_MEMORY and request.caution < Caution.SERIAL:
             text = f"its MMAs run one at a time: to overlap them, {failure.diagnostics[0].message}"
             return _with_retreats(replace(request, caution=Caution.SERIAL), [*remarks, Remark(span, text)])
+        is_scaled = any(isinstance(op, ops.Dot) and op.is_scaled for op in request.program.body.walk())
+        if code in (Code.SHARED_MEMORY, Code.TENSOR_MEMORY) and is_scaled and request.may_keep_scales:
+            return _with_retreats(replace(request, may_keep_scales=False), remarks)
         raise
 
 
@@ -219,7 +225,7 @@ def _pipelined(
         try:
             return _finish(rewritten, request, budget, staged, remarks + found)
         except CompileError as failure:  # If the error is the user's, it comes up again without the rewrite.
-            if (diagnostic := failure.diagnostics[0]).code is Code.TENSOR_MEMORY and request.caution < Caution.SERIAL:
+            if (diagnostic := failure.diagnostics[0]).code is Code.TENSOR_MEMORY:
                 raise
             found = [Remark(diagnostic.primary.span, f"a pipelined form was given up: {diagnostic.message}")]
             if diagnostic.code is not Code.SHARED_MEMORY:
@@ -232,7 +238,7 @@ def _pipelined(
 def _prepare(request: _Request, remarks: list[Remark]) -> Analyses:
     program = request.program.clone()
     remove_dead(program.body, keep_ops=True)
-    unpack_scaled_dots(program, lambda dot: False, remarks)
+    unpack_scaled_dots(program, partial(takes_scales, program, request.may_keep_scales, remarks), remarks)
     eliminate_common_scalars(program.body)
     analyses = Analyses(program, request.specialization)
     if not synchronizes_itself(program):
@@ -268,6 +274,7 @@ def _finish(
         lambda: reload_indices(body, remarks),
         lambda: is_prefetched and not caution and load_fragments_early(program, remarks),
         lambda: is_plain and load_early(analyses, caution, remarks),
+        lambda: bool(program.blocks_per_sm) and not caution and start_epilogue_loads(analyses, remarks),
         lambda: overlaps and keep_in_tensor_memory(body, remarks),
         lambda: overlaps and schedule_mmas(analyses, caution, remarks),
         lambda: commit_mmas(program),

@@ -44,6 +44,8 @@ class Rewrite(Enum):
     CARRIED_QUOTIENT = auto()
     RELOADED_INDICES = auto()
     UNPACKED_SCALES = auto()
+    NATIVE_SCALES = auto()
+    EPILOGUE_LOAD = auto()
 
 
 @record

@@ -43,7 +43,7 @@ StagedOperands = dict[tuple[ops.Dot, int], View]
 def operand_dtype(op: ops.Dot, operand: Value, target: Target) -> DType:
     """fp8 is widened to `f16`, which is exact, unless the `dot` allows for the fewer bits in which fp8 MMAs add."""
     is_native = op.fast and target.has(Feature.FP8_CASTS) and op.a.shape[-1] % target.warp_mma.depth_bytes == 0
-    return F16 if operand.dtype.is_fp8 and not is_native else operand.dtype
+    return F16 if operand.dtype.is_fp8 and not (is_native or op.is_scaled) else operand.dtype
 
 
 def _acc_dtype(dtype: DType) -> DType:
@@ -67,7 +67,8 @@ def suits_wgmma(op: ops.Dot, warps: int, target: Target) -> bool:
 
 
 def suits_tcgen05(op: ops.Dot, target: Target) -> bool:
-    return suits_tensor_cores(op, target) and fits_tcgen05(op.acc.shape, op.a.dtype, target)
+    """A `dot` that still has its block scales is one that `takes_scales` has let through."""
+    return op.is_scaled or (suits_tensor_cores(op, target) and fits_tcgen05(op.acc.shape, op.a.dtype, target))
 
 
 def runs_asynchronously(op: ops.Dot, program: Program) -> bool:
@@ -114,6 +115,9 @@ def select_mmas(
         tensor_cores, warps = suits_tensor_cores(op, target), op_contexts[op].warps
         expansion = _DotExpansion(builder, target, warps, warpgroups, staging_bytes, tensor_cores, op.a in computed)
         a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _acc_dtype(op.acc.dtype))
+        if op.a_scale and op.b_scale:
+            left, right = expansion.in_shared(a), expansion.in_shared(b)
+            return [multiply_in_tensor_memory(left, right, acc, (op.a_scale, op.b_scale), builder)]
         by_tcgen05 = has_tensor_memory and op_contexts[op].loops and suits_tcgen05(op, target)
         if by_tcgen05 and (result := expansion.by_tcgen05(a, b, acc, is_frugal=caution >= Caution.SERIAL)):
             return [builder.cast(result, op.acc.dtype)]
@@ -165,7 +169,8 @@ class _DotExpansion:
             return build.add(ops.Concat(tuple(slabs), 0, span=build.span)).result
         tensor_cores = self.tensor_cores and not batch
         least = self.target.warp_mma.depth_bytes // a.dtype.bytes if tensor_cores else 1
-        if a.type.bytes + b.type.bytes > self.staging_bytes and depth > least:
+        staged_bytes = b.type.bytes + a.type.bytes * (not tensor_cores or self._stages_left(acc))
+        if staged_bytes > self.staging_bytes and depth > least:
             part = depth // (2 if linear_part(depth) > least else repeat_of(depth))
             for start in range(0, depth, part):
                 left, right = build.slice(a, len(batch) + 1, start, part), build.slice(b, len(batch), start, part)
@@ -175,21 +180,26 @@ class _DotExpansion:
 
     def in_one_piece(self, a: Value | View, b: Value | View, acc: Value) -> Value:
         if not self.tensor_cores or len(acc.shape) > 2:
-            return self._by_fma(self._in_shared(a), self._in_shared(b), acc)
-        by_warpgroups = self.warpgroups and _fills_warpgroups(acc.shape, self.warps, self.target)
-        # Warpgroups that split the columns each need all of `a`, so they pass it through shared memory anyway.
-        is_split = by_warpgroups and linear_part(acc.shape[0]) < self.target.warp_mma.rows * self.warps
-        left, right = a if self.a_in_registers and not is_split else self._in_shared(a), self._in_shared(b)
-        return self._by_wgmma(left, right, acc) if by_warpgroups else self._by_mma(left, right, acc)
+            return self._by_fma(self.in_shared(a), self.in_shared(b), acc)
+        left, right = self.in_shared(a) if self._stages_left(acc) else a, self.in_shared(b)
+        return self._by_wgmma(left, right, acc) if self._suits_warpgroups(acc) else self._by_mma(left, right, acc)
+
+    def _suits_warpgroups(self, acc: Value) -> bool:
+        return self.warpgroups and _fills_warpgroups(acc.shape, self.warps, self.target)
+
+    def _stages_left(self, acc: Value) -> bool:
+        """Warpgroups that split the columns each need all of `a`, so they pass it through shared memory anyway."""
+        is_split = self._suits_warpgroups(acc) and linear_part(acc.shape[0]) < self.target.warp_mma.rows * self.warps
+        return is_split or not self.a_in_registers
 
     def by_tcgen05(self, a: Value | View, b: Value | View, acc: Value, is_frugal: bool) -> Value | None:
         """None if the operands are too large to stage. If frugal, only the accumulator takes tensor memory."""
         is_stored = isinstance(a, Value) and self.a_in_registers and a.shape[0] % FULL_ROWS == 0 and not is_frugal
         if sum(x.type.bytes for x in (a, b)[is_stored:] if isinstance(x, Value)) > self.staging_bytes:
             return None
-        return multiply_in_tensor_memory(a if is_stored else self._in_shared(a), self._in_shared(b), acc, self.build)
+        return multiply_in_tensor_memory(a if is_stored else self.in_shared(a), self.in_shared(b), acc, (), self.build)
 
-    def _in_shared(self, x: Value | View) -> View:
+    def in_shared(self, x: Value | View) -> View:
         return x if isinstance(x, View) else self.build.view(self.build.staged(x, OPERAND))
 
     def _by_wgmma(self, left: Value | View, right: View, acc: Value) -> Value:

@@ -119,6 +119,8 @@ class _TmemPipelineAnalysis(PipelineAnalysis):
         return sum(columns_of(shape, self.target) for shape in shapes)
 
     def why_not_tensor_memory(self) -> str | None:
+        if any(isinstance(op, ops.Dot) and op.is_scaled for op in self.ancestors):
+            return "block scales reach tensor memory through the consumer's registers"
         if sum(map(len, self.in_flight_dots.values())) < sum(isinstance(op, ops.Dot) for op in self.ancestors):
             return "not every `dot` just accumulates loaded operands, other than fp8, into what its loop carries"
         if any(map(self.is_read_into_registers, self.streams)):

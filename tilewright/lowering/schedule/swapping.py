@@ -64,9 +64,9 @@ def _obstacle(dot: ops.Dot, loop: ops.Loop, program: Program) -> str | None:
 def _swap(dot: ops.Dot, loop: ops.Loop, parent: Region) -> None:
     slot = loop.body.arguments.index(dot.acc) - 1
     before, inside = Builder(loop.span), Builder(dot.span)
-    first = _transposed(loop.initial[slot], before)
+    first = before.transpose(loop.initial[slot])
     acc = Value(first.type, dot.acc.name)
-    swapped = inside.add(replace(dot, a=_transposed(dot.b, inside), b=_transposed(dot.a, inside), acc=acc))
+    swapped = inside.add(replace(dot, a=inside.transpose(dot.b), b=inside.transpose(dot.a), acc=acc))
     at = loop.body.ops.index(dot)
     loop.body.ops[at : at + 1] = inside.ops
     loop.initial = (*loop.initial[:slot], first, *loop.initial[slot + 1 :])
@@ -76,9 +76,3 @@ def _swap(dot: ops.Dot, loop: ops.Loop, parent: Region) -> None:
     after.results, result.producer = [result], after
     at = parent.ops.index(loop)
     parent.ops[at : at + 1] = [*before.ops, loop, after]
-
-
-def _transposed(x: Value, build: Builder) -> Value:
-    if isinstance(x.producer, ops.Permute) and x.producer.order == (1, 0):
-        return x.producer.x
-    return build.add(ops.Permute(x, (1, 0), span=build.span)).result

@@ -8,12 +8,15 @@ The wait is written as a `wgmma`'s, so that one scheduler serves both, until `co
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tilewright.layouts.shapes import Shape, is_power_of_two
-from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS, HALF_ROWS
+from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS, HALF_ROWS, SCALE_BLOCK
 from tilewright.lowering.builder import Builder
+from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import BOOL, DType
+from tilewright.semantic.ir.dtypes import BOOL, F32, DType
 from tilewright.semantic.ir.ops.tcgen05 import Tcgen05, column_step
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
@@ -47,13 +50,36 @@ def may_use_tensor_memory(program: Program) -> bool:
     return program.cluster_size == 1 and not program.resident and not has_own
 
 
-def multiply_in_tensor_memory(a: Value | View, b: View, acc: Value, build: Builder) -> Value:
+def takes_scales(program: Program, has_room: bool, remarks: list[Remark], dot: ops.Dot) -> bool:
+    """Whether a `dot` with block scales can run as it is. `has_room` is false if that has overflowed a memory."""
+    if not program.target.has(Feature.TCGEN05):
+        return False
+    (scaling, other), (rows, columns) = dot.scalings, dot.acc.shape
+    if not may_use_tensor_memory(program):
+        reason = "the kernel has fewer than 4 warps, or roles, clusters or tensor memory of its own"
+    elif not scaling or scaling is not other or dot.acc.dtype is not F32:
+        reason = "it takes two operands of one format, and an `f32` accumulator"
+    elif rows % FULL_ROWS or columns % FULL_ROWS or not fits_tcgen05(dot.acc.shape, dot.a.dtype, program.target):
+        reason = f"it takes rows and columns in {FULL_ROWS}s, as many as tensor memory holds"
+    elif dot.a.shape[1] % (SCALE_BLOCK[1] * scaling.block_bytes):
+        reason = f"it takes K in {SCALE_BLOCK[1] * scaling.block}s"
+    elif not has_room:
+        reason = "its buffers do not fit in shared memory or in tensor memory"
+    else:
+        remarks.append(Remark(dot.span, "the tensor cores apply its block scales", Rewrite.NATIVE_SCALES))
+        return True
+    remarks.append(Remark(dot.span, f"`tcgen05_mma` cannot apply its block scales: {reason}"))
+    return False
+
+
+def multiply_in_tensor_memory(a: Value | View, b: View, acc: Value, scales: Sequence[Value], build: Builder) -> Value:
     """A left operand in registers must have a multiple of 128 rows."""
     span, adds = build.span, constant_of(acc) != 0
     left, sums = a if isinstance(a, View) else _stored(a, OPERAND, build), _buffer(acc, ACCUMULATOR, build)
+    factors = tuple(_stored(x, OPERAND, build) for x in scales)
     if adds:
         build.add(ops.TmemStore(sums, acc, span=span))
-    build.add(ops.Tcgen05Mma(left, b, sums, build.constant(adds, BOOL), explicit=False, span=span))
+    build.add(ops.Tcgen05Mma(left, b, sums, build.constant(adds, BOOL), factors, explicit=False, span=span))
     build.add(ops.WgmmaWait(0, span=span))
     return build.add(ops.TmemLoad(sums, span=span)).result
 
