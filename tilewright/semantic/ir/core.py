@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, ClassVar, TypeVar, dataclass_transform, get_args, get_type_hints
 
 from tilewright.lang.records import record
@@ -84,14 +84,16 @@ class Region:
         stack = self.ops[::-1]
         while stack:
             yield (current := stack.pop())
-            for region in reversed(current.regions):
-                stack.extend(reversed(region.ops))
+            if _REGION_FIELDS[type(current)]:
+                for region in reversed(current.regions):
+                    stack.extend(reversed(region.ops))
 
     def regions(self) -> Iterator[Region]:
         """This region and all inside it."""
         yield self
         for inner in self.walk():
-            yield from inner.regions
+            if _REGION_FIELDS[type(inner)]:
+                yield from inner.regions
 
     def local_values(self) -> set[Value]:
         return {*self.arguments, *(result for inner in self.ops for result in inner.results)}
@@ -107,12 +109,17 @@ class Region:
         for region in self.regions() if mapping else ():
             region.results = list(map(follow, region.results))
             for inner in region.ops:
-                inner.map_operands(follow)
+                if not mapping.keys().isdisjoint(inner.operands):
+                    inner.map_operands(follow)
 
 
 @record
 class Part:
     """An immutable group of operands or regions in a field of an op."""
+
+    @cached_property
+    def _operands(self) -> list[Value]:
+        return _operands_of(self)
 
 
 @dataclass(eq=False, repr=False)
@@ -146,7 +153,7 @@ class Op:
     @property
     def operands(self) -> list[Value]:
         """The operands, in the order of the fields. Values that only its regions use are not included."""
-        return _collect(self, Value, [])
+        return _operands_of(self)
 
     @property
     def is_pure_scalar(self) -> bool:
@@ -159,17 +166,17 @@ class Op:
 
     @property
     def regions(self) -> list[Region]:
-        return _collect(self, Region, []) if _fields_holding(type(self), Region) else []
+        return _add_regions(self, []) if _REGION_FIELDS[type(self)] else []
 
     def map_operands(self, function: Callable[[Value], Value]) -> None:
         """Calls the function on each operand in turn, and puts what it returns in that place."""
-        _map_fields(self, Value, function)
+        _map_fields(self, _VALUE_FIELDS, function)
 
     def clone(self, mapping: dict[Value, Value]) -> Op:
         """A deep copy that uses the mapped operands. Its results, and all defined inside it, join the mapping."""
         cloned = copy(self)
-        _map_fields(cloned, Value, lambda value: mapping.get(value, value))
-        _map_fields(cloned, Region, lambda region: clone_region(region, mapping))
+        _map_fields(cloned, _VALUE_FIELDS, lambda value: mapping.get(value, value))
+        _map_fields(cloned, _REGION_FIELDS, lambda region: clone_region(region, mapping))
         cloned.results = [replace(value, producer=cloned) for value in self.results]
         mapping.update(zip(self.results, cloned.results))
         return cloned
@@ -239,34 +246,57 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 field_names: Callable[[Any], tuple[str, ...]] = cache(_field_names)
 
 
-def _find_fields(owner: Any, kind: Any) -> tuple[str, ...]:
-    """The fields whose declared type includes that kind, through tuples, unions and `Part`s."""
+class _FieldsHolding(dict[type, tuple[str, ...]]):
+    """For each class, the fields whose declared type includes one kind, through tuples, unions and `Part`s."""
 
-    def holds(declared: Any) -> bool:
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+    def __missing__(self, owner: type) -> tuple[str, ...]:
+        hints = get_type_hints(owner)
+        return self.setdefault(owner, tuple(name for name in field_names(owner) if self._holds(hints[name])))
+
+    def _holds(self, declared: Any) -> bool:
         if isinstance(declared, type) and issubclass(declared, Part):
-            return bool(_fields_holding(declared, kind))
-        return declared is kind or any(map(holds, get_args(declared)))
-
-    hints = get_type_hints(owner)
-    return tuple(name for name in field_names(owner) if holds(hints[name]))
+            return bool(self[declared])
+        return declared is self.kind or any(map(self._holds, get_args(declared)))
 
 
-_fields_holding: Callable[[Any, Any], tuple[str, ...]] = cache(_find_fields)
+_VALUE_FIELDS, _REGION_FIELDS = _FieldsHolding(Value), _FieldsHolding(Region)
 
 
-def _collect(item: Any, kind: type[_Item], found: list[_Item]) -> list[_Item]:
-    owner = type(item)
-    for child in item if owner is tuple else map(item.__getattribute__, _fields_holding(owner, kind)):
-        if type(child) is kind:
-            found.append(child)
-        elif isinstance(child, (tuple, Part)):
-            _collect(child, kind, found)
+def _operands_of(owner: Op | Part) -> list[Value]:
+    found: list[Value] = []
+    for name in _VALUE_FIELDS[type(owner)]:
+        _add_operands(getattr(owner, name), found)
     return found
 
 
-def _map_fields(owner: Op, kind: type[_Item], function: Callable[[_Item], _Item]) -> None:
-    for name in _fields_holding(type(owner), kind):
-        setattr(owner, name, map_items(getattr(owner, name), kind, function))
+def _add_operands(item: object, found: list[Value]) -> None:
+    if type(item) is Value:
+        found.append(item)
+    elif type(item) is tuple:
+        for child in item:
+            _add_operands(child, found)
+    elif isinstance(item, Part):
+        found += item._operands
+
+
+def _add_regions(item: object, found: list[Region]) -> list[Region]:
+    if type(item) is Region:
+        found.append(item)
+    elif type(item) is tuple:
+        for child in item:
+            _add_regions(child, found)
+    elif isinstance(item, (Op, Part)):
+        for name in _REGION_FIELDS[type(item)]:
+            _add_regions(getattr(item, name), found)
+    return found
+
+
+def _map_fields(owner: Op, holding: _FieldsHolding, function: Callable[[_Item], _Item]) -> None:
+    for name in holding[type(owner)]:
+        setattr(owner, name, map_items(getattr(owner, name), holding.kind, function))
 
 
 def map_items(item: Any, kind: type[_Item], function: Callable[[_Item], _Item]) -> Any:

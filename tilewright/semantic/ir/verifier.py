@@ -17,10 +17,11 @@ def _verify_region(region: Region, visible: set[Value]) -> None:
     visible.update(defined)
     for op in region.ops:
         try:
-            assert all(value in visible for value in op.operands), "an operand is not in scope"
+            assert visible.issuperset(op.operands), "an operand is not in scope"
             assert types_of(op.results) == list(op.result_types()), "the result types are stale"
-            assert all(value.producer is op and value not in visible for value in op.results)
-            assert all(value.layout is None or value.layout.shape == value.shape for value in op.results)
+            for value in op.results:
+                assert value.producer is op and value not in visible
+                assert value.layout is None or value.layout.shape == value.shape
             op.verify()
         except AssertionError as failure:
             failure.add_note(f"in {op!r}")
