@@ -86,6 +86,10 @@ class Ranges:
         self._assumed: dict[Value, Range] = {}
         self._carried: dict[Value, tuple[Range, int]] = {}
         self._bounded: dict[Value, list[Value]] = {}
+        self._provisional: set[Value] = set()
+        """The values whose ranges may change in a later pass, since they depend on what a loop carries."""
+        self._unsettled: dict[Region, list[Op]] = {}
+        """The ops of each region that a later pass must visit again."""
         self._copies = 1
         for region in program.body.regions():
             self._gather_assumptions(region)
@@ -149,20 +153,34 @@ class Ranges:
                             self._assumed[value] = assumed.meet(self._assumed.get(value, Range.of(value.dtype)))
 
     def _visit(self, region: Region) -> None:
+        if region in self._unsettled:
+            for op in self._unsettled[region]:
+                self._visit_op(op)
+            return
+        unsettled = self._unsettled[region] = []
         for op in region.ops:
-            if isinstance(op, ops.Loop):
-                self._visit_loop(op)
-                continue
-            if isinstance(op, ops.Specialize):
-                for role in op.roles:
-                    self._copies = role.copies
-                    self._visit(role.body)
-            else:
-                for inner in op.regions:
-                    self._visit(inner)
-            for i, value in enumerate(op.results):
-                if isinstance(value.type, Tile) and not value.dtype.is_float:
-                    self._set(value, self._result(op, i) or Range.of(value.dtype))
+            if op.regions or (op.results and not self._provisional.isdisjoint(op.operands)):
+                unsettled.append(op)
+                self._provisional.update(op.results)
+                if isinstance(op, ops.Loop):
+                    is_fixed = self._provisional.isdisjoint((op.start, op.stop, op.step))
+                    self._provisional.update(op.body.arguments[is_fixed:])
+            self._visit_op(op)
+
+    def _visit_op(self, op: Op) -> None:
+        if isinstance(op, ops.Loop):
+            self._visit_loop(op)
+            return
+        if isinstance(op, ops.Specialize):
+            for role in op.roles:
+                self._copies = role.copies
+                self._visit(role.body)
+        else:
+            for inner in op.regions:
+                self._visit(inner)
+        for i, value in enumerate(op.results):
+            if isinstance(value.type, Tile) and not value.dtype.is_float:
+                self._set(value, self._result(op, i) or Range.of(value.dtype))
 
     def _result(self, op: Op, i: int) -> Range | None:
         match op:
