@@ -7,7 +7,7 @@ A layout is a GF(2) swizzle atom, repeated at integer strides. A 3x176x64 `bf16`
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd, prod
 
 import numpy as np
@@ -193,6 +193,7 @@ def hardware_atom(shape: Shape, inner: int, outer: int, width_bytes: int, elemen
     return bases
 
 
+@lru_cache(maxsize=1024)
 def hardware_layout(shape: Shape, inner: int, outer: int, width_bytes: int, element_bytes: int) -> SharedLayout:
     """The layout that TMA writes: column blocks one swizzle wide, each contiguous so that one TMA box fills it."""
     others = [axis for axis in reversed(range(len(shape))) if axis not in (inner, outer)]

@@ -11,7 +11,7 @@ repeats of 8, and repeats are the outermost registers: register 3 holds [9, 11],
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product
 from math import prod
 
@@ -59,9 +59,7 @@ class RegisterLayout:
     @staticmethod
     def from_threads(shape: Shape, threads: Sequence[Coordinate], lanes: int) -> RegisterLayout:
         """The canonical layout with these thread bases. Registers cover the coordinate bits that they leave out."""
-        linear = linear_shape(shape)
-        seen = Subspace(flatten(basis, linear) for basis in threads)
-        register = tuple(bit for bit in coordinate_bits(shape) if seen.add(flatten(bit, linear)))
+        register = _bits_left_out(shape, tuple(threads))
         return RegisterLayout(shape, register, tuple(threads[: log2(lanes)]), tuple(threads[log2(lanes) :]))
 
     @staticmethod
@@ -168,6 +166,14 @@ class RegisterLayout:
 
     def __str__(self) -> str:
         return f"linear(register={show(self.register)}, lane={show(self.lane)}, warp={show(self.warp)})"
+
+
+@lru_cache(maxsize=4096)
+def _bits_left_out(shape: Shape, bases: Bases) -> Bases:
+    """The coordinate bits that complete the bases' span, fastest first."""
+    linear = linear_shape(shape)
+    seen = Subspace(flatten(basis, linear) for basis in bases)
+    return tuple(bit for bit in coordinate_bits(shape) if seen.add(flatten(bit, linear)))
 
 
 def keeps_repeats(old: Shape, new: Shape) -> bool:

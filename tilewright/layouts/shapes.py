@@ -7,7 +7,7 @@ part is laid out m times, one after another. So an extent of 96 is 3 repeats of 
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, lru_cache
 
 Shape = tuple[int, ...]
 Coordinate = tuple[int, ...]
@@ -47,6 +47,7 @@ def powers_below(limit: int, start: int = 1) -> list[int]:
     return [start << i for i in range(limit.bit_length()) if start << i < limit]
 
 
+@lru_cache(maxsize=1024)
 def unit(rank: int, axis: int, step: int) -> Coordinate:
     """The coordinate that is `step` along one axis and zero along the others."""
     return tuple(step if i == axis else 0 for i in range(rank))

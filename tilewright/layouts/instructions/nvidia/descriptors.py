@@ -6,12 +6,12 @@ its address before the swizzle.
 
 from __future__ import annotations
 
-from functools import cache, lru_cache, partial
+from functools import lru_cache
 from itertools import product
 from math import gcd, prod
 
 from tilewright.lang.records import record
-from tilewright.layouts.gf2 import combine
+from tilewright.layouts.gf2 import combinations, combine
 from tilewright.layouts.memory import CHUNK_BYTES, SWIZZLE_ROWS, WIDEST_SWIZZLE_BYTES
 from tilewright.layouts.shapes import Coordinate, LayoutError, Shape, is_power_of_two, log2, powers_below
 from tilewright.layouts.shared_access import Window
@@ -43,6 +43,12 @@ class Unswizzled:
         """`distance` along an axis of the window."""
         return self.distance(self.window.axes.index(axis), position)
 
+    def all_along(self, axis: int) -> list[int]:
+        """`along` for every position of the window on that axis."""
+        dimension, extent = self.window.axes.index(axis), self.window.shape[axis]
+        inside, stride = combinations(self.bit_bytes[dimension]), self.stride_bytes[dimension]
+        return [atom * stride + offset for atom in range(-(-extent // len(inside))) for offset in inside][:extent]
+
     def offset_bytes(self, coordinate: Coordinate) -> int:
         return sum(self.along(axis, position) for axis, position in enumerate(coordinate))
 
@@ -58,6 +64,7 @@ class Unswizzled:
         return gcd(*bits[log2(multiple) :], self.stride_bytes[dimension] * max(1, multiple >> len(bits)))
 
 
+@lru_cache(maxsize=256)
 def unswizzle(window: Window) -> Unswizzled:
     layout, size = window.layout, window.element_bytes
     if layout.padding:
@@ -103,9 +110,9 @@ def plan_bulk_copy(window: Window, inner: int) -> BulkCopy:
     box, order = [1] * len(window.shape), [inner]
 
     def longest(axis: int, pitch: int, most: int) -> int:
-        extent, along = window.shape[axis], cache(partial(plain.along, axis))
+        extent, along = window.shape[axis], plain.all_along(axis)
         for side in range(min(extent, most), 1, -1):
-            if extent % side == 0 and all(along(i) == along(i - i % side) + i % side * pitch for i in range(extent)):
+            if extent % side == 0 and all(along[i] == along[i - i % side] + i % side * pitch for i in range(extent)):
                 return side
         return 1
 

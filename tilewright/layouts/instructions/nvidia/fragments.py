@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 from tilewright.lang.records import record
 from tilewright.layouts.registers import REGISTER_BYTES, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, linear_part, log2, powers_below
@@ -78,6 +80,7 @@ class WarpTiling:
     """Each fragment's corner in the first warp, and its registers in the order of the instruction's operands."""
 
 
+@lru_cache(maxsize=256)
 def plan_tiling(accumulator: RegisterLayout, warpgroup: bool, integers: bool = False) -> WarpTiling:
     """Uses the widest instruction that fits. Past 24 columns, an integer `wgmma` comes only in multiples of 16."""
     columns = accumulator.shape[1]
