@@ -9,6 +9,7 @@ from mlir import ir
 from mlir.dialects import arith
 
 from tilewright.lang.records import identity_record
+from tilewright.lowering.backends.common.constants import integer_constant
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, F64, DType
 from tilewright.semantic.ir.numerics import Number, from_number
 
@@ -74,7 +75,7 @@ class Int:
 
     @property
     def value(self) -> Scalar:
-        return self.held if self.known is None else arith.constant(integer(self.bits), self._signed)
+        return self.held if self.known is None else integer_constant(self._signed, self.bits)
 
     @property
     def _signed(self) -> int:

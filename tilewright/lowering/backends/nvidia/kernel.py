@@ -9,6 +9,7 @@ from mlir.dialects import gpu, llvm, nvvm
 
 from tilewright.layouts.shapes import log2
 from tilewright.lowering.abi import Slot, SlotKind
+from tilewright.lowering.backends.common.constants import sharing_constants
 from tilewright.lowering.backends.common.context import ThreadContext
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.handlers import location
@@ -37,7 +38,7 @@ def build_module(lowered: Lowered) -> tuple[ir.Module, bool]:
             linkage, array = ir.Attribute.parse("#llvm.linkage<external>"), ir.Type.parse("!llvm.array<0 x i8>")
             llvm.GlobalOp(array, _SHARED_SYMBOL, linkage, addr_space=_SHARED_SPACE, alignment=PATTERN_BYTES)
             entry = _declare(lowered)
-        with ir.InsertionPoint(entry):
+        with ir.InsertionPoint(entry), sharing_constants(entry):
             context = _enter(lowered, entry, device)
             if lowered.probes:
                 probes.declare()

@@ -34,14 +34,21 @@ class Operands:
 
     def emit(self, text: str, *, pure: bool = False, memory: bool = False) -> list[Scalar]:
         """Emits the inline assembly. Results that have `initial` values are updated in place."""
-        constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in self._results]
-        constraints += [_CONSTRAINTS[str(x.type)] for x in self._inputs]
+        inputs = [x.type for x in self._inputs]
+        letters = {kind: _CONSTRAINTS[str(kind)] for kind in {*self._results, *inputs}}  # MLIR prints a type slowly.
+        constraints = [f"={letters[kind]}" for kind in self._results] + [letters[kind] for kind in inputs]
         constraints += [*map(str, range(len(self._initial))), *["~{memory}"] * memory]
         kinds = self._results
         kind = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else kinds[0] if kinds else None
         operands = [*self._inputs, *self._initial]
         out = llvm.inline_asm(kind, operands, text, ",".join(constraints), has_side_effects=None if pure else True)
-        return [llvm.extractvalue(x, out, [i]) for i, x in enumerate(kinds)] if len(kinds) > 1 else [out] * len(kinds)
+        return [_member(out, i, x) for i, x in enumerate(kinds)] if len(kinds) > 1 else [out] * len(kinds)
+
+
+def _member(struct: Scalar, index: int, kind: ir.Type) -> Scalar:
+    """`llvm.extractvalue` in half the time. Every MMA needs one for each register of its accumulator."""
+    position = ir.DenseI64ArrayAttr.get([index])
+    return ir.Operation.create("llvm.extractvalue", [kind], [struct], {"position": position}).result
 
 
 def braces(names: Sequence[str] | str) -> str:

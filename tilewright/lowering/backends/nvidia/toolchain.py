@@ -22,6 +22,8 @@ from tilewright.targets.nvidia import LEAST_DRIVER_PTX
 
 _EMITTERS = (atomics, control, mma, reductions, tcgen05, tiles, transfers)
 """Importing these modules, and those that they and `kernel` import, registers every handler."""
+_DIALECTS = ["arith", "gpu", "llvm", "nvvm", "scf"]
+"""Those that the handlers emit. By default a context loads every dialect, which takes five times as long."""
 _TO_LLVM = (
     "convert-scf-to-cf,convert-nvvm-to-llvm,convert-arith-to-llvm,convert-cf-to-llvm,reconcile-unrealized-casts,"
     "ensure-debug-info-scope-on-llvm-func{emission-kind=DebugDirectivesOnly}"
@@ -35,7 +37,7 @@ class Compilation:
     @uninterrupted()  # MLIR's bindings call back into Python, and turn an interrupt there into other errors.
     def module(self) -> tuple[ir.Module, bool]:
         """A new module, in a context of its own, and whether it calls libdevice."""
-        with ir.Context() as context:
+        with ir.Context(load_on_create_dialects=_DIALECTS) as context:
             context.enable_multithreading(False)
             return build_module(self._lowered)
 
@@ -95,4 +97,8 @@ class Compilation:
 
 
 def _to_llvm_dialect(module: ir.Module) -> None:
-    PassManager.parse(f"builtin.module({_TO_LLVM})", module.context).run(module.operation)
+    """The module is verified before these passes and after them. To do so between them would double their time."""
+    passes = PassManager.parse(f"builtin.module({_TO_LLVM})", module.context)
+    passes.enable_verifier(False)
+    passes.run(module.operation)
+    module.operation.verify()
