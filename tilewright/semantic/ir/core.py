@@ -244,6 +244,7 @@ def _field_names(kind: Any) -> tuple[str, ...]:
 
 
 field_names: Callable[[Any], tuple[str, ...]] = cache(_field_names)
+_type_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 class _FieldsHolding(dict[type, tuple[str, ...]]):
@@ -253,7 +254,7 @@ class _FieldsHolding(dict[type, tuple[str, ...]]):
         self.kind = kind
 
     def __missing__(self, owner: type) -> tuple[str, ...]:
-        hints = get_type_hints(owner)
+        hints = _type_hints(owner)
         return self.setdefault(owner, tuple(name for name in field_names(owner) if self._holds(hints[name])))
 
     def _holds(self, declared: Any) -> bool:
