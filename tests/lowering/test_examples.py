@@ -84,6 +84,11 @@ def test_matmul_has_no_barrier_in_its_k_loop():
     assert lowered.conversions == []
 
 
+def test_the_steps_of_a_wgmma_share_one_piece_of_assembly():
+    (piece,) = (line for line in built("matmul_hopper.tile", "matmul").mlir.splitlines() if "mma_async" in line)
+    assert piece.count("mma_async") == 4 and piece.count("=&f") == 128
+
+
 def test_matmul_uses_the_widest_instructions():
     ptx = built("matmul_hopper.tile", "matmul").ptx
     assert re.findall(r"wgmma\.mma_async\S*?\.(m\d+n\d+k\d+)", ptx) == ["m64n256k16"] * 4

@@ -115,12 +115,15 @@ def _wgmma(op: ops.Wgmma, context: Context) -> list[Registers]:
     if op in context.lowered.turns.starts:
         take_turn(context)
     nvvm.wgmma_fence_aligned()
-    for step in steps:
-        for (row, column), registers in tiling.parts:
-            numbers, adds = _word_numbers(registers, dtype), step > 0 or not from_zero
-            right, acc = b.at(column, step * depth), [words[i] for i in numbers]
-            for number, x in zip(numbers, ptx.wgmma(form, left[row, step], right, acc, adds, immediates)):
-                words[number] = x
+    products = (
+        ptx.Product(left[row, step], b.at(column, step * depth), _word_numbers(part, dtype), step > 0 or not from_zero)
+        for step in steps
+        for (row, column), part in tiling.parts
+    )
+    # Each piece of assembly costs LLVM time for every register of the accumulator, so the instructions share one.
+    # Those that start from zero do not, since ptxas would then schedule them differently.
+    for piece in ([x] for x in products) if from_zero else [list(products)]:
+        words = ptx.wgmmas(form, piece, words, immediates)
     nvvm.wgmma_commit_group_sync_aligned()
     if op in context.lowered.turns.ends:
         pass_turn(context)

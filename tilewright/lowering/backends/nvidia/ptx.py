@@ -7,6 +7,7 @@ together for the barriers and matrix instructions around it.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mlir import ir
 from mlir.dialects import llvm
@@ -32,11 +33,15 @@ class Operands:
     def guard(self, when: Int) -> str:
         return "" if when.known == 1 else f"@{self(when)} "
 
-    def emit(self, text: str, *, pure: bool = False, memory: bool = False) -> list[Scalar]:
-        """Emits the inline assembly. Results that have `initial` values are updated in place."""
+    def emit(self, text: str, *, pure: bool = False, memory: bool = False, writes_early: bool = False) -> list[Scalar]:
+        """Emits the inline assembly. Results that have `initial` values are updated in place.
+
+        Text that `writes_early` writes a result before it has read every input, so the two must not share a register.
+        """
         inputs = [x.type for x in self._inputs]
         letters = {kind: _CONSTRAINTS[str(kind)] for kind in {*self._results, *inputs}}  # MLIR prints a type slowly.
-        constraints = [f"={letters[kind]}" for kind in self._results] + [letters[kind] for kind in inputs]
+        constraints = [f"={'&' * writes_early}{letters[kind]}" for kind in self._results]
+        constraints += [letters[kind] for kind in inputs]
         constraints += [*map(str, range(len(self._initial))), *["~{memory}"] * memory]
         kinds = self._results
         kind = llvm.StructType.get_literal(kinds) if len(kinds) > 1 else kinds[0] if kinds else None
@@ -218,11 +223,26 @@ def mma(form: str, a: Sequence[Scalar], b: Sequence[Scalar], acc: Sequence[Scala
     return name.emit(f"mma.sync.aligned.{form} {total}, {braces(name(*a))}, {braces(name(*b))}, {total};")
 
 
-def wgmma(
-    form: str, a: Int | Sequence[Scalar], b: Int, acc: Sequence[Scalar], adds: bool, immediates: Sequence[int]
-) -> list[Scalar]:
-    """`a` is a descriptor or four registers. Unless it `adds`, the accumulator's old contents are ignored."""
-    name = Operands([x.type for x in acc], acc if adds else ())
-    left = name(a) if isinstance(a, Int) else braces(name(*a))
-    operands = ", ".join([braces(name.results), left, name(b), name(Int(adds, 1)), *map(str, immediates)])
-    return name.emit(f"wgmma.mma_async.sync.aligned.{form} {operands};")
+class Product(NamedTuple):
+    """The operands of one `wgmma`."""
+
+    a: Int | Sequence[Scalar]
+    """A descriptor, or four registers."""
+    b: Int
+    words: Sequence[int]
+    """Which words of the accumulator it updates."""
+    adds: bool
+    """Otherwise the old contents of those words are ignored."""
+
+
+def wgmmas(form: str, products: Sequence[Product], acc: Sequence[Scalar], immediates: Sequence[int]) -> list[Scalar]:
+    """Emits them as one piece of assembly, and returns the whole accumulator. All of them add, or none does."""
+    touched = list(dict.fromkeys(i for product in products for i in product.words))
+    name, lines = Operands([acc[i].type for i in touched], [acc[i] for i in touched if products[0].adds]), []
+    registers = dict(zip(touched, name.results))
+    for a, b, words, adds in products:
+        total, left = braces([registers[i] for i in words]), name(a) if isinstance(a, Int) else braces(name(*a))
+        operands = ", ".join([total, left, name(b), name(Int(adds, 1)), *map(str, immediates)])
+        lines.append(f"wgmma.mma_async.sync.aligned.{form} {operands};")
+    updated = dict(zip(touched, name.emit("\n\t".join(lines), writes_early=len(lines) > 1)))
+    return [updated.get(i, x) for i, x in enumerate(acc)]
