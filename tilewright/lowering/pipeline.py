@@ -156,7 +156,11 @@ class _Budget:
 
 
 _BUDGETS = (_Budget(96 << 10, SCRATCH_BYTES), _Budget(24 << 10, 8 << 10), _Budget(4 << 10, 1 << 10))
-_PIPELINED_BUDGETS = tuple(_Budget(96 << 10, 16 << 10, kilobytes << 10) for kilobytes in (0, 16, 48, 96))
+_PIPELINED_BUDGETS = (
+    _Budget(96 << 10, 16 << 10),
+    _Budget(96 << 10, 1 << 10),  # With so little scratch, a conversion within warps takes shuffles and none of it.
+    *(_Budget(96 << 10, 16 << 10, kilobytes << 10) for kilobytes in (16, 48, 96)),
+)
 
 
 def lower(

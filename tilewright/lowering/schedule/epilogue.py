@@ -6,6 +6,7 @@ from collections import Counter
 
 from tilewright.lang.records import record
 from tilewright.layouts.instructions.nvidia.fragments import warpgroup_accumulator
+from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.canonical.affine import defined_in, linear_terms
@@ -18,6 +19,7 @@ from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import Buffer
 from tilewright.semantic.ir.views import Index, View
 
@@ -104,15 +106,23 @@ def _is_transposed(store: ops.Store) -> bool:
     return isinstance(op, ops.Permute) and op.order == (1, 0)
 
 
-def _as_accumulator(x: Value, axis: int, warps: int, build: Builder) -> Value:
-    """Keeps the elements where `wgmma` leaves them, since there is no room to rearrange them either."""
-    order = (1 - axis, axis)
-    layout = warpgroup_accumulator(tuple(x.shape[i] for i in order), warps).permuted(order).canonical()
-    converted = build.add(ops.ConvertLayout(x, reason="a store takes it as the MMA leaves it", span=build.span)).result
+def _in_sectors(output: Output, program: Program, build: Builder) -> Value:
+    """Keeps the elements in the warps where the MMA leaves them, as there is no room to rearrange them either.
+
+    Lanes trade just enough for four of them to fill a sector. L2 would have to read one that is written in part.
+    """
+    x, order, target = output.store.value, (1 - output.axis, output.axis), program.target
+    layout = warpgroup_accumulator(tuple(x.shape[i] for i in order), program.warps)
+    lane, factor = layout.lane, target.cache.sector_bytes // (target.warp_mma.columns * x.dtype.bytes)
+    wider = [(row, column * max(factor, 1)) for row, column in lane]
+    if output.contiguous == output.axis and all(basis in (*lane, *layout.register) for basis in wider):
+        layout = RegisterLayout.from_threads(layout.shape, [*wider, *layout.warp], target.lanes)
+    layout = layout.permuted(order).canonical()
+    converted = build.add(ops.ConvertLayout(x, reason="a store takes it in whole sectors", span=build.span)).result
     return build.add(ops.FixLayout(converted, layout, str(layout), span=build.span)).result
 
 
-def stage_outputs(work: Region, outputs: list[Output], warps: int, head: Builder, remarks: list[Remark]) -> None:
+def stage_outputs(work: Region, outputs: list[Output], program: Program, head: Builder, remarks: list[Remark]) -> None:
     planned, buffers = {output.store: output for output in outputs}, dict[object, Value]()
 
     def expand(op: Op, build: Builder) -> list | None:
@@ -120,7 +130,7 @@ def stage_outputs(work: Region, outputs: list[Output], warps: int, head: Builder
             return None
         if not output.is_staged:
             remarks.append(Remark(op.span, "stored from registers: the rings leave no shared memory to stage it in"))
-            build.store(op.view, _as_accumulator(op.value, output.axis, warps, build))
+            build.store(op.view, _in_sectors(output, program, build))
             return []
         if is_whole := are_whole([op.view], build) if op.view.is_narrowed else None:
             text = "stored by TMA where the window lies within the view's bounds, and by the threads elsewhere"

@@ -68,7 +68,7 @@ def accumulate_loops(
     rings = _TmemRings(pipeline, head, work, sets)
     helpers = {"producer": rings.producer(work), "multiplier": rings.multiplier(work)}
     rings.load_accumulators(work)
-    stage_outputs(work, outputs, program.warps, head, remarks)
+    stage_outputs(work, outputs, program, head, remarks)
     roles = [helper_role(name, body, program, acc_elements, pipeline.span) for name, body in helpers.items()]
     roles.append(ops.Role("consumer", None, None, 1, work, pipeline.span))
     program.body.ops = [*head.ops, ops.Specialize(tuple(roles), span=pipeline.span)]

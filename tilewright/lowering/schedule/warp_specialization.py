@@ -49,7 +49,7 @@ def pipeline_loops(
     work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
     rings = Rings(pipeline, head)
     producing, staged = rings.producer(work), rings.consumer(work)
-    stage_outputs(work, outputs, program.warps, head, remarks)
+    stage_outputs(work, outputs, program, head, remarks)
     roles = (
         helper_role("producer", producing, program, count_accumulators(work), pipeline.span),
         ops.Role("consumer", None, None, 1, work, pipeline.span),
