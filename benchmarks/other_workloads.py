@@ -3,7 +3,7 @@
 from functools import partial
 
 import torch
-from workload import Suites, Workload, Writes, example, randn
+from workload import Returns, Suites, Workload, Writes, example, randn
 
 _GROUP = 128
 
@@ -82,6 +82,23 @@ def matmul_int4(m: int, n: int, k: int) -> Workload:
     )
 
 
+def matmul_mxfp4(m: int, n: int, k: int) -> Workload:
+    x, w = randn(m, k), torch.randint(256, (n, k // 2), device="cuda", dtype=torch.uint8)
+    scales = torch.randint(120, 128, (n, k // 32), device="cuda", dtype=torch.uint8)
+    levels, codes = x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]), torch.stack([w & 15, w >> 4], dim=-1).view(n, k).int()
+    factors = torch.exp2(scales.float() - 127).bfloat16().repeat_interleave(32, dim=1)
+    weights, kernel = torch.cat([levels, -levels])[codes] * factors, example("matmul_mxfp4").matmul_mxfp4
+    tiles = {"BM": 16, "BN": 64, "BK": 512, "WARPS": 4} if m <= 16 else {"BM": 256}
+    return Workload(
+        f"matmul mxfp4 {m}x{n}x{k}",
+        2e-12 * m * n * k,
+        "TFLOP/s",
+        {"matmul_mxfp4": partial(kernel, x, w, scales, **tiles)},
+        {"cuBLAS on bf16 weights": lambda: x @ weights.T},
+        Returns(torch.bfloat16, m, lambda rows: x[rows].double() @ weights.double().T, rtol=2**-7, atol=k * 1e-5),
+    )
+
+
 SUITES: Suites = {
     "other-examples": [
         partial(rotary, 4, 4096, 32, 128),
@@ -90,5 +107,6 @@ SUITES: Suites = {
             for shape in [(128, 28, 128, 128, 1), (128, 14, 256, 256, 1), (128, 28, 256, 512, 2)]
         ),
         *(partial(matmul_int4, *shape) for shape in [(1, 8192, 8192), (16, 8192, 8192), (16, 28672, 8192)]),
+        *(partial(matmul_mxfp4, m, 8192, 8192) for m in (16, 512)),
     ]
 }

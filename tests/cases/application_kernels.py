@@ -72,6 +72,40 @@ def chunk_linear(shape=(1, 75, 2, 32)):
     return application("chunk_linear", inputs, reference, 2e-3, 8e-3, BV=32)
 
 
+def lora_gemm():
+    def reference(x, w, down, up, scale):
+        return wide(x) @ wide(w).T + wide((wide(x) @ wide(down).T * scale).astype(BF16)) @ wide(up).T
+
+    def inputs(rng):
+        return normals(BF16, x=(70, 96), w=(72, 96), down=(16, 96), up=(72, 16))(rng) | {"scale": 0.125}
+
+    return application("lora_gemm", inputs, reference, ROUNDING[BF16], 2e-2, BM=64, BN=64, BK=32, WARPS=4)
+
+
+def w8a8():
+    def inputs(rng):
+        operands = {name: rng.integers(-127, 128, (rows, 160), np.int8) for name, rows in (("x", 70), ("w", 72))}
+        return operands | normals(F32, x_scales=70, w_scales=72)(rng) | normals(BF16, bias=72)(rng)
+
+    def reference(x, w, x_scales, w_scales, bias):
+        return wide(x) @ wide(w).T * wide(x_scales)[:, None] * w_scales + wide(bias)
+
+    return application("w8a8", inputs, reference, ROUNDING[BF16], 1e-3, BM=64, BN=64, BK=64, WARPS=4)
+
+
+def window_attention(length=300):
+    def inputs(rng):
+        tensors = normals(F16, q=(1, 2, length, 32), k=(1, 1, length, 32), v=(1, 1, length, 32))(rng)
+        return tensors | {"slopes": np.array([0.02, 0.005], F32), "window": 170, "scale": 0.2}
+
+    def reference(q, k, v, slopes, window, scale):
+        distance = np.subtract.outer(np.arange(length), np.arange(length))
+        scores = causal_scores(q, k, scale) - slopes[:, None, None] * distance
+        return softmax_of(np.where(distance < window, scores, -np.inf)) @ wide(v)
+
+    return application("window_attention", inputs, reference, 2e-3, 3e-3, BM=64, BN=64, WARPS=4)
+
+
 def dgemm(dtype, atol):
     inputs, tiles = normals(dtype, a=(19, 21), b=(21, 10)), {"BM": 16, "BN": 16, "BK": 8, "WARPS": 1}
     return application("dgemm", inputs, lambda a, b: wide(a) @ wide(b), atol=atol, suffix=dtype.__name__, **tiles)
@@ -225,6 +259,9 @@ def w4a16(m=5, n=72, k=256):
 
 
 CASES = [
+    lora_gemm(),
+    w8a8(),
+    window_attention(),
     attention_backward("queries"),
     attention_backward("keys"),
     causal_conv1d(),
