@@ -31,7 +31,7 @@ def test_emulated(case):
     case.check(partial(emulated, target=TARGET))
 
 
-def test_assembles_with_no_spill(case):
+def test_assembles_with_no_warning(case):
     build = built(case)
     assert build.cubin.startswith(b"\x7fELF") and build.binary.warnings == ()
 

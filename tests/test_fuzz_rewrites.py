@@ -8,7 +8,15 @@ from fuzz.kernels import random_kernel
 from fuzz.loops.kernels import loop_kernel, softmax_kernel
 from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
-from fuzz.seeds import LOOP_SEEDS, OP_SEEDS, SCALES_SEEDS, SCHEDULE_SEEDS, SOFTMAX_SEEDS, TENSOR_MEMORY_SEEDS
+from fuzz.seeds import (
+    LOOP_SEEDS,
+    OP_SEEDS,
+    SCALES_SEEDS,
+    SCHEDULE_SEEDS,
+    SOFTMAX_SEEDS,
+    TENSOR_MEMORY_SCHEDULES,
+    TENSOR_MEMORY_SEEDS,
+)
 
 import tilewright as tw
 
@@ -16,6 +24,7 @@ KERNELS = {
     **{f"ops {seed}": partial(random_kernel, seed) for seed in OP_SEEDS},
     **{f"loops {seed}": partial(loop_kernel, seed) for seed in LOOP_SEEDS},
     **{f"loops {seed} on sm_100a": partial(loop_kernel, seed, target="sm_100a") for seed in TENSOR_MEMORY_SEEDS},
+    **{f"schedules {x} on sm_100a": partial(schedule_kernel, x, target="sm_100a") for x in TENSOR_MEMORY_SCHEDULES},
     **{f"softmax {seed}": partial(softmax_kernel, seed) for seed in SOFTMAX_SEEDS},
     **{f"schedules {seed}": partial(schedule_kernel, seed) for seed in SCHEDULE_SEEDS},
     **{f"scales {seed}": partial(scales_kernel, seed) for seed in SCALES_SEEDS},

@@ -6,7 +6,7 @@ from textwrap import dedent
 import ml_dtypes
 import numpy as np
 
-from cases import Case, example, narrowed, pipelined, scheduled
+from cases import Case, block_scales, example, narrowed, pipelined, scheduled
 from cases.explicit import operands, whole_numbers
 
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
@@ -173,6 +173,11 @@ def plain_pairs(orders):
     return replace(found, name=f"blackwell-plain-pairs-{orders}", target="sm_100a")
 
 
+def plain_scaled(kind, depth):
+    found = block_scales.matmul(kind, kind, (136, 200, 3 * depth - 32), tile=(128, 256, depth), warps=8)
+    return replace(found, name=f"blackwell-plain-{kind}", target="sm_100a")
+
+
 TOO_WIDE = """
 kernel k(a: &f16[128, K], b: &f16[576, K]) -> (c: f32[128]):
     launch grid=1, warps=8
@@ -234,6 +239,9 @@ CASES = [
     case("pair", PAIR, operands(256, 128, 192), lambda a, b: wide(a) @ wide(b).T),
     *map(plain, ("orders-CC", "gathered", "prologue", "sparse", "rows", "recurrent-200", "fp8-scales-in-a-ring")),
     *(plain(f"attention-{name}") for name in ("plain", "bias", "two-loops")),
+    plain_scaled("mxfp8", 128),
+    plain_scaled("mxfp4", 256),
+    plain_scaled("nvfp4", 64),
     plain_pairs("CC"),
     plain_pairs("CF"),
     case("plain-too-wide-to-overlap", TOO_WIDE, operands(128, 576, 96), too_wide),

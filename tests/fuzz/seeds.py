@@ -9,23 +9,27 @@ _RARE_FALLBACKS = [80, 152, 214]
 OP_SEEDS = sorted({*range(300 if THOROUGH else 40), *_RARE_FALLBACKS})
 
 _RARE_REWRITES = [53, 57, 61, 151, 285, 456]
+_NARROWED = [500, 550, 570]
 _ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK = [3, 165, 179, 281, 457]
-LOOP_SEEDS = sorted({*range(300 if THOROUGH else 50), *_RARE_REWRITES, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
+LOOP_SEEDS = sorted({*range(300 if THOROUGH else 50), *_RARE_REWRITES, *_NARROWED, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
 
 TENSOR_MEMORY_SEEDS = [70, 125, 169, 238, 257]
-"""Loop seeds to try on sm_100a too. Few that have it as their own target keep their accumulators in tensor memory."""
+"""Loop seeds to try on sm_100a too. Few that have it as their own target give their MMAs a role, or a pair."""
 
 SOFTMAX_SEEDS = [4, 39]
 """The first has small logits, and in the second some threads pass the limit of the folded exponent."""
 
 SCALES_SEEDS = range(150 if THOROUGH else 12)
 
-GPU_SEEDS = sorted({2, 9, 12, 14, 32, 47, 57, 183, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
+GPU_SEEDS = sorted({2, 9, 12, 14, 32, 47, 57, 183, *_NARROWED, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
 """Loop seeds that between them reach Hopper's rewrites."""
 
 _RARE_SCHEDULES = [31, 32, 33, 34, 40, 44, 56, 58, 61, 78, 80]
 SCHEDULE_SEEDS = sorted({*range(300 if THOROUGH else 20), *_RARE_SCHEDULES, 29, *range(100, 106)})
 """Seeds 7, 8 and 29 are compiled with each level of `Caution`, and those from 100 with any schedule."""
+
+TENSOR_MEMORY_SCHEDULES = [0, 10, 14, 100, 101, 102]
+"""Schedule seeds to try on sm_100a too."""
 
 GPU_SCHEDULE_SEEDS = [7, 8, 13, 29, 43, 50, 66, *_RARE_SCHEDULES]
 """Between them they reach the scheduler's rewrites on Hopper."""

@@ -297,3 +297,21 @@ def test_ampere_loads_the_next_fragments_before_the_last_mma(stages):
     (loop,) = ops_of(ops.Loop, build(source, target="sm_80").lowered.program.body)
     names = " ".join(op.name for op in loop.body.ops if isinstance(op, ops.Mma) or not op.pure)
     assert names == "mma load load " * 3 + "copy_wait sync_threads load load mma copy_async copy_async copy_commit"
+
+
+def test_a_dot_after_a_loop_adds_to_its_sum_and_takes_its_result_from_registers():
+    lowered = tw.compile(example("applications/lora_gemm"), target="sm_90a").lora_gemm.build().lowered
+    *_, last = ops_of(ops.Wgmma, lowered.program.body)
+    assert len(last.views) == 1 and not isinstance(last.acc.producer, ops.Constant)
+
+
+def test_a_row_of_scales_is_loaded_before_the_loop_that_it_follows():
+    consumer = consumer_of(lowered_case("application-moe_gemm"))
+    names = [op.view.memory.name if isinstance(op, ops.Load) else op.name for op in consumer.walk()]
+    assert names.index("weights") < names.index("wgmma")
+
+
+def test_a_result_with_no_room_to_stage_it_is_stored_in_whole_sectors():
+    lowered = tw.compile(example("applications/mla_decode"), target="sm_90a").mla_decode.build().lowered
+    (store,) = (op for op in ops_of(ops.Store, lowered.program.body) if op.view.is_global)
+    assert store.value.layout.lane[:2] == ((0, 4), (0, 8))

@@ -5,7 +5,7 @@ from functools import partial
 import compiling
 import pytest
 from backends import build_of, emulated, kernel_of, plan_of
-from cases import all_cases, example, scheduled
+from cases import all_cases, block_scales, example, scheduled
 from compiling import ops_of
 from emulator import Fault
 
@@ -168,3 +168,18 @@ def test_a_plain_matmul_on_an_even_grid_multiplies_in_pairs(orders):
 def test_mmas_whose_buffers_do_not_fit_together_run_one_at_a_time():
     result = lowered_case("plain-too-wide-to-overlap")
     assert any("one at a time" in remark.text and "576 columns" in remark.text for remark in result.remarks)
+
+
+@pytest.mark.parametrize("kind", ["mxfp8", "mxfp4", "nvfp4"])
+def test_block_scales_are_stored_while_the_last_mma_applies_its_own(kind):
+    result = lowered_case(f"plain-{kind}")
+    body, (table,) = result.program.body, [remark.steps for remark in result.remarks if remark.steps]
+    assert {op.scaling.name.lower() for op in ops_of(ops.Tcgen05Mma, body)} == {kind} and not ops_of(ops.Unpack, body)
+    (loop,) = (x for x in ops_of(ops.Loop, body) if ops.Tcgen05Mma in map(type, x.body.ops))
+    assert sorted(steps(loop)) == sorted("ssMw") and all(step.in_flight for step in table)
+
+
+def test_block_scales_that_leave_no_room_are_applied_in_registers():
+    result = lowered(block_scales.matmul_source("nvfp4", "nvfp4", (128, 512, 64), warps=16))
+    assert ops_of(ops.Unpack, result.program.body)
+    assert any("buffers do not fit" in remark.text for remark in result.remarks)

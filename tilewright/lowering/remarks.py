@@ -20,6 +20,7 @@ class Rewrite(Enum):
     MMAS_IN_FLIGHT = auto()
     TENSOR_MEMORY = auto()
     TMA_STORE = auto()
+    SECTOR_STORE = auto()
     NARROWED_LOAD = auto()
     NARROWED_STORE = auto()
     PREFETCH = auto()

@@ -27,8 +27,8 @@ def fold_accumulations(body: Region, remarks: list[Remark]) -> bool:
     users, sums = users_in(body), set[Value]()
     for op in body.walk():
         if isinstance(op, ops.Loop):
-            pairs = zip(op.body.arguments[1:], op.body.results[1:])
-            sums.update(value for value, following in pairs if _is_updated_by_dots(following, value))
+            for _, carried, following, result in op.ties():
+                sums.update((carried, result) if _is_updated_by_dots(following, carried) else ())
         elif isinstance(op, ops.Dot) or (formula_of(op) in _KEEP_A_SUM and sums.intersection(op.operands)):
             sums.add(op.result)
 

@@ -129,7 +129,8 @@ def stage_outputs(work: Region, outputs: list[Output], program: Program, head: B
         if not isinstance(op, ops.Store) or not (output := planned.get(op)):
             return None
         if not output.is_staged:
-            remarks.append(Remark(op.span, "stored from registers: the rings leave no shared memory to stage it in"))
+            text = "stored from registers: the rings leave no shared memory to stage it in"
+            remarks.append(Remark(op.span, text, Rewrite.SECTOR_STORE))
             build.store(op.view, _in_sectors(output, program, build))
             return []
         if is_whole := are_whole([op.view], build) if op.view.is_narrowed else None:

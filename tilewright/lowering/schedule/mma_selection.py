@@ -6,7 +6,7 @@ than just loaded, stays in registers.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from math import prod
 
 from tilewright.lang.records import record
@@ -137,7 +137,12 @@ def _computed_tiles(body: Region) -> set[Value]:
     A load can be made in the layout of its transpose, but an MMA's result cannot.
     """
     made, multiplied = set[Value](), set[Value]()
-    for op in body.walk():
+    for op in _inner_first(body):
+        if isinstance(op, traits.ControlFlow):
+            for *passed, result in op.ties():
+                for found in (made, multiplied):
+                    found.update([result] if found.intersection(passed) else ())
+            continue
         in_place = (ops.Elementwise, ops.FixLayout, ops.Reshape, ops.Concat, ops.Unpack)
         passes_on = isinstance(op, in_place) and not made.isdisjoint(op.operands)
         passes_on = passes_on or (isinstance(op, ops.Permute) and op.x in made and op.x not in multiplied)
@@ -147,6 +152,13 @@ def _computed_tiles(body: Region) -> set[Value]:
         if passes_on or loads_shared or isinstance(op, traits.MultipliesInRegisters):
             made.add(op.result)
     return made
+
+
+def _inner_first(region: Region) -> Iterator[Op]:
+    for op in region.ops:
+        for inner in op.regions:
+            yield from _inner_first(inner)
+        yield op
 
 
 @record

@@ -23,6 +23,8 @@ from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.ops.mma import has_chosen_mmas
 from tilewright.semantic.ir.program import Program
 
+_HANDOVER_SPILL_BYTES = 16
+"""ptxas may spill the few scalars that a producer and a consumer share, however small the tiles are."""
 _HARMLESS_SPILL_BYTES = 64
 _PACKAGE = str(Path(__file__).parents[2])
 COMPILING = threading.RLock()
@@ -195,7 +197,8 @@ class Build:
 
         best = min(tried, key=rank)
         is_chosen = not any(_trouble(tried[best])) and not all(made.spilled_bytes for made in tried.values())
-        return best, tried[best], tried[best].spilled_bytes > 0 and not is_chosen
+        unavoidable = _HANDOVER_SPILL_BYTES * bool(lowered.program.blocks_per_sm)
+        return best, tried[best], tried[best].spilled_bytes > unavoidable and not is_chosen
 
     @property
     def _compilation(self) -> Any:
