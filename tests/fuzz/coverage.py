@@ -36,6 +36,8 @@ _ANALYSES = {
     "plan_interface",
     "plan_memory",
     "plan_roles",
+    "takes_scales",
+    "may_use_tensor_memory",
     "tensor_orders",
     "used_values",
 }

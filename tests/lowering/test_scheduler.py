@@ -312,6 +312,6 @@ def test_a_row_of_scales_is_loaded_before_the_loop_that_it_follows():
 
 
 def test_a_result_with_no_room_to_stage_it_is_stored_in_whole_sectors():
-    lowered = tw.compile(example("applications/mla_decode"), target="sm_90a").mla_decode.build().lowered
+    lowered = tw.compile(example("applications/mla_decode"), target="sm_90a", strict=True).mla_decode.build().lowered
     (store,) = (op for op in ops_of(ops.Store, lowered.program.body) if op.view.is_global)
     assert store.value.layout.lane[:2] == ((0, 4), (0, 8))

@@ -183,3 +183,12 @@ def test_block_scales_that_leave_no_room_are_applied_in_registers():
     result = lowered(block_scales.matmul_source("nvfp4", "nvfp4", (128, 512, 64), warps=16))
     assert ops_of(ops.Unpack, result.program.body)
     assert any("buffers do not fit" in remark.text for remark in result.remarks)
+
+
+@pytest.mark.parametrize(
+    "tile, strict, reason", [((128, 384, 128), False, "powers of two"), ((128, 128, 128), True, "strict mode forbids")]
+)
+def test_block_scales_that_tensor_memory_cannot_take_are_applied_in_registers(tile, strict, reason):
+    result = lowered(block_scales.matmul_source("mxfp8", "mxfp8", tile, warps=8), strict=strict)
+    assert not any(op.scales for op in ops_of(ops.Tcgen05Mma, result.program.body))
+    assert any(reason in remark.text for remark in result.remarks)

@@ -30,8 +30,9 @@ from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.commits import commit_mmas
+from tilewright.lowering.schedule.epilogue_loads import start_epilogue_loads
 from tilewright.lowering.schedule.fragments import load_fragments_early
-from tilewright.lowering.schedule.lookahead import load_early, start_epilogue_loads
+from tilewright.lowering.schedule.lookahead import load_early
 from tilewright.lowering.schedule.mma_selection import StagedOperands, select_mmas
 from tilewright.lowering.schedule.modulo import schedule_mmas
 from tilewright.lowering.schedule.multiplier import accumulate_loops
@@ -41,7 +42,7 @@ from tilewright.lowering.schedule.roles import RolePlan, plan_roles
 from tilewright.lowering.schedule.slow_paths import find_slow_paths
 from tilewright.lowering.schedule.streams import asks_for_stages, synchronizes_itself
 from tilewright.lowering.schedule.swapping import swap_operands
-from tilewright.lowering.schedule.tcgen05_selection import takes_scales
+from tilewright.lowering.schedule.tcgen05_selection import may_use_tensor_memory, takes_scales
 from tilewright.lowering.schedule.turns import Turns, plan_turns
 from tilewright.lowering.schedule.warp_specialization import pipeline_loops
 from tilewright.lowering.sync.barriers import insert_barriers
@@ -173,7 +174,7 @@ def lower(
         text = f"this schedule {caution.effect}, since ptxas spilled, serialized or refused a bolder one"
         remarks.append(Remark(program.span, text))
     if caution is Caution.NO_WGMMA:
-        program = replace(program, target=replace(program.target, features=program.target.features - {Feature.WGMMA}))
+        program = _with_mma_alone(program)
     request = _Request(program, specialization, options or Options(), caution)
     lowered = _with_retreats(request, remarks)
     lowered.program.notes += find_slow_paths(program, lowered.analyses, lowered.remarks)
@@ -185,16 +186,24 @@ def _with_retreats(request: _Request, remarks: list[Remark]) -> Lowered:
     try:
         return _within_budget(request, list(remarks))
     except CompileError as failure:
-        code, span = failure.diagnostics[0].code, request.program.span
-        if code is Code.CONVERSION and request.may_swap:
-            return _with_retreats(replace(request, may_swap=False), remarks)
-        if code is Code.TENSOR_MEMORY and request.caution < Caution.SERIAL:
-            text = f"its MMAs run one at a time: to overlap them, {failure.diagnostics[0].message}"
-            return _with_retreats(replace(request, caution=Caution.SERIAL), [*remarks, Remark(span, text)])
-        is_scaled = any(isinstance(op, ops.Dot) and op.is_scaled for op in request.program.body.walk())
+        program, code, message = request.program, failure.diagnostics[0].code, failure.diagnostics[0].message
+        is_scaled = any(isinstance(op, ops.Dot) and op.is_scaled for op in program.body.walk())
         if code in (Code.SHARED_MEMORY, Code.TENSOR_MEMORY) and is_scaled and request.may_keep_scales:
             return _with_retreats(replace(request, may_keep_scales=False), remarks)
+        if code is Code.TENSOR_MEMORY and request.caution < Caution.SERIAL:
+            serial = Remark(program.span, f"its MMAs run one at a time: to overlap them, {message}")
+            return _with_retreats(replace(request, caution=Caution.SERIAL), [*remarks, serial])
+        if code is Code.CONVERSION and request.may_swap and program.target.has(Feature.WGMMA):
+            return _with_retreats(replace(request, may_swap=False), remarks)
+        if code is Code.CONVERSION and program.has_dots and may_use_tensor_memory(program):
+            strict = Remark(program.span, "its `dot`s use `mma`, as strict mode forbids what `tcgen05_mma` needs")
+            return _with_retreats(replace(request, program=_with_mma_alone(program)), [*remarks, strict])
         raise
+
+
+def _with_mma_alone(program: Program) -> Program:
+    unused = {Feature.TCGEN05} if may_use_tensor_memory(program) else {Feature.WGMMA}
+    return replace(program, target=replace(program.target, features=program.target.features - unused))
 
 
 def _within_budget(request: _Request, remarks: list[Remark]) -> Lowered:

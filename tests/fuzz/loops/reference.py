@@ -28,14 +28,17 @@ class DType:
 
 
 class Tensor:
-    def __init__(self, array):
-        self.array = array
+    def __init__(self, array, shifts=None):
+        """`shifts` say how far before the array a narrowed view starts, on each axis."""
+        self.array, self.shifts = array, shifts
 
     def __getitem__(self, key):
         key = key if isinstance(key, tuple) else (key,)
         if any(isinstance(x, slice) and x.step is None for x in key):
-            bounds = tuple(slice(x.start, max(0, x.stop)) if isinstance(x, slice) else x for x in key)
-            return Tensor(self.array[bounds])
+            bounds = tuple(slice(max(0, x.start), max(0, x.stop)) if isinstance(x, slice) else x for x in key)
+            return Tensor(self.array[bounds], [max(0, -x.start) for x in key if isinstance(x, slice)])
+        if self.shifts:
+            key = tuple(slice(x.start - shift, None, x.step) for x, shift in zip(key, self.shifts, strict=True))
         return View(self.array, key)
 
 

@@ -16,6 +16,8 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops.memory import root_buffer
 
+WHOLE_SECTORS = "a store takes it in whole sectors"
+
 
 @record
 class ListedConversion:
@@ -42,12 +44,12 @@ def check_trivial_conversions(body: Region, exchanges: Exchanges) -> None:
 def list_conversions(body: Region, exchanges: Exchanges, strict: bool) -> list[ListedConversion]:
     """A conversion that the compiler inserted and that only renames registers costs nothing, and is left out.
 
-    So are the shuffles that share a division between lanes, which only save time.
+    So are the exchanges within a warp that only save time: to share a division, or to store whole sectors.
     """
     listed, stored = [], dict[Value, Value]()
     for op in body.walk():
         if isinstance(op, ops.ConvertLayout):
-            if not op.reason or not (op.reason == SHARED_DIVISION or is_trivial(*_ends(op))):
+            if not op.reason or not (op.reason in (SHARED_DIVISION, WHOLE_SECTORS) or is_trivial(*_ends(op))):
                 listed.append(_listed(op, exchanges))
         elif isinstance(op, ops.Store):
             stored[op.view.memory] = op.value

@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.lowering.probes.plan import Activity
+from tilewright.lowering.schedule.dependences import is_release
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -70,6 +71,8 @@ def _purpose(signallers: Sequence[Op], by_others: set[_Use], following: Region) 
     if any(isinstance(op, (ops.TmaLoad, ops.CopyArrive)) for op in signallers):
         return Activity.FULL
     after_mma = any(isinstance(op, ops.Tcgen05Commit) for op in signallers)
+    if after_mma and any(map(is_release, signallers)):
+        return Activity.EMPTY
     for op in following.walk():
         is_copy = any(effect.completion in (Completion.BARRIER, Completion.COPY) for effect in effects_of(op))
         if is_copy and (by_others or not after_mma):

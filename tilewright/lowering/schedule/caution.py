@@ -18,4 +18,4 @@ class Caution(IntEnum):
 
     @property
     def effect(self) -> str:
-        return ("", "uses fewer registers", "runs one MMA at a time", "uses no `wgmma`")[self]
+        return ("", "uses fewer registers", "runs one MMA at a time", "uses only `mma`")[self]

@@ -11,6 +11,7 @@ from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.canonical.affine import defined_in, linear_terms
 from tilewright.lowering.canonical.loops import direction_of
+from tilewright.lowering.memory.conversions import WHOLE_SECTORS
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.bulk_copies import why_not_tma
 from tilewright.lowering.schedule.edges import are_whole, unbounded
@@ -113,13 +114,18 @@ def _in_sectors(output: Output, program: Program, build: Builder) -> Value:
     """
     x, order, target = output.store.value, (1 - output.axis, output.axis), program.target
     layout = warpgroup_accumulator(tuple(x.shape[i] for i in order), program.warps)
-    lane, factor = layout.lane, target.cache.sector_bytes // (target.warp_mma.columns * x.dtype.bytes)
-    wider = [(row, column * max(factor, 1)) for row, column in lane]
-    if output.contiguous == output.axis and all(basis in (*lane, *layout.register) for basis in wider):
-        layout = RegisterLayout.from_threads(layout.shape, [*wider, *layout.warp], target.lanes)
-    layout = layout.permuted(order).canonical()
-    converted = build.add(ops.ConvertLayout(x, reason="a store takes it in whole sectors", span=build.span)).result
-    return build.add(ops.FixLayout(converted, layout, str(layout), span=build.span)).result
+    x = _converted(x, layout.permuted(order), "a store takes it as the MMA leaves it", build)
+    factor = target.cache.sector_bytes // (target.warp_mma.columns * x.dtype.bytes)
+    wider = [(row, column * factor) for row, column in layout.lane]
+    if factor < 2 or output.contiguous != output.axis or not {*layout.lane, *layout.register}.issuperset(wider):
+        return x
+    layout = RegisterLayout.from_threads(layout.shape, [*wider, *layout.warp], target.lanes)
+    return _converted(x, layout.permuted(order), WHOLE_SECTORS, build)
+
+
+def _converted(x: Value, layout: RegisterLayout, reason: str, build: Builder) -> Value:
+    converted, canonical = build.add(ops.ConvertLayout(x, reason=reason, span=build.span)).result, layout.canonical()
+    return build.add(ops.FixLayout(converted, canonical, str(canonical), span=build.span)).result
 
 
 def stage_outputs(work: Region, outputs: list[Output], program: Program, head: Builder, remarks: list[Remark]) -> None:

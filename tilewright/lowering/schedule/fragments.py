@@ -32,7 +32,8 @@ def load_fragments_early(program: Program, remarks: list[Remark]) -> bool:
     for parent, loop in [(region, op) for region in body.regions() for op in region.ops if isinstance(op, ops.Loop)]:
         mmas = [op for op in loop.body.ops if isinstance(op, ops.Mma) and not op.explicit]
         copies = [op for op in loop.body.ops if isinstance(op, (ops.CopyAsync, ops.CopyCommit))]
-        if not (mmas and copies):
+        holds_prefetch = any(isinstance(op, ops.CopyWait) for x in loop.body.ops for r in x.regions for op in r.walk())
+        if not (mmas and copies) or holds_prefetch:  # The copies are then an inner loop's first.
             continue
         rings = {op.buffer.memory for op in copies if isinstance(op, ops.CopyAsync)}
         operands = dict.fromkeys((mmas[0].a.producer, mmas[0].b.producer))

@@ -7,7 +7,7 @@
                                             gate = following
 
 It takes what no ring holds: strided scales, gates, indices, and the tiles of loops with no `dot`. An index that such a
-load needs is then loaded another iteration earlier, and so on. The smallest loads of an epilogue start before its loop.
+load needs is then loaded another iteration earlier, and so on.
 """
 
 from __future__ import annotations
@@ -27,8 +27,7 @@ from tilewright.semantic.ir.formulas import Formula
 
 _REGISTERS, _REGISTERS_WITH_REDUCTIONS, _NEGLIGIBLE_REGISTERS = 16, 32, 2
 """Registers cost resident warps, which hide a load as well, unless a reduction makes them all wait together."""
-_DEPENDENT = "it depends on the loop, on a load or a branch after it, or on memory that may change"
-_MOST_DEPTH, _EPILOGUE_REGISTERS = 3, 4
+_MOST_DEPTH = 3
 
 
 def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> bool:
@@ -54,7 +53,7 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
             continue
         ahead, costs = _Lookahead(loop, direction > 0, state), Costs(loop.body, program.target, context.warps)
         for depth in range(_MOST_DEPTH):
-            chosen, sizes = [], {load: _registers_of(load, costs, analyses) for load in loads}
+            chosen, sizes = [], {load: registers_of(load, costs, analyses) for load in loads}
             # While an iteration waits for one load, little is gained by holding the others.
             all_fit = sum(sizes.values()) <= room
             for load, size in sizes.items():
@@ -77,46 +76,7 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
     return changed
 
 
-def start_epilogue_loads(analyses: Analyses, remarks: list[Remark]) -> bool:
-    """Starts a row of scales or the like before the loop of MMAs that it follows, so that nothing waits for it.
-
-    Only a persistent block gains from this. Elsewhere, other blocks hide the wait.
-    """
-    program, state, changed = analyses.program, SharedState(analyses), False
-    warps = {op: context.warps for op, context in analyses.op_contexts()}
-    for region in [] if tensor_orders(program.body) else list(program.body.regions()):
-        loops = [op for op in region.ops if isinstance(op, ops.Loop) and any(map(_multiplies, op.body.ops))]
-        if not loops or loops[-1].stages == 1:
-            continue
-        at, costs, room = (
-            region.ops.index(loops[-1]),
-            Costs(region, program.target, warps[loops[-1]]),
-            _EPILOGUE_REGISTERS,
-        )
-        later, build, early = region.ops[at:], Builder(loops[-1].span), dict[Value, Value]()
-        inputs = {value: needed_by(op) for op in later for value in op.results}
-        for load in (op for op in later if isinstance(op, ops.Load) and op.view.is_global):
-            needed = reachable(load.operands, inputs)
-            sources, size = (
-                [op for op in later if needed.intersection(op.results)],
-                _registers_of(load, costs, analyses),
-            )
-            if next(state.accesses(load), None) or load.cache == "cv" or not all(op.rematerializable for op in sources):
-                remarks.append(Remark(load.span, f"not started before the loop: {_DEPENDENT}"))
-            elif size > room:
-                remarks.append(Remark(load.span, "not started before the loop: it would take too many registers"))
-            else:
-                values, room = dict[Value, Value](), room - size
-                build.ops += [op.clone(values) for op in (*sources, load)]
-                early[load.result] = values[load.result]
-                remarks.append(Remark(load.span, "started before the loop that it follows", Rewrite.EPILOGUE_LOAD))
-        region.ops[at:] = [*build.ops, *(op for op in later if early.keys().isdisjoint(op.results))]
-        region.substitute(early)
-        changed |= bool(early)
-    return changed
-
-
-def _registers_of(load: ops.Load, costs: Costs, analyses: Analyses) -> int:
+def registers_of(load: ops.Load, costs: Costs, analyses: Analyses) -> int:
     """An element that is loaded by itself arrives in a register of its own."""
     is_packed = load.result.is_scalar or analyses.contiguity(load.view).vector > 1
     return max(costs.registers(load.result), 0 if is_packed else costs.elements(load.result))

@@ -83,7 +83,7 @@ class RingRewriter:
 class Rings:
     def __init__(self, pipeline: PipelineAnalysis, head: Builder) -> None:
         self._pipeline, self._start, self._ranks = pipeline, head.constant(0), [head.constant(i) for i in (0, 1)]
-        self._head, self._memory = head, dict[Ring, RingMemory]()
+        self._memory: dict[Ring, RingMemory] = {}
         self._rings, names = pipeline.rings, Counter[str]()
         for ring in pipeline.rings:
             buffers = {}
@@ -98,13 +98,11 @@ class Rings:
             full.name, empty.name = "full", "empty"
             self._memory[ring] = RingMemory(buffers, full, empty)
 
-    def _rewrite(self, rewriter: RingRewriter, work: Region) -> None:
-        rewriter.rewrite(work, dict.fromkeys(self._rings, self._start), build := Builder(self._pipeline.span))
-        if any(isinstance(op, ops.Tcgen05Commit) for op in work.walk()):  # No commit may outlast its block.
-            drained = self._head.add(ops.MBarriers(1, 1, span=build.span)).result
-            drained.name = "drained"
-            build.add(ops.Tcgen05Commit(barrier_at(drained, self._start), span=build.span))
-            build.add(ops.Wait(barrier_at(drained, self._start), self._start, span=build.span))
+    def _rewrite(self, rewriter: RingRewriter, work: Region) -> Counts:
+        """Returns the counts at the end."""
+        counts = dict.fromkeys(self._rings, self._start)
+        rewriter.rewrite(work, counts, Builder(self._pipeline.span))
+        return counts
 
     def producer(self, work: Region) -> Region:
         """The producer's body: a copy of the kernel's loops with only the copies, and what those depend on."""
@@ -117,9 +115,25 @@ class Rings:
             loads = [op for x in group.streams if isinstance(op := value_map[x.load.result].producer, ops.Load)]
             rewriter.after[loads[-1]].append(partial(self._fill, group, loads))
             rewriter.advanced[regions[group.region]].append(group.ring)
-        self._rewrite(rewriter, region)
+        counts, tail = self._rewrite(rewriter, region), Builder(self._pipeline.span)
+        for ring in filter(self._is_released_by_commits, self._memory):  # No commit may reach a block that has ended.
+            for _ in range(ring.stages):
+                self._acquire(ring, tail, counts)
+                counts[ring] = _advanced(ring, counts[ring], tail)
+        region.ops += tail.ops
         remove_dead(region, also=LOADS_AND_CONTROL)
         return region
+
+    def _is_released_by_commits(self, ring: Ring) -> bool:
+        """Blackwell's tensor cores release what they read by themselves, so that the consumer need not await them."""
+        return self._pipeline.target.has(Feature.TCGEN05) and any(x.direct for slot in ring.slots for x in slot)
+
+    def _acquire(self, ring: Ring, build: Builder, counts: Counts) -> Value:
+        """Waits until the next stage is empty, and returns it."""
+        stage, parity = position_of(ring, counts, build)
+        empty = barrier_at(self._memory[ring].empty, stage)
+        build.add(ops.Wait(empty, build.apply(Formula.XOR, parity, 1), span=build.span))
+        return stage
 
     def _is_for_producer(self, op: Op) -> bool:
         if isinstance(op, ops.Assume):
@@ -129,9 +143,8 @@ class Rings:
         return op.pure or isinstance(op, (ops.Load, ops.Loop, ops.If))
 
     def _fill(self, group: LoadGroup, loads: list[ops.Load], build: Builder, counts: Counts) -> None:
-        ring, (stage, parity) = self._memory[group.ring], position_of(group.ring, counts, build)
+        ring, stage = self._memory[group.ring], self._acquire(group.ring, build, counts)
         full, span = barrier_at(ring.full, stage), build.span
-        build.add(ops.Wait(barrier_at(ring.empty, stage), build.apply(Formula.XOR, parity, 1), span=span))
         bulk_bytes = sum(stream.tile.bytes for stream in group.streams if stream.by_tma)
         if narrowed := {stream: load for stream, load in zip(group.streams, loads) if stream.has_edges}:
             slots = [slot_of(ring.buffers[stream], stage, build) for stream in narrowed]
@@ -177,9 +190,8 @@ class Rings:
             read_from_slot(stream, slot, staged, self._pipeline.is_read_into_registers(stream))
 
     def _release(self, ring: Ring, build: Builder, counts: Counts) -> None:
-        """Blackwell's tensor cores release what they read by themselves, so that nobody need wait for them."""
         empty = barrier_at(self._memory[ring].empty, position_of(ring, counts, build)[0])
-        if self._pipeline.target.has(Feature.TCGEN05) and any(x.direct for slot in ring.slots for x in slot):
+        if self._is_released_by_commits(ring):
             both = build.constant(BOTH_BLOCKS) if ring.multicast or self._pipeline.paired is not None else None
             build.add(ops.Tcgen05Commit(empty, both, span=build.span))
             return

@@ -168,7 +168,8 @@ class PipelineAnalysis:
     def columns(self) -> int:
         """At most how many columns of tensor memory the `dot`s take: each has an accumulator, and two left operands."""
         dots = [op for op in self.ancestors if isinstance(op, ops.Dot) and len(op.acc.shape) == 2]
-        each = (columns_of(x.acc.shape, self.target) + columns_of(x.a.shape, self.target) for x in dots)
+        each = [columns_of(x.acc.shape, self.target) for x in dots]
+        each += [2 * columns_of(x.a.shape, self.target, max(2, x.a.dtype.bytes)) for x in dots]
         return sum(each) if self.target.has(Feature.TCGEN05) else 0
 
     def _index(self, region: Region, ancestors: tuple[Op, ...]) -> None:

@@ -54,16 +54,16 @@ def takes_scales(program: Program, has_room: bool, remarks: list[Remark], dot: o
     """Whether a `dot` with block scales can run as it is. `has_room` is false if that has overflowed a memory."""
     if not program.target.has(Feature.TCGEN05):
         return False
-    (scaling, other), (rows, columns) = dot.scalings, dot.acc.shape
+    scaling, other = dot.scalings
     if not may_use_tensor_memory(program):
         reason = "the kernel has fewer than 4 warps, or roles, clusters or tensor memory of its own"
     elif not scaling or scaling is not other or dot.acc.dtype is not F32:
         reason = "it takes two operands of one format, and an `f32` accumulator"
-    elif rows % FULL_ROWS or columns % FULL_ROWS or not fits_tcgen05(dot.acc.shape, dot.a.dtype, program.target):
-        reason = f"it takes rows and columns in {FULL_ROWS}s, as many as tensor memory holds"
+    elif not all(n % FULL_ROWS == 0 and is_power_of_two(n) for n in dot.acc.shape):
+        reason = f"its rows and its columns must be powers of two from {FULL_ROWS} on"
     elif dot.a.shape[1] % (SCALE_BLOCK[1] * scaling.block_bytes):
         reason = f"it takes K in {SCALE_BLOCK[1] * scaling.block}s"
-    elif not has_room:
+    elif not has_room or not fits_tcgen05(dot.acc.shape, dot.a.dtype, program.target):
         reason = "its buffers do not fit in shared memory or in tensor memory"
     else:
         remarks.append(Remark(dot.span, "the tensor cores apply its block scales", Rewrite.NATIVE_SCALES))

@@ -197,7 +197,7 @@ class Build:
 
         best = min(tried, key=rank)
         is_chosen = not any(_trouble(tried[best])) and not all(made.spilled_bytes for made in tried.values())
-        unavoidable = _HANDOVER_SPILL_BYTES * bool(lowered.program.blocks_per_sm)
+        unavoidable = _HANDOVER_SPILL_BYTES * bool(self._lowered_with(best).program.blocks_per_sm)
         return best, tried[best], tried[best].spilled_bytes > unavoidable and not is_chosen
 
     @property
