@@ -32,11 +32,8 @@ def _start_before(loop: ops.Loop, region: Region, analyses: Analyses, remarks: l
     if not (loads := [op for op in later if isinstance(op, ops.Load) and op.view.is_global]):
         return False
     inputs = {value: needed_by(op) for op in later for value in op.results}
-    costs, state, room = (
-        Costs(region, analyses.program.target, analyses.program.warps),
-        SharedState(analyses),
-        _REGISTERS,
-    )
+    program, state = analyses.program, SharedState(analyses)
+    costs, room = Costs(region, program.target, program.warps), _REGISTERS
     for load in loads:
         needed = reachable(load.operands, inputs)
         sources = [op for op in later if needed.intersection(op.results)]
