@@ -315,3 +315,33 @@ def test_a_result_with_no_room_to_stage_it_is_stored_in_whole_sectors():
     lowered = tw.compile(example("applications/mla_decode"), target="sm_90a", strict=True).mla_decode.build().lowered
     (store,) = (op for op in ops_of(ops.Store, lowered.program.body) if op.view.is_global)
     assert store.value.layout.lane[:2] == ((0, 4), (0, 8))
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [
+        {"    for col": "    rows = row + arange(BM)\n    for col", "(row + arange(BM))[:, None]": "rows[:, None]"},
+        {"where(keys < S, scores,": "where(keys < S, scores + 0.01 * keys.to(f32),"},
+        {"(col + arange(BN))": "(col.to(i32) + arange(BN))"},
+    ],
+    ids=["rows-before-the-loop", "position-bias", "i32-keys"],
+)
+def test_positions_cost_attention_neither_its_overlap_nor_its_peeling(edits):
+    lowered = tw.compile(edited(example("attention"), edits), target="sm_90a").attention.build(CAUSAL=True).lowered
+    assert list(map(steps, mma_loops(lowered))) == ["RR1*0*"] * 2
+
+
+def test_a_residual_costs_a_matmul_no_stage():
+    edits = {"b: &T[K, N]": "b: &T[K, N], r: &T[M, N]", "acc.to(T)": "(acc + load(r[row +: BM, col +: BN])).to(T)"}
+    lowered = tw.compile(edited(example("matmul"), edits), target="sm_90a").matmul.build().lowered
+    assert ops_of(ops.MBarriers, lowered.program.body)[0].size == 4 and list(map(steps, mma_loops(lowered))) == ["S1"]
+
+
+def test_an_operand_whose_rows_are_also_summed_is_read_in_pairs():
+    edits = {
+        "    for k": "    total = zeros(f32[128])\n    for k",
+        "        acc = dot(": "        total += sum(load(a[row +: 128, k +: 32]), axis=1)\n        acc = dot(",
+        "64], acc)": "64], acc * total[:, None])",
+    }
+    ptx = build(edited(scheduled.MATMUL, edits)).ptx
+    assert "ldmatrix" in ptx and "ld.shared.b16" not in ptx

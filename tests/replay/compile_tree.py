@@ -68,7 +68,7 @@ def choose_library_kernels_for(target):
 def programs():
     """By name, a function from a target to the builds."""
     found = {}
-    for path in sorted(Path("examples").glob("*.tile")):
+    for path in sorted(Path("examples").rglob("*.tile")):
         for name in re.findall(r"(?m)^kernel (\w+)", path.read_text(encoding="utf-8")):
             found[f"example {path.stem}.{name}"] = partial(example_builds, path, name)
     for case in (case for written_for in CASE_TARGETS for case in cases.all_cases(written_for)):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.semantic.analysis.ranges import Ranges
+from tilewright.semantic.analysis.ranges import Range, Ranges
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import I64
@@ -41,8 +41,11 @@ def _summands(value: Value, ranges: Ranges) -> Terms | None:
             return [(op.x, 1)]
         case ops.Elementwise(formula=Formula.CAST, inputs=(x,)) if x.dtype.is_integer and ranges[x].fits(op.dtype):
             return [(x, 1)]
-        case ops.Elementwise(formula=Formula.ADD | Formula.SUB, inputs=(x, y)) if op.dtype is I64:
-            return [(x, 1), (y, 1 if op.formula is Formula.ADD else -1)]
+        case ops.Elementwise(formula=Formula.ADD | Formula.SUB, inputs=(x, y)):
+            sign, first, second = 1 if op.formula is Formula.ADD else -1, ranges[x], ranges[y]
+            low, high = sorted((sign * second.low, sign * second.high))
+            cannot_wrap = op.dtype is I64 or Range(first.low + low, first.high + high).fits(op.dtype)
+            return [(x, 1), (y, sign)] if cannot_wrap else None
         case ops.Elementwise(formula=Formula.MUL, inputs=(x, y)) if op.dtype is I64:
             return [(a, int(n)) for a, b in ((x, y), (y, x)) if (n := constant_of(b)) is not None][:1]
     return None

@@ -25,7 +25,7 @@ from tilewright.semantic.ir.ops.memory import root_buffer
 from tilewright.semantic.ir.ops.tensor_memory import TmemTransfer
 
 Mma = traits.MultipliesAsynchronously
-_MOST_FLOATING_DEPTH = 48
+_MOST_FLOATING_DEPTH, _MOST_INDEX_DEPTH = 48, 8
 _DECLARATIONS = (ops.Position, ops.Alias, traits.AllocatesBuffer)
 _RESHAPES = (ops.Broadcast, ops.Reshape, ops.Permute)
 _MOVABLE = (ops.Load, ops.Store, ops.Atomic, ops.TmaStore, ops.TmaStoreWait, ops.Assume)
@@ -217,16 +217,23 @@ def _accumulates(source: Op, target: Op, value: Value) -> bool:
     return target.acc is value and source.a.dtype.bytes == target.a.dtype.bytes
 
 
+def _is_index(value: Value, depth: int = _MOST_INDEX_DEPTH) -> bool:
+    """Whether a tile is a few steps of integer arithmetic on ranges and scalars."""
+    if not (op := value.producer) or not op.rematerializable or value.dtype.is_float or not depth:
+        return False
+    return all(_is_index(x, depth - 1) for x in op.operands if x.is_tile)
+
+
 def _floating(region: Region) -> set[Op]:
     """Float arithmetic never floats, as a copy of a multiply might fuse where the original may not."""
     inputs = {op.result: op.operands for op in region.ops if isinstance(op, ops.Elementwise)}
     assumed = reachable((op.condition for op in region.ops if isinstance(op, ops.Assume)), inputs)
     depths: dict[Value, int] = {}
-    indices: set[Value] = set()
+    indices, local = set[Value](), region.local_values()
     for op in region.ops:
         if not (op.rematerializable or isinstance(op, _DECLARATIONS)) or op.result in assumed:
             continue
-        is_index = all(x in indices or not x.is_tile for x in op.operands)
+        is_index = all(x in indices or not x.is_tile or (x not in local and _is_index(x)) for x in op.operands)
         is_exact = not isinstance(op, ops.Elementwise) or not any(x.dtype.is_float for x in (*op.inputs, op.result))
         depth = 1 + max((depths.get(x, 0) for x in op.operands), default=0)
         if (isinstance(op, _RESHAPES) or (is_index and is_exact)) and depth < _MOST_FLOATING_DEPTH:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import replace
 
 from tilewright.lang.records import record
 from tilewright.layouts.instructions.nvidia.fragments import warpgroup_accumulator
@@ -40,6 +41,10 @@ class Output:
     @property
     def parts(self) -> int:
         return self.store.view.shape[self.axis] // self.width
+
+    @property
+    def halved(self) -> Output:
+        return replace(self, width=max(self.width // 2, _LEAST_COLUMNS))
 
     @property
     def staging(self) -> Buffer:

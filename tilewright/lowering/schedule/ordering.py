@@ -81,7 +81,10 @@ class Orderer:
             if edge.awaits and span <= 1:  # No MMA outlasts the iteration after its own.
                 self._awaited[edge.target].append((edge.source, span))
         self._together = costs.warpgroups if graph.is_in_step else 1
-        self._sequence = self._in_sequence()
+        spreading = self._spreading()
+        self._sequence = self._in_sequence(spreading)
+        for earlier, op in pairwise(self._sequence):
+            self._before[op] += [earlier] * (op in spreading)
         self._outlasting = [mma for mma in graph.mmas if graph.may_outlast_iteration(mma)]
 
     def _span(self, edge: Edge) -> int:
@@ -97,13 +100,26 @@ class Orderer:
                     readers += [x.target for x in self._graph.edges_from[edge.target] if x.value and not x.distance]
                 yield from (Edge(op, edge.source, 1, isinstance(op, ops.Wgmma)) for op in readers)
 
-    def _in_sequence(self) -> list[Op]:
-        """The order of the source, but for the lazy ops, which come just before their first use."""
+    def _spreading(self) -> set[Op]:
+        """The ops that make a large tile of indices and small ones, as a position bias does.
+
+        They fill no wait, since such a tile takes no registers if it is made just where it is used.
+        """
+        found, size = set[Op](), self._costs.registers
+        for op in self._graph.nodes:
+            inputs = (edge for edge in self._graph.edges_into[op] if edge.value and size(edge.value) > _FEW_REGISTERS)
+            is_large = isinstance(op, ops.Elementwise) and size(op.result) > _FEW_REGISTERS
+            if is_large and all(edge.source in found for edge in inputs):
+                found.add(op)
+        return found
+
+    def _in_sequence(self, spreading: set[Op]) -> list[Op]:
+        """The order of the source, but for the lazy and the spreading ops, which come just before their first use."""
         nodes = sorted(self._graph.nodes, key=lambda op: op not in self._delayed)
         position = {op: (i, 0) for i, op in enumerate(nodes)}
         first_use = dict.fromkeys(nodes, (len(nodes), 0))
         for op in reversed(nodes):
-            if is_lazy(op):
+            if is_lazy(op) or op in spreading:
                 position[op] = first_use[op][0], first_use[op][1] - 1
             for earlier in self._before[op]:
                 first_use[earlier] = min(first_use[earlier], position[op])

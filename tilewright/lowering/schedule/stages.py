@@ -20,7 +20,7 @@ from tilewright.semantic.ir.program import Program
 BOOKKEEPING_BYTES = 2 * PATTERN_BYTES
 """The shared memory that rings leave for mbarriers, small scratch areas and alignment."""
 _MOST_STAGED_BYTES = 48 << 10
-_MOST_STAGES, _MOST_OPTIONAL = 8, 12
+_ENOUGH_STAGES, _MOST_STAGES, _MOST_OPTIONAL = 4, 8, 12
 
 
 def size_rings(
@@ -32,13 +32,15 @@ def size_rings(
     """
     if not pipeline.groups:
         return 0
-    target = program.target
+    target, needs_scratch = program.target, reserve_bytes > 0
     reserve_bytes += sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
     reserve_bytes += _staged_operand_bytes(pipeline, program)
     is_light = program.warps == target.warpgroup_warps and pipeline.caution < Caution.SERIAL
     is_light = is_light and peak_registers(program) <= registers_at_launch(target, program.warps + 1, 2)
     is_light = is_light and all(stream.is_always_by_tma for stream in pipeline.streams)
     is_light = is_light and 2 * pipeline.columns <= target.tmem_columns
+    if needs_scratch:
+        outputs[:] = _narrow_enough(outputs, pipeline, target.shared_bytes - BOOKKEEPING_BYTES - reserve_bytes)
     wanted = staging_bytes(outputs)
     for blocks, least, staging in ((2, 3, wanted), (1, 2, wanted), (1, 2, 0))[not is_light :]:
         room = (target.shared_bytes + PATTERN_BYTES) // blocks - PATTERN_BYTES - BOOKKEEPING_BYTES
@@ -49,6 +51,17 @@ def size_rings(
             return blocks
     remarks.append(Remark(pipeline.span, "no producer role: the stages of its operands do not fit in shared memory"))
     return 0
+
+
+def _narrow_enough(outputs: list[Output], pipeline: PipelineAnalysis, room_bytes: int) -> list[Output]:
+    """Stages the outputs in parts of half the width, if that gives the loops a stage that they lack."""
+    sizes = {ring: sum(stream.tile.bytes for stream in ring.groups[0].operands) for ring in pipeline.rings}
+    stage_bytes = sum(size for ring, size in sizes.items() if ring.loop)
+
+    def stages(chosen: list[Output]) -> int:
+        return min(_ENOUGH_STAGES, 1 + (room_bytes - staging_bytes(chosen) - sum(sizes.values())) // stage_bytes)
+
+    return max(outputs, [output.halved for output in outputs], key=stages)
 
 
 def _staged_operand_bytes(pipeline: PipelineAnalysis, program: Program) -> int:
@@ -77,7 +90,7 @@ def _fit_operands(pipeline: PipelineAnalysis, room_bytes: int, least: int, remar
         pipeline.streams = every
         return False
     for i, stream in enumerate(sorted((x for x in every if x.is_optional), key=rank)):
-        enough = min(stages, 3 if pipeline.loop_of(stream.load) else 4)
+        enough = min(stages, 3 if pipeline.loop_of(stream.load) else _ENOUGH_STAGES)
         if i < _MOST_OPTIONAL and (found := stages_with([*admitted, stream])) >= enough:
             admitted, stages = [*admitted, stream], found
         else:

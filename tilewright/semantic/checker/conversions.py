@@ -147,6 +147,8 @@ def common_dtype(cx: Context, operands: Sequence[Numeric]) -> DType:
 def _check_mix(cx: Context, a: DType, b: DType) -> None:
     if BOOL in (a, b):
         help = f"convert the `bool` with `.to({b if a is BOOL else a})`, or use `where`"
+    elif a.is_fp8 != b.is_fp8 and (other := b if a.is_fp8 else a) in (F16, BF16):
+        help = f"convert the fp8 one with `.to({other})`, which is exact"
     elif a.is_fp8 or b.is_fp8 or {a, b} == {F16, BF16}:
         help = "convert with `.to(f32)` first"
     elif a.is_integer and b.is_integer and a.is_signed != b.is_signed:

@@ -42,6 +42,8 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
         for result in filter(None, known[count:]):
             spare = coordinate_bits(shape, [self.axis])[::-1]
             threads = [(*basis[: self.axis], 0, *basis[self.axis :]) for basis in result.as_permutation().threads]
+            if self.axis == len(shape) - 1 and len(spare) > sum(not any(b) for b in threads):
+                spare.pop()  # A thread keeps pairs of neighbours, as `ldmatrix` gives them.
             threads = [b if any(b) or not spare else spare.pop() for b in threads]
             layouts.append(RegisterLayout.from_threads(shape, threads, result.lanes))
         options = []
