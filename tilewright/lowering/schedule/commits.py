@@ -13,8 +13,8 @@ from functools import partial
 
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.lowering.builder import Builder, replace_ops
+from tilewright.lowering.schedule.load_groups import Ring
 from tilewright.lowering.schedule.rings import Counts, RingRewriter, barrier_at, position_of
-from tilewright.lowering.schedule.streams import Ring
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.formulas import Formula

@@ -22,6 +22,7 @@ from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
+from tilewright.lowering.schedule.load_groups import Ring
 from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, pair_mmas
 from tilewright.lowering.schedule.persistence import make_persistent
@@ -34,7 +35,7 @@ from tilewright.lowering.schedule.rings import (
     slot_of,
 )
 from tilewright.lowering.schedule.stages import size_rings
-from tilewright.lowering.schedule.streams import PipelineAnalysis, Ring
+from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.lowering.schedule.tcgen05_selection import columns_of
 from tilewright.lowering.schedule.warp_specialization import count_accumulators, helper_role
 from tilewright.semantic.analysis.analyses import Analyses

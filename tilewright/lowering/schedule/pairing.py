@@ -9,7 +9,8 @@ from tilewright.layouts.instructions.nvidia.tcgen05 import WIDEST_MMA
 from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.streams import PipelineAnalysis, StreamedLoad
+from tilewright.lowering.schedule.load_groups import StreamedLoad
+from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.effects import effects_of

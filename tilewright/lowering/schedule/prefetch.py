@@ -18,10 +18,11 @@ from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.loops import counts_up
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.load_groups import StreamedLoad
 from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.rings import read_from_slot, slot_of
 from tilewright.lowering.schedule.stages import BOOKKEEPING_BYTES
-from tilewright.lowering.schedule.streams import PipelineAnalysis, StreamedLoad
+from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value

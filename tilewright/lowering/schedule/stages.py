@@ -11,9 +11,10 @@ from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.epilogue import Output, staging_bytes
+from tilewright.lowering.schedule.load_groups import Ring, StreamedLoad
 from tilewright.lowering.schedule.mma_selection import operand_dtype, runs_asynchronously
 from tilewright.lowering.schedule.registers import peak_registers, registers_at_launch
-from tilewright.lowering.schedule.streams import PipelineAnalysis, Ring, StreamedLoad
+from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.program import Program
 

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import TypeGuard
 
-from tilewright.layouts.shapes import with_item
 from tilewright.lowering.canonical.cleanup import dependencies, users_in
 from tilewright.lowering.remarks import Remark
 from tilewright.lowering.schedule.bulk_copies import Column, why_not_tma
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.edges import unbounded
+from tilewright.lowering.schedule.load_groups import LoadGroup, Ring, StreamedLoad, share_rings
 from tilewright.lowering.schedule.mma_selection import operand_dtype, runs_asynchronously
 from tilewright.lowering.schedule.registers import resident_operands
 from tilewright.lowering.schedule.tcgen05_selection import columns_of
@@ -24,7 +23,6 @@ from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.layout_rules import Ruled
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
-from tilewright.semantic.ir.types import Tile
 from tilewright.targets import Feature
 
 _EXPLICIT = (ops.Specialize, ops.Wgmma, ops.MBarriers, ops.ClusterSync, ops.TmaStore, ops.CopyAsync)
@@ -33,86 +31,6 @@ _SUITING = {
     Feature.WGMMA: "`wgmma`: rows in 64s, 64x8 results or more for each 4 warps, and `f32` only as tf32",
     Feature.TCGEN05: "`tcgen05_mma`: 64 rows times a power of two, columns in 16s, and `f32` only as tf32",
 }
-
-
-@dataclass(eq=False, repr=False)
-class StreamedLoad:
-    load: ops.Load
-    transposes: list[ops.Permute]
-    """The transposes of the loaded tile."""
-    by_tma: bool
-    direct: set[tuple[ops.Dot, int]]
-    """The `dot`s that can read the tile straight from shared memory, each with the index of that operand."""
-    contiguous: int | None
-    """The axis along which the tile is contiguous in the tensor."""
-    is_optional: bool
-    """It is no operand, but a scale, a bias or the like. It is streamed only if there is room."""
-    column: Column | None = None
-    multicast: bool = False
-    has_edges: bool = False
-    """Its view is narrowed, so TMA copies only the windows that no bound cuts."""
-    halved: int | None = None
-    """If two blocks multiply as a pair, the axis along which each holds half of this tile."""
-
-    @property
-    def is_always_by_tma(self) -> bool:
-        return self.by_tma and not self.has_edges
-
-    @property
-    def tile(self) -> Tile:
-        """What is copied for it."""
-        view = self.load.view
-        if self.halved is not None:
-            return Tile(view.dtype, with_item(view.shape, self.halved, view.shape[self.halved] // 2))
-        return Tile(view.dtype, (*view.shape, self.column.width)) if self.column else view.tile
-
-
-@dataclass(eq=False, repr=False)
-class Ring:
-    """Buffers in stages, with a full and an empty barrier for each. The groups that share it use it in turn."""
-
-    groups: list[LoadGroup]
-    stages: int = 0
-
-    @property
-    def loop(self) -> ops.Loop | None:
-        return self.groups[0].loop
-
-    @property
-    def multicast(self) -> bool:
-        return any(stream.multicast for group in self.groups for stream in group.streams)
-
-    @property
-    def slots(self) -> list[tuple[StreamedLoad, ...]]:
-        """For each buffer, the loads that go through it."""
-        optional = [(stream,) for group in self.groups for stream in group.streams if stream.is_optional]
-        return [*zip(*(group.operands for group in self.groups)), *optional]
-
-    @property
-    def stage_bytes(self) -> int:
-        return sum(first.tile.bytes for first, *_ in self.slots)
-
-
-@dataclass(eq=False, repr=False)
-class LoadGroup:
-    """Streamed loads that are needed together, and so share their full and empty barriers."""
-
-    region: Region
-    loop: ops.Loop | None
-    """The innermost loop around the loads."""
-    first_use: Op
-    last_use: Op
-    streams: list[StreamedLoad]
-    ring: Ring = field(init=False)
-
-    @property
-    def operands(self) -> list[StreamedLoad]:
-        return [stream for stream in self.streams if not stream.is_optional]
-
-    @property
-    def signals(self) -> int:
-        """The arrivals that fill a stage: one for its TMA copies, and one for the others."""
-        return len({stream.by_tma for stream in self.streams})
 
 
 def synchronizes_itself(program: Program) -> bool:
@@ -362,7 +280,7 @@ class PipelineAnalysis:
         order = {stream: i for i, stream in enumerate(self.streams)}
         groups = [self._group(sorted(streams, key=order.__getitem__)) for streams in members.values()]
         self.groups = groups if any(group.loop and group.operands for group in groups) else []
-        _share_rings(self.groups, self.ancestors)
+        share_rings(self.groups, self.ancestors)
 
     def _dots_served(self, stream: StreamedLoad) -> list[Op]:
         """The ops of the load's region that multiply it. For a scale or a bias, the `dot` whose result it meets."""
@@ -388,20 +306,3 @@ class PipelineAnalysis:
         values = [stream.load.result, *(transpose.result for transpose in stream.transposes)]
         uses = sum(len(self._users[value]) for value in values) - len(stream.transposes)
         return uses > len(stream.direct) or not stream.direct
-
-
-def _share_rings(groups: list[LoadGroup], ancestors: dict[Op, tuple[Op, ...]]) -> None:
-    """Loops that run one after another take the same tiles through the same ring."""
-    rings: dict[object, list[Ring]] = defaultdict(list)
-    for group in groups:
-        form = [(x.tile, x.by_tma, x.contiguous) for x in group.operands]
-        alike = rings[(*form, group.signals, group.loop.stages) if group.loop and form else group]
-
-        def is_apart(other: LoadGroup, loop: Op | None = group.loop) -> bool:
-            assert loop and other.loop
-            return loop is not other.loop and loop not in ancestors[other.loop] and other.loop not in ancestors[loop]
-
-        if not (ring := next((x for x in alike if all(map(is_apart, x.groups))), None)):
-            alike.append(ring := Ring([]))
-        group.ring = ring
-        ring.groups.append(group)
