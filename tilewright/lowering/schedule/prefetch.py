@@ -6,7 +6,7 @@
         acc = dot(ring[s], ..., acc)
         copy(k + 2 * BK)                masked off past the end
 
-It serves the targets that have no `wgmma`, and the `dot`s that `wgmma` does not take. Where only one stage fits,
+It serves the targets that have no asynchronous MMA, and the kernels that get no producer. Where only one stage fits,
 each iteration copies its own operands and waits for them, which still keeps them out of registers.
 """
 
