@@ -115,7 +115,7 @@ def _is_transposed(store: ops.Store) -> bool:
 def _in_sectors(output: Output, program: Program, build: Builder) -> Value:
     """Keeps the elements in the warps where the MMA leaves them, as there is no room to rearrange them either.
 
-    Lanes trade just enough for four of them to fill a sector. L2 would have to read one that is written in part.
+    Lanes trade just enough for four of them to fill a sector. Stores of partial sectors are slower.
     """
     x, order, target = output.store.value, (1 - output.axis, output.axis), program.target
     layout = warpgroup_accumulator(tuple(x.shape[i] for i in order), program.warps)
