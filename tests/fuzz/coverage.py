@@ -31,6 +31,7 @@ _ANALYSES = {
     "find_slow_paths",
     "plan_turns",
     "synchronizes_itself",
+    "has_synchronous_copies",
     "list_conversions",
     "plan_fusion",
     "plan_interface",

@@ -24,6 +24,7 @@ from tilewright.lowering.canonical.peeling import peel_masked_iterations
 from tilewright.lowering.canonical.shared_fallback import expand_shared_fallbacks
 from tilewright.lowering.canonical.spellings import find_inductions, fold_accumulations, fold_reshaped_loads
 from tilewright.lowering.interface import OpResources, check_bulk_copies, plan_interface
+from tilewright.lowering.memory.accesses import has_synchronous_copies
 from tilewright.lowering.memory.allocation import MemoryPlan, plan_memory
 from tilewright.lowering.memory.conversions import ListedConversion, check_trivial_conversions, list_conversions
 from tilewright.lowering.memory.exchanges import Exchanges
@@ -107,6 +108,10 @@ class Lowered:
             local = region.local_values()
             found.update(op for op in region.ops if isinstance(op, ops.Wgmma) and op.a not in local)
         return found
+
+    @cached_property
+    def has_synchronous_copies(self) -> bool:
+        return has_synchronous_copies(self.analyses)
 
     @property
     def is_bold(self) -> bool:

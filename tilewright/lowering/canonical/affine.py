@@ -35,17 +35,21 @@ def linear_terms(terms: Terms, inside: set[Value], ranges: Ranges) -> Terms:
     return found if small and not wanted else []
 
 
+def is_same_in_i64(op: ops.Elementwise, ranges: Ranges) -> bool:
+    """Whether a sum or a difference has the value that it would have in `i64`."""
+    a, b = (ranges[x] for x in op.inputs)
+    low, high = (b.low, b.high) if op.formula is Formula.ADD else (-b.high, -b.low)
+    return op.dtype is I64 or Range(a.low + low, a.high + high).fits(op.dtype)
+
+
 def _summands(value: Value, ranges: Ranges) -> Terms | None:
     match op := value.producer:
         case ops.Broadcast() | ops.Reshape() | ops.FixLayout():
             return [(op.x, 1)]
         case ops.Elementwise(formula=Formula.CAST, inputs=(x,)) if x.dtype.is_integer and ranges[x].fits(op.dtype):
             return [(x, 1)]
-        case ops.Elementwise(formula=Formula.ADD | Formula.SUB, inputs=(x, y)):
-            sign, first, second = 1 if op.formula is Formula.ADD else -1, ranges[x], ranges[y]
-            low, high = sorted((sign * second.low, sign * second.high))
-            cannot_wrap = op.dtype is I64 or Range(first.low + low, first.high + high).fits(op.dtype)
-            return [(x, 1), (y, sign)] if cannot_wrap else None
+        case ops.Elementwise(formula=Formula.ADD | Formula.SUB, inputs=(x, y)) if is_same_in_i64(op, ranges):
+            return [(x, 1), (y, 1 if op.formula is Formula.ADD else -1)]
         case ops.Elementwise(formula=Formula.MUL, inputs=(x, y)) if op.dtype is I64:
             return [(a, int(n)) for a, b in ((x, y), (y, x)) if (n := constant_of(b)) is not None][:1]
     return None

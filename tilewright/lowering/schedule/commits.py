@@ -14,7 +14,7 @@ from functools import partial
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.schedule.load_groups import Ring
-from tilewright.lowering.schedule.rings import Counts, RingRewriter, barrier_at, position_of
+from tilewright.lowering.schedule.rings import Counts, RingRewriter, await_stage, barrier_at, position_of
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.formulas import Formula
@@ -67,5 +67,4 @@ def _commit(done: Value, ring: Ring, build: Builder, counts: Counts) -> None:
 
 def _wait(done: Value, ring: Ring, age: int, build: Builder, counts: Counts) -> None:
     earlier = build.apply(Formula.ADD, counts[ring], 2 * ring.stages - age)
-    stage, parity = position_of(ring, {ring: earlier}, build)
-    build.add(ops.Wait(barrier_at(done, stage), parity, span=build.span))
+    await_stage(done, ring, 0, build, {ring: earlier})

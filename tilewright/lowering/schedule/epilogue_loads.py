@@ -12,7 +12,7 @@ from tilewright.lowering.schedule.lookahead import registers_of
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
+from tilewright.semantic.ir.core import Op, Region, Value, slice_within
 
 _REGISTERS = 4
 
@@ -31,11 +31,10 @@ def _start_before(loop: ops.Loop, region: Region, analyses: Analyses, remarks: l
     later, started, early = region.ops[at:], list[Op](), dict[Value, Value]()
     if not (loads := [op for op in later if isinstance(op, ops.Load) and op.view.is_global]):
         return False
-    inputs = {value: needed_by(op) for op in later for value in op.results}
     program, state = analyses.program, SharedState(analyses)
     costs, room = Costs(region, program.target, program.warps), _REGISTERS
     for load in loads:
-        needed = reachable(load.operands, inputs)
+        needed = slice_within(later, load.operands)
         sources = [op for op in later if needed.intersection(op.results)]
         if next(state.accesses(load), None) or load.cache == "cv" or not all(op.rematerializable for op in sources):
             reason = "it depends on the loop, on a load or a branch after it, or on memory that may change"

@@ -20,7 +20,7 @@ from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.registers import registers_at_launch
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
+from tilewright.semantic.ir.core import Op, Region, Value, slice_within
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Program
@@ -89,6 +89,5 @@ def _rotate(loop: ops.Loop, loads: list[ops.Load], copies: Sequence[Op], last: O
 
 
 def _copy_with_inputs(chosen: Sequence[Op], body: Region, values: dict[Value, Value], build: Builder) -> None:
-    inputs = {value: needed_by(op) for op in body.ops for value in op.results}
-    needed = reachable((value for op in chosen for value in op.operands), inputs)
+    needed = slice_within(body.ops, (value for op in chosen for value in op.operands))
     build.ops += [op.clone(values) for op in body.ops if op in chosen or needed.intersection(op.results)]

@@ -22,7 +22,7 @@ from tilewright.lowering.schedule.dependences import SharedState
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
-from tilewright.semantic.ir.core import Op, Value, needed_by, reachable
+from tilewright.semantic.ir.core import Op, Value, slice_within
 from tilewright.semantic.ir.formulas import Formula
 
 _REGISTERS, _REGISTERS_WITH_REDUCTIONS, _NEGLIGIBLE_REGISTERS = 16, 32, 2
@@ -105,7 +105,7 @@ class _Lookahead:
         self._loop, self._precedes, self._state = loop, Formula.LT if counts_up else Formula.GT, state
 
     def _slice(self, values: list[Value]) -> set[Value]:
-        return reachable(values, {value: needed_by(op) for op in self._loop.body.ops for value in op.results})
+        return slice_within(self._loop.body.ops, values)
 
     def obstacle(self, load: ops.Load) -> str | None:
         body, needed = self._loop.body, self._slice([load.result])

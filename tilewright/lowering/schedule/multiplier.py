@@ -30,6 +30,7 @@ from tilewright.lowering.schedule.rings import (
     Counts,
     RingRewriter,
     Rings,
+    await_stage,
     barrier_at,
     position_of,
     slot_of,
@@ -191,7 +192,7 @@ class _TmemRings(Rings):
             loop = clones[accs.loop]
             assert isinstance(loop, ops.Loop)
             rewriter.advanced[regions[accs.region]].append(accs.ring)
-            rewriter.before[loop].append(partial(_wait, accs.empty, accs.ring, 1))
+            rewriter.before[loop].append(partial(await_stage, accs.empty, accs.ring, 1))
             rewriter.after[loop].append(partial(self._commit, accs))
             for number, dots in accs.chains.items():
                 for dot in dots:
@@ -202,7 +203,7 @@ class _TmemRings(Rings):
 
     def _meet(self, ring: Ring, is_even: bool, build: Builder, counts: Counts) -> None:
         if is_even:
-            _wait(self._ready[ring], ring, 0, build, counts)
+            await_stage(self._ready[ring], ring, 0, build, counts)
         else:
             self._arrive(self._ready[ring], ring, build, counts)
 
@@ -241,12 +242,6 @@ class _TmemRings(Rings):
         remove_dead(work, also=LOADS_AND_CONTROL)
 
 
-def _wait(barriers: Value, ring: Ring, flip: int, build: Builder, counts: Counts) -> None:
-    stage, parity = position_of(ring, counts, build)
-    parity = build.apply(Formula.XOR, parity, flip) if flip else parity
-    build.add(ops.Wait(barrier_at(barriers, stage), parity, span=build.span))
-
-
 def _stage(accs: _Accumulators, build: Builder, counts: Counts) -> Value:
     return position_of(accs.ring, counts, build)[0]
 
@@ -255,7 +250,7 @@ def _load(accs: _Accumulators, renamed: dict[Value, Value], build: Builder, coun
     """The MMAs start from zero, so the loop's initial value is added here. With no iterations, it is the result."""
     loop, stage, inner = accs.loop, _stage(accs, build, counts), Builder(build.span)
     assert loop.stop is not None
-    _wait(accs.full, accs.ring, 0, build, counts)
+    await_stage(accs.full, accs.ring, 0, build, counts)
     firsts, totals = [loop.initial[number] for number in accs.buffers], []
     for first, buffer in zip(firsts, accs.buffers.values()):
         loaded = inner.add(ops.TmemLoad(slot_of(buffer, stage, inner), span=build.span)).result

@@ -28,7 +28,7 @@ from tilewright.semantic.ir.views import Index, View
 from tilewright.targets import Feature
 
 Counts = dict[Ring, Value]
-Hook = Callable[[Builder, Counts], None]
+Hook = Callable[[Builder, Counts], object]
 
 
 @record
@@ -119,7 +119,7 @@ class Rings:
         counts, tail = self._rewrite(rewriter, region), Builder(self._pipeline.span)
         for ring in filter(self._is_released_by_commits, self._memory):  # No commit may reach a block that has ended.
             for _ in range(ring.stages):
-                self._acquire(ring, tail, counts)
+                await_stage(self._memory[ring].empty, ring, 1, tail, counts)
                 counts[ring] = _advanced(ring, counts[ring], tail)
         region.ops += tail.ops
         remove_dead(region, also=LOADS_AND_CONTROL)
@@ -129,13 +129,6 @@ class Rings:
         """Blackwell's tensor cores release what they read by themselves, so that the consumer need not await them."""
         return self._pipeline.target.has(Feature.TCGEN05) and any(x.direct for slot in ring.slots for x in slot)
 
-    def _acquire(self, ring: Ring, build: Builder, counts: Counts) -> Value:
-        """Waits until the next stage is empty, and returns it."""
-        stage, parity = position_of(ring, counts, build)
-        empty = barrier_at(self._memory[ring].empty, stage)
-        build.add(ops.Wait(empty, build.apply(Formula.XOR, parity, 1), span=build.span))
-        return stage
-
     def _is_for_producer(self, op: Op) -> bool:
         if isinstance(op, ops.Assume):
             needs = [op.condition, *(x for outer in self._pipeline.ancestors.get(op, ()) for x in outer.controls)]
@@ -144,7 +137,8 @@ class Rings:
         return op.pure or isinstance(op, (ops.Load, ops.Loop, ops.If))
 
     def _fill(self, group: LoadGroup, loads: list[ops.Load], build: Builder, counts: Counts) -> None:
-        ring, stage = self._memory[group.ring], self._acquire(group.ring, build, counts)
+        ring = self._memory[group.ring]
+        stage = await_stage(ring.empty, group.ring, 1, build, counts)
         full, span = barrier_at(ring.full, stage), build.span
         bulk_bytes = sum(stream.tile.bytes for stream in group.streams if stream.by_tma)
         if narrowed := {stream: load for stream, load in zip(group.streams, loads) if stream.has_edges}:
@@ -184,8 +178,8 @@ class Rings:
         return staged
 
     def _take(self, group: LoadGroup, staged: StagedOperands, build: Builder, counts: Counts) -> None:
-        memory, (stage, parity) = self._memory[group.ring], position_of(group.ring, counts, build)
-        build.add(ops.Wait(barrier_at(memory.full, stage), parity, span=build.span))
+        memory = self._memory[group.ring]
+        stage = await_stage(memory.full, group.ring, 0, build, counts)
         for stream in group.streams:
             slot = slot_of(memory.buffers[stream], stage, build)
             read_from_slot(stream, slot, staged, self._pipeline.is_read_into_registers(stream))
@@ -235,6 +229,14 @@ def position_of(ring: Ring, counts: Counts, build: Builder) -> tuple[Value, Valu
     """The stage and the parity."""
     count, period = counts[ring], next_power_of_two(ring.stages)
     return build.apply(Formula.MOD, count, period), build.apply(Formula.FLOOR_DIV, count, period)
+
+
+def await_stage(barriers: Value, ring: Ring, flip: int, build: Builder, counts: Counts) -> Value:
+    """Waits on the barrier of the current stage, and returns that stage. With `flip`, for the round before."""
+    stage, parity = position_of(ring, counts, build)
+    parity = build.apply(Formula.XOR, parity, flip) if flip else parity
+    build.add(ops.Wait(barrier_at(barriers, stage), parity, span=build.span))
+    return stage
 
 
 def _advanced(ring: Ring, count: Value, build: Builder) -> Value:

@@ -235,6 +235,11 @@ def reachable(roots: Iterable[_Item], edges: Mapping[_Item, Iterable[_Item]]) ->
     return found
 
 
+def slice_within(ops: Iterable[Op], values: Iterable[Value]) -> set[Value]:
+    """The values, and all that they are computed from by these ops."""
+    return reachable(values, {value: needed_by(op) for op in ops for value in op.results})
+
+
 def types_of(values: Iterable[Value]) -> list[Type]:
     return [value.type for value in values]
 

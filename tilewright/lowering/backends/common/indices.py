@@ -11,10 +11,9 @@ from functools import cache
 from tilewright.lowering.backends.common.context import GpuContext
 from tilewright.lowering.backends.common.scalars import Int, Registers
 from tilewright.lowering.backends.common.tiles import rearranged
-from tilewright.semantic.analysis.ranges import Range
+from tilewright.lowering.canonical.affine import is_same_in_i64
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.formulas import Formula
 
 _MOST_DEPTH = 12
@@ -27,12 +26,6 @@ def split_index(index: Value, context: GpuContext) -> tuple[Registers, Int]:
     def widened(value: Value) -> list[Int]:
         return [Int.of(x).to(64, value.dtype.is_signed) for x in context[value]]
 
-    def is_exact(op: ops.Elementwise) -> bool:
-        """Whether a sum or a difference is the same in `i64`."""
-        a, b = (ranges[x] for x in op.inputs)
-        low, high = (b.low, b.high) if op.formula is Formula.ADD else (-b.high, -b.low)
-        return op.dtype is I64 or Range(a.low + low, a.high + high).fits(op.dtype)
-
     @cache
     def split(value: Value, depth: int) -> tuple[list[Int], Int] | None:
         if value.is_scalar:
@@ -42,7 +35,7 @@ def split_index(index: Value, context: GpuContext) -> tuple[Registers, Int]:
                 return rearranged(op, part[0], context), part[1]
             case ops.Elementwise(formula=Formula.CAST, inputs=(x,)) if x.dtype.is_integer and ranges[x].fits(op.dtype):
                 return split(x, depth + 1)
-            case ops.Elementwise(formula=Formula.ADD | Formula.SUB, inputs=(x, y)) if is_exact(op):
+            case ops.Elementwise(formula=Formula.ADD | Formula.SUB, inputs=(x, y)) if is_same_in_i64(op, ranges):
                 if (left := split(x, depth + 1)) and (right := split(y, depth + 1)):
                     count = context.layout(value).size
                     rows = zip(*(part[0] * (count if each.is_scalar else 1) for each, part in ((x, left), (y, right))))

@@ -11,7 +11,6 @@ from tilewright.lowering.backends.common.scalars import TRUE, Int
 from tilewright.lowering.backends.nvidia import debugging, ptx
 from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address
-from tilewright.lowering.memory.accesses import has_synchronous_copies
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.targets import Feature
@@ -140,7 +139,7 @@ def _copy_arrive(op: ops.CopyArrive, context: Context) -> None:
         op.barrier.memory in context.lowered.roles.thread_arrivals,
     )
     issuer = debugging.issuer(context, TRUE if by_threads else None)
-    if by_threads and not has_synchronous_copies(context.lowered.analyses):
+    if by_threads and not context.lowered.has_synchronous_copies:
         ptx.arrive_after_copies(address, counts=True, when=issuer)
         return
     ptx.arrive_after_copies(address)
