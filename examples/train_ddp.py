@@ -6,10 +6,15 @@ Each rank takes a GPU if there are enough, and otherwise all run on the CPU.
 """
 
 import argparse
+import gc
 import os
 
 import torch
 import torch.distributed as dist
+
+# DistributedDataParallel imports this module, whose default arguments keep the process group that exists by then. A
+# group that is kept cannot be destroyed, and its threads may abort the process at exit. So import it before any does.
+import torch.distributed.nn
 from torch import nn
 
 import tilewright as tw
@@ -46,23 +51,11 @@ class Model(nn.Module):
         return self.last(bias_silu(self.first(x), self.bias))[:, 0]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--cpu", action="store_true", help="stay on the CPU even where there are GPUs")
-    options = parser.parse_args()
-    if "LOCAL_RANK" not in os.environ:
-        parser.error("start it with torchrun")
-    on_gpu = not options.cpu and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if on_gpu else "gloo")
-
+def train(device: torch.device, steps: int) -> None:
     torch.manual_seed(dist.get_rank())  # so each rank draws its own data; DDP copies the first rank's weights
     model = nn.parallel.DistributedDataParallel(Model().to(device))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    for step in range(1, options.steps + 1):
+    for step in range(1, steps + 1):
         x = torch.randn(64, 4, device=device)
         loss = (model(x) - (x[:, 0] * x[:, 1] + x[:, 2].abs())).square().mean()
         optimizer.zero_grad()
@@ -75,6 +68,22 @@ def main() -> None:
     dist.all_gather(biases, model.module.bias.detach())
     if dist.get_rank() == 0:
         print(f"ranks on {device.type}: {len(biases)}, in agreement: {all(b.equal(biases[0]) for b in biases)}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=150)
+    parser.add_argument("--cpu", action="store_true", help="stay on the CPU even where there are GPUs")
+    options = parser.parse_args()
+    if "LOCAL_RANK" not in os.environ:
+        parser.error("start it with torchrun")
+    on_gpu = not options.cpu and torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    train(device, options.steps)
+    gc.collect()  # the model keeps the group too, and a cycle of PyTorch's keeps the model
     dist.destroy_process_group()
 
 

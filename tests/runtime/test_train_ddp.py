@@ -9,6 +9,7 @@ import pytest
 from cases import EXAMPLES
 
 torch = pytest.importorskip("torch")
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
 
 
 def test_the_gradients_are_right():
@@ -18,14 +19,37 @@ def test_the_gradients_are_right():
     torch.testing.assert_close(torch.autograd.grad(op(*inputs).sum(), inputs), wanted)
 
 
-@pytest.mark.parametrize("device, ranks", [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
-def test_the_ranks_learn_and_agree(device, ranks):
+def torchrun(ranks, *script):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", EXAMPLES / "train_ddp.py", "--steps=100", *(["--cpu"] * (device == "cpu"))]
-    loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
-    done = subprocess.run(command, env=os.environ | loopback, capture_output=True, text=True, timeout=300)
+    command += [f"--master-port={port}", *script]
+    done = subprocess.run(command, env=os.environ | LOOPBACK, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
-    first, *_, last = map(float, re.findall(r"loss (\S+)", done.stdout))
-    assert last < first / 5 and f"ranks on {device}: {ranks}, in agreement: True" in done.stdout
+    return done.stdout
+
+
+@pytest.mark.parametrize("device, ranks", [("cpu", 2), pytest.param("cuda", 1, marks=pytest.mark.gpu)])
+def test_the_ranks_learn_and_agree(device, ranks):
+    printed = torchrun(ranks, EXAMPLES / "train_ddp.py", "--steps=100", *(["--cpu"] * (device == "cpu")))
+    first, *_, last = map(float, re.findall(r"loss (\S+)", printed))
+    assert last < first / 5 and f"ranks on {device}: {ranks}, in agreement: True" in printed
+
+
+def test_the_process_group_is_freed_before_python_exits(tmp_path):
+    """Its threads live as long as it does, and one that frees a tensor while Python exits aborts the process."""
+    script = tmp_path / "watched.py"
+    script.write_text(f"""
+import gc, runpy, weakref
+import torch.distributed as dist
+
+def destroy(real=dist.destroy_process_group):
+    group = weakref.ref(dist.group.WORLD)
+    real()
+    print("freed:", group() is None)
+
+gc.disable()  # so that it does not depend on when a collection runs
+dist.destroy_process_group = destroy
+runpy.run_path({str(EXAMPLES / "train_ddp.py")!r}, run_name="__main__")
+""")
+    assert "freed: True" in torchrun(1, script, "--steps=2", "--cpu")
