@@ -18,7 +18,7 @@ SITE = Site(SiteKind.PRINT, "é.tile", 3, "print('\n', x)", None, ("text", Print
 INTERFACE = Interface(
     "k", 128, 64, (Slot(SlotKind.STRIDE, "x", 1),), (TensorMap("x", "f16", (1, 0), (8, 8), 0),), (SITE,)
 )
-BINARY = cache.Binary(INTERFACE, "ptx\ntext", b"\x7fELF\n\0", 32, ("registers spilled",))
+BINARY = cache.Binary(INTERFACE, "ptx\ntext", b"\x7fELF\n\0", 32, ("registers spilled",), 1, 72)
 KEY = cache.digest_of("key")
 BUILD = f"""
 import sys, tilewright as tw

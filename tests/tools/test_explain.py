@@ -3,6 +3,7 @@ import os
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from cases import EXAMPLES
 from click.testing import CliRunner
 
 import tilewright as tw
+from tilewright.lowering.backends.nvidia import assembler, toolchain
 from tilewright.tools.cli import tile
 from tilewright.tools.explain import explanation
 
@@ -138,6 +140,37 @@ def test_the_text_has_the_schedule_the_roles_and_the_memory():
     assert build.lowered.remarks and all(remark.text in text for remark in build.lowered.remarks)
     assert f"{build.registers} registers each" in text and f"{build.shared_bytes:,} bytes of shared memory" in text
     assert "role producer" in text and "a_ring, line 7" in text
+
+
+@pytest.mark.parametrize(
+    ("second", "subject"), [("u[0, 0 +: 64]", "load u"), ("t[1, 0 +: 64]", "`load(t[1, 0 +: 64])`")]
+)
+def test_a_note_on_one_of_a_line_s_accesses_names_it(second, subject):
+    module = tw.compile(
+        f"""
+kernel k(a: &f16[64, K], b: &f16[K, 64], t: &f32[2, 64], u: &f32[2, 64]) -> (c: f32[64, 64]):
+    launch grid=1
+    acc = zeros(f32[64, 64])
+    for k in range(0, K, 64):
+        acc += dot(load(a[:, k +: 64]), load(b[k +: 64, :]))
+    store(c, acc * load(t[0, :])[:, None] * load({second})[None, :])
+""",
+        target="sm_90a",
+    )
+    found = explanation(module.k.build())
+    assert [x["text"][:8] for x in notes(found, "schedule", 6) if "ring" in x["text"]] == ["streamed"]
+    last = [x["text"] for x in notes(found, "schedule", 7)]
+    assert "store c: stored by TMA" in last and any(text.startswith(f"{subject}: streamed") for text in last)
+
+
+@pytest.mark.parametrize("spilled", [0, 8])
+def test_a_spill_too_small_for_a_warning_is_shown(monkeypatch, tmp_path, spilled):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))
+    monkeypatch.setattr(toolchain, "assemble", lambda *args: replace(assembler.assemble(*args), spilled_bytes=spilled))
+    for _ in range(2):  # The second comes from the cache.
+        found = explained(EXAMPLES / "matmul.tile")
+        assert found.json()["spilled_bytes"] == spilled and not found.json()["warnings"]
+        assert ("8 bytes spilled by each" in str(found)) == ("spilled" in str(found)) == bool(spilled)
 
 
 def test_tensor_memory_is_mapped():

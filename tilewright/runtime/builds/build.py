@@ -166,7 +166,9 @@ class Build:
         lowered = self._lowered_with(caution)
         advice = [x for x in (*lowered.program.notes, *made.warnings) if x.severity == "warning"]
         texts = tuple(str(x) for x in advice if x.code is not Code.SPILL or must_spill)
-        binary = Binary(lowered.interface, made.ptx, made.cubin, made.registers, texts, int(caution))
+        binary = Binary(
+            lowered.interface, made.ptx, made.cubin, made.registers, texts, int(caution), made.spilled_bytes
+        )
         cache.write(key, binary)
         return binary
 

@@ -44,6 +44,8 @@ class Binary:
     warnings: tuple[str, ...]
     caution: int = 0
     """The `Caution` with which it was lowered."""
+    spilled_bytes: int = 0
+    """For each thread. A spill that is too small for a warning counts too."""
 
 
 def folder() -> Path:
@@ -74,7 +76,7 @@ def read(key: str) -> Binary | None:
     line, _, cubin = body.partition(b"\n")
     try:
         fields = json.loads(line)
-        figures = fields["registers"], tuple(fields["warnings"]), fields["caution"]
+        figures = fields["registers"], tuple(fields["warnings"]), fields["caution"], fields["spilled_bytes"]
         return Binary(interface_from_json(fields), fields["ptx"], cubin, *figures)
     except Error as error:
         warnings.warn(f"compiling again, because {error}", RuntimeWarning, stacklevel=1)
@@ -84,7 +86,7 @@ def read(key: str) -> Binary | None:
 
 
 def write(key: str, binary: Binary) -> None:
-    fields = {"ptx": binary.ptx, "registers": binary.registers, "warnings": binary.warnings, "caution": binary.caution}
+    fields = {name: getattr(binary, name) for name in ("ptx", "registers", "warnings", "caution", "spilled_bytes")}
     body = json.dumps(interface_to_json(binary.interface) | fields).encode() + b"\n" + binary.cubin
     with contextlib.suppress(OSError):
         replace_file(folder() / (key + _SUFFIX), MAGIC + _digest(key, body) + body)

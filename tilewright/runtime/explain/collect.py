@@ -49,6 +49,7 @@ def collect_report(build: Build) -> Report:
         dict(program.statics),
         lowered.interface.threads,
         binary.registers if binary else None,
+        binary.spilled_bytes if binary else None,
         any(count != lowered.roles.launch_registers for counts in lowered.roles.registers.values() for count in counts),
         list(dict.fromkeys(_roles(lowered))),
         lines,

@@ -17,6 +17,7 @@ def as_data(report: Report) -> dict[str, Any]:
         "parameters": report.parameters,
         "threads": report.threads,
         "registers": report.registers,
+        "spilled_bytes": report.spilled_bytes,
         "roles": list(map(asdict, report.roles)),
         "layouts": {shown.name: _layout(shown) for shown in report.layouts},
         "lines": list(map(_line, report.lines)),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tilewright.lang.diagnostics import plural
-from tilewright.lang.source import Span
+from tilewright.lang.source import Source, Span
 from tilewright.layouts.conversion import ThroughShared
 from tilewright.layouts.reduction import plan_reduction
 from tilewright.layouts.shapes import show
@@ -29,7 +31,7 @@ _FORWARDING_OPS = (traits.ControlFlow, ops.WgmmaWait)
 
 def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list[Note]:
     """The notes, in program order. `written` is the program before the compiler rewrote it."""
-    notes = list(map(_remark, lowered.remarks))
+    notes = list(map(_remark, _with_subjects(lowered.remarks, written)))
     own = {op.span for op in written.body.walk() if isinstance(op, _SYNC_OPS)}
     neighbours = _neighbours(lowered.program)
     conversions = list(lowered.conversions)
@@ -47,6 +49,22 @@ def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list
     for note in notes:
         note.span = note.span.in_user_code()
     return notes
+
+
+def _with_subjects(remarks: list[Remark], written: Program) -> Iterator[Remark]:
+    """A remark on only some of a line's accesses names each: by its tensor, or by its text if that does not tell."""
+    by_line = defaultdict[object, dict[Span, str]](dict)
+    for op in written.body.walk():
+        if isinstance(op, Transfer) and op.view.is_global:
+            by_line[_line_of(op.span)][op.span] = f"{op.name} {op.view.memory.name}"
+    said = {(remark.span, remark.text) for remark in remarks}
+    for remark in remarks:
+        names = by_line[_line_of(remark.span)]
+        if (name := names.get(remark.span)) and not all((span, remark.text) in said for span in names):
+            if [*names.values()].count(name) > 1:
+                name = f"`{' '.join(remark.span.in_user_code().text.split())}`"
+            remark = replace(remark, text=f"{name}: {remark.text}")
+        yield remark
 
 
 def _remark(remark: Remark) -> Note:
@@ -91,7 +109,7 @@ def _value(value: Value, op: Op, catalogue: Catalogue) -> Note:
     name = None if value.is_tile and op.span.source.builtin else value.name
     reason = why.text
     cause = why.span.in_user_code() if why.span else None
-    if cause and not _same_line(cause, op.span.in_user_code()):
+    if cause and _line_of(cause) != _line_of(op.span):
         here = cause.source is op.span.in_user_code().source
         reason += f" on line {cause.line}" if here else f" at {cause.source.name}:{cause.line}"
     if why.candidates > 1:
@@ -106,8 +124,9 @@ def _value(value: Value, op: Op, catalogue: Catalogue) -> Note:
     return Note(NoteKind.TILE if value.is_tile else NoteKind.BUFFER, op.span, text, (shown,), figures, name=name)
 
 
-def _same_line(first: Span, second: Span) -> bool:
-    return first.source is second.source and first.line == second.line
+def _line_of(span: Span) -> tuple[Source, int]:
+    place = span.in_user_code()
+    return place.source, place.line
 
 
 def _results_in(op: Op, conversion: ListedConversion) -> bool:

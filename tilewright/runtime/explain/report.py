@@ -163,6 +163,7 @@ class Report:
     threads: int
     registers: int | None
     """Registers per thread, as ptxas reports them. None if there is no toolchain, which a warning then says."""
+    spilled_bytes: int | None
     trades_registers: bool
     """Whether some role has another limit than the launch gives it."""
     roles: list[RoleSummary]
@@ -180,5 +181,6 @@ class Report:
         conversions = sum(note.count for note in self.notes if note.kind is NoteKind.CONVERSION)
         traded = " until the roles set their own limits" * self.trades_registers
         parts = [f"{self.threads} threads", *[f"{self.registers} registers each{traded}"] * bool(self.registers)]
+        parts += [f"{self.spilled_bytes:,} bytes spilled by each"] if self.spilled_bytes else []
         parts += [f"{memory.used:,} {memory.unit} of {memory.title}" for memory in self.memories]
         return [*parts, plural(conversions, "layout conversion")]
