@@ -345,3 +345,47 @@ def test_an_operand_whose_rows_are_also_summed_is_read_in_pairs():
     }
     ptx = build(edited(scheduled.MATMUL, edits)).ptx
     assert "ldmatrix" in ptx and "ld.shared.b16" not in ptx
+
+
+@pytest.mark.parametrize(("row", "by_tma"), [("j + 128", True), ("j.to(i32) + 64", True), ("j // 2 + 128", False)])
+def test_a_constant_offset_does_not_hide_that_a_window_moves_on(row, by_tma):
+    kernel = tw.compile(
+        f"""
+kernel k(a: &f16[192, 64], b: &f16[64, 64]) -> (c: f32[320, 64] = 0):
+    launch grid=1, warps=4
+    for j in range(0, 192, 64):
+        store(c[({row}) +: 64, :], dot(load(a[j +: 64, :]), load(b)))
+""",
+        target="sm_90a",
+    ).k
+    assert bool(ops_of(ops.TmaStore, kernel.build().lowered.program.body)) == by_tma
+    a, b = (np.random.default_rng(0).integers(-2, 3, (rows, 64)).astype(np.float16) for rows in (192, 64))
+    np.testing.assert_array_equal(kernel.simulate(a, b), kernel.simulate_as_written(a, b))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exchange_for_whole_sectors_is_listed_if_it_goes_through_shared_memory(strict):
+    source = """
+kernel k(a: &f16[64, K], b: &f16[K, 256]) -> (c: bf16[64, 256], d: f16[64, 256]):
+    launch grid=1, warps=4
+    acc = zeros(f32[64, 256])
+    for k in range(0, K, 64, stages=5):
+        acc = dot(load(a[:, k +: 64]), load(b[k +: 64, :]), acc)
+    store(c, acc.to(bf16))
+    store(d, acc.to(f16))
+"""
+    lowered = tw.compile(source, target="sm_90a", strict=strict).k.build().lowered
+    assert lowered.program.blocks_per_sm and [x.route for x in lowered.conversions] == ["shared memory"] * 2
+
+
+def test_stages_that_fit_only_without_the_scratch_are_not_said_to_be_too_large():
+    source = """
+    kernel k(a: &f16[128, K], b: &f16[K, 128]) -> (c: f32[128, 128]):
+        launch grid=1, warps=8
+        acc = zeros(f32[128, 128])
+        for k in range(0, K, 64, stages=7):
+            acc = dot(load(a[:, k +: 64]), load(b[k +: 64, :]), acc)
+        store(c, acc + acc.T)
+    """
+    (reason,) = (x.text for x in build(source).lowered.remarks if x.text.startswith("no producer role"))
+    assert "beside the scratch" in reason

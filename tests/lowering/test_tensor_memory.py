@@ -3,12 +3,15 @@
 from functools import partial
 
 import compiling
+import ml_dtypes
+import numpy as np
 import pytest
 from backends import build_of, emulated, kernel_of, plan_of
 from cases import all_cases, block_scales, example, scheduled
 from compiling import ops_of
 from emulator import Fault
 
+import tilewright as tw
 from tilewright.lang.codes import Code
 from tilewright.lowering.backends.nvidia import ptx_tcgen05
 from tilewright.semantic.ir import ops
@@ -192,3 +195,50 @@ def test_block_scales_that_tensor_memory_cannot_take_are_applied_in_registers(ti
     result = lowered(block_scales.matmul_source("mxfp8", "mxfp8", tile, warps=8), strict=strict)
     assert not any(op.scales for op in ops_of(ops.Tcgen05Mma, result.program.body))
     assert any(reason in remark.text for remark in result.remarks)
+
+
+def test_block_scales_outlast_an_overlap_that_tensor_memory_cannot_hold():
+    """Unpacked, 64 times a scale of 2^123 is infinite."""
+    source = """
+kernel k(q: &f8e4m3[128, 128], qs: &u8[128, 4], keys: &f8e4m3[S, 128], ks: &u8[S, 4], v: &f16[S, 256]) -> (
+    o: f32[128, 256]
+):
+    launch grid=1, warps=8
+    query, scales, acc = load(q), load(qs), zeros(f32[128, 256])
+    for col in range(0, S, 128):
+        s = dot(query, load(keys[col +: 128, :]).T, a_scale=scales, b_scale=load(ks[col +: 128, :]))
+        acc = dot(s.to(f16), load(v[col +: 128, :]), acc)
+    store(o, acc)
+"""
+    assert any("one at a time" in remark.text for remark in lowered(source).remarks)
+    q, keys = (np.full((128, 128), x, ml_dtypes.float8_e4m3fn) for x in (64, 2**-6))
+    qs, ks = (np.full((128, 4), x, np.uint8) for x in (250, 0))
+    found = tw.compile(source, target="sm_100a").k.simulate(q, qs, keys, ks, np.ones((128, 256), np.float16))
+    np.testing.assert_array_equal(found, 128 * 128 * 2**-4)
+
+
+@pytest.mark.parametrize(("mask", "depth", "stages"), [("", 64, 3), (", mask=(arange(64) < 50)[:, None]", 128, 2)])
+def test_a_large_scratch_costs_no_more_stages_than_it_must(mask, depth, stages):
+    result = lowered(f"""
+kernel k(a: &f16[64, K], b: &f16[K, 256], r: &f16[64, 256]) -> (c: bf16[64, 256]):
+    launch grid=1, warps=8
+    acc = zeros(f32[64, 256])
+    for k in range(0, K, {depth}):
+        acc = dot(load(a[:, k +: {depth}]), load(b[k +: {depth}, :]), acc)
+    store(c, (acc + load(r{mask})).to(bf16))
+""")
+    assert result.program.blocks_per_sm and any(f"ring of {stages} stages" in x.text for x in result.remarks)
+
+
+def test_the_reasons_for_mma_are_true_where_a_conversion_must_be_trivial():
+    bases = "register=[[0, 1], [0, 16], [0, 32], [8, 0], [32, 0]], lane=[[0, 2], [0, 4], [1, 0], [2, 0], [4, 0]]"
+    result = lowered(f"""
+kernel k(a: &f16[64, K], b: &f16[K, 64]) -> (c: f32[64, 64]):
+    launch grid=1, warps=4
+    acc = zeros(f32[64, 64])
+    for k in range(0, K, 64):
+        acc = dot(load(a[:, k +: 64]), load(b[k +: 64, :]), acc)
+    store(c, convert_layout(acc, linear({bases}, warp=[[16, 0], [0, 8]]), assert_trivial=True))
+""")
+    text = "\n".join(remark.text for remark in result.remarks)
+    assert "is not trivial" in text and "no producer role: the `dot`s use `mma`" in text and "strict" not in text

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -165,7 +166,7 @@ _BUDGETS = (_Budget(96 << 10, SCRATCH_BYTES), _Budget(24 << 10, 8 << 10), _Budge
 _PIPELINED_BUDGETS = (
     _Budget(96 << 10, 16 << 10),
     _Budget(96 << 10, 1 << 10),  # With so little scratch, a conversion within warps takes shuffles and none of it.
-    *(_Budget(96 << 10, 16 << 10, kilobytes << 10) for kilobytes in (16, 48, 96)),
+    *(_Budget(96 << 10, 16 << 10, kilobytes << 10) for kilobytes in (16, 48, 64, 96)),
 )
 
 
@@ -193,16 +194,21 @@ def _with_retreats(request: _Request, remarks: list[Remark]) -> Lowered:
     except CompileError as failure:
         program, code, message = request.program, failure.diagnostics[0].code, failure.diagnostics[0].message
         is_scaled = any(isinstance(op, ops.Dot) and op.is_scaled for op in program.body.walk())
-        if code in (Code.SHARED_MEMORY, Code.TENSOR_MEMORY) and is_scaled and request.may_keep_scales:
-            return _with_retreats(replace(request, may_keep_scales=False), remarks)
+        keeps_scales = is_scaled and request.may_keep_scales
         if code is Code.TENSOR_MEMORY and request.caution < Caution.SERIAL:
-            serial = Remark(program.span, f"its MMAs run one at a time: to overlap them, {message}")
-            return _with_retreats(replace(request, caution=Caution.SERIAL), [*remarks, serial])
+            why = Remark(program.span, f"its MMAs run one at a time: to overlap them, {message}")
+            serial = replace(request, caution=Caution.SERIAL)
+            if not keeps_scales:
+                return _with_retreats(serial, [*remarks, why])
+            with suppress(CompileError):  # The overlap goes before the scales, as unpacking is not exact for all.
+                return _within_budget(serial, [*remarks, why])
+        if code in (Code.SHARED_MEMORY, Code.TENSOR_MEMORY) and keeps_scales:
+            return _with_retreats(replace(request, may_keep_scales=False), remarks)
         if code is Code.CONVERSION and request.may_swap and program.target.has(Feature.WGMMA):
             return _with_retreats(replace(request, may_swap=False), remarks)
         if code is Code.CONVERSION and program.has_dots and may_use_tensor_memory(program):
-            strict = Remark(program.span, "its `dot`s use `mma`, as strict mode forbids what `tcgen05_mma` needs")
-            return _with_retreats(replace(request, program=_with_mma_alone(program)), [*remarks, strict])
+            why = Remark(failure.diagnostics[0].primary.span, f"the `dot`s use `mma`: with `tcgen05_mma`, {message}")
+            return _with_retreats(replace(request, program=_with_mma_alone(program)), [*remarks, why])
         raise
 
 

@@ -17,6 +17,8 @@ from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops.memory import root_buffer
 
 WHOLE_SECTORS = "a store takes it in whole sectors"
+_OPTIONAL = (SHARED_DIVISION, WHOLE_SECTORS)
+"""Conversions for these reasons only save time, and settle no disagreement of layouts. Strict mode allows them."""
 
 
 @record
@@ -44,12 +46,12 @@ def check_trivial_conversions(body: Region, exchanges: Exchanges) -> None:
 def list_conversions(body: Region, exchanges: Exchanges, strict: bool) -> list[ListedConversion]:
     """A conversion that the compiler inserted and that only renames registers costs nothing, and is left out.
 
-    So are the exchanges within a warp that only save time: to share a division, or to store whole sectors.
+    So is an optional one, unless it goes through shared memory.
     """
     listed, stored = [], dict[Value, Value]()
     for op in body.walk():
         if isinstance(op, ops.ConvertLayout):
-            if not op.reason or not (op.reason in (SHARED_DIVISION, WHOLE_SECTORS) or is_trivial(*_ends(op))):
+            if not op.reason or not is_trivial(*_ends(op)):
                 listed.append(_listed(op, exchanges))
         elif isinstance(op, ops.Store):
             stored[op.view.memory] = op.value
@@ -60,11 +62,11 @@ def list_conversions(body: Region, exchanges: Exchanges, strict: bool) -> list[L
                 assert source.layout and op.result.layout
                 route = ThroughShared.route
                 listed.append(ListedConversion(op.span, source.name, source.layout, op.result.layout, route, reason))
-    if strict and (inserted := [each for each in listed if each.reason]):
+    if strict and (inserted := [each for each in listed if each.reason and each.reason not in _OPTIONAL]):
         advice = "write the `convert_layout` yourself, or give layouts that agree"
         message = "strict mode forbids the conversion that this needs, by {0.route}: {0.reason}"
         raise CompileError(_diagnostic(each, message.format(each), advice) for each in inserted)
-    return listed
+    return [each for each in listed if each.reason not in _OPTIONAL or each.route == ThroughShared.route]
 
 
 def _ends(op: ops.ConvertLayout) -> tuple[RegisterLayout, RegisterLayout]:

@@ -21,6 +21,7 @@ from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.effects import effects_of
+from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.types import Buffer
 from tilewright.semantic.ir.views import Index, View
@@ -99,7 +100,7 @@ def _moves_on(view: View, loop: ops.Loop, analyses: Analyses) -> bool:
     for index in view.indices:
         terms = linear_terms([(index.origin, 1)], inside, ranges)
         stride = sum(factor for value, factor in terms if value is loop.counter) * least_step
-        is_linear = all(value is loop.counter or value not in inside for value, _ in terms)
+        is_linear = all(x is loop.counter or x not in inside or constant_of(x) is not None for x, _ in terms)
         if is_linear and abs(stride) >= (1 if index.axis is None else view.shape[index.axis]):
             return True
     return False

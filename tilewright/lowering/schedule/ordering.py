@@ -101,7 +101,7 @@ class Orderer:
                 yield from (Edge(op, edge.source, 1, isinstance(op, ops.Wgmma)) for op in readers)
 
     def _spreading(self) -> set[Op]:
-        """The ops that make a large tile of indices and small ones, as a position bias does.
+        """The elementwise ops that make a large tile from small or loop-invariant ones, as a position bias does.
 
         They fill no wait, since such a tile takes no registers if it is made just where it is used.
         """

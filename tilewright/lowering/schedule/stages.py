@@ -50,7 +50,8 @@ def size_rings(
                 outputs[:] = [replace(output, is_staged=False) for output in outputs]
             remarks += _described(pipeline)
             return blocks
-    remarks.append(Remark(pipeline.span, "no producer role: the stages of its operands do not fit in shared memory"))
+    text = "no producer role: the stages of its operands do not fit in shared memory"
+    remarks.append(Remark(pipeline.span, text + " beside the scratch that other ops need" * needs_scratch))
     return 0
 
 

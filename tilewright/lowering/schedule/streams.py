@@ -23,7 +23,7 @@ from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.layout_rules import Ruled
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program
-from tilewright.targets import Feature
+from tilewright.targets import TARGETS, Feature
 
 _EXPLICIT = (ops.Specialize, ops.Wgmma, ops.MBarriers, ops.ClusterSync, ops.TmaStore, ops.CopyAsync)
 _MOST_WARPS = 16
@@ -136,7 +136,8 @@ class PipelineAnalysis:
             counted = any(isinstance(op, (ops.CopyAsync, ops.CopyCommit, ops.CopyWait)) for op in self.ancestors)
             return "the kernel has groups of `copy_async` of its own" if counted else None
         if not (suiting := next((text for feature, text in _SUITING.items() if self.target.has(feature)), None)):
-            return f"{program.target.name} has no `wgmma`"
+            is_given_up = any(map(TARGETS[self.target.name].has, _SUITING))
+            return "the `dot`s use `mma`" if is_given_up else f"{self.target.name} has no `wgmma`"
         if any(isinstance(op, ops.Tmem) for op in self.ancestors):
             return "the kernel uses tensor memory of its own"
         if program.cluster_size > 1 or program.resident or any(isinstance(op, _EXPLICIT) for op in self.ancestors):
