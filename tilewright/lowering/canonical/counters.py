@@ -94,12 +94,13 @@ class _Odometer:
         (x, y), known = op.inputs, self._ranges[op.inputs[1]]
         if known.constant is not None:
             return None
+        is_written = op.span != self._loop.span  # A persistent block divides too, to find its program ids.
         if y in self._varying or known.low < 0 or known.high > _LARGEST_DIVISOR:
             text = "each iteration divides: the divisor changes in the loop, or may be negative or huge"
-            self._remarks.append(Remark(op.span, text))
+            self._remarks += [Remark(op.span, text)] * is_written
             return None
         text = "the quotient and the remainder are carried through the loop, with no division"
-        self._remarks.append(Remark(op.span, text, Rewrite.CARRIED_QUOTIENT))
+        self._remarks += [Remark(op.span, text, Rewrite.CARRIED_QUOTIENT)] * is_written
         if (x, y) not in self._pairs:
             self._pairs[x, y] = self._carry_pair(self._progress[x], self._hoisted(y))
             self._known[self._pairs[x, y][1]] = Range(0, known.high - 1)

@@ -12,11 +12,17 @@ from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.dtypes import BOOL
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.program import Program
 
 NEAR_OVERFLOW = "an `i64` in its range may be near overflow, which an `i32` or an `assume` would rule out"
 NO_DIRECTION = f"the loop is a `while`, its step may have either sign, or {NEAR_OVERFLOW}"
 _SMALL_STEP = 1 << 8
 """With steps up to this, a counter would take months to overflow."""
+
+
+def is_over_tiles(loop: ops.Loop, program: Program) -> bool:
+    """Whether it is the loop that makes a block persistent, in which nothing else reads the true `program_id`."""
+    return bool(program.blocks_per_sm) and getattr(loop.start.producer, "quantity", None) is ops.Quantity.PROGRAM_ID
 
 
 def is_counted(loop: ops.Loop, ranges: Ranges) -> bool:

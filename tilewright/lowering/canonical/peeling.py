@@ -16,7 +16,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value, clone_region
+from tilewright.semantic.ir.core import Op, Region, Value, clone_region, slice_within
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.mma import has_chosen_mmas
@@ -49,6 +49,10 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
             return None
         text = "the iterations whose masks are true throughout run in a loop without them"
         remarks.append(Remark(op.span, text, Rewrite.MASK_PEELING))
+        for either in (x for x in op.body.ops if formula_of(x) is Formula.OR):
+            if all(slice_within(op.body.ops, [side]).intersection(masks) for side in either.operands):
+                why = "only the iterations in which both sides of the `|` are true throughout run without any mask"
+                remarks.append(Remark(either.span, why))
         parts = [(build.apply(Formula.MINIMUM, low, op.stop), clone_region(op.body, {}))] if low is not op.start else []
         parts += [(high, unmasked := _without(masks, op.body)), *[(op.stop, op.body)] * (high is not op.stop)]
         last: ops.Loop | None = None

@@ -40,7 +40,8 @@ def _start_before(loop: ops.Loop, region: Region, analyses: Analyses, remarks: l
             reason = "it depends on the loop, on a load or a branch after it, or on memory that may change"
             remarks.append(Remark(load.span, f"not started before the loop: {reason}"))
         elif (size := registers_of(load, costs, analyses)) > room:
-            remarks.append(Remark(load.span, "not started before the loop: it would take too many registers"))
+            reason = f"as the MMAs lay it out, it would hold about {size} registers, and {room} are spare"
+            remarks.append(Remark(load.span, f"not started before the loop: {reason}"))
         else:
             values, room = dict[Value, Value](), room - size
             started += [op.clone(values) for op in (*sources, load)]

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.canonical.cleanup import remove_dead, users_in
-from tilewright.lowering.canonical.loops import NO_DIRECTION, direction_of
+from tilewright.lowering.canonical.loops import NO_DIRECTION, direction_of, is_over_tiles
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.costs import Costs
@@ -37,11 +37,12 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
     parents = {op: region for region in program.body.regions() for op in region.ops}
     for loop, context in loops:
         is_helper = bool(context.role and context.role.warps)
-        is_outer = not loop.is_innermost
+        is_outer = not loop.is_innermost or is_over_tiles(loop, program)
         loads = [load for load in _awaited_loads(loop) if not is_outer or (load.result.is_scalar and not is_helper)]
         branches = [] if is_outer or is_helper else [x for op in loop.body.ops for x in op.regions]
         for op in (op for branch in branches for op in branch.walk() if isinstance(op, ops.Load) and op.view.is_global):
-            remarks.append(Remark(op.span, "not loaded ahead: it is in a branch, or follows a `break` or a `continue`"))
+            why = "it is in a branch, or follows a `break` or a `continue`" if loop.stop else "the loop is a `while`"
+            remarks.append(Remark(op.span, f"not loaded ahead: {why}"))
         if not loads:
             continue
         direction, multiplies = direction_of(loop, analyses.ranges), any(map(_multiplies, loop.body.walk()))

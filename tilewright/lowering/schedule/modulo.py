@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.loops import NO_DIRECTION, direction_of
+from tilewright.lowering.canonical.loops import NO_DIRECTION, direction_of, is_over_tiles
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.candidates import MOST_MMAS, best_schedule
 from tilewright.lowering.schedule.caution import Caution
@@ -67,7 +67,8 @@ class _Scheduler:
                     rewritten += build.ops
                     continue
                 if op.is_innermost and any(map(_issues_mmas, op.body.regions())):
-                    reason = "its `dot`s are in a branch, or follow a `break` or a `continue`"
+                    in_branch = "its `dot`s are in a branch, or follow a `break` or a `continue`"
+                    reason = in_branch if op.stop else "the loop is a `while`"
                     self._remarks.append(Remark(op.span, f"iterations do not overlap: {reason}"))
             for each in op.roles if isinstance(op, ops.Specialize) else ():
                 self.visit(each.body, Costs(each.body, costs.target, each.warps or costs.warps), each, set())
@@ -83,14 +84,18 @@ class _Scheduler:
         if loop.stages == 1:
             reason = "the loop has `stages=1`"
         elif fence := next(filter(is_fence, without_waits(loop.body)), None):
+            # The scheduler may have put branches around an inner loop, or before it.
+            fence = next((x for x in loop.body.walk() if isinstance(x, ops.Loop) and x.span == fence.span), fence)
             reason = f"nothing may move across the `{fence.name}` on line {fence.span.in_user_code().line}"
         else:
             reason = "" if direction else NO_DIRECTION
         graph = DependenceGraph(loop.body, None if reason else loop, self._state)
         best, lacking = best_schedule(graph, costs, self._room(graph, costs, role, self._held[loop]), self._caution)
-        if reason:
-            self._remarks.append(Remark(loop.span, f"iterations do not overlap: {reason}"))
-        self._explain(loop, graph, best, lacking, costs)
+        if is_over_tiles(loop, self._program):
+            self._remarks.append(describe(loop, graph, best, costs, "the code before and after the loops"))
+        else:
+            self._remarks += [Remark(loop.span, f"iterations do not overlap: {reason}")] * bool(reason)
+            self._explain(loop, graph, best, lacking, costs)
         if best.delayed or best.in_flight:
             return LoopExpansion(graph, best, direction > 0).expand(build)
         reorder(graph, best.steps)
@@ -111,7 +116,7 @@ class _Scheduler:
             (f"a faster schedule needs about {lacking} more registers; smaller tiles would fit it", None): lacking > 0,
             (f"its MMAs keep their order, as there are over {MOST_MMAS}", None): len(graph.mmas) > MOST_MMAS,
         }
-        self._remarks.append(describe(loop, graph, best, costs))
+        self._remarks.append(describe(loop, graph, best, costs, "an iteration"))
         self._remarks += [Remark(loop.span, *remark) for remark, applies in remarks.items() if applies]
 
 

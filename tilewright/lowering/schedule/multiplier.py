@@ -65,6 +65,8 @@ def accumulate_loops(
     sets = 2 if 2 * pipeline.columns * blocks_per_sm <= program.target.tmem_columns else 1
     where = f"accumulated by `tcgen05_mma` in tensor memory, which has {sets} set{'s' * (sets > 1)} of accumulators"
     remarks += [Remark(x.span, where, Rewrite.TENSOR_MEMORY) for dots in pipeline.in_flight_dots.values() for x in dots]
+    text = "not streamed: where the MMAs have a role of their own, the rings hold only their operands"
+    remarks += [Remark(load.span, text) for load in pipeline.unstreamed]
     head, acc_elements = Builder(pipeline.span), count_accumulators(program.body)
     work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
     rings = _TmemRings(pipeline, head, work, sets)
@@ -80,6 +82,7 @@ def accumulate_loops(
 class _TmemPipelineAnalysis(PipelineAnalysis):
     def _other_loads(self, operands: list[ops.Load]) -> list[ops.Load]:
         """Only the multiplier takes stages from the rings, so they hold nothing that the consumer needs."""
+        self.unstreamed = super()._other_loads(operands)
         return []
 
     @cached_property

@@ -63,8 +63,10 @@ def pair_mmas(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Rema
         reason = "an operand is not always copied by TMA, or is used in two ways"
     elif _accesses_peers(pipeline) or _may_wait_on_other_blocks(pipeline):
         reason = "a block may wait for another"
+    elif not analyses.specialization.pairable:
+        reason = "no side of the grid is even, or this build was made with no tensors, and so cannot know"
     elif not common:
-        reason = "no axis of the grid is known to be even, with the same loops and right operands all along it"
+        reason = "along each even side of the grid, blocks differ in their loops or their right operands"
     else:
         for stream in right:
             (stream.halved,) = columns[stream]

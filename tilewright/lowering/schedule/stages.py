@@ -96,7 +96,8 @@ def _fit_operands(pipeline: PipelineAnalysis, room_bytes: int, least: int, remar
         if i < _MOST_OPTIONAL and (found := stages_with([*admitted, stream])) >= enough:
             admitted, stages = [*admitted, stream], found
         else:
-            remarks.append(Remark(stream.load.span, "not streamed: the other rings need the shared memory"))
+            text = "not streamed: the shared memory is set aside for other rings, staging and scratch"
+            remarks.append(Remark(stream.load.span, text))
     return stages_with(admitted) > 0
 
 

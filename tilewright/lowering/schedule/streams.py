@@ -77,6 +77,9 @@ class PipelineAnalysis:
             if with_roles:
                 self._choose_copies()
             self.regroup()
+            if with_roles and not self.groups:
+                reason = "no `dot` takes a tile that its loop loads in the same iteration, and that can be streamed"
+                remarks.append(Remark(self.span, f"no producer role: {reason}"))
 
     @property
     def rings(self) -> list[Ring]:
@@ -178,8 +181,13 @@ class PipelineAnalysis:
         loads = [op for op in self.ancestors if isinstance(op, ops.Load) and op.view.is_global and op.view.shape]
         taken = {*operands, *self._index_loads(loads)}
         plain = [op for op in loads if self._with_roles and self._users[op.result] and not (op.mask or op.cache)]
-        copied = [op for op in plain if not why_not_tma(op.view, self._analyses) or self._column(op)]
-        return [op for op in copied if op not in taken]
+        copied = []
+        for load in (op for op in plain if op not in taken):
+            if not (reason := why_not_tma(load.view, self._analyses)) or self._column(load):
+                copied.append(load)
+            elif not self.loop_of(load):  # In a loop, it may still be loaded ahead, which has its own remarks.
+                self._remarks.append(Remark(load.span, f"not streamed, as TMA cannot copy it: {reason}"))
+        return copied
 
     def _column(self, load: ops.Load) -> Column | None:
         """A loop that goes from one column to the next is better served by plain loads, which then hit in L1."""
@@ -193,6 +201,8 @@ class PipelineAnalysis:
         by_tma = view.is_global and bool(column or not why_not_tma(view, analyses))
         if self._would_pass_acquire(load):
             reason = "it must wait for an acquire"
+        elif not self.can_run_ahead(value for outer in self.ancestors[load] for value in outer.controls):
+            reason = "a `break`, a bound or a branch around it depends on a `dot`, or on memory that the kernel writes"
         elif not self.can_run_ahead(self._needs(load)):
             reason = "it depends on a `dot`, or on memory that the kernel writes"
         elif repr(constant_of(load.other)) not in ("0", "0.0"):

@@ -37,7 +37,7 @@ class Bounds:
         return max(self.by.values())
 
 
-def describe(loop: ops.Loop, graph: DependenceGraph, schedule: Schedule, costs: Costs) -> Remark:
+def describe(loop: ops.Loop, graph: DependenceGraph, schedule: Schedule, costs: Costs, subject: str) -> Remark:
     def key(op: Op) -> tuple[str, bool]:
         return _action(op), op in schedule.delayed
 
@@ -51,7 +51,7 @@ def describe(loop: ops.Loop, graph: DependenceGraph, schedule: Schedule, costs: 
         steps.append(Step(action, tuple(lines), delayed, running))
     (most, bound), *rest = sorted(((n, what) for what, n in Bounds.of(graph, schedule, costs).by.items()), reverse=True)
     others = ", ".join(f"{what} {n:,}" for n, what in rest if n)
-    text = f"an iteration is bound by {bound}, at an estimated {most:,} cycles ({others})"
+    text = f"{subject} is bound by {bound}, at an estimated {most:,} cycles ({others})"
     return Remark(loop.span, text, steps=tuple(steps))
 
 
