@@ -37,12 +37,13 @@ def reasons(source, target="sm_90a", **values):
     ("edits", "target", "true", "false"),
     [
         ({}, "sm_100a", "the rings hold only their operands", "`assume`"),
+        ({"r[row +: 128, col +: 128]": "r[0 +: 128, 0 +: 1]"}, "sm_100a", "loaded into registers ahead", "`assume`"),
         ({}, "sm_100a", "made with no tensors", "quotient"),
         ({"K, 64)": "K, 64, stages=9)"}, "sm_100a", "do not fit", "the rings hold only"),
         (WHILE, "sm_90a", "do not overlap: the loop is a `while`", "in a branch"),
         (WHILE, "sm_80", "not loaded ahead: the loop is a `while`", "in a branch"),
         (BREAK, "sm_90a", "a `break`, a bound or a branch around it", "synchronously: it depends"),
-        (CARRIED, "sm_90a", "no producer role: no `dot` takes a tile that its loop loads", "streamed through"),
+        (CARRIED, "sm_90a", "no producer role: no 2-D load that can be streamed", "streamed through"),
         (NESTED, "sm_90a", "across the `loop` on line 7", "the `if`"),
         ({"load(r[": "load(r[0:n]["}, "sm_90a", "TMA cannot copy it: the view has narrower bounds", "set aside"),
     ],
@@ -59,6 +60,15 @@ def test_the_loop_over_tiles_is_not_taken_for_the_user_s(target):
     assert "do not overlap" not in text
 
 
-@pytest.mark.parametrize(("mask", "is_said"), [("(keys < S) | (keys < 4)", True), ("(keys < S) & (keys >= 4)", False)])
+@pytest.mark.parametrize(
+    ("mask", "is_said"),
+    [("(keys < S) | (keys < 4)", True), ("(keys < S) & (keys >= 4)", False), ("~(~(keys < S) | ~(keys >= 4))", False)],
+)
 def test_peeling_says_that_it_needs_both_sides_of_an_or(mask, is_said):
     assert ("both sides of the `|`" in reasons(edited(example("attention"), {"keys < S": mask}))) == is_said
+
+
+@pytest.mark.parametrize(("sizes", "is_carried"), [({"D": 64, "BM": 128}, True), ({}, False)])
+def test_a_maximum_says_whether_it_is_scaled_once(sizes, is_carried):
+    text = reasons(example("attention"), **sizes)
+    assert ("comes from the iteration before" in text) == is_carried != ("scale multiplies the maximum" in text)

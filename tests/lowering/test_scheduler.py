@@ -388,4 +388,4 @@ def test_stages_that_fit_only_without_the_scratch_are_not_said_to_be_too_large()
         store(c, acc + acc.T)
     """
     (reason,) = (x.text for x in build(source).lowered.remarks if x.text.startswith("no producer role"))
-    assert "beside the scratch" in reason
+    assert "beside staging and scratch" in reason

@@ -163,6 +163,21 @@ kernel k(a: &f16[64, K], b: &f16[K, 64], t: &f32[2, 64], u: &f32[2, 64]) -> (c: 
     assert "store c: stored by TMA" in last and any(text.startswith(f"{subject}: streamed") for text in last)
 
 
+def test_a_note_on_copies_that_read_several_tensors_names_none_of_them():
+    source = """
+kernel k(a: &f16[64, K], b: &f16[K, 64], s: &f32[68], t: &f32[64], u: &f32[64]) -> (c: f32[64, 64]):
+    launch grid=1
+    acc = zeros(f32[64, 64])
+    for k in range(0, K, 64):
+        acc += dot(load(a[:, k +: 64]), load(b[k +: 64, :]))
+    for v, at in ((s, 1), (t, 0)):
+        acc += load(v[at +: 64])[None, :] * load(u)[None, :]
+    store(c, acc)
+"""
+    found = notes(explanation(tw.compile(source, target="sm_90a").k.build()), "schedule", 8)
+    assert [x["text"].split(": not")[0] for x in found if "TMA cannot" in x["text"]] == ["`load(v[at +: 64])`"]
+
+
 @pytest.mark.parametrize("spilled", [0, 8])
 def test_a_spill_too_small_for_a_warning_is_shown(monkeypatch, tmp_path, spilled):
     monkeypatch.setenv("TILEWRIGHT_CACHE", str(tmp_path))

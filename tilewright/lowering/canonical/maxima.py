@@ -16,11 +16,14 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops.mma import has_chosen_mmas
 from tilewright.semantic.ir.ops.values import formula_of
 
 
 def scale_maxima_once(body: Region, remarks: list[Remark]) -> bool:
     users = users_in(body)
+    loops = (op for op in body.walk() if isinstance(op, ops.Loop) and has_chosen_mmas(op.body))
+    carried = {value for loop in loops for value in loop.body.arguments}
 
     def only_feeds_an_exponent(scaled: Value, maximum: Op) -> bool:
         others = [user for user in users[scaled] if user is not maximum]
@@ -34,6 +37,8 @@ def scale_maxima_once(body: Region, remarks: list[Remark]) -> bool:
         if not (isinstance(product := scaled.producer, ops.Elementwise) and product.formula is Formula.MUL):
             return None
         factor, tile = sorted(product.inputs, key=lambda value: value.is_tile)
+        if factor.is_scalar and tile in carried:
+            remarks.append(Remark(op.span, "each element is scaled first, as it comes from the iteration before"))
         if not (factor.is_scalar and isinstance(tile.producer, (ops.Wgmma, ops.TmemLoad))):
             return None
         if not only_feeds_an_exponent(scaled, op):

@@ -16,7 +16,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.ranges import Ranges
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Op, Region, Value, clone_region, slice_within
+from tilewright.semantic.ir.core import Op, Region, Value, clone_region
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.mma import has_chosen_mmas
@@ -50,7 +50,7 @@ def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
         text = "the iterations whose masks are true throughout run in a loop without them"
         remarks.append(Remark(op.span, text, Rewrite.MASK_PEELING))
         for either in (x for x in op.body.ops if formula_of(x) is Formula.OR):
-            if all(slice_within(op.body.ops, [side]).intersection(masks) for side in either.operands):
+            if all(_is_made_of(side, masks) for side in either.operands):
                 why = "only the iterations in which both sides of the `|` are true throughout run without any mask"
                 remarks.append(Remark(either.span, why))
         parts = [(build.apply(Formula.MINIMUM, low, op.stop), clone_region(op.body, {}))] if low is not op.start else []
@@ -91,6 +91,14 @@ def _is_true(mask: Value) -> bool:
     if isinstance(op := mask.producer, (ops.Broadcast, ops.Reshape)) or formula_of(op) is Formula.AND:
         return op is not None and all(map(_is_true, op.operands))
     return constant_of(mask) is True
+
+
+def _is_made_of(value: Value, masks: list[Value]) -> bool:
+    """Whether it is one of the masks, or joins one to others by `&` and `|`."""
+    op = value.producer
+    if op and (isinstance(op, (ops.Broadcast, ops.Reshape)) or formula_of(op) in (Formula.AND, Formula.OR)):
+        return any(_is_made_of(x, masks) for x in op.operands)
+    return value in masks
 
 
 def _orders_integer_tiles(op: Op) -> TypeGuard[ops.Elementwise]:

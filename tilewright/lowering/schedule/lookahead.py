@@ -37,9 +37,9 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
     parents = {op: region for region in program.body.regions() for op in region.ops}
     for loop, context in loops:
         is_helper = bool(context.role and context.role.warps)
-        is_outer = not loop.is_innermost or is_over_tiles(loop, program)
+        is_outer, over_tiles = not loop.is_innermost, is_over_tiles(loop, program)
         loads = [load for load in _awaited_loads(loop) if not is_outer or (load.result.is_scalar and not is_helper)]
-        branches = [] if is_outer or is_helper else [x for op in loop.body.ops for x in op.regions]
+        branches = [] if is_outer or is_helper or over_tiles else [x for op in loop.body.ops for x in op.regions]
         for op in (op for branch in branches for op in branch.walk() if isinstance(op, ops.Load) and op.view.is_global):
             why = "it is in a branch, or follows a `break` or a `continue`" if loop.stop else "the loop is a `while`"
             remarks.append(Remark(op.span, f"not loaded ahead: {why}"))
@@ -49,8 +49,10 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
         reduces = any(isinstance(op, traits.Combines) for op in loop.body.walk())
         room = 0 if is_helper else _REGISTERS_WITH_REDUCTIONS if reduces and not multiplies else _REGISTERS
         room = min(room, _NEGLIGIBLE_REGISTERS) if caution else room
+        # The user wrote no loop over tiles, and the rings have said why they left an epilogue's tile.
+        explained = [load for load in loads if load.result.is_scalar or not over_tiles]
         if reason := _obstacle(loop, direction, is_ordered):
-            remarks += [Remark(load.span, f"not loaded ahead: {reason}") for load in loads]
+            remarks += [Remark(load.span, f"not loaded ahead: {reason}") for load in explained]
             continue
         ahead, costs = _Lookahead(loop, direction > 0, state), Costs(loop.body, program.target, context.warps)
         for depth in range(_MOST_DEPTH):
@@ -60,7 +62,7 @@ def load_early(analyses: Analyses, caution: Caution, remarks: list[Remark]) -> b
             for load, size in sizes.items():
                 fits = all_fit or size <= min(room, _NEGLIGIBLE_REGISTERS)
                 if reason := ahead.obstacle(load) or (None if fits else "the loop's loads take too many registers"):
-                    remarks += [Remark(load.span, f"not loaded ahead: {reason}")] * (depth == 0)
+                    remarks += [Remark(load.span, f"not loaded ahead: {reason}")] * (depth == 0 and load in explained)
                 else:
                     chosen.append(load)
                     room -= size

@@ -51,7 +51,7 @@ def size_rings(
             remarks += _described(pipeline)
             return blocks
     text = "no producer role: the stages of its operands do not fit in shared memory"
-    remarks.append(Remark(pipeline.span, text + " beside the scratch that other ops need" * needs_scratch))
+    remarks.append(Remark(pipeline.span, text + " beside staging and scratch" * needs_scratch))
     return 0
 
 

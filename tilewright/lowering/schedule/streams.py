@@ -78,7 +78,7 @@ class PipelineAnalysis:
                 self._choose_copies()
             self.regroup()
             if with_roles and not self.groups:
-                reason = "no `dot` takes a tile that its loop loads in the same iteration, and that can be streamed"
+                reason = "no 2-D load that can be streamed reaches a `dot` of its iteration through arithmetic alone"
                 remarks.append(Remark(self.span, f"no producer role: {reason}"))
 
     @property

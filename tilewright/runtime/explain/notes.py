@@ -53,15 +53,16 @@ def find_notes(lowered: Lowered, written: Program, catalogue: Catalogue) -> list
 
 def _with_subjects(remarks: list[Remark], written: Program) -> Iterator[Remark]:
     """A remark on only some of a line's accesses names each: by its tensor, or by its text if that does not tell."""
-    by_line = defaultdict[object, dict[Span, str]](dict)
+    by_line = defaultdict[object, dict[Span, set[str]]](dict)
     for op in written.body.walk():
         if isinstance(op, Transfer) and op.view.is_global:
-            by_line[_line_of(op.span)][op.span] = f"{op.name} {op.view.memory.name}"
+            by_line[_line_of(op.span)].setdefault(op.span, set()).add(f"{op.name} {op.view.memory.name}")
     said = {(remark.span, remark.text) for remark in remarks}
     for remark in remarks:
         names = by_line[_line_of(remark.span)]
-        if (name := names.get(remark.span)) and not all((span, remark.text) in said for span in names):
-            if [*names.values()].count(name) > 1:
+        if remark.span in names and not all((span, remark.text) in said for span in names):
+            name, *others = names[remark.span]  # The copies of a compile-time loop may access several tensors.
+            if others or sum(name in each for each in names.values()) > 1:
                 name = f"`{' '.join(remark.span.in_user_code().text.split())}`"
             remark = replace(remark, text=f"{name}: {remark.text}")
         yield remark
