@@ -34,6 +34,8 @@ def test_emulated(case):
 def test_assembles_with_no_warning(case):
     build = built(case)
     assert build.cubin.startswith(b"\x7fELF") and build.binary.warnings == ()
+    is_plain_and_scaled = case.name.startswith(("blackwell-plain-mx", "blackwell-plain-nv"))
+    assert build.binary.spilled_bytes <= (8 if is_plain_and_scaled else 0)
 
 
 @pytest.mark.parametrize("name", ["windows", "reinterpreted", "nvfp4", "pair", "plain-from-a-bias", "plain-sparse"])

@@ -41,6 +41,8 @@ def target(request, monkeypatch):
         build = kernel.build(**call.values)
         assert build.target == chosen.name
         assert build.binary.warnings == (), build.title
+        has_producer = build.target == "sm_100a" and build.lowered.program.blocks_per_sm
+        assert build.binary.spilled_bytes <= (8 if has_producer else 0), build.title
         return run_on_host(kernel, call, checks=True)
 
     monkeypatch.setattr(operands, "SIMULATOR", operands.TargetMachine(chosen, NUM_SMS))
