@@ -69,16 +69,21 @@ def _product(a, b, a_scales=None, b_scales=None):
         return decoded(a, a_scales) @ decoded(b, b_scales).T
 
 
-def matmul(left, right, shape=(64, 64, 256), orders="CC", **tiling):
+def written_out(name, source, left, right, shape, orders="CC"):
     m, n, k = shape
     return Case(
-        f"scaled-{left}-{right}-{m}x{n}x{k}-{orders}",
-        matmul_source(left, right, **tiling),
+        f"scaled-{name}",
+        source,
         lambda rng: (
             _random_operand(rng, "a", left, m, k, orders[0]) | _random_operand(rng, "b", right, n, k, orders[1])
         ),
         _product,
     )
+
+
+def matmul(left, right, shape=(64, 64, 256), orders="CC", **tiling):
+    name = f"{left}-{right}-{'x'.join(map(str, shape))}-{orders}"
+    return written_out(name, matmul_source(left, right, **tiling), left, right, shape, orders)
 
 
 def every_scale(kind, beside):
@@ -127,16 +132,6 @@ kernel k(a: &bf16[64, 256], b: &u8[32, 128], b_scales: &u8[32, 8]) -> (c: f32[64
         acc += dot(load(a[:, i * 64 +: 64]), w.T, b_scale=s)
     store(c, acc)
 """
-
-
-def written_out(name, source, left, right, shape):
-    m, n, k = shape
-    return Case(
-        f"scaled-{name}",
-        source,
-        lambda rng: _random_operand(rng, "a", left, m, k, "C") | _random_operand(rng, "b", right, n, k, "C"),
-        _product,
-    )
 
 
 def matmul_mxfp4(m, n, k):

@@ -80,6 +80,9 @@ def accumulate_loops(
 
 
 class _TmemPipelineAnalysis(PipelineAnalysis):
+    unstreamed: list[ops.Load]
+    """The loads that Hopper's rings could have held. It is set whenever there are groups."""
+
     def _other_loads(self, operands: list[ops.Load]) -> list[ops.Load]:
         """Only the multiplier takes stages from the rings, so they hold nothing that the consumer needs."""
         self.unstreamed = super()._other_loads(operands)

@@ -88,10 +88,12 @@ class PipelineAnalysis:
     @property
     def columns(self) -> int:
         """At most how many columns of tensor memory the `dot`s take: each has an accumulator, and two left operands."""
+        if not self.target.has(Feature.TCGEN05):
+            return 0
         dots = [op for op in self.ancestors if isinstance(op, ops.Dot) and len(op.acc.shape) == 2]
         each = [columns_of(x.acc.shape, self.target) for x in dots]
         each += [2 * columns_of(x.a.shape, self.target, max(2, x.a.dtype.bytes)) for x in dots]
-        return sum(each) if self.target.has(Feature.TCGEN05) else 0
+        return sum(each)
 
     def _index(self, region: Region, ancestors: tuple[Op, ...]) -> None:
         for op in region.ops:
@@ -203,7 +205,7 @@ class PipelineAnalysis:
             reason = "it must wait for an acquire"
         elif not self.can_run_ahead(value for outer in self.ancestors[load] for value in outer.controls):
             reason = "a `break`, a bound or a branch around it depends on a `dot`, or on memory that the kernel writes"
-        elif not self.can_run_ahead(self._needs(load)):
+        elif not self.can_run_ahead([load.result]):
             reason = "it depends on a `dot`, or on memory that the kernel writes"
         elif repr(constant_of(load.other)) not in ("0", "0.0"):
             reason = "asynchronous copies fill with zero, not with its `other`"

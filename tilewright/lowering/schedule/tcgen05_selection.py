@@ -75,8 +75,8 @@ def takes_scales(program: Program, has_room: bool, remarks: list[Remark], dot: o
 def multiply_in_tensor_memory(a: Value | View, b: View, acc: Value, scales: Sequence[Value], build: Builder) -> Value:
     """A left operand in registers must have a multiple of 128 rows."""
     span, adds = build.span, constant_of(acc) != 0
-    left, sums = a if isinstance(a, View) else _stored(a, OPERAND, build), _buffer(acc, ACCUMULATOR, build)
-    factors = tuple(_stored(x, OPERAND, build) for x in scales)
+    left, sums = a if isinstance(a, View) else _stored(a, build), _buffer(acc, ACCUMULATOR, build)
+    factors = tuple(_stored(x, build) for x in scales)
     if adds:
         build.add(ops.TmemStore(sums, acc, span=span))
     build.add(ops.Tcgen05Mma(left, b, sums, build.constant(adds, BOOL), factors, explicit=False, span=span))
@@ -89,5 +89,5 @@ def _buffer(like: Value, reason: str, build: Builder) -> View:
     return build.view(buffer)
 
 
-def _stored(x: Value, reason: str, build: Builder) -> View:
-    return build.add(ops.TmemStore(_buffer(x, reason, build), x, span=build.span)).view
+def _stored(x: Value, build: Builder) -> View:
+    return build.add(ops.TmemStore(_buffer(x, OPERAND, build), x, span=build.span)).view

@@ -66,8 +66,8 @@ def helper_role(name: str, body: Region, program: Program, accumulators: int, sp
     """A producer or MMA role, for a consumer with this many warps and this many accumulator elements in all."""
     warps, target = program.warps, program.target
     alone = not any(value.is_tile for op in body.walk() for value in op.results)
-    only_edges = not any(isinstance(op, ops.CopyArrive) for op in body.walk())
-    registers = producer_registers(program) if alone or only_edges else _COPYING_REGISTERS
+    copies_every_stage = any(isinstance(op, ops.CopyArrive) for op in body.walk())
+    registers = _COPYING_REGISTERS if copies_every_stage else producer_registers(program)
     are_few = accumulators <= _FEW_ACCUMULATORS * target.lanes * warps
     if warps == 2 * target.warpgroup_warps and _has_many_indices(body):
         registers = _GATHERING_REGISTERS[are_few]

@@ -183,8 +183,8 @@ class Build:
                 lowered = self._lowered_with(caution)
                 made = tried[caution] = self._compilation_with(caution).assembled
             except CompileError:
-                chose_wgmma = has_chosen_mmas(lowered.program.body)
-                if not tried and not (chose_wgmma and self._may_relower and caution < max(Caution)):
+                chose_mmas = has_chosen_mmas(lowered.program.body)
+                if not tried and not (chose_mmas and self._may_relower and caution < max(Caution)):
                     raise
                 if tried:
                     break

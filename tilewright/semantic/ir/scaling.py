@@ -8,7 +8,8 @@ import numpy as np
 
 from tilewright.semantic.ir.dtypes import F8E4M3, U8, DType
 
-_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
+FP4_NUMBERS = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+"""The number that each e2m1 code stands for."""
 _E8M0 = np.append(np.ldexp(1.0, np.arange(255) - 127), np.nan)
 
 
@@ -46,6 +47,6 @@ class Scaling(Enum):
     def decode(self, rows: np.ndarray, scales: np.ndarray) -> np.ndarray:
         """The numbers that rows of an operand stand for, in `f64`. An `f8e4m3` scale has no sign."""
         if self is not Scaling.MXFP8:
-            rows = _E2M1[np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1)]
+            rows = np.take(FP4_NUMBERS, np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1))
         factors = np.abs(scales.astype(np.float64)) if self is Scaling.NVFP4 else _E8M0[scales]
         return rows.astype(np.float64) * np.repeat(factors, self.block, axis=1)

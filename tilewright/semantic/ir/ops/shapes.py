@@ -23,6 +23,7 @@ from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.dtypes import BF16, F16, U8, DType
 from tilewright.semantic.ir.layout_rules import Known, Option, Propagates, RuleContext, Ruled, Tied
+from tilewright.semantic.ir.scaling import FP4_NUMBERS
 from tilewright.semantic.ir.types import Tile, Type
 
 
@@ -154,7 +155,7 @@ class Nibble(Enum):
 
     UINT4 = tuple(range(16))
     INT4 = (*range(8), *range(-8, 0))
-    FP4 = tuple(sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+    FP4 = FP4_NUMBERS
 
 
 @op("unpack", pure=True, portable=True)
