@@ -13,10 +13,11 @@ from fuzz import coverage, trials
 from fuzz.arrays import allocation_of
 from fuzz.loops.gpu import on_gpu_with_guards
 from fuzz.loops.kernels import loop_kernel, softmax_kernel
+from fuzz.loops.neighbours import neighbours_kernel
 from fuzz.loops.reference import BUILTINS
 from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
-from fuzz.seeds import GPU_SCHEDULE_SEEDS, GPU_SEEDS, SCALES_SEEDS, SOFTMAX_SEEDS
+from fuzz.seeds import COARSENED_SEEDS, GPU_SCHEDULE_SEEDS, GPU_SEEDS, SCALES_SEEDS, SOFTMAX_SEEDS
 from sampling import THOROUGH
 
 FEW_SEEDS = range(40) if THOROUGH else [4, 17, 20]
@@ -44,6 +45,18 @@ def test_compiled_block_scales(backend, seed):
     trials.check(scales_kernel(seed), backend)
 
 
+@pytest.mark.parametrize("seed", COARSENED_SEEDS)
+def test_these_seeds_are_coarsened_in_the_simulator_and_on_an_h100(seed, monkeypatch):
+    assert "COARSENING" in coverage.rewrites_of(neighbours_kernel(seed))
+    monkeypatch.setattr(backends, "NUM_SMS", 132)
+    assert "COARSENING" in coverage.rewrites_of(neighbours_kernel(seed, large=True))
+
+
+@pytest.mark.parametrize("seed", COARSENED_SEEDS if THOROUGH else [14])
+def test_two_tiles_on_the_emulator(seed):
+    trials.check(neighbours_kernel(seed), "emulator")
+
+
 @pytest.mark.parametrize("seed", SOFTMAX_SEEDS)
 def test_a_folded_exponent_on_the_emulator(seed):
     """The emitter folds it, so the simulator sees nothing of it."""
@@ -59,6 +72,7 @@ def test_a_folded_exponent_on_the_emulator(seed):
         *((loop_kernel, x) for x in GPU_SEEDS),
         *((softmax_kernel, x) for x in SOFTMAX_SEEDS),
         *((schedule_kernel, x) for x in GPU_SCHEDULE_SEEDS),
+        *((neighbours_kernel, x) for x in COARSENED_SEEDS),
         *((scales_kernel, x) for x in SCALES_SEEDS[:8]),
     ],
 )

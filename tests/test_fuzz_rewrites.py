@@ -6,10 +6,12 @@ import pytest
 from fuzz import coverage, trials
 from fuzz.kernels import random_kernel
 from fuzz.loops.kernels import loop_kernel, softmax_kernel
+from fuzz.loops.neighbours import neighbours_kernel
 from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
 from fuzz.seeds import (
     LOOP_SEEDS,
+    NEIGHBOURS_SEEDS,
     OP_SEEDS,
     SCALES_SEEDS,
     SCHEDULE_SEEDS,
@@ -27,6 +29,7 @@ KERNELS = {
     **{f"schedules {x} on sm_100a": partial(schedule_kernel, x, target="sm_100a") for x in TENSOR_MEMORY_SCHEDULES},
     **{f"softmax {seed}": partial(softmax_kernel, seed) for seed in SOFTMAX_SEEDS},
     **{f"schedules {seed}": partial(schedule_kernel, seed) for seed in SCHEDULE_SEEDS},
+    **{f"neighbours {seed}": partial(neighbours_kernel, seed) for seed in NEIGHBOURS_SEEDS},
     **{f"scales {seed}": partial(scales_kernel, seed) for seed in SCALES_SEEDS},
 }
 

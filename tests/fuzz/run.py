@@ -3,9 +3,9 @@
     python tests/fuzz/run.py --generator loops --backend gpu --count 1000 --jobs 16 --seconds 190 --out failures
 
 `ops` writes kernels of every op, `loops` writes plain loops of loads and `dot`s, for the rewrites, `softmax` writes
-those whose scale folds into an exponent, `scales` those with block scales, and `schedules` writes random data-flow
-graphs, for the loop scheduler. In the tally, `mismatch` is a wrong value, `refused` is a compile error, and `given up`
-is one that a fallback hid.
+those whose scale folds into an exponent, `scales` those with block scales, `neighbours` those whose blocks may take two
+tiles at once, and `schedules` writes random data-flow graphs, for the loop scheduler. In the tally, `mismatch` is a
+wrong value, `refused` is a compile error, and `given up` is one that a fallback hid.
 
 Each worker is a process of its own. One that dies, hangs or fails on the GPU, where a fault spoils the CUDA context, is
 replaced, and the run goes on.

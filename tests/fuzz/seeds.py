@@ -21,12 +21,17 @@ SOFTMAX_SEEDS = [4, 39]
 
 SCALES_SEEDS = range(150 if THOROUGH else 12)
 
+COARSENED_SEEDS = [9, 14, 17, 45, 69, 89, 105, 120, 123]
+"""Neighbours seeds whose blocks take two tiles, around branches and loops, and with multicast or balancing."""
+NEIGHBOURS_SEEDS = sorted({*range(300 if THOROUGH else 4), *COARSENED_SEEDS, 49})
+"""Seed 49 is compiled with `Caution.ONE_TILE`."""
+
 GPU_SEEDS = sorted({2, 9, 12, 14, 32, 47, 57, 183, *_NARROWED, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
 """Loop seeds that between them reach Hopper's rewrites."""
 
 _RARE_SCHEDULES = [31, 32, 33, 34, 40, 44, 56, 58, 61, 78, 80]
 SCHEDULE_SEEDS = sorted({*range(300 if THOROUGH else 20), *_RARE_SCHEDULES, 29, *range(100, 106)})
-"""Seeds 7, 8 and 29 are compiled with each level of `Caution`, and those from 100 with any schedule."""
+"""Seeds 7, 8 and 29 are compiled with the higher levels of `Caution`, and those from 100 with any schedule."""
 
 TENSOR_MEMORY_SCHEDULES = [0, 10, 14, 100, 101, 102]
 """Schedule seeds to try on sm_100a too."""

@@ -17,10 +17,11 @@ from fuzz.arrays import has_intact_guards
 from fuzz.kernels import random_kernel
 from fuzz.loops.gpu import on_gpu_with_guards
 from fuzz.loops.kernels import LoopKernel, loop_kernel, softmax_kernel
+from fuzz.loops.neighbours import neighbours_kernel
 from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
 from tilewright.lowering.backends.cpu.plan import find_obstacle
-from tilewright.lowering.schedule import candidates
+from tilewright.lowering.schedule import candidates, coarsening
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.runtime.builds import build as builds
 
@@ -60,6 +61,7 @@ GENERATORS = {
     "loops": lambda seed, backend: loop_kernel(seed, large=backend == "gpu"),
     "softmax": lambda seed, backend: softmax_kernel(seed, large=backend == "gpu"),
     "schedules": lambda seed, backend: schedule_kernel(seed, large=backend == "gpu"),
+    "neighbours": lambda seed, backend: neighbours_kernel(seed, large=backend == "gpu"),
     "scales": lambda seed, backend: scales_kernel(seed, large=backend == "gpu"),
 }
 
@@ -73,7 +75,10 @@ class Outcome:
 
 @contextmanager
 def compiling(kernel):
-    """Lowers with the kernel's `Caution` and schedule. Yields a list, which gains the text of each remark."""
+    """Lowers with the kernel's `Caution` and schedule, and coarsens however short its loops are.
+
+    Yields a list, which gains the text of each remark.
+    """
     remarks, least, original = [], getattr(kernel, "caution", Caution.NONE), builds.lower
 
     def lower(program, specialization, options, caution=Caution.NONE):
@@ -86,7 +91,11 @@ def compiling(kernel):
         return 1 + random.Random(f"{kernel.seed} {len(schedule.delayed)} {steps}").random()
 
     time = any_time if getattr(kernel, "any_schedule", False) else candidates._time
-    with mock.patch.object(builds, "lower", lower), mock.patch.object(candidates, "_time", time):
+    with (
+        mock.patch.object(builds, "lower", lower),
+        mock.patch.object(candidates, "_time", time),
+        mock.patch.object(coarsening, "_OPERANDS_TO_OTHERS", 0),
+    ):
         yield remarks
 
 

@@ -193,7 +193,7 @@ def test_a_rewrite_that_was_given_up_leaves_no_claim():
 def test_each_caution_holds_more_back():
     built = build(scheduled.ATTENTION)
     found = [lower(built.instance.program, built.specialization, caution=caution) for caution in Caution]
-    assert [list(map(steps, mma_loops(x))) for x in found] == [["RR1*0*"], ["SR1*0*"], ["S0*R0"], []]
+    assert [list(map(steps, mma_loops(x))) for x in found] == [["RR1*0*"], ["RR1*0*"], ["SR1*0*"], ["S0*R0"], []]
 
 
 SHARED_SCRATCH = """

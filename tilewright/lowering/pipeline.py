@@ -31,9 +31,11 @@ from tilewright.lowering.memory.conversions import ListedConversion, check_trivi
 from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.coarsening import ONE_TILE, Coarsening, find_coarsening, has_small_tiles
 from tilewright.lowering.schedule.commits import commit_mmas
 from tilewright.lowering.schedule.epilogue_loads import start_epilogue_loads
 from tilewright.lowering.schedule.fragments import load_fragments_early
+from tilewright.lowering.schedule.jamming import why_not_jammable
 from tilewright.lowering.schedule.lookahead import load_early
 from tilewright.lowering.schedule.mma_selection import StagedOperands, select_mmas
 from tilewright.lowering.schedule.modulo import schedule_mmas
@@ -46,7 +48,7 @@ from tilewright.lowering.schedule.streams import asks_for_stages, synchronizes_i
 from tilewright.lowering.schedule.swapping import swap_operands
 from tilewright.lowering.schedule.tcgen05_selection import may_use_tensor_memory, takes_scales
 from tilewright.lowering.schedule.turns import Turns, plan_turns
-from tilewright.lowering.schedule.warp_specialization import pipeline_loops
+from tilewright.lowering.schedule.warp_specialization import pipeline_loops, pipeline_two_tiles
 from tilewright.lowering.sync.barriers import insert_barriers
 from tilewright.lowering.sync.memory_order import tensor_orders
 from tilewright.lowering.sync.overlapped import overlapped_work
@@ -121,6 +123,10 @@ class Lowered:
         overlaps = any(step.in_flight > 1 for x in self.remarks for step in x.steps)
         return overlaps or self.program.blocks_per_sm > 1 or any(x.applied in costly for x in self.remarks)
 
+    @property
+    def is_coarsened(self) -> bool:
+        return any(x.applied is Rewrite.COARSENING for x in self.remarks)
+
     @cached_property
     def tensor_orders(self) -> Order:
         return tensor_orders(self.program.body)
@@ -144,6 +150,7 @@ class _Request:
     specialization: Specialization
     options: Options
     caution: Caution
+    may_coarsen: bool = True
     may_swap: bool = True
     """Swapping a `dot`'s operands transposes its accumulator, which may take a conversion that strict mode forbids."""
     may_keep_scales: bool = True
@@ -176,15 +183,23 @@ def lower(
     """Runs every pass on a copy of the program. Raises `CompileError`."""
     check_protocol(program)
     remarks = list[Remark]()
-    if caution:
+    if caution.effect:
         text = f"this schedule {caution.effect}, since ptxas spilled, serialized or refused a bolder one"
         remarks.append(Remark(program.span, text))
     if caution is Caution.NO_WGMMA:
         program = _with_mma_alone(program)
-    request = _Request(program, specialization, options or Options(), caution)
+    held_back = Caution.NONE if caution is Caution.ONE_TILE else caution
+    request = _Request(program, specialization, options or Options(), held_back, may_coarsen=not caution)
     lowered = _with_retreats(request, remarks)
     lowered.program.notes += find_slow_paths(program, lowered.analyses, lowered.remarks)
     return lowered
+
+
+def coarsening_of(program: Program) -> Coarsening:
+    """What a call's plan needs to know, to decide whether a block takes two tiles at once."""
+    if not has_small_tiles(program) or why_not_jammable(program):
+        return Coarsening()
+    return find_coarsening(_prepare(_Request(program, Specialization.best(program), Options(), Caution.NONE), []))
 
 
 def _with_retreats(request: _Request, remarks: list[Remark]) -> Lowered:
@@ -219,6 +234,12 @@ def _with_mma_alone(program: Program) -> Program:
 
 def _within_budget(request: _Request, remarks: list[Remark]) -> Lowered:
     program = request.program
+    if request.specialization.coarsened is not None:
+        tried = list(remarks)
+        if request.may_coarsen and (lowered := _pipelined(pipeline_two_tiles, request, tried)):
+            return lowered
+        reason = f"with two, {tried[-1].text}" if request.may_coarsen else "ptxas ran out of registers"
+        remarks.append(Remark(program.span, f"{ONE_TILE}: {reason}"))
     with_roles = [accumulate_loops] * program.target.has(Feature.TCGEN05) + [pipeline_loops]
     has_stages = any(map(asks_for_stages, program.body.walk()))
     for rewrite in with_roles * program.has_dots + [prefetch_loops] * (program.has_dots or has_stages):

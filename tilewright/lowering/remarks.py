@@ -14,6 +14,7 @@ class Rewrite(Enum):
     PRODUCER = auto()
     TMA_LOAD = auto()
     ASYNC_COPY = auto()
+    COARSENING = auto()
     MULTICAST = auto()
     PAIRED_MMAS = auto()
     TILE_GROUPS = auto()

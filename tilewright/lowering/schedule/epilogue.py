@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Container
 from dataclasses import replace
 
 from tilewright.lang.records import record
@@ -58,8 +59,12 @@ def staging_bytes(outputs: list[Output]) -> int:
     return sum(kind.bytes for kind, _ in {(output.staging, output.contiguous) for output in outputs})
 
 
-def find_outputs(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Remark]) -> list[Output]:
-    views = [effect.view for op in pipeline.ancestors for effect in effects_of(op) if effect.view.is_global]
+def find_outputs(
+    analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Remark], twins: Container[Op] = ()
+) -> list[Output]:
+    """`twins` repeat other ops for a second tile, whose accesses need no order with those of the first."""
+    effects = (effect for op in pipeline.ancestors if op not in twins for effect in effects_of(op))
+    views = [effect.view for effect in effects if effect.view.is_global]
     accesses, outputs = Counter(analyses.storage(view.memory) for view in views), []
     for op in pipeline.ancestors:
         if not (isinstance(op, ops.Store) and op.view.is_global and len(op.view.shape) == 2):

@@ -13,13 +13,16 @@ roles, and `epilogue` stages the results. The consumer is the user's own code, s
 
 from __future__ import annotations
 
+from collections.abc import Set
 from math import prod
 
 from tilewright.lang.source import Span
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.remarks import Remark
+from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.coarsening import ONE_TILE, find_coarsening, has_small_tiles, why_starved
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
+from tilewright.lowering.schedule.jamming import dots_in, jam_neighbours
 from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.persistence import make_persistent
 from tilewright.lowering.schedule.registers import producer_registers
@@ -28,7 +31,7 @@ from tilewright.lowering.schedule.stages import size_rings
 from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Region
+from tilewright.semantic.ir.core import Op, Region
 from tilewright.semantic.ir.program import Program
 
 _COPYING_REGISTERS = 56
@@ -38,13 +41,18 @@ _GATHERING_REGISTERS, _FEW_ACCUMULATORS = {True: 152, False: 72}, 64
 
 
 def pipeline_loops(
-    analyses: Analyses, reserve_bytes: int, caution: Caution, remarks: list[Remark]
+    analyses: Analyses, reserve_bytes: int, caution: Caution, remarks: list[Remark], twins: Set[Op] = frozenset()
 ) -> StagedOperands | None:
-    """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
+    """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it does not apply."""
     program, pipeline = analyses.program, PipelineAnalysis(analyses, caution, remarks)
-    outputs = find_outputs(analyses, pipeline, remarks) if pipeline.groups else []
+    outputs = find_outputs(analyses, pipeline, remarks, twins) if pipeline.groups else []
     if not (blocks_per_sm := size_rings(pipeline, outputs, program, reserve_bytes, remarks)):
         return None
+    if twins and (reason := why_starved(pipeline, twins)):
+        remarks.append(Remark(pipeline.span, reason))
+        return None
+    if analyses.specialization.coarsened is None and has_small_tiles(program):
+        remarks.append(Remark(pipeline.span, f"{ONE_TILE}: {find_coarsening(analyses).why_not}"))
     head = Builder(pipeline.span)
     work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
     rings = Rings(pipeline, head)
@@ -56,6 +64,20 @@ def pipeline_loops(
     )
     program.body.ops = [*head.ops, ops.Specialize(roles, span=pipeline.span)]
     return staged
+
+
+def pipeline_two_tiles(
+    analyses: Analyses, reserve_bytes: int, caution: Caution, remarks: list[Remark]
+) -> StagedOperands | None:
+    """The same, for blocks that each take two tiles along the axis that the specialization names."""
+    program, axis = analyses.program, analyses.specialization.coarsened
+    if axis not in find_coarsening(analyses).axes:  # The plan did not look at which arguments are the same view.
+        remarks.append(Remark(program.span, "what they have in common would depend on a tensor that the kernel writes"))
+        return None
+    text = f"a block takes two neighbours along axis {axis} of the grid at once, and loads what they share once"
+    loop = next(op for op in program.body.walk() if isinstance(op, ops.Loop) and dots_in(op))
+    remarks.append(Remark(loop.span, text, Rewrite.COARSENING))
+    return pipeline_loops(analyses, reserve_bytes, caution, remarks, jam_neighbours(analyses, axis))
 
 
 def count_accumulators(body: Region) -> int:

@@ -7,15 +7,17 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, CompileWarning, Error
 from tilewright.lang.interrupts import import_whole
-from tilewright.lowering.pipeline import Lowered, Options, lower
+from tilewright.lowering.pipeline import Lowered, Options, coarsening_of, lower
 from tilewright.lowering.remarks import Rewrite
 from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.coarsening import Coarsening
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.cache import Binary
@@ -26,6 +28,7 @@ from tilewright.semantic.ir.program import Program
 _HANDOVER_SPILL_BYTES = 16
 """ptxas may spill the few scalars that a producer and a consumer share, however small the tiles are."""
 _HARMLESS_SPILL_BYTES = 64
+_WORTH_A_SPILL = (Rewrite.OVERLAP, Rewrite.COARSENING)
 _PACKAGE = str(Path(__file__).parents[2])
 COMPILING = threading.RLock()
 """Held while compiling, so that concurrent cache misses compile once and only one thread is in MLIR at a time."""
@@ -42,6 +45,10 @@ class KernelInstance:
     def build(self, specialization: Specialization | None = None) -> Build:
         specialization = specialization or Specialization.best(self.program)
         return self._builds.get(specialization) or self._builds.add(specialization, Build(self, specialization))
+
+    @cached_property
+    def coarsening(self) -> Coarsening:
+        return coarsening_of(self.program)
 
 
 class Build:
@@ -179,6 +186,8 @@ class Build:
         """
         tried, lowered = dict[Caution, Any](), self._lowered_with(Caution.NONE)
         for caution in Caution if self._may_relower else [Caution.NONE]:
+            if caution is Caution.ONE_TILE and not lowered.is_coarsened:
+                continue
             try:
                 lowered = self._lowered_with(caution)
                 made = tried[caution] = self._compilation_with(caution).assembled
@@ -189,13 +198,13 @@ class Build:
                 if tried:
                     break
                 continue
-            is_good = not any(_trouble(made)) and bool(caution or not made.warnings)
-            if is_good or not lowered.is_bold or caution >= Caution.SERIAL:
+            is_good = not any(_trouble(made)) and (caution > Caution.ONE_TILE or not made.warnings)
+            if is_good or not (lowered.is_bold or lowered.is_coarsened) or caution >= Caution.SERIAL:
                 break
 
         def rank(caution: Caution) -> tuple[object, ...]:
-            overlaps = sum(remark.applied is Rewrite.OVERLAP for remark in self._lowered_with(caution).remarks)
-            return *_trouble(tried[caution]), -overlaps, tried[caution].spilled_bytes > 0
+            gains = sum(remark.applied in _WORTH_A_SPILL for remark in self._lowered_with(caution).remarks)
+            return *_trouble(tried[caution]), -gains, tried[caution].spilled_bytes > 0
 
         best = min(tried, key=rank)
         is_chosen = not any(_trouble(tried[best])) and not all(made.spilled_bytes for made in tried.values())

@@ -136,6 +136,7 @@ def make_plan(instance: KernelInstance, call: Call, dimensions: Mapping[str, int
         small=max(sizes) <= SMALL,
         folded=any(side > limit for side, limit in zip(grid, program.target.grid_limits)),
         pairable=pairable_axes(program, grid, strides),
+        coarsened=instance.coarsening.axis_for(grid, num_sms, names),
     )
     allocated = tuple(name for name in tensors if name not in call.tensors)
     return Plan(instance, tensors, allocated, written, numbers, dict(dimensions), fills, grid, specialization, num_sms)

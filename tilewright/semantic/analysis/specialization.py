@@ -51,6 +51,8 @@ class Specialization:
     """A side of the grid is past CUDA's limit, so the launch is one-dimensional and `program_id` is computed."""
     pairable: tuple[int, ...] = ()
     """The axes of the grid along which it pays for two blocks to share their loads. See `pairable_axes`."""
+    coarsened: int | None = None
+    """An even side of the grid, along which it pays for one block to take the tiles of two."""
 
     @staticmethod
     def best(program: Program) -> Specialization:

@@ -56,7 +56,7 @@ class _Function:
         fields += [target.name.endswith("a"), interface.threads, interface.shared_bytes, _braces(*program.cluster)]
         fields += [program.resident, interface.blocks_per_sm, specialization.small, specialization.folded]
         fields += [
-            sum(1 << axis for axis in specialization.pairable),
+            sum(1 << axis for axis in range(3) if axis in (*specialization.pairable, specialization.coarsened)),
             "2 * TW_SPARE_BYTES" if interface.tensor_maps else 0,
         ]
         fields += [LOG_BYTES if interface.sites else 0]

@@ -1,0 +1,159 @@
+"""Thread-block coarsening: decides when a block should take two neighbouring tiles at once, as `jamming.py` does it.
+
+L2 cannot feed Hopper's tensor cores with tiles of 128x128 or less. Two of them that share an operand load no more than
+one of twice the size. Whether that pays depends on the grid and the loops' lengths, so each call's plan decides.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from math import prod
+
+from tilewright.lang.records import record
+from tilewright.lowering.canonical.cleanup import users_in
+from tilewright.lowering.schedule.jamming import dots_in, varying_along, why_not_jammable
+from tilewright.lowering.schedule.mma_selection import runs_asynchronously
+from tilewright.lowering.schedule.registers import OTHER_REGISTERS, peak_registers, untransposed
+from tilewright.lowering.schedule.streams import PipelineAnalysis
+from tilewright.semantic.analysis.analyses import Analyses
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.size_expressions import Apply, Expression, TypedNumber, evaluate, expression_of
+from tilewright.targets import Feature
+
+ONE_TILE = "a block takes one tile at a time"
+_LEAST_SHARE, _LEAST_STAGES = 1 / 3, 4
+_INDEX_REGISTERS = 4
+"""A vector of indices or scales may be held beside the accumulators."""
+_TWO_TILES_TIME = 1.76
+"""How long two tiles take together, if one takes 1 alone. For 128x128 and a long loop, it is from 1.5 to 1.8."""
+_OPERANDS_TO_OTHERS = 10
+"""Operands must be this many times a tile's other bytes, such as a residual, which may lose its ring to them."""
+_UNKNOWN_TRIPS = 32
+"""A guess for a loop whose length depends on the block or on a tensor."""
+_MOST_SMS = 132
+"""No Hopper GPU has more. A build from host arrays is planned for more, and should be the one that an H100 gets."""
+
+
+@record
+class Traffic:
+    """A load or a store of a tile."""
+
+    bytes: int
+    is_operand: bool
+    trip_counts: tuple[Expression | None, ...]
+    """Of the loops around it. None for one that depends on more than the call's dimensions and scalars."""
+
+
+@record
+class Coarsening:
+    axes: tuple[int, ...] = ()
+    """The axes of the grid along which neighbours share enough, the best first."""
+    traffic: tuple[Traffic, ...] = ()
+    obstacle: str | None = None
+
+    def axis_for(self, grid: Sequence[int], num_sms: int, names: Mapping[str, TypedNumber]) -> int | None:
+        """Half as many tiles may leave more multiprocessors idle in the last wave, and a short loop gains nothing."""
+        axis = next((axis for axis in self.axes if grid[axis] % 2 == 0), None)
+        waves = -(-prod(grid) // min(num_sms, _MOST_SMS))
+        if axis is None or _TWO_TILES_TIME * -(-waves // 2) >= waves:
+            return None
+        moved = {True: 0, False: 0}
+        for each in self.traffic:
+            counts = (_UNKNOWN_TRIPS if x is None else max(0, int(evaluate(x, names))) for x in each.trip_counts)
+            moved[each.is_operand] += each.bytes * prod(counts)
+        return axis if moved[True] >= _OPERANDS_TO_OTHERS * moved[False] else None
+
+    @property
+    def why_not(self) -> str:
+        """For a build whose specialization has no axis to coarsen."""
+        axes = " or ".join(map(str, sorted(self.axes)))
+        return self.obstacle or f"it takes two in a call with long loops and a large grid that is even on axis {axes}"
+
+
+def has_small_tiles(program: Program) -> bool:
+    """Whether the kernel is for Hopper, and has `dot`s that are all small enough to gain."""
+    sizes = [prod(op.acc.shape) for op in program.body.walk() if isinstance(op, ops.Dot)]
+    return program.target.has(Feature.WGMMA) and bool(sizes) and _fit_twice(max(sizes), program)
+
+
+def _fit_twice(registers: int, program: Program) -> bool:
+    """Two blocks' tiles may take half of the registers. The epilogue and the producer need the rest."""
+    return 2 * registers <= program.target.registers_per_block // 2
+
+
+def find_coarsening(analyses: Analyses) -> Coarsening:
+    """For a program with small tiles, in which equal spellings have been given one form."""
+    program = analyses.program
+    dots = list(dict.fromkeys(dot for op in program.body.walk() if isinstance(op, ops.Loop) for dot in dots_in(op)))
+    if reason := why_not_jammable(program) or _why_no_gain(program, dots):
+        return Coarsening(obstacle=reason)
+    operands = {untransposed(x) for dot in dots for x in (dot.a, dot.b)}
+    shares = {axis: _share(dots, operands, varying_along(analyses, axis)) for axis in (2, 1, 0)}
+    axes = sorted((axis for axis, share in shares.items() if share >= _LEAST_SHARE), key=lambda axis: -shares[axis])
+    if not axes:
+        reason = "no neighbours run the same loops, share a third of their operands, and load the rest as plain windows"
+    names = {value: name for name, value in program.dimensions.items()}
+    names |= {each.value: each.name for each in program.parameters if each.value.is_scalar}
+    return Coarsening(tuple(axes), tuple(_traffic(program.body, operands, names, ())), reason)
+
+
+def _why_no_gain(program: Program, dots: list[ops.Dot]) -> str | None:
+    if program.warps < (least := 2 * program.target.warpgroup_warps):
+        return f"two would take {least} warps or more"
+    users = users_in(program.body)
+    for dot in dots:
+        named = f"the `dot` on line {dot.span.in_user_code().line}"
+        if not runs_asynchronously(dot, program):
+            return f"{named} does not suit `wgmma`"
+        if not all(isinstance(untransposed(x).producer, ops.Load) for x in (dot.a, dot.b)):
+            return f"{named} has an operand that is more than a load"
+        if not all(x is None or (isinstance(x, ops.Dot) and x.acc is dot.result) for x in users[dot.result]):
+            return f"its loop computes with the result of {named}"
+    held = peak_registers(program) - OTHER_REGISTERS - _INDEX_REGISTERS
+    if not _fit_twice(held * program.warps * program.target.lanes, program):
+        return "two would take too many registers"
+    return None if dots else "no loop has a `dot`"
+
+
+def _share(dots: list[ops.Dot], operands: set[Value], varying: set[Value] | None) -> float:
+    """What part of their operands two neighbours have in common. 0 if the rest would burden the producer's threads."""
+    if varying is None or not all(dot.result in varying for dot in dots):
+        return 0
+    if any(isinstance(op := x.producer, ops.Load) and (op.mask or op.view.is_gather) for x in operands & varying):
+        return 0
+    return sum(x.type.bytes for x in operands - varying) / sum(x.type.bytes for x in operands)
+
+
+def _traffic(
+    region: Region, operands: set[Value], names: dict[Value, str], counts: tuple[Expression | None, ...]
+) -> Iterator[Traffic]:
+    for op in region.ops:
+        if isinstance(op, (ops.Load, ops.Store)):
+            yield Traffic(op.view.tile.bytes, not operands.isdisjoint(op.results), counts)
+        around = (*counts, _trip_count(op, names)) if isinstance(op, ops.Loop) else counts
+        for inner in op.regions:
+            yield from _traffic(inner, operands, names, around)
+
+
+def _trip_count(loop: ops.Loop, names: dict[Value, str]) -> Expression | None:
+    start, stop, step = (expression_of(x, names) if x else None for x in (loop.start, loop.stop, loop.step))
+    if start is None or stop is None or step is None:
+        return None
+    return Apply(Formula.CEIL_DIV, I64, (Apply(Formula.SUB, I64, (stop, start)), step))
+
+
+def why_starved(pipeline: PipelineAnalysis, twins: Set[Op]) -> str | None:
+    """Two tiles pay only if the rings keep up with them."""
+    direct = {use for stream in pipeline.streams for use in stream.direct}
+    dots = [op for op in pipeline.ancestors if isinstance(op, ops.Dot) and pipeline.loop_of(op)]
+    if not all((dot, side) in direct for dot in dots for side in (0, 1)):
+        return "an operand would not go straight from a ring to its MMA"
+    if not all(stream.by_tma for stream in pipeline.streams if stream.load in twins and pipeline.loop_of(stream.load)):
+        return "the producer would have more to copy without TMA"
+    if any(ring.loop and not ring.loop.stages and ring.stages < _LEAST_STAGES for ring in pipeline.rings):
+        return f"shared memory would hold fewer than {_LEAST_STAGES} stages"
+    return None
