@@ -21,8 +21,8 @@ SOFTMAX_SEEDS = [4, 39]
 
 SCALES_SEEDS = range(150 if THOROUGH else 12)
 
-COARSENED_SEEDS = [9, 14, 17, 45, 69, 89, 105, 120, 123]
-"""Neighbours seeds whose blocks take two tiles, around branches and loops, and with multicast or balancing."""
+COARSENED_SEEDS = [7, 9, 14, 17, 31, 45, 69, 89, 105, 120, 123]
+"""Neighbours seeds whose blocks take two tiles, around branches and loops, with gathers, multicast or balancing."""
 NEIGHBOURS_SEEDS = sorted({*range(300 if THOROUGH else 4), *COARSENED_SEEDS, 49})
 """Seed 49 is compiled with `Caution.ONE_TILE`."""
 

@@ -2,7 +2,7 @@
 
 from fuzz.loops import forms
 from fuzz.loops.accesses import operand, output, perhaps_alias
-from fuzz.loops.control import condition, looked_up, perhaps_branch, position
+from fuzz.loops.control import condition, looked_up, loop, perhaps_branch, position
 from fuzz.loops.draft import Draft, Window
 from fuzz.loops.kernels import LoopKernel, prologue
 from tilewright.lowering.schedule.caution import Caution
@@ -63,6 +63,26 @@ def _loops(d, acc):
         _between_loops(d, acc)
 
 
+def _routed(d, acc):
+    """As in a mixture of experts: the rows of the left operand are looked up, and so are numbers for each row."""
+    table, rows = d.tensor("rows", "i32", ["M"], "dense", values=(-2, "M + 1")), d.name("rows")
+    d.write(f"{rows} = load({table}[row +: {d.bm}])")
+
+    def add_looked_up():
+        values = d.tensor("x", d.pick([d.acc_dtype] * 4 + ["i64", "i8"]), ["M"], d.pick(["dense", "strided", "offset"]))
+        at, other = d.pick([rows, rows, f"{rows} // 2", "M - 1 - lane - pn"]), d.pick([""] * 5 + [", other=1"])
+        with perhaps_branch(d, 0.5):
+            d.write(f"{acc} += {d.acc_dtype}(load({values}[{at}]{other}))[:, None]")
+
+    if d.chance(0.3):
+        add_looked_up()
+    with loop(d, d.bk) as k:
+        left = f"load({d.tensor('x', d.dtype, ['M', 'K'], 'padded')}[{rows}, {k} +: {d.bk}])"
+        d.write(f"{acc} = {forms.dot(d, left, operand(d, Window(k, d.bk, 'K'), d.columns), acc)}")
+    for _ in range(d.pick([1, 1, 2])):
+        add_looked_up()
+
+
 def neighbours_kernel(seed, large=False):
     """The source is the same with a `large` grid."""
     d = NeighboursDraft(seed, large)
@@ -70,7 +90,9 @@ def neighbours_kernel(seed, large=False):
     for _ in range(2 if d.bm * d.bn <= 128 * 64 and d.chance(0.3) else 1):
         d.accumulators.append(acc := d.name("acc"))
         d.write(f"{acc} = full({d.acc_dtype}[{d.bm}, {d.bn}], {d.pick([0, 0, 3])})")
-    match d.pick(["one", "one", "one", "two", "nest", "either"]):
+    match "routed" if seed % 8 == 7 else d.pick(["one", "one", "one", "two", "nest", "either"]):
+        case "routed":
+            _routed(d, acc)
         case "one":
             _loops(d, acc)
         case "two":
