@@ -8,14 +8,19 @@ import pytest
 from compiling import ops_of
 
 import tilewright as tw
+from tilewright.lang.codes import Code
+from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lowering.backends.nvidia import toolchain
 from tilewright.lowering.remarks import Rewrite
 from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.size_expressions import NUM_SMS, evaluate
 from tilewright.targets import TARGETS
 
 MATMUL = """
 kernel k[BM: int = 128, BN: int = 128, BK: int = 64, WARPS: int = 8](
-    a: &f16[M, K], b: &f16[K, N], r: &f16[M, N], y: &mut f16[M, N], n: i64 = 0
+    a: &f16[M, K], b: &f16[K, N], r: &f16[M, N], y: &mut f16[M, N]
 ):
     launch grid=(cdiv(M, BM), cdiv(N, BN)), warps=WARPS
     row, col = program_id(0) * BM, program_id(1) * BN
@@ -97,7 +102,7 @@ def test_the_axis(edits, call, axis):
         pytest.param([], {"m": 2048, "n": 3072}, id="three waves"),
         pytest.param([], {"k": 256}, id="a short loop"),
         pytest.param([RESIDUAL], {"k": 1024}, id="a short loop beside a residual"),
-        pytest.param([("range(0, K, BK)", "range(0, K, n)")], {}, id="a step of 0"),
+        pytest.param([("range(0, K, BK)", "range(0, K, (M - N) * BK)")], {}, id="a step of 0"),
         pytest.param([CAUSAL], {"n": 4096 - 128}, id="even only where the loops differ"),
     ],
 )
@@ -109,16 +114,64 @@ def test_a_call_that_would_not_gain(edits, call):
     "edits, call, words",
     [
         ([], {"WARPS": 4}, "8 warps or more"),
-        ([], {"BK": 128}, "with two, shared memory would hold fewer than 4 stages"),
-        ([("K, BK)", "K, BK, stages=6)")], {}, "with two, no producer role: the stages of its operands do not fit"),
+        ([], {"BK": 128}, "along axis 1, shared memory would not hold 4 stages of two"),
+        ([("K, BK)", "K, BK, stages=6)")], {}, "would not hold 6 stages of two"),
+        ([("k +: BK]),", "k +: BK], other=1),")], {}, "an operand does not go straight from a ring"),
+        (
+            [
+                ("    for k", "    first = load(r[row +: BM, col +: BN])\n    for k"),
+                ("acc.to(f16)", "acc.to(f16) + first"),
+            ],
+            {},
+            "too many registers",
+        ),
+        (
+            [("a[row +: BM,", "a[(row + arange(BM)) // 2,"), ("b[k +: BK,", "b[(k + arange(BK)) // 2,")],
+            {},
+            "more to gather",
+        ),
+        (
+            [("a[row +: BM,", "a[row + col +: BM,"), ("BK, col +: BN]),", "BK, row + col +: BN]),")],
+            {},
+            "over two thirds of the operands",
+        ),
         ([("k +: BK]),", "k +: BK]) * 2,")], {}, "line 9 has an operand that is more than a load"),
         ([("BN]), acc)", "BN]), acc) * 0.5")], {}, "its loop computes with the result"),
         ([("store(y", "atomic_add(y")], {}, "line 10 is more than loads, stores and arithmetic"),
-        ([("range(0, K, BK)", "range(0, row + col, BK)")], {}, "no neighbours run the same loops"),
+        ([("range(0, K, BK)", "range(0, row + col, BK)")], {}, "along axis 0, blocks may differ in which `dot`s"),
     ],
 )
 def test_a_kernel_that_cannot_gain_is_told_why(edits, call, words):
-    assert words in reason_of(built(*edits, **call))
+    assert words in reason_of(built(*edits, **call)) and words in reason_of(kernel_of(*edits).build(**call))
+
+
+def test_an_operand_that_tma_cannot_copy_is_not_doubled():
+    a, b, r, y = (np.empty((4096, 4100), np.float16)[:, :4096] for _ in range(4))
+    assert "TMA could not copy the operands of the second" in reason_of(kernel_of().build(a, b, r, y))
+
+
+def test_a_kernel_with_no_producer_is_told_only_that():
+    texts = [x.text for x in built(("K, BK)", "K, BK, stages=1)")).lowered.remarks]
+    assert any("no producer role" in x for x in texts) and not any("tile at a time" in x for x in texts)
+
+
+def test_a_bound_of_many_terms_counts_as_long():
+    chain = "    stop = K\n" + "    stop += 1\n" * 600
+    assert axis_of(built(("    for k in range(0, K,", f"{chain}    for k in range(0, stop,"), k=64)) == 1
+
+
+def test_the_launched_grid_is_that_of_the_rewritten_program():
+    kernel, arrays = kernel_of(), [np.empty((2048, 2048), np.float16) for _ in range(4)]
+    plan = kernel.plan(kernel.header.classify(arrays, {}), TARGETS["sm_90a"], 132)
+    lowered, sizes = plan.build().lowered, {x: (size, I64) for x, size in {**plan.dimensions, NUM_SMS: 132}.items()}
+    assert lowered.is_coarsened and evaluate(lowered.program.grid[0], sizes) == plan.launched_grid(lowered.interface)[0]
+
+
+@pytest.mark.parametrize("call", [{}, {"BN": 256, "k": 2056}], ids=["coarsened", "paired"])
+def test_the_printed_program_refuses_an_odd_grid(call):
+    printed = tw.compile(built(**call).ir, target="sm_90a").k
+    with pytest.raises(tw.LaunchError, match="this form is for an even grid"):
+        printed.simulate(*small_inputs(128, 128, 64))
 
 
 @pytest.mark.parametrize("call", [{"BN": 256}, {"target": "sm_80"}, {"target": "sm_100a"}], ids=str)
@@ -128,17 +181,23 @@ def test_large_tiles_and_other_targets_share_one_build_whatever_the_grid(call):
     assert not any("tile at a time" in x.text for x in build.lowered.remarks)
 
 
-def test_a_spill_gives_up_the_second_tile_and_nothing_else(monkeypatch):
+@pytest.mark.parametrize("spilled_bytes", [24, 500])
+def test_a_large_spill_gives_up_the_second_tile_and_nothing_else(spilled_bytes, monkeypatch):
     assemble = toolchain.Compilation.assembled.func
 
     def spilling(made):
-        return replace(assemble(made), spilled_bytes=500 * made._lowered.is_coarsened)
+        if not made._lowered.is_coarsened:
+            return assemble(made)
+        warning = Diagnostic(Code.SPILL, "it spills", Label(made._lowered.program.span))
+        return replace(assemble(made), spilled_bytes=spilled_bytes, warnings=[warning])
 
     monkeypatch.setattr(toolchain.Compilation, "assembled", property(spilling))
-    edit = "y: &mut", "y:  &mut"  # No other test's cached build has this source.
+    edit = "warps=WARPS", f"warps=WARPS  # {spilled_bytes}"  # No other test's cached build has this source.
     build, alone = built(edit), built(edit, k=256)
-    assert not build.binary.spilled_bytes and "ptxas ran out of registers" in reason_of(build)
-    assert build.ir == alone.ir
+    if spilled_bytes < 64:
+        assert build.binary.spilled_bytes == spilled_bytes and axis_of(build) == 1
+    else:
+        assert not build.binary.spilled_bytes and "ptxas spilled" in reason_of(build) and build.ir == alone.ir
 
 
 def simulated(kernel, arrays, **named):
@@ -153,6 +212,18 @@ def test_a_tensor_is_updated_in_place_on_ragged_tiles():
     padded = [np.pad(x, [(0, 0), (0, 12)])[:, :500] for x in (b, y)]
     assert axis_of(simulated(kernel_of(RESIDUAL), (a, padded[0], padded[1], padded[1]))) == 1
     np.testing.assert_array_equal(padded[1], wanted)
+
+
+def test_stores_keep_their_order_with_their_own_tile_s_loads():
+    a, b, y = (np.empty((4096, 4096), np.float16) for _ in range(3))
+    build = kernel_of(RESIDUAL).build(a, b, y, y)
+    assert axis_of(build) == 1 and not ops_of(ops.TmaStore, build.lowered.program.body)
+
+
+def test_a_store_that_both_tiles_make_follows_each_one_s_earlier_stores():
+    build = built(("    acc = zeros", "    store(y[0, col], 1)\n    store(y[0, 128], 2)\n    acc = zeros"))
+    stores = [op for op in ops_of(ops.Store, build.lowered.program.body) if op.view.is_global and not op.view.shape]
+    assert axis_of(build) == 1 and [constant_of(op.value) for op in stores] == [1, 2, 1, 2]
 
 
 def test_each_tile_sees_the_grid_as_it_was_written():
@@ -171,11 +242,11 @@ def test_multicast_is_left_to_the_other_axis():
     np.testing.assert_array_equal(y, a.astype(np.float32) @ b.astype(np.float32))
 
 
-def test_a_bound_from_a_written_tensor_is_not_shared():
-    kernel = kernel_of(("range(0, K, BK)", "range(0, load(r[row, 0]).to(i64), BK)"))
+def test_an_index_from_a_written_tensor_is_not_shared():
+    kernel = kernel_of(("a[row +: BM,", "a[load(r[row, 0]).to(i64) +: BM,"))
     a, b, r, y = (np.empty((4096, 4096), np.float16) for _ in range(4))
     assert axis_of(kernel.build(a, b, r, y)) == 1
-    assert "depend on a tensor that the kernel writes" in reason_of(kernel.build(a, b, y, y))
+    assert axis_of(kernel.build(a, b, y, y)) is None
 
 
 @pytest.mark.gpu

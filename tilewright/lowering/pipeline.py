@@ -31,7 +31,7 @@ from tilewright.lowering.memory.conversions import ListedConversion, check_trivi
 from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
-from tilewright.lowering.schedule.coarsening import ONE_TILE, Coarsening, find_coarsening, has_small_tiles
+from tilewright.lowering.schedule.coarsening import Coarsening, find_coarsening, has_small_tiles
 from tilewright.lowering.schedule.commits import commit_mmas
 from tilewright.lowering.schedule.epilogue_loads import start_epilogue_loads
 from tilewright.lowering.schedule.fragments import load_fragments_early
@@ -169,6 +169,7 @@ class _Budget:
     """What the rings of a pipelined loop must leave free for staging and scratch."""
 
 
+_Pipelining = Callable[[Analyses, int, Caution, list[Remark]], StagedOperands | None]
 _BUDGETS = (_Budget(96 << 10, SCRATCH_BYTES), _Budget(24 << 10, 8 << 10), _Budget(4 << 10, 1 << 10))
 _PIPELINED_BUDGETS = (
     _Budget(96 << 10, 16 << 10),
@@ -233,14 +234,14 @@ def _with_mma_alone(program: Program) -> Program:
 
 
 def _within_budget(request: _Request, remarks: list[Remark]) -> Lowered:
-    program = request.program
+    program, reason = request.program, None
     if request.specialization.coarsened is not None:
         tried = list(remarks)
-        if request.may_coarsen and (lowered := _pipelined(pipeline_two_tiles, request, tried)):
+        if (lowered := _pipelined(pipeline_two_tiles, request, tried)) and request.may_coarsen:
             return lowered
-        reason = f"with two, {tried[-1].text}" if request.may_coarsen else "ptxas ran out of registers"
-        remarks.append(Remark(program.span, f"{ONE_TILE}: {reason}"))
-    with_roles = [accumulate_loops] * program.target.has(Feature.TCGEN05) + [pipeline_loops]
+        reason = "ptxas spilled, serialized or refused two" if lowered else f"in a trial of two, {tried[-1].text}"
+    with_roles: list[_Pipelining] = [accumulate_loops] * program.target.has(Feature.TCGEN05)
+    with_roles += [partial(pipeline_loops, why_one_tile=reason)]
     has_stages = any(map(asks_for_stages, program.body.walk()))
     for rewrite in with_roles * program.has_dots + [prefetch_loops] * (program.has_dots or has_stages):
         if lowered := _pipelined(rewrite, request, remarks):
@@ -255,12 +256,8 @@ def _within_budget(request: _Request, remarks: list[Remark]) -> Lowered:
     raise AssertionError("the last budget returns or raises")
 
 
-def _pipelined(
-    rewrite: Callable[[Analyses, int, Caution, list[Remark]], StagedOperands | None],
-    request: _Request,
-    remarks: list[Remark],
-) -> Lowered | None:
-    """Lowers with a pipelining rewrite. If it does not apply or fit, returns None and says why in `remarks`."""
+def _pipelined(rewrite: _Pipelining, request: _Request, remarks: list[Remark]) -> Lowered | None:
+    """Lowers with a pipelining rewrite. If it does not apply or fit, returns None, and the last remark says why."""
     for budget in _PIPELINED_BUDGETS:
         analyses = _prepare(request, found := list[Remark]())
         if (staged := rewrite(analyses, budget.reserve, request.caution, found)) is None:

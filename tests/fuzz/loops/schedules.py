@@ -169,7 +169,8 @@ def schedule_kernel(seed, large=False, target=None):
     """
     d = GraphDraft(seed, large)
     d.target = target or d.target
-    caution = Caution({7: 2, 8: 3, 9: 2 + seed // 10 % 3}.get(seed % 10, 0))
+    levels = Caution.FEWER_REGISTERS, Caution.SERIAL, Caution.NO_WGMMA
+    caution = {7: levels[0], 8: levels[1], 9: levels[seed // 10 % 3]}.get(seed % 10, Caution.NONE)
     d.write(f"# Caution.{caution.name}")  # This also gives each level an entry of its own in the build cache.
     if any_schedule := seed >= 100 and seed // 10 % 2 == 0:
         d.write("# Any schedule")

@@ -6,7 +6,7 @@ one of twice the size. Whether that pays depends on the grid and the loops' leng
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from math import prod
 
 from tilewright.lang.records import record
@@ -24,7 +24,6 @@ from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.size_expressions import Apply, Expression, TypedNumber, evaluate, expression_of
 from tilewright.targets import Feature
 
-ONE_TILE = "a block takes one tile at a time"
 _LEAST_SHARE, _LEAST_STAGES = 1 / 3, 4
 _INDEX_REGISTERS = 4
 """A vector of indices or scales may be held beside the accumulators."""
@@ -33,8 +32,9 @@ _TWO_TILES_TIME = 1.76
 _OPERANDS_TO_OTHERS = 10
 """Operands must be this many times a tile's other bytes, such as a residual, which may lose its ring to them."""
 _UNKNOWN_TRIPS = 32
-"""A guess for a loop whose length depends on the block or on a tensor."""
-_MOST_SMS = 132
+"""A guess for a loop whose length depends on more than the dimensions, which are all that a cached launch keeps."""
+_MOST_TERMS = 64
+_HOPPER_SMS = 132
 """No Hopper GPU has more. A build from host arrays is planned for more, and should be the one that an H100 gets."""
 
 
@@ -45,7 +45,7 @@ class Traffic:
     bytes: int
     is_operand: bool
     trip_counts: tuple[Expression | None, ...]
-    """Of the loops around it. None for one that depends on more than the call's dimensions and scalars."""
+    """Of the loops around it. None for one that is unknown."""
 
 
 @record
@@ -58,7 +58,7 @@ class Coarsening:
     def axis_for(self, grid: Sequence[int], num_sms: int, names: Mapping[str, TypedNumber]) -> int | None:
         """Half as many tiles may leave more multiprocessors idle in the last wave, and a short loop gains nothing."""
         axis = next((axis for axis in self.axes if grid[axis] % 2 == 0), None)
-        waves = -(-prod(grid) // min(num_sms, _MOST_SMS))
+        waves = -(-prod(grid) // min(num_sms, _HOPPER_SMS))
         if axis is None or _TWO_TILES_TIME * -(-waves // 2) >= waves:
             return None
         moved = {True: 0, False: 0}
@@ -70,8 +70,8 @@ class Coarsening:
     @property
     def why_not(self) -> str:
         """For a build whose specialization has no axis to coarsen."""
-        axes = " or ".join(map(str, sorted(self.axes)))
-        return self.obstacle or f"it takes two in a call with long loops and a large grid that is even on axis {axes}"
+        axes = " or ".join(f"axis {axis}" for axis in sorted(self.axes))
+        return self.obstacle or f"it may take two in a call with long loops, and a large grid that is even on {axes}"
 
 
 def has_small_tiles(program: Program) -> bool:
@@ -80,9 +80,9 @@ def has_small_tiles(program: Program) -> bool:
     return program.target.has(Feature.WGMMA) and bool(sizes) and _fit_twice(max(sizes), program)
 
 
-def _fit_twice(registers: int, program: Program) -> bool:
+def _fit_twice(words: int, program: Program) -> bool:
     """Two blocks' tiles may take half of the registers. The epilogue and the producer need the rest."""
-    return 2 * registers <= program.target.registers_per_block // 2
+    return 2 * words <= program.target.registers_per_block // 2
 
 
 def find_coarsening(analyses: Analyses) -> Coarsening:
@@ -92,18 +92,18 @@ def find_coarsening(analyses: Analyses) -> Coarsening:
     if reason := why_not_jammable(program) or _why_no_gain(program, dots):
         return Coarsening(obstacle=reason)
     operands = {untransposed(x) for dot in dots for x in (dot.a, dot.b)}
-    shares = {axis: _share(dots, operands, varying_along(analyses, axis)) for axis in (2, 1, 0)}
-    axes = sorted((axis for axis, share in shares.items() if share >= _LEAST_SHARE), key=lambda axis: -shares[axis])
-    if not axes:
-        reason = "no neighbours run the same loops, share a third of their operands, and load the rest as plain windows"
+    varying = {axis: varying_along(analyses, axis) for axis in range(3) if program.grid[axis] != 1}
+    reasons = {axis: _why_not_along(program, dots, operands, values) for axis, values in varying.items()}
+    shared = {axis: _bytes(operands - (varying[axis] or set())) for axis in reasons if not reasons[axis]}
+    if not (axes := sorted(shared, key=lambda axis: (shared[axis], axis), reverse=True)):
+        reason = "; ".join(f"along axis {axis}, {why}" for axis, why in reasons.items()) or "the grid has one block"
     names = {value: name for name, value in program.dimensions.items()}
-    names |= {each.value: each.name for each in program.parameters if each.value.is_scalar}
     return Coarsening(tuple(axes), tuple(_traffic(program.body, operands, names, ())), reason)
 
 
 def _why_no_gain(program: Program, dots: list[ops.Dot]) -> str | None:
     if program.warps < (least := 2 * program.target.warpgroup_warps):
-        return f"two would take {least} warps or more"
+        return f"two need {least} warps or more"
     users = users_in(program.body)
     for dot in dots:
         named = f"the `dot` on line {dot.span.in_user_code().line}"
@@ -119,13 +119,26 @@ def _why_no_gain(program: Program, dots: list[ops.Dot]) -> str | None:
     return None if dots else "no loop has a `dot`"
 
 
-def _share(dots: list[ops.Dot], operands: set[Value], varying: set[Value] | None) -> float:
-    """What part of their operands two neighbours have in common. 0 if the rest would burden the producer's threads."""
-    if varying is None or not all(dot.result in varying for dot in dots):
-        return 0
+def _why_not_along(
+    program: Program, dots: list[ops.Dot], operands: set[Value], varying: set[Value] | None
+) -> str | None:
+    if varying is None:
+        return "blocks may differ in which `dot`s they run, or how often"
+    if not all(dot.result in varying for dot in dots):
+        return "blocks repeat a `dot`"
+    if _bytes(operands - varying) < _LEAST_SHARE * _bytes(operands):
+        return "over two thirds of the operands depend on `program_id`, or on a tensor that the kernel writes"
     if any(isinstance(op := x.producer, ops.Load) and (op.mask or op.view.is_gather) for x in operands & varying):
-        return 0
-    return sum(x.type.bytes for x in operands - varying) / sum(x.type.bytes for x in operands)
+        return "the producer would have more to gather or mask"
+    for loop in (op for op in program.body.walk() if isinstance(op, ops.Loop)):
+        loaded, stages = operands & loop.body.local_values(), loop.stages or _LEAST_STAGES
+        if stages * (_bytes(loaded) + _bytes(loaded & varying)) > program.target.shared_bytes:
+            return f"shared memory would not hold {stages} stages of two"
+    return None
+
+
+def _bytes(tiles: Iterable[Value]) -> int:
+    return sum(x.type.bytes for x in tiles)
 
 
 def _traffic(
@@ -140,20 +153,22 @@ def _traffic(
 
 
 def _trip_count(loop: ops.Loop, names: dict[Value, str]) -> Expression | None:
-    start, stop, step = (expression_of(x, names) if x else None for x in (loop.start, loop.stop, loop.step))
+    start, stop, step = (
+        expression_of(x, names, _MOST_TERMS) if x else None for x in (loop.start, loop.stop, loop.step)
+    )
     if start is None or stop is None or step is None:
         return None
     return Apply(Formula.CEIL_DIV, I64, (Apply(Formula.SUB, I64, (stop, start)), step))
 
 
 def why_starved(pipeline: PipelineAnalysis, twins: Set[Op]) -> str | None:
-    """Two tiles pay only if the rings keep up with them."""
+    """Two tiles pay only if the rings keep up with them. With no `twins`, it judges by the rings of one."""
     direct = {use for stream in pipeline.streams for use in stream.direct}
     dots = [op for op in pipeline.ancestors if isinstance(op, ops.Dot) and pipeline.loop_of(op)]
     if not all((dot, side) in direct for dot in dots for side in (0, 1)):
-        return "an operand would not go straight from a ring to its MMA"
+        return "an operand does not go straight from a ring to its MMA"
     if not all(stream.by_tma for stream in pipeline.streams if stream.load in twins and pipeline.loop_of(stream.load)):
-        return "the producer would have more to copy without TMA"
+        return "TMA could not copy the operands of the second"
     if any(ring.loop and not ring.loop.stages and ring.stages < _LEAST_STAGES for ring in pipeline.rings):
-        return f"shared memory would hold fewer than {_LEAST_STAGES} stages"
+        return f"beside the other buffers, shared memory would hold fewer than {_LEAST_STAGES} stages of two"
     return None

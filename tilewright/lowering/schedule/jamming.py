@@ -76,6 +76,7 @@ def jam_neighbours(analyses: Analyses, axis: int) -> set[Op]:
     _jam(program.body, _varying(analyses, [first]), {first: head.apply(Formula.ADD, first, 1)})
     twins = set(program.body.walk()) - before
     program.body.ops[:0] = head.ops
+    program.require_even(axis)
     x, y, z = (Apply(Formula.FLOOR_DIV, I64, (side, 2)) if i == axis else side for i, side in enumerate(program.grid))
     program.grid = x, y, z
     eliminate_common_scalars(program.body)
@@ -105,11 +106,11 @@ def _jam_control(op: ops.Loop | ops.If, varying: set[Value], twin: dict[Value, V
     for region in op.regions:
         _jam(region, varying, twin)
     for *passed, result in ties:
-        twins = [twin.get(value, value) for value in passed]
+        second = [twin.get(value, value) for value in passed]
         if isinstance(op, ops.Loop):
-            op.carry(*twins)
+            op.carry(*second)
         else:
             op.results.append(Value(result.type, producer=op))
-            for region, value in zip(op.regions, twins):
+            for region, value in zip(op.regions, second):
                 region.results.append(value)
         twin[result], op.results[-1].name = op.results[-1], result.name

@@ -28,9 +28,17 @@ _GROUP_ROWS = 16
 
 
 def make_persistent(
-    analyses: Analyses, pipeline: PipelineAnalysis, blocks_per_sm: int, head: Builder, remarks: list[Remark]
+    analyses: Analyses,
+    pipeline: PipelineAnalysis,
+    blocks_per_sm: int,
+    head: Builder,
+    remarks: list[Remark],
+    jammed: int = 1,
 ) -> Region:
-    """Hoists the ops that are the same for every tile into `head`. Returns a region that holds the loop over tiles."""
+    """Hoists the ops that are the same for every tile into `head`. Returns a region that holds the loop over tiles.
+
+    Each tile stands for `jammed` of the user's blocks. The launcher counts those, so some blocks may get no tile.
+    """
     paired = pair_tiles(analyses, pipeline, remarks) if pipeline.paired is None else pipeline.paired
     program, invariant, varying = analyses.program, set(analyses.program.body.arguments), list[Op]()
     for op in program.body.ops:
@@ -56,6 +64,7 @@ def make_persistent(
     elif paired is None:
         ids = _program_ids(tile, sides, grouped, _GROUP_ROWS, body)
     else:  # The blocks of a cluster take an even tile and the next.
+        program.require_even(paired)
         pair = body.apply(Formula.FLOOR_DIV, tile, 2)
         halved = [head.apply(Formula.FLOOR_DIV, side, 1 + (axis == paired)) for axis, side in enumerate(sides)]
         rows = _GROUP_ROWS // 2 if grouped and grouped[0] == paired else _GROUP_ROWS
@@ -76,7 +85,7 @@ def make_persistent(
 
     replace_ops(region, renumber)
     region.results = [head.constant(False, BOOL)]
-    _relaunch(program, blocks_per_sm, cluster=1 if paired is None else 2)
+    _relaunch(program, blocks_per_sm, jammed, cluster=1 if paired is None else 2)
     return Region([], [ops.Loop(first, total, stride, (), region, span=head.span)], [])
 
 
@@ -116,9 +125,9 @@ def _on_device(expression: Expression, dtype: DType, program: Program, build: Bu
     return typed(fold(expression, leaf, apply), dtype)
 
 
-def _relaunch(program: Program, blocks_per_sm: int, cluster: int) -> None:
+def _relaunch(program: Program, blocks_per_sm: int, jammed: int, cluster: int) -> None:
     tiles: Expression = program.grid[0]
-    for side in program.grid[1:]:
+    for side in (*program.grid[1:], jammed):
         tiles = tiles if side == 1 else Apply(Formula.MUL, I64, (tiles, side))
     most: Expression = NUM_SMS if blocks_per_sm == 1 else Apply(Formula.MUL, I64, (NUM_SMS, blocks_per_sm))
     most = most if cluster == 1 else Apply(Formula.AND, I64, (most, -cluster))

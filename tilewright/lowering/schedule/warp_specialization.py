@@ -20,7 +20,7 @@ from tilewright.lang.source import Span
 from tilewright.lowering.builder import Builder
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
-from tilewright.lowering.schedule.coarsening import ONE_TILE, find_coarsening, has_small_tiles, why_starved
+from tilewright.lowering.schedule.coarsening import find_coarsening, has_small_tiles, why_starved
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
 from tilewright.lowering.schedule.jamming import dots_in, jam_neighbours
 from tilewright.lowering.schedule.mma_selection import StagedOperands
@@ -41,9 +41,17 @@ _GATHERING_REGISTERS, _FEW_ACCUMULATORS = {True: 152, False: 72}, 64
 
 
 def pipeline_loops(
-    analyses: Analyses, reserve_bytes: int, caution: Caution, remarks: list[Remark], twins: Set[Op] = frozenset()
+    analyses: Analyses,
+    reserve_bytes: int,
+    caution: Caution,
+    remarks: list[Remark],
+    twins: Set[Op] = frozenset(),
+    why_one_tile: str | None = None,
 ) -> StagedOperands | None:
-    """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it does not apply."""
+    """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it does not apply.
+
+    `twins` are the ops of a block's second tile. `why_one_tile` is given if two were tried, and given up.
+    """
     program, pipeline = analyses.program, PipelineAnalysis(analyses, caution, remarks)
     outputs = find_outputs(analyses, pipeline, remarks, twins) if pipeline.groups else []
     if not (blocks_per_sm := size_rings(pipeline, outputs, program, reserve_bytes, remarks)):
@@ -51,10 +59,12 @@ def pipeline_loops(
     if twins and (reason := why_starved(pipeline, twins)):
         remarks.append(Remark(pipeline.span, reason))
         return None
-    if analyses.specialization.coarsened is None and has_small_tiles(program):
-        remarks.append(Remark(pipeline.span, f"{ONE_TILE}: {find_coarsening(analyses).why_not}"))
+    if not twins and has_small_tiles(program):
+        found = find_coarsening(analyses)
+        reason = found.obstacle or why_starved(pipeline, twins) or why_one_tile or found.why_not
+        remarks.append(Remark(pipeline.span, f"a block takes one tile at a time: {reason}"))
     head = Builder(pipeline.span)
-    work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
+    work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks, jammed=2 if twins else 1)
     rings = Rings(pipeline, head)
     producing, staged = rings.producer(work), rings.consumer(work)
     stage_outputs(work, outputs, program, head, remarks)
@@ -72,7 +82,7 @@ def pipeline_two_tiles(
     """The same, for blocks that each take two tiles along the axis that the specialization names."""
     program, axis = analyses.program, analyses.specialization.coarsened
     if axis not in find_coarsening(analyses).axes:  # The plan did not look at which arguments are the same view.
-        remarks.append(Remark(program.span, "what they have in common would depend on a tensor that the kernel writes"))
+        remarks.append(Remark(program.span, f"with these tensors, neighbours along axis {axis} share too little"))
         return None
     text = f"a block takes two neighbours along axis {axis} of the grid at once, and loads what they share once"
     loop = next(op for op in program.body.walk() if isinstance(op, ops.Loop) and dots_in(op))

@@ -9,9 +9,11 @@ from tilewright.lang.diagnostics import Diagnostic
 from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.semantic.ir.core import Region, Value, clone_region
+from tilewright.semantic.ir.dtypes import BOOL, I64
+from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.numerics import Number
 from tilewright.semantic.ir.ops import Dot
-from tilewright.semantic.ir.size_expressions import Expression
+from tilewright.semantic.ir.size_expressions import Apply, Expression
 from tilewright.targets import Target
 
 
@@ -68,6 +70,12 @@ class Program:
     def has_dots(self) -> bool:
         """Whether the program, as the checker made it, has a `dot`."""
         return any(isinstance(op, Dot) for op in self.body.walk())
+
+    def require_even(self, axis: int) -> None:
+        """Records what a rewrite assumes of the grid, so that the printed program refuses any other call."""
+        remainder = Apply(Formula.MOD, I64, (self.grid[axis], 2))
+        even = Requirement(Apply(Formula.EQ, BOOL, (remainder, 0)), self.span, "this form is for an even grid")
+        self.requirements = [*self.requirements, even]
 
     def clone(self) -> Program:
         """Passes rewrite a program in place, so each build starts from a copy."""

@@ -53,13 +53,13 @@ def fold(
     return leaf(cast(Leaf, expression))
 
 
-def expression_of(value: Value, names: dict[Value, str]) -> Expression | None:
+def expression_of(value: Value, names: dict[Value, str], most_terms: int = _MAX_TERMS) -> Expression | None:
     """None if the scalar depends on anything but constants, the named values and `num_sms()`, or is very long."""
     terms = 0
 
     def visit(value: Value) -> Expression | None:
         nonlocal terms
-        if (terms := terms + 1) > _MAX_TERMS or not value.is_scalar:
+        if (terms := terms + 1) > most_terms or not value.is_scalar:
             return None
         if value in names:
             return names[value]

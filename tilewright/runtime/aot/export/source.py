@@ -40,6 +40,7 @@ class _Function:
     def __init__(self, build: Build) -> None:
         self._program, self._interface = build.instance.program, build.binary.interface
         self._specialization = build.specialization
+        assert build.specialization.coarsened is None, "only builds that were made with no tensors are exported"
         if site := next((site for site in self._interface.sites if site.kind is SiteKind.PRINT), None):
             raise Error(f"a launcher in C cannot show what a kernel prints; remove `print` at {site.file}:{site.line}")
         self._tensors = [x for x in self._program.parameters if not x.value.is_scalar]
@@ -56,7 +57,7 @@ class _Function:
         fields += [target.name.endswith("a"), interface.threads, interface.shared_bytes, _braces(*program.cluster)]
         fields += [program.resident, interface.blocks_per_sm, specialization.small, specialization.folded]
         fields += [
-            sum(1 << axis for axis in range(3) if axis in (*specialization.pairable, specialization.coarsened)),
+            sum(1 << axis for axis in specialization.pairable),
             "2 * TW_SPARE_BYTES" if interface.tensor_maps else 0,
         ]
         fields += [LOG_BYTES if interface.sites else 0]
