@@ -21,7 +21,7 @@ def inner_loops(source):
 
 def copying_loop(ptx):
     """The opcodes from the label before the wait for a stage, to the branch after its arrival."""
-    end = ptx.index("cp.async.mbarrier.arrive", ptx.index("cp.async.cg"))
+    end = ptx.index("cp.async.mbarrier.arrive")
     start = ptx.rindex("\n$L__BB", 0, ptx.rindex("mbarrier.try_wait", 0, end))
     return re.findall(r"^\s*(?:@\S+ )?([a-z][\w.:]+)\s", ptx[start : ptx.index("bra", end)], re.MULTILINE)
 

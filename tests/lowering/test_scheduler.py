@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from backends import plan_of, simulated
-from cases import all_cases, example, gathers, scheduled
+from cases import all_cases, example, scheduled
 from cases.examples import edited
 from compiling import build, ops_of
 
@@ -305,17 +305,10 @@ def test_a_dot_after_a_loop_adds_to_its_sum_and_takes_its_result_from_registers(
     assert len(last.views) == 1 and not isinstance(last.acc.producer, ops.Constant)
 
 
-def test_a_producer_that_gathers_also_gathers_a_row_of_scales():
-    lowered = build(gathers.EXPERTS).lowered
-    assert [op.view.memory.name for op in ops_of(ops.CopyAsync, lowered.program.body)] == ["x", "scales"]
-    assert {op.view.memory.name for op in ops_of(ops.Load, consumer_of(lowered))} == {"slots", "scales_ring"}
-
-
-@pytest.mark.parametrize("edits", [{"&f32[S]": "&f16[S]"}, {"x[slot // 2,": "x[program_id(1) * BM +: BM,"}], ids=str)
-def test_any_other_row_of_scales_is_loaded_before_the_loop_that_it_follows(edits):
-    consumer = consumer_of(build(edited(gathers.EXPERTS, edits)).lowered)
+def test_a_row_of_scales_is_loaded_before_the_loop_that_it_follows():
+    consumer = consumer_of(lowered_case("application-moe_gemm"))
     names = [op.view.memory.name if isinstance(op, ops.Load) else op.name for op in consumer.walk()]
-    assert names.index("scales") < names.index("wgmma")
+    assert names.index("weights") < names.index("wgmma")
 
 
 def test_a_result_with_no_room_to_stage_it_is_stored_in_whole_sectors():

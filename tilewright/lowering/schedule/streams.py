@@ -27,7 +27,6 @@ from tilewright.targets import TARGETS, Feature
 
 _EXPLICIT = (ops.Specialize, ops.Wgmma, ops.MBarriers, ops.ClusterSync, ops.TmaStore, ops.CopyAsync)
 _MOST_WARPS = 16
-_LEAST_COPY_BYTES = 4
 _SUITING = {
     Feature.WGMMA: "`wgmma`: rows in 64s, 64x8 results or more for each 4 warps, and `f32` only as tf32",
     Feature.TCGEN05: "`tcgen05_mma`: 64 rows times a power of two, columns in 16s, and `f32` only as tf32",
@@ -72,7 +71,6 @@ class PipelineAnalysis:
         elif looping:
             operands = self._operand_loads(dots)
             found = [self._stream(load, is_optional=False) for load in operands]
-            self._gathers = any(stream and stream.load.view.is_gather for stream in found)
             found += [self._stream(load, is_optional=True) for load in self._other_loads(operands)]
             position = {op: i for i, op in enumerate(self.ancestors)}
             self.streams = sorted(filter(None, found), key=lambda stream: position[stream.load])
@@ -181,23 +179,17 @@ class PipelineAnalysis:
         return {x.producer for x in self.backward_slice(value for load in loads for value in load.operands)}
 
     def _other_loads(self, operands: list[ops.Load]) -> list[ops.Load]:
-        """The scales, biases and gates that a producer can copy: by TMA, or with threads that gather anyway."""
+        """The scales, biases and gates that a producer can copy by TMA."""
         loads = [op for op in self.ancestors if isinstance(op, ops.Load) and op.view.is_global and op.view.shape]
         taken = {*operands, *self._index_loads(loads)}
         plain = [op for op in loads if self._with_roles and self._users[op.result] and not (op.mask or op.cache)]
         copied = []
         for load in (op for op in plain if op not in taken):
-            if not (reason := why_not_tma(load.view, self._analyses)) or self._column(load) or self._is_lookup(load):
+            if not (reason := why_not_tma(load.view, self._analyses)) or self._column(load):
                 copied.append(load)
             elif not self.loop_of(load):  # In a loop, it may still be loaded ahead, which has its own remarks.
                 self._remarks.append(Remark(load.span, f"not streamed, as TMA cannot copy it: {reason}"))
         return copied
-
-    def _is_lookup(self, load: ops.Load) -> bool:
-        """A vector that is gathered once for each tile. The consumer would wait for its indices, and then for it."""
-        view = load.view
-        is_vector = view.is_gather and len(view.shape) == 1 and view.dtype.bytes >= _LEAST_COPY_BYTES
-        return self._gathers and is_vector and not self.loop_of(load)
 
     def _column(self, load: ops.Load) -> Column | None:
         """A loop that goes from one column to the next is better served by plain loads, which then hit in L1."""
@@ -219,10 +211,8 @@ class PipelineAnalysis:
             reason = "asynchronous copies fill with zero, not with its `other`"
         elif loop and loop.stages == 1:
             reason = "its loop has `stages=1`"
-        elif analyses.contiguity(view).vector * view.dtype.bytes < _LEAST_COPY_BYTES and not (
-            self._with_roles and by_tma
-        ):
-            reason = f"its elements are not known to lie in aligned runs of {_LEAST_COPY_BYTES} bytes"
+        elif analyses.contiguity(view).vector * view.dtype.bytes < 4 and not (self._with_roles and by_tma):
+            reason = "its elements are not known to lie in aligned runs of 4 bytes"
         if reason:
             if view.is_global and not is_optional:
                 self._remarks.append(Remark(load.span, f"loaded synchronously: {reason}"))
