@@ -26,7 +26,7 @@ COARSENED_SEEDS = [7, 9, 14, 17, 31, 45, 69, 89, 105, 120, 123]
 NEIGHBOURS_SEEDS = sorted({*range(300 if THOROUGH else 4), *COARSENED_SEEDS, 49})
 """Seed 49 is compiled with `Caution.ONE_TILE`."""
 
-GPU_SEEDS = sorted({2, 9, 12, 14, 32, 47, 57, 183, *_NARROWED, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
+GPU_SEEDS = sorted({2, 9, 12, 14, 16, 32, 47, 57, 183, *_NARROWED, *_ONE_ARANGE_ON_BOTH_AXES_OF_A_MASK})
 """Loop seeds that between them reach Hopper's rewrites."""
 
 _RARE_SCHEDULES = [31, 32, 33, 34, 40, 44, 56, 58, 61, 78, 80]

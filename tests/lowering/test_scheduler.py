@@ -184,6 +184,36 @@ def test_balanced_blocks_visit_each_tile_once(rows, heads):
     assert (found["visits"] == 1).all() and Rewrite.BALANCE in applied(build(OWNERS).lowered)
 
 
+LISTED = """
+kernel k(a: &f16[M, K], b: &f16[K, 8], depths: &i32[T], flags: &mut i32[T]) -> (y: f32[M, 8]):
+    launch grid=T
+    tile, acc = program_id(0), zeros(f32[64, 8])
+    for k in range(0, load(depths[tile]).to(i64), 16):
+        acc = dot(load(a[tile * 64 +: 64, k +: 16]), load(b[k +: 16, :]), acc)
+    store(y[tile * 64 +: 64, :], acc)
+"""
+IN_TURN = """\
+    while tile > 0 and atomic_add(flags[tile - 1], 0) == 0:
+        pass
+    atomic_add(flags[tile], 1)
+"""
+
+
+@pytest.mark.parametrize("tiles", [3, 16, 37])
+@pytest.mark.parametrize(("source", "per_sm"), [(LISTED, 8), (LISTED + IN_TURN, 2)], ids=["apart", "in turn"])
+def test_lengths_from_a_tensor_get_spare_blocks_unless_tiles_wait_for_each_other(source, per_sm, tiles):
+    """Two of these blocks fit on a multiprocessor."""
+    depths, kernel = np.arange(tiles, dtype=np.int32) % 4 * 16, tw.compile(source, target="sm_90a").k
+    ones = np.ones((64 * tiles, 48), np.float16), np.ones((48, 8), np.float16)
+    found = kernel.simulate(*ones, depths, np.zeros(tiles, np.int32))
+    assert (found == depths.repeat(64)[:, None]).all() and kernel.build().lowered.interface.blocks_per_sm == per_sm
+
+
+def test_one_length_for_all_tiles_gets_no_spare_blocks():
+    lowered = build(LISTED.replace("depths[tile]", "depths[0]")).lowered
+    assert lowered.interface.blocks_per_sm == lowered.program.blocks_per_sm == 2
+
+
 def test_a_rewrite_that_was_given_up_leaves_no_claim():
     lowered = tw.compile(example("matmul"), target="sm_90a").matmul.build(BK=512).lowered
     assert not ops_of(ops.TmaStore, lowered.program.body)

@@ -88,7 +88,8 @@ def plan_interface(analyses: Analyses, warps: int, shared_bytes: int, debug: boo
     slots += [Slot(SlotKind.LOG)] * bool(sites)
     symbol = "tile_" + "".join(c if c.isascii() else f"u{ord(c):x}" for c in program.name)
     described = tuple(slots), tuple(maps), tuple(sites)
-    return Interface(symbol, program.target.lanes * warps, shared_bytes, *described, program.blocks_per_sm), resources
+    launched_per_sm = program.blocks_per_sm * program.oversubscription
+    return Interface(symbol, program.target.lanes * warps, shared_bytes, *described, launched_per_sm), resources
 
 
 def _works_in_pairs(program: Program) -> bool:

@@ -35,6 +35,7 @@ class Rewrite(Enum):
     RESIDENT_ACCUMULATOR = auto()
     SHARED_RING = auto()
     BALANCE = auto()
+    OVERSUBSCRIPTION = auto()
     ACCUMULATION = auto()
     INDUCTION = auto()
     RESHAPED_LOAD = auto()

@@ -25,6 +25,8 @@ from tilewright.semantic.ir.types import Tile
 
 _GROUP_ROWS = 16
 """The height of a tile group (Triton's `GROUP_M`). Tiles that are in flight together then share operands in L2."""
+_OVERSUBSCRIPTION = 4
+"""Blocks for each place on the GPU, where tiles differ unpredictably. Each costs a start that no earlier tile hides."""
 
 
 def make_persistent(
@@ -56,6 +58,7 @@ def make_persistent(
         head.add(ops.Position(x, span=head.span)).result for x in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS)
     )
     uneven = _uneven_axis(pipeline, remarks) if paired is None else None
+    program.oversubscription = _oversubscription(pipeline, remarks) if paired is None else 1
     if grouped := _grouped_axes(pipeline) if uneven is None else None:
         text = f"blocks walk axis {grouped[0]} of the grid in groups of {_GROUP_ROWS} tiles, to share operands in L2"
         remarks.append(Remark(pipeline.span, text, Rewrite.TILE_GROUPS))
@@ -129,22 +132,42 @@ def _relaunch(program: Program, blocks_per_sm: int, jammed: int, cluster: int) -
     tiles: Expression = program.grid[0]
     for side in (*program.grid[1:], jammed):
         tiles = tiles if side == 1 else Apply(Formula.MUL, I64, (tiles, side))
-    most: Expression = NUM_SMS if blocks_per_sm == 1 else Apply(Formula.MUL, I64, (NUM_SMS, blocks_per_sm))
+    launched = blocks_per_sm * program.oversubscription
+    most: Expression = NUM_SMS if launched == 1 else Apply(Formula.MUL, I64, (NUM_SMS, launched))
     most = most if cluster == 1 else Apply(Formula.AND, I64, (most, -cluster))
     program.grid = Apply(Formula.MINIMUM, I64, (tiles, most)), 1, 1
     program.blocks_per_sm, program.cluster = blocks_per_sm, (cluster, 1, 1)
 
 
+def _uneven_loops(pipeline: PipelineAnalysis, by_tensor: bool) -> list[ops.Loop]:
+    """The loops of operands whose lengths differ between tiles: by what a tensor holds, or else by arithmetic."""
+    loops = dict.fromkeys(group.loop for group in pipeline.groups if group.loop and group.operands)
+    return [
+        loop
+        for loop in loops
+        if loop.stop and pipeline.grid_axes_of(loop.controls)
+        if any(isinstance(x.producer, ops.Load) for x in pipeline.backward_slice(loop.controls)) == by_tensor
+    ]
+
+
+def _oversubscription(pipeline: PipelineAnalysis, remarks: list[Remark]) -> int:
+    """No order fixed in advance evens out lengths from a tensor. The GPU does, if it has blocks waiting to start."""
+    if not (loops := _uneven_loops(pipeline, by_tensor=True)):
+        return 1
+    if not all(pipeline.can_run_ahead(op.controls) for op in pipeline.ancestors if isinstance(op, ops.Loop)):
+        text = "tiles are dealt out evenly by number: a loop may wait for a tile whose block has not started"
+        remarks.append(Remark(loops[0].span, text))
+        return 1
+    text = f"its length depends on a tensor, so {_OVERSUBSCRIPTION} times as many blocks as fit share out the tiles"
+    remarks.append(Remark(loops[0].span, text, Rewrite.OVERSUBSCRIPTION))
+    return _OVERSUBSCRIPTION
+
+
 def _uneven_axis(pipeline: PipelineAnalysis, remarks: list[Remark]) -> int | None:
     """The grid axis along which a loop grows or shrinks, as a causal one does."""
-    for loop in dict.fromkeys(group.loop for group in pipeline.groups if group.loop and group.operands):
-        needed = [value.producer for value in pipeline.backward_slice(loop.controls)]
-        axes = {op.axis for op in needed if isinstance(op, ops.Position) and op.quantity is ops.Quantity.PROGRAM_ID}
-        if not axes or not loop.stop:
-            continue
-        if any(isinstance(op, ops.Load) for op in needed):
-            remarks.append(Remark(loop.span, "tiles are dealt out evenly by number: its length depends on a tensor"))
-        elif len(axes) == 1 and pipeline.grid_axes_of([loop.start]) != pipeline.grid_axes_of([loop.stop]):
+    for loop in _uneven_loops(pipeline, by_tensor=False):
+        axes, stop = pipeline.grid_axes_of(loop.controls), [loop.stop] if loop.stop else []
+        if len(axes) == 1 and pipeline.grid_axes_of([loop.start]) != pipeline.grid_axes_of(stop):
             text = f"each block takes tiles from both ends of axis {min(axes)} of the grid, to even out their lengths"
             remarks.append(Remark(loop.span, text, Rewrite.BALANCE))
             return min(axes)

@@ -61,6 +61,8 @@ class Program:
     """Diagnostics that are not errors."""
     blocks_per_sm: int = 0
     """Set when the compiler has made the grid persistent."""
+    oversubscription: int = 1
+    """A persistent grid has at most this many times the blocks that fit. The others start as those end."""
 
     @property
     def cluster_size(self) -> int:
