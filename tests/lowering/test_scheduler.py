@@ -199,18 +199,21 @@ IN_TURN = """\
 """
 
 
-@pytest.mark.parametrize("tiles", [3, 16, 37])
-@pytest.mark.parametrize(("source", "per_sm"), [(LISTED, 8), (LISTED + IN_TURN, 2)], ids=["apart", "in turn"])
-def test_lengths_from_a_tensor_get_spare_blocks_unless_tiles_wait_for_each_other(source, per_sm, tiles):
-    """Two of these blocks fit on a multiprocessor."""
-    depths, kernel = np.arange(tiles, dtype=np.int32) % 4 * 16, tw.compile(source, target="sm_90a").k
+@pytest.mark.parametrize("tiles", [3, 32, 71])
+def test_lengths_from_a_tensor_get_spare_blocks(tiles):
+    depths, kernel = np.arange(tiles, dtype=np.int32) % 4 * 16, tw.compile(LISTED, target="sm_90a").k
     ones = np.ones((64 * tiles, 48), np.float16), np.ones((48, 8), np.float16)
     found = kernel.simulate(*ones, depths, np.zeros(tiles, np.int32))
-    assert (found == depths.repeat(64)[:, None]).all() and kernel.build().lowered.interface.blocks_per_sm == per_sm
+    assert (found == depths.repeat(64)[:, None]).all()
+    lowered = kernel.build().lowered
+    assert lowered.interface.blocks_per_sm == 4 * lowered.program.blocks_per_sm == 8
 
 
-def test_one_length_for_all_tiles_gets_no_spare_blocks():
-    lowered = build(LISTED.replace("depths[tile]", "depths[0]")).lowered
+@pytest.mark.parametrize(
+    "source", [LISTED.replace("depths[tile]", "depths[0]"), LISTED + IN_TURN], ids=["equal", "wait"]
+)
+def test_tiles_of_one_length_or_that_wait_for_each_other_get_no_spare_blocks(source):
+    lowered = build(source).lowered
     assert lowered.interface.blocks_per_sm == lowered.program.blocks_per_sm == 2
 
 
