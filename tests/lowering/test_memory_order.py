@@ -103,7 +103,7 @@ def test_relaxed_atomics_cost_no_rewrite():
 def test_no_load_of_a_producer_outlasts_a_release(edits):
     found = lowered(edited(matmul(after=RELEASES["store"]), edits))
     assert not ops_of(ops.Specialize, found.program.body)
-    assert says(found, "loaded synchronously: a release must wait for it")
+    assert says(found, "not moved to a producer: a release must wait for it")
 
 
 def test_blocks_that_spin_are_not_paired():

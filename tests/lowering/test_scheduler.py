@@ -199,9 +199,19 @@ IN_TURN = """\
 """
 
 
-@pytest.mark.parametrize("tiles", [3, 32, 71])
-def test_lengths_from_a_tensor_get_spare_blocks(tiles):
-    depths, kernel = np.arange(tiles, dtype=np.int32) % 4 * 16, tw.compile(LISTED, target="sm_90a").k
+LISTED_LOOP = "for k in range(0, load(depths[tile]).to(i64), 16):\n"
+OTHER_LOOPS = [
+    "k = i64(-16)\n    while k + 16 < load(depths[tile]):\n        k += 16\n",
+    "for _ in range(load(depths[tile]) // 16):\n      for k in range(0, 16, 16):\n",
+]
+
+
+@pytest.mark.parametrize(("loop", "tiles"), [(LISTED_LOOP, 3), *((loop, 71) for loop in (LISTED_LOOP, *OTHER_LOOPS))])
+def test_lengths_from_a_tensor_get_spare_blocks(loop, tiles):
+    depths, kernel = (
+        np.arange(tiles, dtype=np.int32) % 4 * 16,
+        tw.compile(edited(LISTED, {LISTED_LOOP: loop}), target="sm_90a").k,
+    )
     ones = np.ones((64 * tiles, 48), np.float16), np.ones((48, 8), np.float16)
     found = kernel.simulate(*ones, depths, np.zeros(tiles, np.int32))
     assert (found == depths.repeat(64)[:, None]).all()
@@ -215,6 +225,24 @@ def test_lengths_from_a_tensor_get_spare_blocks(tiles):
 def test_tiles_of_one_length_or_that_wait_for_each_other_get_no_spare_blocks(source):
     lowered = build(source).lowered
     assert lowered.interface.blocks_per_sm == lowered.program.blocks_per_sm == 2
+
+
+@pytest.mark.parametrize(
+    ("edits", "target", "words"),
+    [({"depths[tile]": 'depths[tile], cache="cv"'}, "sm_90a", "a volatile load"), ({}, "sm_100a", "no tensor memory")],
+)
+def test_other_kernels_are_told_why_they_get_no_spare_blocks(edits, target, words):
+    lowered = build(
+        edited(LISTED, {"[K, 8]": "[K, 16]", "M, 8]": "M, 16]", "64, 8]": "64, 16]"} | edits), target=target
+    ).lowered
+    assert lowered.program.oversubscription == 1 and any(words in remark.text for remark in lowered.remarks)
+
+
+def test_a_table_with_short_rows_does_not_pair_blocks_up():
+    kernel = tw.compile(edited(LISTED, {"depths: &i32[T]": "depths: &i32[T, 4]", "depths[tile]": "depths[tile, 0]"})).k
+    shapes = (((512, 64), np.float16), ((64, 64), np.float16), ((8, 4), np.int32), (8, np.int32))
+    a, b, *tables = (np.empty(*each) for each in shapes)
+    assert kernel.build(a, b[:, :8], *tables).specialization.pairable == ()
 
 
 def test_a_rewrite_that_was_given_up_leaves_no_claim():

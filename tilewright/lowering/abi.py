@@ -104,5 +104,5 @@ class Interface:
     blocks_per_sm: int = 0
     """Nonzero for a persistent kernel: launch a one-dimensional grid of at most this many blocks for each SM.
 
-    Under `Specialization.pairable` their number must be even.
+    That may be more than fit at once. Under `Specialization.pairable` their number must be even.
     """

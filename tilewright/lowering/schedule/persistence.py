@@ -22,6 +22,7 @@ from tilewright.semantic.ir.numerics import Number
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.size_expressions import NUM_SMS, Apply, Atom, Expression, fold
 from tilewright.semantic.ir.types import Tile
+from tilewright.targets import Feature
 
 _GROUP_ROWS = 16
 """The height of a tile group (Triton's `GROUP_M`). Tiles that are in flight together then share operands in L2."""
@@ -58,7 +59,7 @@ def make_persistent(
         head.add(ops.Position(x, span=head.span)).result for x in (ops.Quantity.PROGRAM_ID, ops.Quantity.NUM_PROGRAMS)
     )
     uneven = _uneven_axis(pipeline, remarks) if paired is None else None
-    program.oversubscription = _oversubscription(pipeline, remarks) if paired is None else 1
+    program.oversubscription = _oversubscription(pipeline, paired is not None or jammed > 1, remarks)
     if grouped := _grouped_axes(pipeline) if uneven is None else None:
         text = f"blocks walk axis {grouped[0]} of the grid in groups of {_GROUP_ROWS} tiles, to share operands in L2"
         remarks.append(Remark(pipeline.span, text, Rewrite.TILE_GROUPS))
@@ -139,35 +140,42 @@ def _relaunch(program: Program, blocks_per_sm: int, jammed: int, cluster: int) -
     program.blocks_per_sm, program.cluster = blocks_per_sm, (cluster, 1, 1)
 
 
-def _uneven_loops(pipeline: PipelineAnalysis, by_tensor: bool) -> list[ops.Loop]:
-    """The loops of operands whose lengths differ between tiles: by what a tensor holds, or else by arithmetic."""
-    loops = dict.fromkeys(group.loop for group in pipeline.groups if group.loop and group.operands)
-    return [
-        loop
-        for loop in loops
-        if loop.stop and pipeline.grid_axes_of(loop.controls)
-        if any(isinstance(x.producer, ops.Load) for x in pipeline.backward_slice(loop.controls)) == by_tensor
-    ]
+def _depends_on_a_tensor(loop: ops.Loop, pipeline: PipelineAnalysis) -> bool:
+    return any(isinstance(value.producer, ops.Load) for value in pipeline.backward_slice(loop.controls))
 
 
-def _oversubscription(pipeline: PipelineAnalysis, remarks: list[Remark]) -> int:
+def _oversubscription(pipeline: PipelineAnalysis, in_twos: bool, remarks: list[Remark]) -> int:
     """No order fixed in advance evens out lengths from a tensor. The GPU does, if it has blocks waiting to start."""
-    if not (loops := _uneven_loops(pipeline, by_tensor=True)):
+    around = (op for group in pipeline.groups for x in group.operands for op in pipeline.ancestors[x.load])
+    uneven = [op for op in dict.fromkeys(around) if isinstance(op, ops.Loop) and pipeline.grid_axes_of(op.controls)]
+    if not (loops := [loop for loop in uneven if _depends_on_a_tensor(loop, pipeline)]):
         return 1
-    if not all(pipeline.can_run_ahead(op.controls) for op in pipeline.ancestors if isinstance(op, ops.Loop)):
-        text = "tiles are dealt out evenly by number: a loop may wait for a tile whose block has not started"
-        remarks.append(Remark(loops[0].span, text))
+    if reason := "blocks pair up, or take two tiles" if in_twos else _why_no_spare_blocks(pipeline):
+        remarks.append(Remark(loops[0].span, f"tiles are dealt out evenly by number, whatever their lengths: {reason}"))
         return 1
     text = f"its length depends on a tensor, so {_OVERSUBSCRIPTION} times as many blocks as fit share out the tiles"
     remarks.append(Remark(loops[0].span, text, Rewrite.OVERSUBSCRIPTION))
     return _OVERSUBSCRIPTION
 
 
+def _why_no_spare_blocks(pipeline: PipelineAnalysis) -> str | None:
+    """A tile that waited for another would hang, if that one's block could not start."""
+    if pipeline.target.has(Feature.TCGEN05):
+        return "a spare block could start with no tensor memory free for it"
+    if not all(pipeline.can_run_ahead(op.controls) for op in pipeline.ancestors if isinstance(op, ops.Loop)):
+        return "a loop ends on an atomic, a `dot` or memory that the kernel writes"
+    if any(isinstance(x, ops.InlinePtx) or (isinstance(x, ops.Load) and x.cache == "cv") for x in pipeline.ancestors):
+        return "with `inline_ptx` or a volatile load, one may wait for another"
+    return None
+
+
 def _uneven_axis(pipeline: PipelineAnalysis, remarks: list[Remark]) -> int | None:
     """The grid axis along which a loop grows or shrinks, as a causal one does."""
-    for loop in _uneven_loops(pipeline, by_tensor=False):
-        axes, stop = pipeline.grid_axes_of(loop.controls), [loop.stop] if loop.stop else []
-        if len(axes) == 1 and pipeline.grid_axes_of([loop.start]) != pipeline.grid_axes_of(stop):
+    for loop in dict.fromkeys(group.loop for group in pipeline.groups if group.loop and group.operands):
+        if not loop.stop or _depends_on_a_tensor(loop, pipeline):
+            continue
+        axes = pipeline.grid_axes_of(loop.controls)
+        if len(axes) == 1 and pipeline.grid_axes_of([loop.start]) != pipeline.grid_axes_of([loop.stop]):
             text = f"each block takes tiles from both ends of axis {min(axes)} of the grid, to even out their lengths"
             remarks.append(Remark(loop.span, text, Rewrite.BALANCE))
             return min(axes)

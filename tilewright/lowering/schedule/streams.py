@@ -146,7 +146,7 @@ class PipelineAnalysis:
         if any(isinstance(op, ops.Tmem) for op in self.ancestors):
             return "the kernel uses tensor memory of its own"
         if program.cluster_size > 1 or program.resident or any(isinstance(op, _EXPLICIT) for op in self.ancestors):
-            return "the kernel has explicit asynchronous work, roles or clusters of its own"
+            return "the kernel has explicit asynchronous work, roles, clusters or resident blocks of its own"
         if any(isinstance(op, (ops.Print, ops.Assert)) for op in self.ancestors):
             return "`print` and `assert` report the blocks as the kernel numbers them"
         if not program.target.warpgroup_warps <= program.warps <= _MOST_WARPS:
@@ -230,7 +230,7 @@ class PipelineAnalysis:
                     sides = [i for i, x in enumerate((user.a, user.b)) if x is value]
                     stream.direct.update((user, i) for i in sides if self._reads_in_place(user, i, contiguous))
         if self._with_roles and self._may_outlast_release(stream):
-            self._remarks.append(Remark(load.span, "loaded synchronously: a release must wait for it"))
+            self._remarks.append(Remark(load.span, "not moved to a producer: a release must wait for it"))
             return None
         return stream
 

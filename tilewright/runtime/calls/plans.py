@@ -130,7 +130,8 @@ def make_plan(instance: KernelInstance, call: Call, dimensions: Mapping[str, int
     }
     grid = _grid(program, names)
     sizes = [*dimensions.values(), *grid, *(extent for memory in tensors.values() for extent in memory.shape)]
-    strides = (step * x.dtype.bytes for name, x in tensors.items() if name not in written for step in x.strides)
+    operands = (x for name, x in tensors.items() if name not in written and (x.dtype.is_float or x.dtype.bytes == 1))
+    strides = (step * x.dtype.bytes for x in operands for step in x.strides)
     specialization = Specialization(
         tuple((name, _tensor_specialization(memory, same_as.get(name))) for name, memory in tensors.items()),
         small=max(sizes) <= SMALL,

@@ -157,7 +157,7 @@ class Findings:
             cause, line = self._straggling(straggler), straggler.loop or straggler.line
         elif blocks < sms:
             cause = f"its {sms} SMs get only {plural(blocks, 'block')}"
-        elif at_once < blocks:
+        elif at_once < blocks and not recording.is_persistent:
             cause = f"its {blocks:,} blocks make {blocks / max(at_once, 1):.2f} waves of {at_once:,}"
         elif straggler and blocks / sms / -(-blocks // sms) > 1 - _UNEVEN:
             cause, line = self._straggling(straggler), straggler.line
