@@ -21,7 +21,7 @@ from fuzz.loops.neighbours import neighbours_kernel
 from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
 from tilewright.lowering.backends.cpu.plan import find_obstacle
-from tilewright.lowering.schedule import candidates, coarsening
+from tilewright.lowering.schedule import candidates, coarsening, persistence
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.runtime.builds import build as builds
 
@@ -77,7 +77,8 @@ class Outcome:
 def compiling(kernel):
     """Lowers with the kernel's `Caution` and schedule, and coarsens however short its loops are.
 
-    Yields a list, which gains the text of each remark.
+    Odd seeds get no spare blocks, so that a block takes several tiles of a small grid. Yields a list, which gains the
+    text of each remark.
     """
     remarks, least, original = [], getattr(kernel, "caution", Caution.NONE), builds.lower
 
@@ -95,6 +96,7 @@ def compiling(kernel):
         mock.patch.object(builds, "lower", lower),
         mock.patch.object(candidates, "_time", time),
         mock.patch.object(coarsening, "_OPERANDS_TO_OTHERS", 0),
+        mock.patch.object(persistence, "_OVERSUBSCRIPTION", 1 if kernel.seed % 2 else persistence._OVERSUBSCRIPTION),
     ):
         yield remarks
 

@@ -216,7 +216,7 @@ def test_lengths_from_a_tensor_get_spare_blocks(loop, tiles):
     found = kernel.simulate(*ones, depths, np.zeros(tiles, np.int32))
     assert (found == depths.repeat(64)[:, None]).all()
     lowered = kernel.build().lowered
-    assert lowered.interface.blocks_per_sm == 4 * lowered.program.blocks_per_sm == 8
+    assert lowered.interface.blocks_per_sm == 8 * lowered.program.blocks_per_sm == 16
 
 
 @pytest.mark.parametrize(

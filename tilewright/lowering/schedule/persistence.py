@@ -26,7 +26,7 @@ from tilewright.targets import Feature
 
 _GROUP_ROWS = 16
 """The height of a tile group (Triton's `GROUP_M`). Tiles that are in flight together then share operands in L2."""
-_OVERSUBSCRIPTION = 4
+_OVERSUBSCRIPTION = 8
 """Blocks for each place on the GPU, where tiles differ unpredictably. Each costs a start that no earlier tile hides."""
 
 
