@@ -5,9 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from cases.examples import edited
 from compiling import ops_of
 
 import tilewright as tw
+from tilewright import simulator
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lowering.backends.nvidia import toolchain
@@ -35,11 +37,7 @@ CAUSAL = "range(0, K, BK)", "range(0, row + BM, BK)"
 
 
 def kernel_of(*edits, target="sm_90a"):
-    source = MATMUL
-    for old, new in edits:
-        assert old in source
-        source = source.replace(old, new)
-    return tw.compile(source, target=target).k
+    return tw.compile(edited(MATMUL, dict(edits)), target=target).k
 
 
 def built(*edits, m=4096, n=4096, k=2048, target="sm_90a", **named):
@@ -201,7 +199,7 @@ def test_a_large_spill_gives_up_the_second_tile_and_nothing_else(spilled_bytes, 
 
 
 def simulated(kernel, arrays, **named):
-    plan = kernel.plan(kernel.header.classify(arrays, named), TARGETS["sm_90a"], 4)
+    plan = kernel.plan(kernel.header.classify(arrays, named), TARGETS["sm_90a"], simulator.NUM_SMS)
     kernel.simulate(*arrays, **named)
     return plan.build()
 

@@ -208,10 +208,8 @@ OTHER_LOOPS = [
 
 @pytest.mark.parametrize(("loop", "tiles"), [(LISTED_LOOP, 3), *((loop, 71) for loop in (LISTED_LOOP, *OTHER_LOOPS))])
 def test_lengths_from_a_tensor_get_spare_blocks(loop, tiles):
-    depths, kernel = (
-        np.arange(tiles, dtype=np.int32) % 4 * 16,
-        tw.compile(edited(LISTED, {LISTED_LOOP: loop}), target="sm_90a").k,
-    )
+    depths = np.arange(tiles, dtype=np.int32) % 4 * 16
+    kernel = tw.compile(edited(LISTED, {LISTED_LOOP: loop}), target="sm_90a").k
     ones = np.ones((64 * tiles, 48), np.float16), np.ones((48, 8), np.float16)
     found = kernel.simulate(*ones, depths, np.zeros(tiles, np.int32))
     assert (found == depths.repeat(64)[:, None]).all()
