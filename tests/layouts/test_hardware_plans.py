@@ -123,6 +123,14 @@ def test_descriptors_reach_a_stage_of_a_hardware_ring(width, summed):
         check_operand(plan, window, (1, 0, 0), summed, extent)
 
 
+@pytest.mark.parametrize(("width", "extent"), [(128, 72), (128, 80), (128, 144), (64, 48), (32, 24)])
+def test_a_transposed_operand_may_end_inside_a_swizzle_pattern_only_if_asked(width, extent):
+    window = Window(hardware_layout((3, 32, 192), 2, 1, width, 2), 2, (32, extent), (None, 0, 1), (1, 256, 256))
+    check_operand(plan_matrix_operand(window, 0, extent, may_end_inside=True), window, (1, 0, 0), 0, extent)
+    with pytest.raises(LayoutError, match="not evenly spaced"):
+        plan_matrix_operand(window, 0, extent)
+
+
 def accumulator_fragment(width):
     """The row and column of each lane's registers."""
     i = np.arange(width // 2)

@@ -151,8 +151,12 @@ class MatrixOperand:
         return mode << 62 | self.stride_bytes >> 4 << 32 | self.leading_bytes >> 4 << 16
 
 
-def plan_matrix_operand(window: Window, k_axis: int, extent: int) -> MatrixOperand:
-    """Describes a window as an MMA operand. One instruction covers `extent` of its M or N axis."""
+def plan_matrix_operand(window: Window, k_axis: int, extent: int, may_end_inside: bool = False) -> MatrixOperand:
+    """Describes a window as an MMA operand. One instruction covers `extent` of its M or N axis.
+
+    If it `may_end_inside`, an MN-major operand need not fill its last swizzle pattern. The manual shows only whole
+    patterns. An H100 reads the first columns of one as it would the whole, and no other chip has been tried.
+    """
     plain, size, mn_axis = unswizzle(window), window.element_bytes, 1 - k_axis
     width, depth = plain.width_bytes, K_BYTES // size
     transposed = plain.along(k_axis, 1) != size
@@ -165,7 +169,8 @@ def plan_matrix_operand(window: Window, k_axis: int, extent: int) -> MatrixOpera
     across = plain.along(inner, run) if run < (extent if transposed else depth) else CHUNK_BYTES
     down = plain.along(outer, SWIZZLE_ROWS) if transposed or extent > SWIZZLE_ROWS else CHUNK_BYTES
     step, pitch = (run, across) if transposed else (SWIZZLE_ROWS, down)
-    if extent % step or not plain.is_evenly_spaced(mn_axis, extent, step, pitch):
+    covered = extent + (-extent % step if transposed and may_end_inside else 0)
+    if covered % step or not plain.is_evenly_spaced(mn_axis, covered, step, pitch):
         raise LayoutError(f"the {extent} rows of one instruction are not evenly spaced")
     for side, span, apart in ((mn_axis, extent, SWIZZLE_ROWS), (k_axis, depth, depth // 2)):
         for at in range(span, window.shape[side], apart):

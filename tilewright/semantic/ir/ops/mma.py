@@ -196,7 +196,8 @@ class Wgmma(_Instruction, Effectful, UsesShared, traits.MultipliesAsynchronously
         return fragments.plan_tiling(self.result.layout, warpgroup=True, integers=self.a.dtype.is_integer)
 
     def operand_plan(self, index: int, window: Window) -> MatrixOperand:
-        return plan_matrix_operand(window, 1 - index, self.tiling().width if index else WGMMA.rows)
+        extent = self.tiling().width if index else WGMMA.rows
+        return plan_matrix_operand(window, 1 - index, extent, may_end_inside=True)
 
     def window_cost(self, view: View, window: Window, context: RuleContext) -> int:
         plans = [self.operand_plan(index, window) for index, x in enumerate((self.a, self.b)) if x is view]
