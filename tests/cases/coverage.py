@@ -84,7 +84,7 @@ kernel k(x: &{dtype}{list(kept)}) -> (y: {dtype}{list(kept)}, z: {dtype}{list(ke
     launch grid=1
     ring, landed = shared({dtype}[2, {m}, {n}], layout={layout}), mbarriers(1)
     expect(landed[0], ring[1].bytes)
-    tma_load(ring[1]{flip}, x[{window}], landed[0])
+    tma_load(ring[1]{flip}, x[{window}], landed[0], evict={'"first"' if transposed else None})
     wait(landed[0], 0)
     store(y, load(ring[1]){flip})
     store(ring[0], load(x){flip})

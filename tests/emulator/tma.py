@@ -71,7 +71,8 @@ def _issues(threads, maps, corners, *others):
 
 
 @ptx(*(f"cp.async.bulk.tensor.{rank}d.shared::{to}.global" for rank in range(1, 6) for to in ("cta", "cluster")))
-def _load(statement, threads, destinations, maps, corners, barriers, *masks):
+def _load(statement, threads, destinations, maps, corners, barriers, *others):
+    masks = others[:-1] if "L2::cache_hint" in statement else others
     for thread, tensor_map, corner, start, signal, *mask in _issues(
         threads, maps, corners, destinations, barriers, *masks
     ):

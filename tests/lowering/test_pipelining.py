@@ -109,6 +109,16 @@ def test_what_keeps_a_softmax_as_written_is_recorded(edits, words):
     assert any(words in remark.text for remark in lowered.remarks)
 
 
+@pytest.mark.parametrize("priority", ["first", "last", "no_allocate"])
+def test_a_load_keeps_its_priority_in_l2_when_tma_takes_it_over(priority):
+    source = re.sub(r"load\((b\[.*?\])\)", rf'load(\1, evict="{priority}")', example("matmul"))
+    build = kernel_of(source).build()
+    copies = ops_of(ops.TmaLoad, build.lowered.program.body)
+    assert [(op.view.memory.name, op.evict) for op in copies] == [("a", None), ("b", priority)]
+    is_hinted = f"L2::evict_{priority}" in build.ptx and bool(re.search(r"cp.async.bulk.*L2::cache_hint", build.ptx))
+    assert build.cubin and is_hinted == (priority != "no_allocate")
+
+
 def test_a_tensor_that_the_kernel_writes_is_not_read_ahead():
     source = edited(example("matmul"), {"a: &T": "a: &mut T", "    store(c": "    store(a[row, 0], 1)\n    store(c"})
     lowered = kernel_of(source).build().lowered

@@ -153,12 +153,13 @@ class Rings:
             if stream.multicast:
                 longer = slot.shape.index(max(slot.shape))
                 halves = half_of(slot, longer, build), half_of(load.view, longer, build)
-                build.add(ops.TmaLoad(*halves, full, build.constant(BOTH_BLOCKS), span=load.span))
+                build.add(ops.TmaLoad(*halves, full, build.constant(BOTH_BLOCKS), load.evict, span=load.span))
             elif stream.halved is not None:
-                build.add(ops.TmaLoad(slot, half_of(load.view, stream.halved, build), full, span=load.span))
+                source = half_of(load.view, stream.halved, build)
+                build.add(ops.TmaLoad(slot, source, full, evict=load.evict, span=load.span))
             elif stream.by_tma:
                 source = stream.column.source(load.view, build) if stream.column else load.view
-                build.add(ops.TmaLoad(slot, source, full, span=load.span))
+                build.add(ops.TmaLoad(slot, source, full, evict=load.evict, span=load.span))
             else:
                 mask = build.broadcast(load.mask, slot.shape) if load.mask else build.constant(True, BOOL, slot.shape)
                 build.add(ops.CopyAsync(slot, load.view, mask, span=load.span))
@@ -201,7 +202,7 @@ def _fill_narrowed(
     span, whole, cut = build.span, Builder(build.span), Builder(build.span)
     whole.add(ops.Arrive(full, whole.constant(bulk_bytes), span=span))
     for (stream, load), slot in zip(loads.items(), slots):
-        whole.add(ops.TmaLoad(slot, unbounded(load.view), full, span=load.span))
+        whole.add(ops.TmaLoad(slot, unbounded(load.view), full, evict=load.evict, span=load.span))
         cut.span = load.span
         copy_in_parts(slot, load.view, stream.contiguous, cut)
     cut.ops += [ops.CopyCommit(span=span), ops.CopyWait(0, span=span)]

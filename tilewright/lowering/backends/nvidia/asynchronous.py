@@ -94,8 +94,9 @@ def _tma_load(op: ops.TmaLoad, context: Context) -> None:
     # On sm_120, `.shared::cluster` is a call into the driver. On Hopper it is free, and serves older drivers.
     is_local = not (op.multicast or op.buffer.peer) and context.target.least_ptx >= _PTX_OF_LOCAL_LOADS
     space = "shared::cta" if is_local else "shared::cluster"
+    policy = ptx.eviction_policy(op.evict)
     for address, tensor_map, corner in _boxes(op, context):
-        ptx.bulk_load(space, address, tensor_map, corner, barrier, multicast, issuer)
+        ptx.bulk_load(space, address, tensor_map, corner, barrier, multicast, policy, issuer)
 
 
 @emits(ops.TmaStore)

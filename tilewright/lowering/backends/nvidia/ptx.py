@@ -102,7 +102,10 @@ def _policy(name: Operands, policy: Int | None) -> tuple[str, str]:
     return (".L2::cache_hint", f", {name(policy)}") if policy else ("", "")
 
 
-def eviction_policy(priority: str) -> Int:
+def eviction_policy(priority: str | None) -> Int | None:
+    """None for the priorities that mean nothing to L2."""
+    if priority not in ("first", "last"):
+        return None
     text = f"createpolicy.fractional.L2::evict_{priority}.b64 $0, 1.0;"
     return Int(Operands([integer(64)]).emit(text, pure=True)[0], 64)
 
@@ -211,13 +214,21 @@ def prefetch_tensor_map(tensor_map: Int, when: Int) -> None:
 
 
 def bulk_load(
-    space: str, destination: Int, tensor_map: Int, corner: Sequence[Int], barrier: Int, multicast: Int | None, when: Int
+    space: str,
+    destination: Int,
+    tensor_map: Int,
+    corner: Sequence[Int],
+    barrier: Int,
+    multicast: Int | None,
+    policy: Int | None,
+    when: Int,
 ) -> None:
     name, form = Operands(), f"cp.async.bulk.tensor.{len(corner)}d.{space}.global.mbarrier::complete_tx::bytes"
     operands = f"[{name(destination)}], [{name(tensor_map)}, {braces(name(*corner))}], [{name(barrier)}]"
     if multicast:
         form, operands = f"{form}.multicast::cluster", f"{operands}, {name(multicast)}"
-    name.emit(f"{name.guard(when)}{form} {operands};", memory=True)
+    hint, extra = _policy(name, policy)
+    name.emit(f"{name.guard(when)}{form}{hint} {operands}{extra};", memory=True)
 
 
 def bulk_store(tensor_map: Int, corner: Sequence[Int], source: Int, reduction: str | None, when: Int) -> None:

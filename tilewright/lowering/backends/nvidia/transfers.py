@@ -34,7 +34,7 @@ def _hints(op: ops.Load | ops.Store, context: Context) -> tuple[str, Int | None]
         space += ".nc"
     if op.evict and not op.cache:
         space += ".L1::" + (op.evict if op.evict == "no_allocate" else f"evict_{op.evict}")
-    return space, ptx.eviction_policy(op.evict) if op.evict in ("first", "last") and op.cache != "cv" else None
+    return space, ptx.eviction_policy(op.evict) if op.cache != "cv" else None
 
 
 @emits(ops.Load)

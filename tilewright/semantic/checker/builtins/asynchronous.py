@@ -10,6 +10,7 @@ from tilewright.lang.diagnostics import plural
 from tilewright.semantic.checker import tiles
 from tilewright.semantic.checker.arguments import choice, expected, integer, static_bool, static_int
 from tilewright.semantic.checker.arithmetic import boolean
+from tilewright.semantic.checker.builtins.memory import eviction
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import cast, materialize
@@ -104,17 +105,19 @@ def _tma_views(cx: Context, buffer: object, view: object, writes: bool) -> tuple
 
 
 @builtin()
-def tma_load(cx: Context, buffer: object, view: object, bar: object, multicast: object = None) -> None:
+def tma_load(
+    cx: Context, buffer: object, view: object, bar: object, multicast: object = None, *, evict: object = None
+) -> None:
     """Starts a bulk copy of a tensor's window, with zero outside the tensor. Its bytes count on the barrier.
 
     `multicast` is a mask of cluster ranks, a tuple of them, or `True` for all. Each gets the data at the same place,
-    and must expect the bytes itself.
+    and must expect the bytes itself. `evict` is as for `load`: `"first"` and `"last"` set the priority in L2.
     """
     (smem, gmem), barrier = _tma_views(cx, buffer, view, writes=False), barrier_view(cx, bar)
     mask = multicast_mask(cx, multicast)
     if (smem.peer is None) != (barrier.peer is None) or (smem.peer and mask):
         raise cx.error(Code.TMA, "the buffer and the barrier must be one block's, and for a multicast, this block's")
-    cx.emit(ops.TmaLoad(smem, gmem, barrier, mask, span=cx.span))
+    cx.emit(ops.TmaLoad(smem, gmem, barrier, mask, eviction(cx, evict), span=cx.span))
 
 
 def multicast_mask(cx: Context, ranks: object) -> Value | None:

@@ -66,11 +66,12 @@ def _option(cx: Context, value: object, parameter: str, options: Collection[str]
     return choice(cx, value, parameter, options)
 
 
+def eviction(cx: Context, evict: object) -> str | None:
+    return None if evict is None else _option(cx, evict, "evict", EVICTIONS)
+
+
 def _hints(cx: Context, cache: object, evict: object, caches: Collection[str]) -> tuple[str | None, str | None]:
-    return (
-        None if cache is None else _option(cx, cache, "cache", caches),
-        None if evict is None else _option(cx, evict, "evict", EVICTIONS),
-    )
+    return None if cache is None else _option(cx, cache, "cache", caches), eviction(cx, evict)
 
 
 @builtin(method=True)
@@ -87,7 +88,8 @@ def load(
     """Reads a view into a tile. Where the mask is false, or outside a tensor's view, it gives `other`.
 
     `cache` is `"ca"`, `"cg"`, `"cs"` or `"cv"`, as in PTX.
-    `evict` is `"first"`, `"last"`, `"normal"` or `"no_allocate"`.
+    `evict` is `"first"`, `"last"`, `"normal"` or `"no_allocate"`. A load that goes through a ring keeps its priority in
+    L2 if TMA copies it, and no other hint.
     """
     if is_tmem(view):
         window = tmem_transfer_view(cx, view, mask=mask, cache=cache, evict=evict)

@@ -14,7 +14,7 @@ from tilewright.semantic.ir.core import Value, op
 from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, U32, U64
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order
 from tilewright.semantic.ir.layout_rules import RuleContext, UsesShared
-from tilewright.semantic.ir.ops.memory import AtomicKind, Transfer
+from tilewright.semantic.ir.ops.memory import EVICTIONS, AtomicKind, Transfer
 from tilewright.semantic.ir.types import Barriers, Buffer, Tile, Type
 from tilewright.semantic.ir.views import View
 
@@ -108,10 +108,12 @@ class TmaLoad(BulkTransfer):
     view: View
     barrier: View
     multicast: Value | None = None
+    evict: str | None = None
 
     def verify(self) -> None:
         super().verify()
         verify_barrier(self.barrier)
+        assert self.evict in (None, *EVICTIONS)
         assert (self.buffer.peer is None) == (self.barrier.peer is None)
         assert self.multicast is None or (self.multicast.type == Tile(I64) and self.buffer.peer is None)
 
