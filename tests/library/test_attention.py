@@ -1,5 +1,6 @@
 """Attention against float64: each option, each pair of options, and the edges."""
 
+import re
 from dataclasses import replace
 from itertools import combinations
 
@@ -100,11 +101,81 @@ def test_blocks_take_several_jobs_in_sections(run, keywords):
     check(run, Call(q_lengths=(400,), k_lengths=(530,), heads=6, kv_heads=3, size=128, keywords=keywords))
 
 
-@pytest.mark.parametrize(("length", "tiles"), [(197, (2, 208)), (256, (2, 128)), (384, (3, 128))])
-def test_narrow_heads_take_the_tiles_that_pad_least(run, length, tiles):
-    q = normal(1, 1, length, 64)
-    assert "forward: Hopper(consumers={}, keys={},".format(*tiles) in explain_attention(q, q, q)
-    check(run, Call(q_lengths=(length,), k_lengths=(length,), heads=1, kv_heads=1, size=64))
+@pytest.mark.parametrize(
+    ("batch", "length", "size", "tiles"),
+    [
+        (64, 197, 64, (2, 208)),
+        (64, 256, 64, (2, 128)),
+        (64, 384, 64, (3, 128)),
+        (64, 384, 72, (3, 96)),
+        (64, 384, 160, (2, 64)),
+        (64, 1100, 136, (2, 96)),
+        (1, 128, 128, (1, 128)),
+        (1, 130, 48, (1, 128)),
+    ],
+)
+def test_the_forward_tiles_suit_the_lengths_and_the_number_of_jobs(run, batch, length, size, tiles):
+    q = np.empty((batch, 1, length, size), BF16)
+    choice = eval(re.search(r"Hopper\(.*?\)", explain_attention(q, q, q))[0])
+    assert (choice.consumers, choice.keys) == tiles
+    check(run, Call((min(length, 400),), (length,), 1, 1, size, keywords={"choice": choice}))
+
+
+@pytest.mark.parametrize("choice", [HopperBackward(), PlainBackward()], ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize("options", [("top_left",), ("packed", "f16", "v_size", "deterministic")], ids="+".join)
+@pytest.mark.parametrize(("shares", "size"), [(2, 64), (4, 128)])
+def test_the_heads_of_a_group_are_shared_among_jobs(run, choice, options, shares, size):
+    call = with_options(*options).with_options({"keywords": {"backward_choice": replace(choice, shares=shares)}})
+    check(run, replace(call, heads=8, kv_heads=2, size=size))
+
+
+def test_only_few_long_jobs_are_shared():
+    def shares(batch):
+        q, k = np.empty((batch, 8, 512, 128), BF16), np.empty((batch, 1, 512, 128), BF16)
+        return int(re.search(r"shares=(\d+)", explain_attention(q, k, k, causal=True))[1])
+
+    assert shares(1) > 1 and shares(64) == 1
+
+
+@pytest.mark.parametrize("size", [40, 80, 128, 192])
+@pytest.mark.parametrize("causal", [False, "bottom_right"])
+def test_packed_sequences_end_anywhere_in_a_tile(run, size, causal):
+    q_lengths, k_lengths = (1, 0, 71, 128, 64, 9, 0, 263), (135, 5, 0, 128, 8, 257, 0, 521)
+    check(run, Call(q_lengths, k_lengths, 1, 1, size, packed=True, keywords={"causal": causal}))
+
+
+@pytest.mark.parametrize("backward", [HopperBackward(), HopperBackward(shares=2), PlainBackward()], ids=str)
+def test_a_packed_sequence_feels_nothing_of_the_rows_around_it(run, backward):
+    """Its neighbours and the rows outside every sequence hold NaN, and the first starts after whole tiles of those."""
+    starts, own, total = np.array([300, 333, 504, 530], np.int32), slice(333, 504), 600
+    clean = [normal(1, heads, 171, 64, seed=seed) for seed, heads in enumerate((2, 1, 1, 2))]
+    q, k, v, do = (np.full((1, x.shape[1], total, 64), np.nan, BF16) for x in clean)
+    for whole, part in zip((q, k, v, do), clean):
+        whole[:, :, own] = part
+    named = {"q_starts": starts, "k_starts": starts, "backward_choice": backward}
+    found = dict(zip(("o", "lse"), run(attention, q, k, v, return_lse=True, **named)))
+    found |= zip(("dq", "dk", "dv"), run(attention_backward, do, q, k, v, found["o"], found["lse"], **named))
+    assert all((x[:, :, :300] == 0).all() and (x[:, :, 530:] == 0).all() for x in found.values())
+    inside = {name: x[:, :, own] for name, x in found.items()}
+    assert_as_good(inside, reference(*clean), reference(*clean, rounded=BF16))
+
+
+def test_a_first_sequence_that_starts_late_is_computed_once(run):
+    starts, (q, k, v, do) = np.array([300, 500], np.int32), (normal(1, 1, 500, 64, seed=seed) for seed in range(4))
+    named = {"q_starts": starts, "k_starts": starts}
+    o, lse = run(attention, q, k, v, return_lse=True, **named)
+    found = dict(zip(("dq", "dk", "dv"), run(attention_backward, do, q, k, v, o, lse, **named)))
+    assert_as_good(found, reference(q, k, v, do, **named), reference(q, k, v, do, rounded=BF16, **named))
+
+
+@pytest.mark.parametrize(
+    ("choice", "message"),
+    [(HopperBackward(shares=3), "must divide the 4 heads"), (HopperBackward(queries=128), "take 64 queries")],
+)
+def test_a_backward_choice_that_does_not_suit_is_refused(choice, message):
+    q, k, starts = normal(1, 4, 9, 32), normal(1, 1, 9, 32), starts_of([9])
+    with pytest.raises(tw.LaunchError, match=message):
+        explain_attention(q, k, k, q_starts=starts, k_starts=starts, backward_choice=choice)
 
 
 @pytest.mark.parametrize(
@@ -115,15 +186,15 @@ def test_the_backward_tiles_of_wide_heads(run, size, options):
     check(run, replace(with_options(*options), size=size, v_size=size))
 
 
-@pytest.mark.parametrize("size", [64, 128])
-def test_the_emitted_code_in_the_emulator(monkeypatch, size):
+@pytest.mark.parametrize(("size", "packed"), [(64, False), (128, False), (72, True)])
+def test_the_emitted_code_in_the_emulator(monkeypatch, size, packed):
     def run_on_host(kernel, call, checks):
         plan = kernel.plan(call, TARGETS["sm_90a"], NUM_SMS)
         emulate(plan, build_of(plan).lowered, {name: call.values[name] for name in plan.tensors})
 
     monkeypatch.setattr(tw.Kernel, "run_on_host", run_on_host)
     monkeypatch.setattr(operands, "SIMULATOR", operands.TargetMachine(TARGETS["sm_90a"], 1))
-    call = Call(q_lengths=(200,), k_lengths=(150,), heads=1, kv_heads=1, size=size, keywords={"causal": "top_left"})
+    call = Call((200,), (150,), heads=1, kv_heads=1, size=size, packed=packed, keywords={"causal": "top_left"})
     check(lambda function, *arguments, **named: function(*arguments, **named), call)
 
 

@@ -19,7 +19,7 @@ from tilewright.library.attentions.dispatch import (
 )
 from tilewright.library.attentions.forward import known_of, schedule_of
 from tilewright.library.attentions.problems import Operands, Problem
-from tilewright.library.attentions.steps import Step, Values, allocator
+from tilewright.library.attentions.steps import Launch, Step, Values, allocator
 from tilewright.library.common.copies import copier
 from tilewright.library.common.counters import counters_beside
 from tilewright.library.common.launches import given, info_of
@@ -27,6 +27,7 @@ from tilewright.library.common.operands import Array, dense
 from tilewright.semantic.ir.dtypes import F32, I32
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
+_STARTS = {"q": "q_starts", "k": "k_starts", "v": "k_starts"}
 _LINE = 32
 """The width of the rows of the buffer in which the warp-specialized kernel accumulates dQ."""
 
@@ -39,24 +40,35 @@ def prepare_backward(problem: Problem, operands: Operands, wanted: Collection[st
     known = known_of(problem) | _checked_results(problem, operands)
     names = [name for name in DIFFERENTIABLE if operands[name] and (name in "qkv" or name in wanted)]
     makers: dict[str, Callable[[], Array]] = {}
+    results: dict[str, Callable[[Array], Array]] = {}
     for operand in (given(operands[name], name) for name in names):
         shape = (1,) * (4 - len(operand.shape)) + operand.shape if operand.name == "bias" else operand.shape
         known[f"d{operand.name}"] = dense(operand.dtype, *shape)
-        makers[f"d{operand.name}"] = allocator(q, operand.dtype, operand.shape, problem.packed)
+        starts = problem.views.get(_STARTS.get(operand.name, ""))
+        results[operand.name] = allocator(q, operand.dtype, operand.shape, starts)
 
     specialized = isinstance(choice, HopperBackward)
     # The gradient of a sum arrives with strides of 0, and one copy costs less than the plain kernels would.
     copied = copier(given(operands["do"], "do")) if specialized and not suits_tma(known["do"]) else None
     if copied:
         known["do"] = dense(q.dtype, *known["do"].shape)
-    padded = rows[2] + -rows[2] % (choice.queries if isinstance(choice, HopperBackward) else 4)
+    tile = SLAB if problem.packed else choice.queries if isinstance(choice, HopperBackward) else 4
+    padded = problem.tiles(q, tile) * tile
     for name, scratch in (("statistics", dense(F32, *rows[:2], 4, padded)), ("has_offsets", dense(I32, 1))):
         known[name], makers[name] = scratch, q.allocator(scratch.dtype, scratch.shape)
+
+    if choice.shares > 1:
+        for name, (batch, heads, *others) in (("dk_shares", problem.k.shape), ("dv_shares", problem.v.shape)):
+            known[name] = dense(F32, batch, heads * choice.shares, *others)
+            makers[name] = q.allocator(F32, known[name].shape)
+    known["shares"] = choice.shares
 
     if isinstance(choice, HopperBackward):
         steps = _hopper(problem, choice, known, makers)
     else:
         steps = [*_statistics(problem, known), _for_keys(problem, choice, known), _for_queries(problem, choice, known)]
+    if choice.shares > 1:
+        steps.append(Step("gradients.add_shares", {}, known))
     if "bias" in names:
         steps.append(Step("gradients.for_bias", problem.statics, known, simulated=specialized))
     if "sinks" in names:
@@ -64,6 +76,7 @@ def prepare_backward(problem: Problem, operands: Operands, wanted: Collection[st
 
     def run(values: Values) -> Values:
         values = values | {name: make() for name, make in makers.items()}
+        values |= {f"d{name}": make(values.get(_STARTS.get(name, ""))) for name, make in results.items()}
         if copied:
             values["do"] = copied(values["do"])
         for step in steps:
@@ -98,9 +111,21 @@ def _statistics(problem: Problem, known: Values, simulated: bool = False) -> lis
     ]
 
 
-def _for_keys(problem: Problem, choice: PlainBackward, known: Values) -> Step:
+def _by_shares(kernel: str, statics: Values, known: Values) -> Launch:
+    """The step that makes dK and dV, or if there are several shares of each, those."""
+    if known["shares"] == 1:
+        return Step(kernel, statics, known)
+    step = Step(kernel, statics, known | _shares_in(known) | {"group": known["group"] // known["shares"]})
+    return lambda values: step(values | _shares_in(values))
+
+
+def _shares_in(values: Values) -> Values:
+    return {"dk": values["dk_shares"], "dv": values["dv_shares"]}
+
+
+def _for_keys(problem: Problem, choice: PlainBackward, known: Values) -> Launch:
     statics = problem.statics | {"BN": choice.own, "BM": choice.step, "WARPS": choice.warps}
-    return Step("gradients.for_keys", statics, known | {"tiles": problem.tiles(problem.k, choice.own)})
+    return _by_shares("gradients.for_keys", statics, known | {"tiles": problem.tiles(problem.k, choice.own)})
 
 
 def _for_queries(problem: Problem, choice: PlainBackward, known: Values, simulated: bool = False) -> Step:
@@ -112,24 +137,27 @@ def _for_queries(problem: Problem, choice: PlainBackward, known: Values, simulat
 
 def _hopper(
     problem: Problem, choice: HopperBackward, known: Values, makers: dict[str, Callable[[], Array]]
-) -> list[Step]:
+) -> list[Launch]:
     """The steps of the warp-specialized backward pass. It adds the scratch arrays that they need to `makers`."""
     q, (batch, heads, _, padded) = problem.q, known["statistics"].shape
-    width, kv_heads = SLAB if problem.head_size <= SLAB else 2 * SLAB, batch * problem.k.shape[1]
-    head_bytes = problem.group * padded * width * (2 * q.dtype.bytes + F32.bytes)
+    width, kv_heads = SLAB if problem.head_size <= SLAB else 2 * SLAB, batch * problem.k.shape[1] * choice.shares
+    head_bytes = problem.group // choice.shares * padded * width * (2 * q.dtype.bytes + F32.bytes)
     section = max((choice.section_megabytes << 20) // head_bytes, 1)
     known = known | schedule_of(problem, kv_heads, problem.tiles(problem.k, BACKWARD_KEYS), section)
     makers["counter"] = counters_beside(q)
     kernel, statics = "hopper_gradients.backward", {"BM": choice.queries, "STAGES": choice.stages}
     if problem.options.deterministic:
-        steps = [*_statistics(problem, known, simulated=True), Step(kernel, problem.statics | statics, known)]
-        return [*steps, _for_queries(problem, plain_backward(problem), known, simulated=True)]
+        return [
+            *_statistics(problem, known, simulated=True),
+            _by_shares(kernel, problem.statics | statics, known),
+            _for_queries(problem, plain_backward(problem), known, simulated=True),
+        ]
     flat = dense(F32, batch, heads, padded, width)
     parts = dense(F32, batch, heads, 2 * padded // choice.queries, choice.queries * width // (2 * _LINE), _LINE)
     makers["dq_acc"] = q.allocator(F32, flat.shape)
     sizes = {"BM": choice.queries, "DV": problem.v.shape[3]}
     return [
         *_statistics(problem, known | {"dq_acc": flat}, simulated=True),
-        Step(kernel, problem.statics | statics, known | {"dq_acc": parts}),
+        _by_shares(kernel, problem.statics | statics, known | {"dq_acc": parts}),
         Step("hopper_gradients.convert", sizes, known | {"dq_acc": parts}),
     ]

@@ -92,11 +92,11 @@ def _prepare(*arguments: Any) -> Callable[[Values], Array | None]:
     if q := operands["q"] and heads_of(operands, "q"):
         q.expect((k.dtype,), (batch, q.shape[1], length, size))
         known |= {"rotated_q": dense(q.dtype, *q.shape), "heads": heads + q.shape[1]}
-        new_q = allocator(q, q.dtype, q.shape, bool(starts))
+        new_q = allocator(q, q.dtype, q.shape, info_of(starts))
     step = Step("cache.append", {"INTERLEAVED": interleaved, "ROWS": _ROWS}, known)
 
     def run(values: Values) -> Array | None:
-        step(values | {"rotated_q": (rotated := new_q() if new_q else None)})
+        step(values | {"rotated_q": (rotated := new_q(values["starts"]) if new_q else None)})
         return rotated
 
     return run

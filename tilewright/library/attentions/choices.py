@@ -31,6 +31,8 @@ class Hopper:
     turns: int = Turns.AFTER_SCORES.value
     section_megabytes: int = 16
     """The L2 budget for the keys and values of a section: the heads whose tiles run side by side."""
+    padding: int = 16
+    """Shared memory holds heads padded to a multiple of this: 16, 32 or 64. TMA copies wider pieces faster."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class HopperBackward:
     queries: int = 64
     stages: int = 2
     section_megabytes: int = 16
+    shares: int = 1
+    """Among how many jobs the query heads that have the same keys are divided. A second kernel adds their results."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +75,7 @@ class PlainBackward:
     warps: int = 8
     for_queries: PlainBackward | None = None
     """The tiles of the kernel for dQ, if they differ."""
+    shares: int = 1
 
 
 Forward = Hopper | Plain | Decode

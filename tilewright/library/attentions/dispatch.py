@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tilewright.lang.errors import LaunchError
 from tilewright.library.attentions.choices import (
+    BACKWARD_KEYS,
     SLAB,
     Backward,
     Decode,
@@ -16,6 +17,7 @@ from tilewright.library.attentions.choices import (
     PlainBackward,
     Turns,
 )
+from tilewright.library.attentions.estimates import backward_queries, forward_scores
 from tilewright.library.attentions.keywords import SCALES
 from tilewright.library.attentions.problems import FP8, Problem
 from tilewright.runtime.frameworks.arrays import ArrayInfo
@@ -24,6 +26,10 @@ from tilewright.targets import Feature
 
 _MIN_SPLIT_KEYS = 256
 """The fewest keys for one block of a split decode: fewer would not fill its pipeline stages."""
+_DEEP_START = 22e3
+"""What the narrow heads' deeper rings add to a launch, in scores."""
+_JOB_QUERIES, _SHARE_QUERIES = 96, 128
+"""What a backward job's start and end cost, and what leaving a share to be added up does, in queries."""
 _ROOMY_BYTES = 128 << 10
 """With less shared memory than this, the stages of 64 wide keys and values do not fit beside the queries."""
 
@@ -45,54 +51,61 @@ def _why_not_hopper(problem: Problem) -> str | None:
 
 
 def _why_not_hopper_backward(problem: Problem) -> str | None:
-    if problem.packed:
-        return "TMA would read past the end of a packed sequence"
+    if problem.packed and problem.score_mods:
+        return "packed sequences leave no registers for more than a scale"
     if problem.head_size > 2 * SLAB:
         return f"a warpgroup's registers cannot hold dK and dV for heads of {problem.head_size}"
     return _why_not_hopper(problem)
 
 
 def _for_narrow_heads(problem: Problem) -> Hopper:
-    """Taller and wider tiles are faster for each score, but short sequences fill less of their last ones."""
+    """Taller and wider tiles are faster for each score, but fill less of their last ones, and are slower to start."""
     is_lean = "sinks" not in problem.views and problem.scalars["scale"] < 1 / 4  # Else 128 keys spill for three.
-    three = Hopper(3, 128, 3, 2, holds_q=False) if is_lean else Hopper(3, 112, 3, 2, False, turns=Turns.NONE.value)
-    times = {
-        three: 0.88 if is_lean else 0.91,
-        Hopper(2, 208, 2, 2, holds_q=False): 0.955,
-        Hopper(2, 128, 3, 2, holds_q=False, turns=Turns.NONE.value): 1.0,
+    no_turns = Turns.NONE.value
+    three = Hopper(3, 128, 3, 2, holds_q=False) if is_lean else Hopper(3, 112, 3, 2, holds_q=False, turns=no_turns)
+    costs = {
+        three: (0.88 if is_lean else 0.91, _DEEP_START),
+        Hopper(2, 208, 2, 2, holds_q=False): (0.955, _DEEP_START),
+        Hopper(2, 128, 3, 2, holds_q=False, turns=no_turns): (1.0, _DEEP_START),
+        Hopper(): (1.07, 0),
+        Hopper(1, 128, 3, 2, holds_q=False, turns=no_turns): (1.45, 0),
     }
-    return min(times, key=lambda choice: times[choice] * _scores_computed(problem, choice))
+    return _fastest(problem, costs)
 
 
-def _scores_computed(problem: Problem, choice: Hopper) -> float:
-    """For one head, with the padding. A long sequence is estimated from some of its tiles of queries."""
-    queries, keys, height = problem.q.shape[2], problem.k.shape[2], SLAB * choice.consumers
-    shift, rows = (keys - queries) * problem.scalars["from_end"], range(0, queries, height)
-    sampled, tiles = rows[:: max(1, len(rows) // 64)], 0.0
-    for row in sampled:
-        first = max(row + shift - problem.scalars["left"], 0) // choice.keys
-        stop = min(min(row + height, queries) + shift + problem.scalars["right"], keys)
-        tiles += max(-(-stop // choice.keys) - first, 1)
-    return tiles / len(sampled) * len(rows) * height * choice.keys
+def _fastest(problem: Problem, costs: dict[Hopper, tuple[float, float]]) -> Hopper:
+    """`costs` has each choice's time for one score, and that of its start."""
+    return min(costs, key=lambda x: costs[x][0] * forward_scores(problem, SLAB * x.consumers, x.keys) + costs[x][1])
+
+
+def _hopper_tiles(problem: Problem) -> Hopper:
+    size, is_ragged = problem.head_size, bool(problem.packed or problem.page)
+    if size > 192:
+        keys = 48 if problem.score_mods or (problem.packed and problem.page) else 64 if is_ragged else 80
+        spills = size > 224 and problem.options.dropout and not problem.folded
+        return Hopper(keys=32 if spills else keys, holds_q=False, staged=False)
+    if size > 128:
+        if problem.score_mods or problem.page:
+            return Hopper(keys=64 if problem.score_mods else 96, holds_q=False, staged=False)
+        is_long = size <= 160 and problem.typical_keys > 1024
+        return Hopper(keys=96, holds_q=False, staged=False) if is_long else Hopper(keys=64, holds_q=False)
+    if problem.score_mods:
+        return Hopper(keys=64, stages=3, holds_q=False, q_stages=2)
+    if is_ragged:
+        return Hopper(holds_q=False, q_stages=2) if problem.page else Hopper()
+    if size <= 64 and problem.q.shape[2] > 2 * SLAB:
+        return _for_narrow_heads(problem)
+    costs = {Hopper(): (1.0, 0.0), Hopper(1, turns=Turns.NONE.value): (1.6, 0.0)}
+    return _fastest(problem, costs | ({Hopper(3, 96, holds_q=False): (0.93, 0.0)} if 64 < size <= 80 else {}))
 
 
 def _hopper(problem: Problem) -> Hopper:
-    size, by_threads = problem.head_size, bool(problem.packed or problem.page)
-    if size > 192:
-        keys = 48 if problem.score_mods or problem.packed else 64 if by_threads else 80
-        spills = size > 224 and problem.options.dropout and not problem.folded
-        choice = Hopper(keys=32 if spills else keys, holds_q=False, staged=False)
-    elif size > 128:
-        choice = Hopper(keys=64 if problem.score_mods else 96, holds_q=False, staged=False)
-    elif problem.score_mods:
-        choice = Hopper(keys=64, stages=3, holds_q=False, q_stages=2)
-    elif by_threads:
-        choice = Hopper(holds_q=False, q_stages=2)
-    elif size <= 64 and problem.q.shape[2] > 2 * SLAB:
-        choice = _for_narrow_heads(problem)
-    else:
-        choice = Hopper()
-    return replace(choice, staged=False) if problem.packed else choice
+    """Pieces of 64 bytes are fast enough for TMA, unless it has to copy single rows."""
+    choice = _hopper_tiles(problem)
+    if problem.page:
+        return replace(choice, staged=choice.staged and not problem.packed)
+    is_whole = all(x.shape[3] % (64 if problem.packed else 32) == 0 for x in (problem.q, problem.v))
+    return choice if is_whole else replace(choice, padding=64)
 
 
 def _is_cramped(problem: Problem) -> bool:
@@ -158,23 +171,46 @@ def plain_backward(problem: Problem) -> PlainBackward:
     return PlainBackward(own=64 if by_mma and problem.head_size > 64 else 128, step=16 if problem.score_mods else 32)
 
 
+def _shares(problem: Problem, own: int, step: int) -> int:
+    """Few heads of keys make few, long jobs, which would leave multiprocessors idle."""
+    return min(
+        (shares for shares in range(1, problem.group + 1) if problem.group % shares == 0),
+        key=lambda shares: backward_queries(problem, own, step, shares, _JOB_QUERIES + _SHARE_QUERIES * (shares > 1)),
+        default=1,
+    )
+
+
+def _why_not(asked: Backward, problem: Problem) -> str | None:
+    if not isinstance(asked.shares, int) or asked.shares < 1 or problem.group % asked.shares:
+        return f"`shares` must divide the {problem.group} heads of `q` that each head of `k` serves"
+    if isinstance(asked, PlainBackward):
+        return None
+    is_misfit = problem.packed and asked.queries != SLAB
+    return f"packed sequences take {SLAB} queries at a time" if is_misfit else _why_not_hopper_backward(problem)
+
+
 def choose_backward(problem: Problem) -> tuple[Backward, str]:
     obstacle, asked = _why_not_hopper_backward(problem), problem.options.backward_choice
     if asked is not None:
         if not isinstance(asked, Backward):
             raise LaunchError(f"`backward_choice` takes a HopperBackward or a PlainBackward, not {asked!r}")
-        if obstacle and isinstance(asked, HopperBackward):
-            raise LaunchError(f"{asked} cannot run this call: {obstacle}")
+        if refusal := _why_not(asked, problem):
+            raise LaunchError(f"{asked} cannot run this call: {refusal}")
         return asked, "the call asks for it"
-    if obstacle:
-        return plain_backward(problem), obstacle
-    narrow = problem.head_size <= SLAB
+    narrow, queries = problem.head_size <= SLAB, problem.typical_queries
+    is_short = max(queries, problem.typical_keys) < BACKWARD_KEYS and not problem.score_mods
+    if obstacle or (is_short and (narrow or problem.packed)):
+        plain = plain_backward(problem) if obstacle else PlainBackward(64, 64, 4)
+        reason = obstacle or "the sequences do not fill a warp-specialized tile"
+        return replace(plain, shares=_shares(problem, plain.own, plain.step)), reason
     if problem.score_mods:
         choice = HopperBackward(queries=64 if narrow else 32, stages=3)
     else:
-        choice = HopperBackward(queries=128) if narrow else HopperBackward(stages=3)
+        is_tall = narrow and queries > SLAB and not problem.packed
+        choice = HopperBackward(queries=128) if is_tall else HopperBackward(stages=3)
     how = "a second kernel makes dQ in a fixed order" if problem.options.deterministic else "dQ is added up by TMA"
-    return choice, f"the target has `wgmma`, and {how}"
+    shares = _shares(problem, BACKWARD_KEYS, choice.queries)
+    return replace(choice, shares=shares), f"the target has `wgmma`, and {how}"
 
 
 def why_no_gradients(problem: Problem) -> str | None:

@@ -66,6 +66,10 @@ class Problem:
         return {"FOLDED": self.folded, "CAPPED": bool(self.options.softcap), "DROPS": bool(self.options.dropout)}
 
     @property
+    def typical_queries(self) -> int:
+        return self.q.shape[2] // (self.sequences if self.packed else 1)
+
+    @property
     def typical_keys(self) -> int:
         """The number of keys in one sequence, as far as the shapes tell."""
         if self.page:

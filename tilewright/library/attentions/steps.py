@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from math import prod
 from typing import Any
-
-import numpy as np
 
 from tilewright.layouts.shapes import Shape
 from tilewright.library.common.launches import SCALAR, PreparedLaunch, kernels
-from tilewright.library.common.operands import Array, Operand
+from tilewright.library.common.operands import Array, Operand, dense
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.dtypes import DType
 
 Values = dict[str, Any]
+Launch = Callable[[Values], None]
 
 
 class Step:
@@ -39,12 +39,17 @@ def by_kernel_names(arrays: Mapping[str, Array]) -> Values:
     return dict(arrays, table=table, slopes=arrays.get("alibi"))
 
 
-def allocator(like: Operand, dtype: DType, shape: Shape, zeroed: bool) -> Callable[[], Array]:
-    """Results for packed sequences are `zeroed`, as no kernel writes the rows that lie outside them all."""
-    allocate, zero = like.allocator(dtype, shape), np.zeros((), dtype.numpy)
+def allocator(like: Operand, dtype: DType, shape: Shape, starts: ArrayInfo | None) -> Callable[[Array], Array]:
+    """For a result, given the array of `starts` if its sequences are packed. Rows outside them all are zeros."""
+    allocate = like.allocator(dtype, shape)
+    if starts is None:
+        return lambda _: allocate()
+    rows = dense(dtype, *shape[:3], prod(shape[3:]))
+    blocks = max(1, 2 * like.machine.num_sms // max(shape[1], 1))
+    clear = Step("outside.clear", {}, {"x": rows, "starts": starts, "blocks": blocks})
 
-    def zeros() -> Array:
-        like.library.fill(array := allocate(), zero)
+    def cleared(starts: Array) -> Array:
+        clear({"x": (array := allocate()), "starts": starts})
         return array
 
-    return zeros if zeroed else allocate
+    return cleared
