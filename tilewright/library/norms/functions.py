@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from tilewright.lang.errors import LaunchError
+from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.library.common.autograd import differentiable, wants_gradients
-from tilewright.library.common.blocking import Blocking, check_rows, result_rows
+from tilewright.library.common.blocking import MAX_WARPS, Blocking, check_rows, result_rows
 from tilewright.library.common.copies import rows_of
 from tilewright.library.common.launches import SCALAR, Prepared, PreparedLaunch, Run, given, info_of
 from tilewright.library.common.operands import Array, Operand, dense
@@ -78,13 +80,21 @@ def _check(x: Operand, *vectors: Operand | None) -> None:
         vector.expect((F16, BF16, F32), x.shape[-1:])
 
 
+def _forward_blocking(x: Operand, center: bool) -> Blocking:
+    """With the most warps, RMS norm takes just too many registers for two blocks. With half as many, two fit."""
+    found = Blocking.of(x.machine.target, x.shape[-1], x.dtype.bytes, widest=FORWARD_WIDEST_PER_THREAD)
+    is_aligned = x.shape[-1] * x.dtype.bytes % CHUNK_BYTES == 0
+    return replace(found, warps=MAX_WARPS // 2) if is_aligned and not center and 12288 < found.width <= 16384 else found
+
+
 def _prepare_forward(
     x: Operand, weight: Operand | None, bias: Operand | None, out: Operand | None, center: bool, asked: Blocking | None
 ) -> Run:
     _check(x, weight, bias)
     (rows, arrange), allocate = rows_of(x), x.allocator(x.dtype, x.shape)
-    blocking = asked or Blocking.of(x.machine.target, x.shape[-1], x.dtype.bytes, widest=FORWARD_WIDEST_PER_THREAD)
-    statics = blocking.statics | {"CENTER": center, "FULL": blocking.width == x.shape[-1]}
+    blocking = asked or _forward_blocking(x, center)
+    early = not asked and blocking.warps < MAX_WARPS and rows.shape[0] <= blocking.rows * x.machine.num_sms
+    statics = blocking.statics | {"CENTER": center, "FULL": blocking.width == x.shape[-1], "EARLY": early}
     views = {"x": rows, "weight": info_of(weight), "bias": info_of(bias), "y": result_rows(x, out)}
     launch = PreparedLaunch("norms.norms.forward", statics, **views, eps=SCALAR)
 

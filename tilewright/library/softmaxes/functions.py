@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 
@@ -104,10 +105,19 @@ def _checked_targets(logits: Operand, targets: Operand | None, reduction: str) -
     return targets
 
 
+def _loss_blocking(rows: ArrayInfo, machine: TargetMachine) -> Blocking:
+    """A block that has a multiprocessor to itself waits for each piece of its row, so it takes longer ones."""
+    (count, width), size = rows.shape, rows.dtype.bytes
+    found = Blocking.of(machine.target, width, size)
+    if not found.loop or count > machine.num_sms:
+        return found
+    return replace(found, width=found.width * (2 if width * size % CHUNK_BYTES or size > 2 else 4))
+
+
 def _prepare_loss(logits: Operand, targets: Operand | None, reduction: str, smooth: bool) -> Run:
     classes, arrange_targets = rows_of(_checked_targets(logits, targets, reduction), kept=0)
     rows, arrange = rows_of(logits)
-    statics = Blocking.of(logits.machine.target, rows.shape[1], rows.dtype.bytes).statics | {"SMOOTH": smooth}
+    statics = _loss_blocking(rows, logits.machine).statics | {"SMOOTH": smooth}
     column = dense(F32, rows.shape[0])
     launch = PreparedLaunch(
         "softmaxes.softmax.cross_entropy",
@@ -147,7 +157,7 @@ def _prepare_gradient(
     )
     launch = PreparedLaunch(
         "softmaxes.softmax.cross_entropy_backward",
-        Blocking.of(logits.machine.target, rows.shape[1], rows.dtype.bytes).statics | {"SMOOTH": smooth},
+        _loss_blocking(rows, logits.machine).statics | {"SMOOTH": smooth},
         x=rows,
         targets=classes,
         grad=viewed(weights, classes.shape, weights.strides),
