@@ -10,7 +10,7 @@ kernel = example("applications/dgemm").dgemm
 TOLERANCE = {torch.float64: 1e-13, torch.float32: 1e-5}
 TILES = {
     torch.float64: [(128, 128, 16, 8), (64, 64, 16, 4), (128, 64, 16, 8)],
-    torch.float32: [(128, 128, 16, 8), (128, 256, 16, 8), (128, 128, 32, 4), (64, 128, 16, 4)],
+    torch.float32: [(128, 128, 16, 8), (128, 256, 16, 8), (128, 128, 32, 8), (64, 128, 16, 4)],
 }
 
 

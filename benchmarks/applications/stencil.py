@@ -51,7 +51,7 @@ def workload(n: int = 512) -> Workload:
         """Every seventh plane, with both faces, so that the comparison needs little memory."""
         return lambda: f(u, *args, **named)[::7]
 
-    tiles = [(16, 8, 128, 4), (32, 4, 128, 4), (8, 4, 256, 8), (1, 4, 256, 4)]
+    tiles = [(16, 8, 128, 4), (32, 4, 128, 4), (8, 4, 256, 8), (1, 4, 256, 4), (2, 4, 256, 4), (4, 4, 128, 4)]
     ours = {f"{z}x{y}x{x}": planes(kernel, CENTRE, SIDE, BZ=z, BY=y, BX=x, WARPS=w) for z, y, x, w in tiles}
     peers = {"Triton {}x{}x{}".format(*t): planes(with_triton, *t) for t in tiles}
     compiled = cache(partial(torch.compile, plain))
