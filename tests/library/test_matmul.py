@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -39,6 +40,8 @@ def check(found, wanted, atol=2e-3):
         Tiling(128, 128, pingpong=True),
         Tiling(64, 128, pingpong=True, pair=Pair.SHARE_A, band=2),
         Tiling(64, 32, consumers=1, stages=3),
+        Tiling(192, 160, consumers=3, pair=Pair.SHARE_B),
+        Tiling(192, 96, consumers=3, splits=2),
         Tiling(128, 256, splits=2),
         Tiling(128, 64, splits=3),
     ],
@@ -66,9 +69,10 @@ def test_a_split_last_wave_and_unaligned_operands_on_a_whole_gpu(run_on_gpu):
 
 
 @pytest.mark.parametrize("pair", [Pair.SHARE_A, Pair.SHARE_B], ids=lambda pair: pair.name)
-def test_pairs_share_operands_that_run_along_m_and_n(run, pair):
+@pytest.mark.parametrize("tiling", [Tiling(128, 128), Tiling(192, 96, consumers=3)], ids=str)
+def test_pairs_share_operands_that_run_along_m_and_n(run, pair, tiling):
     a, b = normal(136, 264).T, normal(136, 200)
-    check(run(matmul, a, b, tiling=Tiling(128, 128, pair=pair)), exact(a, b))
+    check(run(matmul, a, b, tiling=replace(tiling, pair=pair)), exact(a, b))
 
 
 @pytest.mark.parametrize(
@@ -112,6 +116,7 @@ ROUTES = {
     "small and odd": (normal(3, 67, 64), normal(3, 67, 64).swapaxes(1, 2), ["plain"]),
     "an odd, short K": (normal(3, 67, 197), normal(3, 197, 41), ["plain"]),
     "a result that is not aligned": (normal(200, 264), normal(515, 264).T, ["plain"]),
+    "weights that are read once": (normal(24, 2048), normal(200, 2048).T, ["specialized"]),
     "a long K": (normal(100, 4104), normal(4104, 60)[:, :56].copy(), ["specialized", "finish"]),
     "f32 with a long K": (
         normal(2, 30, 1001, dtype=np.float32),

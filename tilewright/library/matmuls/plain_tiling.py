@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from math import prod
 
-from tilewright.layouts.shapes import next_power_of_two
+from tilewright.layouts.shapes import Shape, next_power_of_two
 from tilewright.library.common.operands import TargetMachine
 from tilewright.library.matmuls.problems import Gemm, contiguous_axis, takes_bulk_stores
 from tilewright.library.matmuls.tiling import cdiv
+from tilewright.semantic.ir.dtypes import BF16, F32
+from tilewright.targets import Feature
 
+WORTH_A_COPY = 128
+"""An operand is copied for TMA if each of its elements is used this often, or if it is the much smaller one."""
 _SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32)
 _SHORT_K, _SMALL_SIDE = 256, 512
 _MOST_WAVES = 16
 """Parts beyond so many for each multiprocessor would gain little, for a large workspace."""
 _START_STEPS, _SPLIT_STEPS = 4, 4
 """What a block's start and end cost, and what leaving a part to be added up does, in steps along K."""
+_LEAST_USES, _LEAST_PRODUCTS = 192, 1 << 28
+"""What repays the terms of bf16x6: the uses of each number, and for their launch, the multiply-adds in all."""
+_MOST_WORKSPACE_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -32,8 +40,7 @@ class PlainTiling:
         tile = {"BM": self.rows, "BN": self.cols, "BK": self.depth}
         return {**tile, "WARPS": self.warps, "STAGES": self.stages, "SPLITS": self.splits, "ONE_STEP": self.one_step}
 
-    def tiles(self, gemm: Gemm) -> int:
-        batch, m, n = gemm.c.shape
+    def tiles(self, batch: int, m: int, n: int) -> int:
         return batch * cdiv(m, self.rows) * cdiv(n, self.cols)
 
 
@@ -53,7 +60,7 @@ def for_few_rows(gemm: Gemm, machine: TargetMachine) -> PlainTiling | None:
     suits = gemm.a.dtype.bytes == 2 and contiguous_axis(gemm.a) and contiguous_axis(gemm.b)
     if not suits or gemm.c.shape[1] > 16 or gemm.a.shape[2] <= _SHORT_K:
         return None
-    return _best_split(PlainTiling(16, 64, 128, 4, stages=4), gemm, machine.num_sms)
+    return _best_split(PlainTiling(16, 64, 128, 4, stages=4), gemm.sizes, machine.num_sms)
 
 
 def for_short_k(gemm: Gemm) -> PlainTiling | None:
@@ -71,8 +78,23 @@ def for_short_k(gemm: Gemm) -> PlainTiling | None:
 def for_irregular_result(gemm: Gemm, machine: TargetMachine) -> PlainTiling | None:
     """The plain kernel rearranges a result that TMA cannot store, so that a warp writes whole lines."""
     tiling = PlainTiling(128, 256, 64, 8)
-    is_large = gemm.c.shape[1] > 64 and gemm.c.shape[2] > 128 and tiling.tiles(gemm) >= machine.num_sms
+    is_large = gemm.c.shape[1] > 64 and gemm.c.shape[2] > 128 and tiling.tiles(*gemm.c.shape) >= machine.num_sms
     return tiling if gemm.a.dtype.bytes == 2 and is_large else None
+
+
+def for_bf16x6(gemm: Gemm, machine: TargetMachine) -> PlainTiling | None:
+    """For `f32`, if the tensor cores make up for splitting the smaller operand. The rows are those of the other."""
+    if gemm.a.dtype is not F32 or machine.is_cpu or not machine.target.has(Feature.WGMMA):
+        return None
+    large, small = (gemm.b, gemm.a) if gemm.a_is_smaller else (gemm.a, gemm.b)
+    batch, m, (own, n, k) = gemm.c.shape[0], large.shape[1], small.shape
+    is_worth = m >= 64 and batch * m >= _LEAST_USES * own and k >= 32 and batch * m * max(n, 32) * k >= _LEAST_PRODUCTS
+    copied = 0 if contiguous_axis(large) else F32.bytes * prod(large.shape)
+    fits = 3 * BF16.bytes * own * n * k + copied <= _MOST_WORKSPACE_BYTES
+    if not (is_worth and fits) or gemm.c.shape[1] <= 16 or (copied and n < 2 * WORTH_A_COPY):
+        return None
+    cols = min(max(next_power_of_two(n), 16), 128)
+    return _best_split(PlainTiling(128, cols, 32, 8), (batch, m, n, k), machine.num_sms)
 
 
 def for_any(gemm: Gemm, machine: TargetMachine) -> PlainTiling:
@@ -84,12 +106,12 @@ def for_any(gemm: Gemm, machine: TargetMachine) -> PlainTiling:
         tiling = PlainTiling(128, 128, 32, 8)
     else:
         tiling = PlainTiling(64, 64, 64 // size, 4)
-    return _best_split(tiling, gemm, machine.num_sms, resident=2 if size == 4 and along_k else 3)
+    return _best_split(tiling, gemm.sizes, machine.num_sms, resident=2 if size == 4 and along_k else 3)
 
 
-def _best_split(tiling: PlainTiling, gemm: Gemm, places: int, resident: int = 1) -> PlainTiling:
+def _best_split(tiling: PlainTiling, sizes: Shape, places: int, resident: int = 1) -> PlainTiling:
     """A place runs `resident` blocks at once, and with fewer it idles in part."""
-    steps, tiles = cdiv(gemm.a.shape[2], tiling.depth), tiling.tiles(gemm)
+    steps, tiles = cdiv(sizes[3], tiling.depth), tiling.tiles(*sizes[:3])
 
     def time(splits: int) -> float:
         blocks = cdiv(tiles * splits, places)

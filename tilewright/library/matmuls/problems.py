@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from math import prod
 
 from tilewright.library.common.operands import TargetMachine
 from tilewright.library.matmuls.tiling import MatmulProblem
@@ -27,6 +28,15 @@ class Gemm:
     @property
     def has_epilogue(self) -> bool:
         return any(self.epilogue.values()) or self.statics.get("ACTIVATION", "identity") != "identity"
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The batch, M, N and K."""
+        return (*self.c.shape, self.a.shape[2])
+
+    @property
+    def a_is_smaller(self) -> bool:
+        return prod(self.a.shape) < prod(self.b.shape)
 
     @property
     def accumulator(self) -> DType:

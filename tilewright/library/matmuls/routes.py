@@ -13,23 +13,23 @@ from tilewright.library.common import counters
 from tilewright.library.common.launches import SCALAR, PreparedLaunch, Run
 from tilewright.library.common.operands import Array, Operand, dense, viewed
 from tilewright.library.matmuls.plain_tiling import (
+    WORTH_A_COPY,
     PlainTiling,
     for_any,
+    for_bf16x6,
     for_few_rows,
     for_irregular_result,
     for_short_k,
     vector_tile,
 )
 from tilewright.library.matmuls.problems import Gemm, contiguous_axis, problem_of, takes_bulk_stores
-from tilewright.library.matmuls.tiling import MatmulProblem, SmemPlan, TileSchedule, Tiling, choose
+from tilewright.library.matmuls.tiling import SLAB, MatmulProblem, SmemPlan, TileSchedule, Tiling, choose
 from tilewright.runtime.calls.overlap import check_apart
 from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary
 from tilewright.runtime.frameworks.libraries import library_of
+from tilewright.semantic.ir.dtypes import BF16
 from tilewright.semantic.ir.tma import ALIGNMENT_BYTES
 from tilewright.targets import Feature
-
-_WORTH_A_COPY = 128
-"""An operand is copied for TMA if each of its elements is used this often, or if it is the much smaller one."""
 
 
 def route(gemm: Gemm, beside: Operand, tiling: Tiling | None = None) -> Run:
@@ -43,6 +43,8 @@ def route(gemm: Gemm, beside: Operand, tiling: Tiling | None = None) -> Run:
         return PreparedLaunch("matmuls.matmul.vector", gemm.statics | tile, **_arguments(gemm))
     if plain := for_few_rows(gemm, machine) or for_short_k(gemm):
         return _plain(gemm, plain, beside)
+    if plain := for_bf16x6(gemm, machine):
+        return _bf16x6(gemm, plain, beside)
     if problem:
         return _for_tma(gemm, problem, beside)
     return _with_aligned_copies(gemm, beside) or _plain(gemm, for_any(gemm, machine), beside)
@@ -67,6 +69,18 @@ def _padded(like: ArrayInfo, inner: int, beside: Operand) -> tuple[ArrayInfo, Ca
     return view, beside.allocator(like.dtype, whole.shape)
 
 
+def _aligned_copy(x: ArrayInfo, beside: Operand) -> tuple[ArrayInfo, Callable[[Array], Array]]:
+    """The view of a copy that TMA can read, and a function that makes one."""
+    view, allocate = _padded(x, 1 if x.dtype.bytes > 1 and x.strides[1] == 1 else 2, beside)
+    align = PreparedLaunch("matmuls.matmul.align", {}, x=x, y=view)
+
+    def copy(array: Array) -> Array:
+        align(array, aligned := allocate())
+        return aligned
+
+    return view, copy
+
+
 def _with_aligned_copies(gemm: Gemm, beside: Operand) -> Run | None:
     """Copies the operands that TMA cannot read, if the specialized kernel then more than makes up for that."""
     if beside.machine.is_cpu:
@@ -75,22 +89,20 @@ def _with_aligned_copies(gemm: Gemm, beside: Operand) -> Run | None:
     for i, (x, uses, own) in enumerate(((gemm.a, n, m), (gemm.b, m, n))):
         if contiguous_axis(x) in ((1, 2) if x.dtype.bytes == 2 else (2,)):
             continue
-        if (uses < _WORTH_A_COPY and uses < 4 * own) or x.is_empty:
+        if (uses < WORTH_A_COPY and uses < 4 * own) or x.is_empty:
             return None
-        views[i], allocate = _padded(x, 1 if x.dtype.bytes == 2 and x.strides[1] == 1 else 2, beside)
+        views[i], copies[i] = _aligned_copy(x, beside)
         (low, high), copied_bytes = x.byte_range, views[i].byte_range[1]
         if copied_bytes > 2 * (high - low):  # Its rows are tiny, or it repeats its elements.
             return None
-        copies[i] = PreparedLaunch("matmuls.matmul.align", {}, x=x, y=views[i]), allocate
     if not (problem := problem_of(views[0], views[1], gemm.c, beside.machine, gemm.promote)):
         return None
     launch = _for_tma(replace(gemm, a=views[0], b=views[1]), problem, beside)
 
     def run(*values: Array) -> None:
         arrays = list(values)
-        for i, (copy, allocate) in copies.items():
-            arrays[i] = allocate()
-            copy(values[i], arrays[i])
+        for i, copy in copies.items():
+            arrays[i] = copy(values[i])
         launch(*arrays)
 
     return _refusing_overlap(gemm, run)
@@ -103,7 +115,7 @@ def _in_parts(gemm: Gemm, splits: int, multiply: Callable[[Gemm], Run], beside: 
     first = multiply(replace(gemm, c=parts, epilogue=dict.fromkeys(gemm.epilogue), statics={}))
     arguments = {"parts": parts, "c": gemm.c, "factor": SCALAR, **gemm.epilogue}
     rows = 1 if m < 4 else 4
-    finish = PreparedLaunch("matmuls.matmul.finish", gemm.statics | {"SPLITS": splits, "BM": rows}, **arguments)
+    finish = PreparedLaunch("matmuls.parts.finish", gemm.statics | {"SPLITS": splits, "BM": rows}, **arguments)
 
     def run(a: Array, b: Array, c: Array, factor: float, *epilogue: Array) -> None:
         first(a, b, sums := allocate(), factor, *[None] * len(epilogue))
@@ -146,6 +158,31 @@ def _plain(gemm: Gemm, tiling: PlainTiling, beside: Operand) -> Run:
     return _in_parts(gemm, tiling.splits, launch, beside) if tiling.splits > 1 else launch(gemm)
 
 
+def _bf16x6(gemm: Gemm, tiling: PlainTiling, beside: Operand) -> Run:
+    """The smaller operand is split into its terms first, and the other as it is multiplied."""
+    swapped = gemm.a_is_smaller
+    large, small = (gemm.b, gemm.a) if swapped else (gemm.a, gemm.b)
+    large, arrange = (large, lambda x: x) if contiguous_axis(large) else _aligned_copy(large, beside)
+    terms, allocate = _padded(dense(BF16, 3 * small.shape[0], *small.shape[1:]), 2, beside)
+    split = PreparedLaunch("matmuls.bf16x6.split", {}, x=small, terms=terms)
+    tile = {"BM": tiling.rows, "BN": tiling.cols, "BK": tiling.depth, "SPLITS": tiling.splits, "SWAPPED": swapped}
+
+    def launch(gemm: Gemm) -> Run:
+        arguments = {"a": large, "b": small, "terms": terms, "c": gemm.c, "factor": SCALAR, **gemm.epilogue}
+        product = PreparedLaunch("matmuls.bf16x6.product", gemm.statics | tile, **arguments)
+
+        def run(a: Array, b: Array, *others: Array) -> None:
+            a, b = (b, a) if swapped else (a, b)
+            split(b, found := allocate())
+            product(arrange(a), b, found, *others)
+
+        return run
+
+    if tiling.splits > 1:
+        return _in_parts(gemm, tiling.splits, launch, beside)
+    return _refusing_overlap(gemm, launch(gemm))
+
+
 def _specialized(gemm: Gemm, problem: MatmulProblem, tiling: Tiling, beside: Operand) -> Run:
     if not 1 <= tiling.splits <= problem.steps:
         raise LaunchError(f"K has {problem.steps} steps, which cannot be split {tiling.splits} ways")
@@ -155,6 +192,12 @@ def _specialized(gemm: Gemm, problem: MatmulProblem, tiling: Tiling, beside: Ope
     if schedule.whole:
         return _persistent(gemm, problem, tiling, beside)
     return _in_parts(gemm, tiling.splits, lambda parts: _persistent(parts, problem, tiling, beside), beside)
+
+
+def _is_read_once(problem: MatmulProblem, own: int, other: int) -> bool:
+    """Whether all the blocks that need a line of an operand take it at one time. It then need not displace others."""
+    is_narrow = other <= 512 and own >= 4 * other and own * other <= 128 * 128 * problem.num_sms
+    return problem.on_lines and problem.batch == 1 and problem.steps >= 32 and (is_narrow or other <= SLAB)
 
 
 def _persistent(gemm: Gemm, problem: MatmulProblem, tiling: Tiling, beside: Operand) -> Run:
@@ -172,6 +215,8 @@ def _persistent(gemm: Gemm, problem: MatmulProblem, tiling: Tiling, beside: Oper
         "A_K_MAJOR": problem.a_k_major,
         "B_K_MAJOR": problem.b_k_major,
         "IN_PARTS": not schedule.whole,
+        "EVICT_A": _is_read_once(problem, problem.m, problem.n),
+        "EVICT_B": _is_read_once(problem, problem.n, problem.m),
         "BATCHED": problem.batch > 1,
     }
     parts = schedule.jobs - schedule.whole if schedule.whole else 0

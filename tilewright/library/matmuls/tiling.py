@@ -21,7 +21,7 @@ SLAB = 64
 _RESERVED_BYTES = 1024
 """The shared memory kept for barriers and for the values that roles share."""
 _MAX_STAGES = 10
-_SPLITS = (2, 3, 4, 6, 8, 12, 16, 32)
+_SPLITS = (2, 3, 4, 5, 6, 7, 8, 11, 16, 22, 32, 44, 64)
 _MIN_SPLIT_STEPS = 4
 
 
@@ -59,6 +59,10 @@ class Costs:
     finish_start: float = 4500
     finish_rate: float = 2500
     """The rate at which a second kernel adds up the parts, where every tile is split."""
+    pingpong: float = 1.075
+    """How much longer a step takes when the consumers alternate tiles."""
+    half_lines: float = 1.16
+    """How much longer a step takes when an operand that runs along N comes in pieces of 64 bytes."""
 
 
 COSTS = Costs()
@@ -168,6 +172,7 @@ class TileSchedule:
 SHAPES = (
     *(Tiling(128, cols) for cols in (256, 224, 208, 192, 176, 160, 144, 128, 96, 64)),
     *(Tiling(256, cols) for cols in (176, 160, 144, 128, 96, 64)),
+    *(Tiling(192, cols, consumers=3) for cols in (160, 128, 96)),
     *(Tiling(rows, cols, pingpong=True) for rows, cols in ((128, 128), (64, 256), (128, 64), (64, 128))),
     *(Tiling(64, cols, consumers=1) for cols in (256, 128, 64)),
 )
@@ -178,24 +183,19 @@ def candidates(problem: MatmulProblem) -> Iterator[Tiling]:
     """The tilings that the kernel can run for this problem."""
     for shape in SHAPES:
         held = (shape.rows // shape.consumers + SLAB) * shape.cols // 128
-        if problem.promote and (shape.pingpong or held > _PROMOTING_REGISTERS):
+        if problem.promote and (shape.pingpong or shape.consumers > 2 or held > _PROMOTING_REGISTERS):
             continue
-        if shape.cols % 64 and not problem.b_k_major:
+        if shape.cols % 32 and not problem.b_k_major:
             continue  # a narrower swizzle would cut the rows of `b` into short pieces
         yield shape
         sides = {Pair.SHARE_B: problem.m > shape.rows, Pair.SHARE_A: problem.n > shape.cols}
-        pairs = [replace(shape, pair=pair) for pair, has_two in sides.items() if has_two and problem.num_sms > 1]
-        yield from pairs
-        # Pairs split only if a second kernel adds up the parts: otherwise each release of a stage would need a fence
-        # across the pair. The tallest tiles do not split, as their registers have no room to add up parts.
+        yield from (replace(shape, pair=pair) for pair, has_two in sides.items() if has_two and problem.num_sms > 1)
+        # Pairs that split measured slower than single blocks. The tallest tiles have no registers to add up parts.
         tail = problem.batch * cdiv(problem.m, shape.rows) * cdiv(problem.n, shape.cols) % problem.num_sms
         for splits in _SPLITS:
             fits = 0 < tail * splits <= 2 * problem.num_sms and tail * shape.consumers <= COUNT
             if fits and problem.steps >= splits * _MIN_SPLIT_STEPS and not shape.pingpong and shape.rows < 256:
                 yield replace(shape, splits=splits)
-                for paired in (replace(each, splits=splits) for each in pairs):
-                    schedule = TileSchedule.of(problem, paired)
-                    yield from [paired] * (not schedule.whole and schedule.jobs == schedule.clusters)
 
 
 def cycles(problem: MatmulProblem, tiling: Tiling, costs: Costs = COSTS) -> float:
@@ -229,7 +229,9 @@ def _step_cycles(problem: MatmulProblem, tiling: Tiling, blocks: float, costs: C
     fetched = sum(tiling.span) * STEP_BYTES / tiling.team * (1 if problem.on_lines else costs.straddle)
     intake = (rows + cols) * STEP_BYTES / costs.intake_rate
     latency = costs.latency / (SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes).stages - 1)
-    return _slowest(costs, tensor, shared, intake, fetched * blocks / costs.l2_rate, latency)
+    step = _slowest(costs, tensor, shared, intake, fetched * blocks / costs.l2_rate, latency)
+    step *= 1 if problem.b_k_major or cols % 64 == 0 else costs.half_lines
+    return step * (costs.pingpong if tiling.pingpong else 1)
 
 
 def _dram_bytes(problem: MatmulProblem, tiling: Tiling, schedule: TileSchedule, costs: Costs) -> float:
