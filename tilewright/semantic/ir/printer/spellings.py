@@ -210,6 +210,12 @@ def _store(op: ops.Store, scope: Scope) -> Text:
 
 
 @spelling.register
+def _tma_load(op: ops.TmaLoad, scope: Scope) -> Text:
+    views = (view_text(scope, view) for view in (op.buffer, op.view, op.barrier))
+    return scope.call("tma_load", *views, multicast=scope.optional(op.multicast), evict=quoted(op.evict))
+
+
+@spelling.register
 def _atomic(op: ops.Atomic, scope: Scope) -> Text:
     return scope.call(
         f"atomic_{op.kind.spelling}",
