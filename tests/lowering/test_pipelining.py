@@ -142,6 +142,14 @@ def test_operands_are_multicast_only_where_it_pays():
     assert multicast(kernel_of(example("matmul")).build(**aligned).lowered) == []
 
 
+@pytest.mark.parametrize("second", ["", "    store(c[row, col], 1)\n"], ids=["one store", "two stores"])
+def test_there_is_no_multicast_where_each_release_would_be_a_fence(second):
+    source = edited(example("matmul"), {"    store(c": f"{second}    store(c"})
+    build = kernel_of(source).build(a=np.zeros((512, 520), np.float16), b=np.zeros((520, 512), np.float16))
+    assert "arrive.release.cluster" not in build.ptx and ("multicast" in build.ptx) == (not second)
+    assert any("would be a slow fence" in remark.text for remark in build.lowered.remarks) == bool(second)
+
+
 @pytest.mark.parametrize(("target", "stages"), [("sm_80", 3), ("sm_86", 2), ("sm_89", 2), ("sm_120", 2)])
 def test_without_wgmma_each_iteration_prefetches_a_later_one(target, stages):
     body = kernel_of(example("matmul"), target).build().lowered.program.body

@@ -122,6 +122,6 @@ def test_a_persistent_kernel_keeps_the_order_of_its_tickets(target, length):
     assert Rewrite.PRODUCER in applied and not applied & STALLING
     assert plan.launched_grid(lowered.interface)[0] < blocks
     case.check(partial(backends.simulated, target=target))
-    unordered = replace(case, source=source.replace("while atomic_load", "if atomic_load"))
+    unordered = replace(case, source=source.replace("while atomic_load(turn[0]) != mine", "if mine > 0"))
     invited = {remark.applied for remark in backends.plan_of(unordered, arguments, target).build().lowered.remarks}
     assert invited & STALLING or target == "sm_100a", "without the wait, the rewrites apply"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from tilewright.lang.codes import Code
@@ -107,15 +108,19 @@ def _works_in_pairs(program: Program) -> bool:
 def _threads_share_across_blocks(analyses: Analyses) -> bool:
     """Whether threads access a peer's buffer, or a tensor that is also written elsewhere in the kernel."""
     effects = [effect for op in analyses.program.body.walk() for effect in effects_of(op)]
+    return needs_tensor_order(effects, analyses) or any(x.view.peer and not x.async_proxy for x in effects)
+
+
+def needs_tensor_order(effects: Iterable[Effect], analyses: Analyses) -> bool:
+    """Whether threads access a tensor that is written, beside another access. Each remote arrival is then a fence."""
     uses: dict[str, list[Effect]] = {}
     for effect in effects:
         if effect.view.is_global:
             uses.setdefault(analyses.storage(effect.view.memory), []).append(effect)
-    mixed = (
+    return any(
         len(each) > 1 and any(x.access is not Access.READ for x in each) and not all(x.async_proxy for x in each)
         for each in uses.values()
     )
-    return any(mixed) or any(effect.view.peer and not effect.async_proxy for effect in effects)
 
 
 def _tensor_map(op: BulkTransfer, plan: BulkCopy, analyses: Analyses) -> TensorMap:

@@ -68,7 +68,7 @@ def accumulate_loops(
     text = "not streamed: where the MMAs have a role of their own, the rings hold only their operands"
     remarks += [Remark(load.span, text) for load in pipeline.unstreamed]
     head, acc_elements = Builder(pipeline.span), count_accumulators(program.body)
-    work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks)
+    work = make_persistent(analyses, pipeline, outputs, blocks_per_sm, head, remarks)
     rings = _TmemRings(pipeline, head, work, sets)
     helpers = {"producer": rings.producer(work), "multiplier": rings.multiplier(work)}
     rings.load_accumulators(work)

@@ -5,10 +5,14 @@ It multicasts its half to the other block. Or, on Blackwell, it keeps it, and on
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tilewright.layouts.instructions.nvidia.tcgen05 import WIDEST_MMA
 from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder
+from tilewright.lowering.interface import needs_tensor_order
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.epilogue import Output
 from tilewright.lowering.schedule.load_groups import StreamedLoad
 from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
@@ -17,12 +21,14 @@ from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.tcgen05 import column_step
 from tilewright.semantic.ir.views import View
-from tilewright.targets import Target
+from tilewright.targets import Feature, Target
 
 BOTH_BLOCKS = 0b11
 
 
-def pair_tiles(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Remark]) -> int | None:
+def pair_tiles(
+    analyses: Analyses, pipeline: PipelineAnalysis, outputs: list[Output], remarks: list[Remark]
+) -> int | None:
     """Marks for multicast the loads that neighbours along one grid axis have in common, and returns that axis."""
     if _accesses_peers(pipeline):
         return None
@@ -38,6 +44,10 @@ def pair_tiles(analyses: Analyses, pipeline: PipelineAnalysis, remarks: list[Rem
         return None
     if _may_wait_on_other_blocks(pipeline):
         remarks.append(Remark(pipeline.span, "no multicast: a block that spins on an atomic would stall its neighbour"))
+        return None
+    if not pipeline.target.has(Feature.TCGEN05) and _would_fence(analyses, pipeline, outputs):
+        reason = "a tensor that threads write has several accesses, so each stage's release would be a slow fence"
+        remarks.append(Remark(pipeline.span, f"no multicast: {reason}"))
         return None
     for stream in common[axis]:
         stream.multicast = True
@@ -97,6 +107,13 @@ def _accesses_peers(pipeline: PipelineAnalysis) -> bool:
 def _may_wait_on_other_blocks(pipeline: PipelineAnalysis) -> bool:
     exits = [op.leave for op in pipeline.ancestors if isinstance(op, ops.Loop)]
     return any(isinstance(value.producer, ops.Atomic) for value in pipeline.backward_slice(exits))
+
+
+def _would_fence(analyses: Analyses, pipeline: PipelineAnalysis, outputs: list[Output]) -> bool:
+    """Once the outputs are staged. A narrowed one is then written both by TMA and by the threads."""
+    staged = {output.store for output in outputs if output.is_staged}
+    effects = (replace(x, async_proxy=op in staged) for op in pipeline.ancestors for x in effects_of(op))
+    return any(store.view.is_narrowed for store in staged) or needs_tensor_order(effects, analyses)
 
 
 def _can_be_halved(stream: StreamedLoad, target: Target) -> bool:

@@ -10,6 +10,7 @@ from itertools import combinations
 
 from tilewright.lowering.builder import Builder, replace_ops
 from tilewright.lowering.remarks import Remark, Rewrite
+from tilewright.lowering.schedule.epilogue import Output
 from tilewright.lowering.schedule.pairing import pair_tiles
 from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
@@ -33,6 +34,7 @@ _OVERSUBSCRIPTION = 8
 def make_persistent(
     analyses: Analyses,
     pipeline: PipelineAnalysis,
+    outputs: list[Output],
     blocks_per_sm: int,
     head: Builder,
     remarks: list[Remark],
@@ -42,7 +44,7 @@ def make_persistent(
 
     Each tile stands for `jammed` of the user's blocks. The launcher counts those, so some blocks may get no tile.
     """
-    paired = pair_tiles(analyses, pipeline, remarks) if pipeline.paired is None else pipeline.paired
+    paired = pair_tiles(analyses, pipeline, outputs, remarks) if pipeline.paired is None else pipeline.paired
     program, invariant, varying = analyses.program, set(analyses.program.body.arguments), list[Op]()
     for op in program.body.ops:
         if _is_invariant(op, invariant):

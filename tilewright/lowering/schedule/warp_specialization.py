@@ -64,7 +64,7 @@ def pipeline_loops(
         reason = found.obstacle or why_starved(pipeline, twins) or why_one_tile or found.why_not
         remarks.append(Remark(pipeline.span, f"a block takes one tile at a time: {reason}"))
     head = Builder(pipeline.span)
-    work = make_persistent(analyses, pipeline, blocks_per_sm, head, remarks, jammed=2 if twins else 1)
+    work = make_persistent(analyses, pipeline, outputs, blocks_per_sm, head, remarks, jammed=2 if twins else 1)
     rings = Rings(pipeline, head)
     producing, staged = rings.producer(work), rings.consumer(work)
     stage_outputs(work, outputs, program, head, remarks)
