@@ -148,6 +148,16 @@ def test_sum(run, x):
     check(run(library.sum, x), x.astype(np.int64 if x.dtype.kind in "ib" else np.float64).sum(), atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "width", "value"),
+    [(np.float16, 1000, 1000), (bfloat16, 5000, 77.5), (np.float32, 1000, 123.456), (np.float32, 50257, 12345.678)],
+)
+def test_the_layer_norm_of_a_constant_row_is_zero(run, dtype, width, value):
+    x = np.full((2, width), value, dtype)
+    assert not run(library.layer_norm, x).any()
+    assert not run(library.layer_norm_backward, x, x, x[0], x[0])[1].any()
+
+
 def test_a_block_is_just_wider_than_its_rows():
     assert Blocking.of(DEFAULT_TARGET, 5000, 2).width == 5120
     for width in range(64, 32769, 56):
