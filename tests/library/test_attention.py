@@ -130,11 +130,12 @@ def test_the_heads_of_a_group_are_shared_among_jobs(run, choice, options, shares
 
 
 def test_only_few_long_jobs_are_shared():
-    def shares(batch):
-        q, k = np.empty((batch, 8, 512, 128), BF16), np.empty((batch, 1, 512, 128), BF16)
-        return int(re.search(r"shares=(\d+)", explain_attention(q, k, k, causal=True))[1])
+    def shares(batch, heads=8, keys=512):
+        q, k = np.empty((batch, heads, 512, 128), BF16), np.empty((batch, 1, keys, 128), BF16)
+        return int(re.search(r"shares=(\d+)", explain_attention(q, k, k, causal="bottom_right"))[1])
 
     assert shares(1) > 1 and shares(64) == 1
+    assert shares(1, heads=71, keys=128) == 71 and shares(1, heads=71, keys=4096) == 1  # The second would take 284 MiB.
 
 
 @pytest.mark.parametrize("size", [40, 80, 128, 192])
@@ -297,6 +298,8 @@ def test_the_dispatcher_says_why(monkeypatch):
         ({"v": normal(1, 2, 9, 264)}, "1 to 256"),
         ({"q": normal(2, 4, 32)}, "batch, heads, length, dim"),
         ({"dtype": "f32", "choice": Hopper()}, "cannot run this call"),
+        ({"choice": Hopper(padding=48)}, "16, 32 or 64"),
+        ({"choice": Hopper(), "q_starts": starts_of([4]), "k_starts": starts_of([9])}, "set `padding` to 64"),
     ],
 )
 def test_faulty_calls(keywords, message):

@@ -170,6 +170,11 @@ def test_attention_and_its_gradients(target, size):
     check(directly, Call(q_lengths=(80,), k_lengths=(80,), heads=1, kv_heads=1, size=size))
 
 
+@without_products
+def test_packed_and_grouped_attention(target):
+    check(directly, Call(q_lengths=(80, 30), k_lengths=(80, 50), heads=4, kv_heads=1, size=64, packed=True))
+
+
 def test_decode(target):
     q, k, v = normal(1, 2, 1, 128), normal(1, 1, 520, 128), normal(1, 1, 520, 128, seed=1)
     assert "forward: Decode(splits=2" in library.explain_attention(q, k, v)

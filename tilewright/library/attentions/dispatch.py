@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from math import prod
+from numbers import Integral
 
 from tilewright.lang.errors import LaunchError
 from tilewright.library.attentions.choices import (
@@ -21,6 +23,7 @@ from tilewright.library.attentions.estimates import backward_queries, forward_sc
 from tilewright.library.attentions.keywords import SCALES
 from tilewright.library.attentions.problems import FP8, Problem
 from tilewright.runtime.frameworks.arrays import ArrayInfo
+from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.tma import ALIGNMENT_BYTES, tensor_obstacle
 from tilewright.targets import Feature
 
@@ -30,6 +33,8 @@ _DEEP_START = 22e3
 """What the narrow heads' deeper rings add to a launch, in scores."""
 _JOB_QUERIES, _SHARE_QUERIES = 96, 128
 """What a backward job's start and end cost, and what leaving a share to be added up does, in queries."""
+_MOST_SHARE_BYTES, _LEAST_GAIN = 256 << 20, 0.9
+"""Shares may take so much memory, and must bring the time under this part of what it is without them."""
 _ROOMY_BYTES = 128 << 10
 """With less shared memory than this, the stages of 64 wide keys and values do not fit beside the queries."""
 
@@ -127,11 +132,20 @@ def _decode(problem: Problem, rows: int) -> Decode:
     )
 
 
+def _why_not_padded(asked: Hopper, problem: Problem) -> str | None:
+    if asked.padding not in (16, 32, 64):
+        return "`padding` is 16, 32 or 64"
+    width = problem.v.shape[3] + -problem.v.shape[3] % asked.padding
+    return "to stage packed results, set `padding` to 64" if problem.packed and asked.staged and width % 64 else None
+
+
 def choose_forward(problem: Problem) -> tuple[Forward, str]:
     rows, obstacle, asked = problem.q.shape[2] * problem.group, _why_not_hopper(problem), problem.options.choice
     if asked is not None:
         if isinstance(asked, Decode):
             obstacle = "it takes no packed queries" if problem.packed else None
+        if isinstance(asked, Hopper):
+            obstacle = obstacle or _why_not_padded(asked, problem)
         if not isinstance(asked, Forward):
             raise LaunchError(f"`choice` takes a Hopper, a Plain or a Decode, not {asked!r}")
         if obstacle and not isinstance(asked, Plain):
@@ -162,9 +176,9 @@ def plain_backward(problem: Problem) -> PlainBackward:
     by_threads = problem.packed or not all(suits_tma(x.info) for x in (problem.q, problem.k, problem.v))
     if problem.packed and by_tma and not problem.score_mods:
         return PlainBackward(64, 64, 4) if problem.head_size > 64 else PlainBackward(step=64)
-    if by_threads and (problem.head_size > 64 or problem.score_mods):
-        return PlainBackward(own=64, warps=4)  # Beside two warpgroups, copying threads have too few registers.
     target = problem.q.machine.target
+    if by_threads and (problem.head_size > 64 or problem.score_mods or target.has(Feature.TCGEN05)):
+        return PlainBackward(own=64, warps=4)  # Beside two warpgroups, copying threads have too few registers.
     if target.has(Feature.TCGEN05) and problem.head_size > 64 and not problem.score_mods:
         return PlainBackward(64, 64, for_queries=PlainBackward())  # With 128 keys, the producer spills.
     by_mma = not (target.has(Feature.WGMMA) or target.has(Feature.TCGEN05))  # `mma` holds its operands in registers
@@ -173,15 +187,16 @@ def plain_backward(problem: Problem) -> PlainBackward:
 
 def _shares(problem: Problem, own: int, step: int) -> int:
     """Few heads of keys make few, long jobs, which would leave multiprocessors idle."""
-    return min(
-        (shares for shares in range(1, problem.group + 1) if problem.group % shares == 0),
-        key=lambda shares: backward_queries(problem, own, step, shares, _JOB_QUERIES + _SHARE_QUERIES * (shares > 1)),
-        default=1,
-    )
+    share_bytes = F32.bytes * prod(problem.k.shape[:3]) * (problem.k.shape[3] + problem.v.shape[3])
+    most = min(problem.group, _MOST_SHARE_BYTES // max(share_bytes, 1))
+    times = {1: _LEAST_GAIN * backward_queries(problem, own, step, 1, _JOB_QUERIES)}
+    for shares in (n for n in range(2, most + 1) if problem.group % n == 0):
+        times[shares] = backward_queries(problem, own, step, shares, _JOB_QUERIES + _SHARE_QUERIES)
+    return min(times, key=times.__getitem__)
 
 
 def _why_not(asked: Backward, problem: Problem) -> str | None:
-    if not isinstance(asked.shares, int) or asked.shares < 1 or problem.group % asked.shares:
+    if not isinstance(asked.shares, Integral) or asked.shares < 1 or problem.group % asked.shares:
         return f"`shares` must divide the {problem.group} heads of `q` that each head of `k` serves"
     if isinstance(asked, PlainBackward):
         return None
@@ -196,7 +211,7 @@ def choose_backward(problem: Problem) -> tuple[Backward, str]:
             raise LaunchError(f"`backward_choice` takes a HopperBackward or a PlainBackward, not {asked!r}")
         if refusal := _why_not(asked, problem):
             raise LaunchError(f"{asked} cannot run this call: {refusal}")
-        return asked, "the call asks for it"
+        return replace(asked, shares=int(asked.shares)), "the call asks for it"
     narrow, queries = problem.head_size <= SLAB, problem.typical_queries
     is_short = max(queries, problem.typical_keys) < BACKWARD_KEYS and not problem.score_mods
     if obstacle or (is_short and (narrow or problem.packed)):

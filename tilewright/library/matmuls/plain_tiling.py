@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from math import prod
 
 from tilewright.layouts.shapes import Shape, next_power_of_two
 from tilewright.library.common.operands import TargetMachine
@@ -89,9 +88,10 @@ def for_bf16x6(gemm: Gemm, machine: TargetMachine) -> PlainTiling | None:
     large, small = (gemm.b, gemm.a) if gemm.a_is_smaller else (gemm.a, gemm.b)
     batch, m, (own, n, k) = gemm.c.shape[0], large.shape[1], small.shape
     is_worth = m >= 64 and batch * m >= _LEAST_USES * own and k >= 32 and batch * m * max(n, 32) * k >= _LEAST_PRODUCTS
-    copied = 0 if contiguous_axis(large) else F32.bytes * prod(large.shape)
-    fits = 3 * BF16.bytes * own * n * k + copied <= _MOST_WORKSPACE_BYTES
-    if not (is_worth and fits) or gemm.c.shape[1] <= 16 or (copied and n < 2 * WORTH_A_COPY):
+    line = machine.target.cache.line_bytes  # The rows of both workspaces are padded, by less than this.
+    copied = 0 if contiguous_axis(large) else large.shape[0] * (F32.bytes * m * k + line * max(m, k))
+    fits = 3 * own * n * (BF16.bytes * k + line) + copied <= _MOST_WORKSPACE_BYTES
+    if not (is_worth and fits and n) or gemm.c.shape[1] <= 16 or (copied and n < 2 * WORTH_A_COPY):
         return None
     cols = min(max(next_power_of_two(n), 16), 128)
     return _best_split(PlainTiling(128, cols, 32, 8), (batch, m, n, k), machine.num_sms)

@@ -36,7 +36,8 @@ def route(gemm: Gemm, beside: Operand, tiling: Tiling | None = None) -> Run:
     machine = beside.machine
     problem = problem_of(gemm.a, gemm.b, gemm.c, machine, gemm.promote)
     if tiling and not problem:
-        raise LaunchError("`tiling` is for the specialized kernel, which cannot take these operands on this machine")
+        needs = "Hopper, and operands of 8 or 16 bits that TMA can read"
+        raise LaunchError(f"`tiling` is for the specialized kernel, which cannot take this call: it needs {needs}")
     if problem and tiling:
         return _specialized(gemm, problem, tiling, beside)
     if tile := vector_tile(gemm):
@@ -186,6 +187,10 @@ def _bf16x6(gemm: Gemm, tiling: PlainTiling, beside: Operand) -> Run:
 def _specialized(gemm: Gemm, problem: MatmulProblem, tiling: Tiling, beside: Operand) -> Run:
     if not 1 <= tiling.splits <= problem.steps:
         raise LaunchError(f"K has {problem.steps} steps, which cannot be split {tiling.splits} ways")
+    if tiling.pingpong and tiling.consumers != 2:
+        raise LaunchError(f"ping-pong takes two consumers, not {tiling.consumers}")
+    if tiling.rows % (unit := SLAB * (1 if tiling.pingpong else max(tiling.consumers, 1))):
+        raise LaunchError(f"`rows` must be a multiple of {unit}, as each consumer takes {SLAB} at a time")
     schedule = TileSchedule.of(problem, tiling)
     if schedule.jobs > schedule.whole > 0 and tiling.pair:
         raise LaunchError("a tiling that pairs blocks can split its tiles only if they are less than one wave")

@@ -75,6 +75,7 @@ def dot(
     `precision="tf32"`. `precision="fast"` does the same for them, and puts fp8 inputs on the fp8 tensor cores, which
     keep only about 14 bits of each sum: add such a product to an `f32` total every 128 or so along K.
     `precision="tf32x3"` splits each `f32` in two, and gets about 20 bits of each product from three tf32 `dot`s.
+    An operand under 2^-100 keeps fewer, as its second part is near the end of the range.
     `"ieee"` and `"f32"` name the default. A `precision` has no effect on the dtypes that it does not name.
 
     `a_scale` and `b_scale` are block scales, with a row for each row of `a` and each column of `b`. An operand that has
