@@ -56,13 +56,15 @@ class Costs:
     """The rate at which one SM writes and reads the partial sums of split-K."""
     sharpness: float = 3.8
     """Limits that are near each other add up in part: they combine as a norm of this order."""
-    finish_start: float = 4500
-    finish_rate: float = 2500
+    finish_start: float = 1700
+    finish_rate: float = 1500
     """The rate at which a second kernel adds up the parts, where every tile is split."""
-    pingpong: float = 1.075
+    pingpong: float = 1.07
     """How much longer a step takes when the consumers alternate tiles."""
     half_lines: float = 1.16
     """How much longer a step takes when an operand that runs along N comes in pieces of 64 bytes."""
+    split_work: float = 4
+    """How much less L2 works where every tile is split, since then more of the blocks' requests merge."""
 
 
 COSTS = Costs()
@@ -188,10 +190,13 @@ def candidates(problem: MatmulProblem) -> Iterator[Tiling]:
         if shape.cols % 32 and not problem.b_k_major:
             continue  # a narrower swizzle would cut the rows of `b` into short pieces
         yield shape
-        sides = {Pair.SHARE_B: problem.m > shape.rows, Pair.SHARE_A: problem.n > shape.cols}
+        tiles = problem.batch * cdiv(problem.m, shape.rows) * cdiv(problem.n, shape.cols)
+        # In a single wave, neighbours ask for the same lines of `b` at the same time, and a pair adds nothing to that.
+        merges = problem.on_lines and tiles <= problem.num_sms
+        sides = {Pair.SHARE_B: problem.m > shape.rows and not merges, Pair.SHARE_A: problem.n > shape.cols}
         yield from (replace(shape, pair=pair) for pair, has_two in sides.items() if has_two and problem.num_sms > 1)
         # Pairs that split measured slower than single blocks. The tallest tiles have no registers to add up parts.
-        tail = problem.batch * cdiv(problem.m, shape.rows) * cdiv(problem.n, shape.cols) % problem.num_sms
+        tail = tiles % problem.num_sms
         for splits in _SPLITS:
             fits = 0 < tail * splits <= 2 * problem.num_sms and tail * shape.consumers <= COUNT
             if fits and problem.steps >= splits * _MIN_SPLIT_STEPS and not shape.pingpong and shape.rows < 256:
@@ -202,7 +207,8 @@ def cycles(problem: MatmulProblem, tiling: Tiling, costs: Costs = COSTS) -> floa
     schedule = TileSchedule.of(problem, tiling)
     parts = schedule.jobs - schedule.whole
     waves, part_waves = cdiv(schedule.whole, schedule.clusters), cdiv(parts, schedule.clusters)
-    step = _step_cycles(problem, tiling, schedule.jobs * tiling.team / (waves + part_waves), costs)
+    blocks = schedule.jobs * tiling.team / (waves + part_waves) / (1 if schedule.whole else costs.split_work)
+    step = _step_cycles(problem, tiling, blocks, costs)
     steps = waves * problem.steps + part_waves * cdiv(problem.steps, tiling.splits)
     outputs, writers = tiling.rows * tiling.cols, 1 if tiling.pingpong else tiling.consumers
     chunk = SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes).chunk
