@@ -49,6 +49,13 @@ def attention(size, dtype=BF16, backward=True, **options):
         library.attention_backward(grad, q, k, v, o, array(2, 4, 2048, dtype=F32), **options)
 
 
+def packed_attention():
+    q, k, starts = array(1, 8, 1024, 128), array(1, 1, 1024, 128), array(3, dtype=I32)
+    options = {"q_starts": starts, "k_starts": starts, "causal": True}
+    library.attention(q, k, k, **options)
+    library.attention_backward(q, q, k, k, q, array(1, 8, 1024, dtype=F32), **options)
+
+
 def serving():
     q, k, v = array(2, 8, 1, 128), array(2, 2, 1, 128), array(2, 2, 1, 128)
     pages = [array(256, 2, 16, 128) for _ in range(2)]
@@ -91,6 +98,7 @@ CALLS = {
     "attention with options": partial(
         attention, 64, softcap=30.0, dropout=0.1, seed=1, bias=array(1, 4, 2048, 2048), sinks=array(4, dtype=F32)
     ),
+    "attention packed, with one head of keys": packed_attention,
     "serving": serving,
     "expr elementwise": partial(expression, "x * sigmoid(x) + b[None, :]"),
     "expr with a reduction": partial(expression, "x * rsqrt(sum(x * x, axis=1, keepdims=True) + 1e-6)"),

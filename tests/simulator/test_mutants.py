@@ -46,7 +46,7 @@ INPUTS = {
     "hopper_gradients.backward": lambda: (
         attention_inputs(3, 192, 260, "q", "k", "v", "do", "dk", "dv")
         | {"from_end": 0, "statistics": batch_of(6, 1, 2, 4, 192).astype(np.float32)}
-        | {"dq_acc": np.zeros((1, 2, 6, 64, 32), np.float32), "has_offsets": np.ones(1, np.int32)}
+        | {"dq_acc": np.zeros((1, 2, 6, 64, 32), np.float32), "has_offsets": np.ones(1, np.int32), "shares": 1}
     ),
     "grouped.specialized": lambda: matrices(2) | {"offsets": np.array([0, 150, 380], np.int32)},
     "matmul.specialized": lambda: (

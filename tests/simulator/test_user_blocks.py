@@ -111,7 +111,7 @@ def test_the_check_of_the_users_blocks_repeats_no_arithmetic():
 
 
 def test_blocks_that_share_a_cluster_only_by_pairing_are_not_in_its_scope():
-    kernel = tw.compile(PAIRED, target="sm_90a").k
+    kernel = tw.compile(PAIRED, target="sm_100a").k
     a, b, flags = ones(256, 72, dtype=np.float16), ones(72, 256, dtype=np.float16), np.zeros(1, np.int32)
     assert kernel.build(a, b, flags).lowered.program.cluster_size == 2
     with pytest.raises(tw.SimulationError, match="races with"):
