@@ -8,6 +8,7 @@ from ml_dtypes import bfloat16
 
 import tilewright as tw
 from tilewright import library
+from tilewright.library.common import operands
 from tilewright.library.common.blocking import Blocking
 from tilewright.targets import DEFAULT_TARGET
 
@@ -203,3 +204,15 @@ def test_wide_rows_that_start_anywhere_keep_to_themselves(run, dtype, width, in_
 def test_wide_rows_that_are_not_aligned_have_a_kernel_of_their_own(launched):
     library.softmax(np.zeros((2, 16387), np.float32))
     assert launched == ["unaligned"]
+
+
+@pytest.mark.parametrize(("dtype", "width"), [(bfloat16, 128256), (np.float32, 50257)])
+def test_a_cluster_shares_the_loss_of_each_of_a_few_wide_rows(run, launched, monkeypatch, dtype, width):
+    monkeypatch.setattr(operands, "SIMULATOR", operands.TargetMachine(DEFAULT_TARGET, 132))
+    x, targets = normal((6, width), dtype), np.array([0, width - 1, -100, width, 40000, 7])
+    x[4, :30000], x[5], x[1, 20000] = -np.inf, -np.inf, 60
+    found = run(library.cross_entropy, x, targets, reduction="none")
+    wide = x.astype(np.float64)
+    wanted = [np.logaddexp.reduce(wide[row]) - wide[row, targets[row]] for row in (0, 1, 4)]
+    np.testing.assert_allclose(found, [*wanted[:2], 0, np.nan, wanted[2], np.nan], rtol=1e-5)
+    assert launched in ([], ["loss_across_cluster"])  # None is recorded on the GPU.

@@ -36,8 +36,8 @@ def norm(name, width):
     getattr(library, f"{name}_backward")(array(4096, width), array(4096, width), *parameters)
 
 
-def cross_entropy():
-    logits, targets = array(1024, 32000), array(1024, dtype=np.int64)
+def cross_entropy(rows=1024, width=32000):
+    logits, targets = array(rows, width), array(rows, dtype=np.int64)
     library.cross_entropy(logits, targets)
     library.cross_entropy_backward(array(dtype=F32), logits, targets)
 
@@ -91,6 +91,7 @@ CALLS = {
     "layer_norm": partial(norm, "layer_norm", 4096),
     "rms_norm wide": partial(norm, "rms_norm", 16384),
     "cross_entropy": cross_entropy,
+    "cross_entropy of few wide rows": partial(cross_entropy, 4, 128_256),
     "attention d=128 causal": partial(attention, 128, causal=True),
     "attention d=64 deterministic": partial(attention, 64, deterministic=True),
     "attention d=256": partial(attention, 256, backward=False),

@@ -59,6 +59,7 @@ OTHER_DATA = {
     "hopper.forward": ("next stage of notes.1",),
     "hopper_gradients.backward": ("next stage of numbers.1", "next stage of buffers: wgmma"),
     "wide.across_cluster": ("next stage of found",),
+    "wide.loss_across_cluster": ("next stage of found",),
 }
 """These read another field of a stage, or an older stage after the last iteration: a wrong value, in order."""
 

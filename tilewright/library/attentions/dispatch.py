@@ -88,7 +88,7 @@ def _hopper_tiles(problem: Problem) -> Hopper:
     if size > 192 and problem.typical_keys <= 1024 and not (problem.score_mods or is_ragged):
         # Short jobs gain more by a staged result than by large tiles.
         alone = Hopper(1, 64, holds_q=False, turns=Turns.NONE.value)
-        return alone if problem.typical_keys <= 256 else Hopper(keys=48, holds_q=False)
+        return _fastest(problem, {Hopper(keys=48, holds_q=False): (1.0, 0.0), alone: (1.2, 0.0)})
     if size > 192:
         keys = 48 if problem.score_mods or (problem.packed and problem.page) else 64 if is_ragged else 80
         spills = size > 224 and problem.options.dropout and not problem.folded

@@ -40,16 +40,21 @@ def _prepare_softmax(x: Operand, out: Operand | None, blocking: Blocking | None)
     return run
 
 
-def _for_wide_rows(x: ArrayInfo, y: ArrayInfo, machine: TargetMachine) -> Run | None:
-    """With a row for each multiprocessor, a cluster's barriers cost more than reading a row twice does."""
+def _across_cluster(x: ArrayInfo, machine: TargetMachine) -> dict[str, object] | None:
+    """For few wide rows. With one for each multiprocessor, a cluster's barriers cost more than it saves."""
     (count, width), target, vector = x.shape, machine.target, CHUNK_BYTES // x.dtype.bytes
-    parts, is_aligned = target.blocks_per_cluster, width % vector == 0
-    each = -(-width // parts)
-    if target.has(Feature.CLUSTERS) and not machine.is_cpu and count < machine.num_sms * 3 // 4:
-        part = Blocking.of(target, each + -each % vector if is_aligned else each | 1, x.dtype.bytes)
-        if not part.loop:
-            statics = {"PARTS": parts, "BLOCK": part.width, "WARPS": part.warps}
-            return PreparedLaunch("softmaxes.wide.across_cluster", statics, x=x, y=y)
+    if not target.has(Feature.CLUSTERS) or machine.is_cpu or count >= machine.num_sms * 3 // 4:
+        return None
+    each = -(-width // target.blocks_per_cluster)
+    part = Blocking.of(target, each | 1 if width % vector else each + -each % vector, x.dtype.bytes)
+    return None if part.loop else {"PARTS": target.blocks_per_cluster, "BLOCK": part.width, "WARPS": part.warps}
+
+
+def _for_wide_rows(x: ArrayInfo, y: ArrayInfo, machine: TargetMachine) -> Run | None:
+    if statics := _across_cluster(x, machine):
+        return PreparedLaunch("softmaxes.wide.across_cluster", statics, x=x, y=y)
+    count, width = x.shape
+    is_aligned = width * x.dtype.bytes % CHUNK_BYTES == 0
     flat = [merged_stride(view.shape, view.strides) == 1 and view.address % CHUNK_BYTES == 0 for view in (x, y)]
     if is_aligned or not all(flat) or max(x.shape) > SMALL:
         return None
@@ -114,20 +119,22 @@ def _loss_blocking(rows: ArrayInfo, machine: TargetMachine) -> Blocking:
     return replace(found, width=found.width * (2 if width * size % CHUNK_BYTES or size > 2 else 4))
 
 
+def _row_losses(x: ArrayInfo, targets: ArrayInfo, losses: ArrayInfo, machine: TargetMachine, smooth: bool) -> Run:
+    """The loss reads a row only once in any case, so a cluster pays only for fewer rows than in softmax."""
+    blocking, arguments = _loss_blocking(x, machine), {"x": x, "targets": targets, "losses": losses, "ignored": SCALAR}
+    is_few = x.shape[0] * machine.target.blocks_per_cluster <= 2 * machine.num_sms
+    if blocking.loop and is_few and not smooth and (statics := _across_cluster(x, machine)):
+        launch = PreparedLaunch("softmaxes.wide.loss_across_cluster", statics, **arguments)
+        return lambda *values: launch(*values[:-1])
+    statics = blocking.statics | {"SMOOTH": smooth}
+    return PreparedLaunch("softmaxes.softmax.cross_entropy", statics, **arguments, smoothing=SCALAR)
+
+
 def _prepare_loss(logits: Operand, targets: Operand | None, reduction: str, smooth: bool) -> Run:
     classes, arrange_targets = rows_of(_checked_targets(logits, targets, reduction), kept=0)
     rows, arrange = rows_of(logits)
-    statics = _loss_blocking(rows, logits.machine).statics | {"SMOOTH": smooth}
     column = dense(F32, rows.shape[0])
-    launch = PreparedLaunch(
-        "softmaxes.softmax.cross_entropy",
-        statics,
-        x=rows,
-        targets=classes,
-        losses=column,
-        ignored=SCALAR,
-        smoothing=SCALAR,
-    )
+    launch = _row_losses(rows, classes, column, logits.machine, smooth)
     mean = {"MEAN": reduction == "mean"}
     reduce = PreparedLaunch(
         "softmaxes.softmax.reduce_losses", mean, targets=classes, losses=column, out=dense(F32, 1), ignored=SCALAR
