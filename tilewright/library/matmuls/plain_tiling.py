@@ -55,11 +55,16 @@ def vector_tile(gemm: Gemm) -> dict[str, object] | None:
 
 
 def for_few_rows(gemm: Gemm, machine: TargetMachine) -> PlainTiling | None:
-    """With up to 16 rows, the time is that of reading `b`. Long rows of it in flight do that best."""
+    """With up to 16 rows, the time is that of reading `b`. Long rows of it in flight do that best.
+
+    A single wave that is not split is the exception: the specialized kernel takes it a little faster.
+    """
     suits = gemm.a.dtype.bytes == 2 and contiguous_axis(gemm.a) and contiguous_axis(gemm.b)
     if not suits or gemm.c.shape[1] > 16 or gemm.a.shape[2] <= _SHORT_K:
         return None
-    return _best_split(PlainTiling(16, 64, 128, 4, stages=4), gemm.sizes, machine.num_sms)
+    tiling = _best_split(PlainTiling(16, 64, 128, 4, stages=4), gemm.sizes, machine.num_sms)
+    is_tma_better = machine.target.has(Feature.WGMMA) and not machine.is_cpu and gemm.sizes[0] == tiling.splits == 1
+    return None if is_tma_better and tiling.tiles(*gemm.c.shape) <= machine.num_sms else tiling
 
 
 def for_short_k(gemm: Gemm) -> PlainTiling | None:

@@ -65,6 +65,8 @@ class Costs:
     """How much longer a step takes when an operand that runs along N comes in pieces of 64 bytes."""
     split_work: float = 4
     """How much less L2 works where every tile is split, since then more of the blocks' requests merge."""
+    outside_row: float = 5
+    """What TMA takes for each row of a tile that lies outside the operand. In a single wave, all wait for that tile."""
 
 
 COSTS = Costs()
@@ -193,7 +195,11 @@ def candidates(problem: MatmulProblem) -> Iterator[Tiling]:
         tiles = problem.batch * cdiv(problem.m, shape.rows) * cdiv(problem.n, shape.cols)
         # In a single wave, neighbours ask for the same lines of `b` at the same time, and a pair adds nothing to that.
         merges = problem.on_lines and tiles <= problem.num_sms
-        sides = {Pair.SHARE_B: problem.m > shape.rows and not merges, Pair.SHARE_A: problem.n > shape.cols}
+        is_flat = merges and 4 * problem.m <= problem.n  # Sharing `a` would part the blocks that read the large `b`.
+        sides = {
+            Pair.SHARE_B: problem.m > shape.rows and not merges,
+            Pair.SHARE_A: problem.n > shape.cols and not is_flat,
+        }
         yield from (replace(shape, pair=pair) for pair, has_two in sides.items() if has_two and problem.num_sms > 1)
         # Pairs that split measured slower than single blocks. The tallest tiles have no registers to add up parts.
         tail = tiles % problem.num_sms
@@ -209,6 +215,9 @@ def cycles(problem: MatmulProblem, tiling: Tiling, costs: Costs = COSTS) -> floa
     waves, part_waves = cdiv(schedule.whole, schedule.clusters), cdiv(parts, schedule.clusters)
     blocks = schedule.jobs * tiling.team / (waves + part_waves) / (1 if schedule.whole else costs.split_work)
     step = _step_cycles(problem, tiling, blocks, costs)
+    if waves + part_waves == 1 and problem.m > SLAB and problem.a_k_major:
+        copying = (tiling.rows + tiling.cols) * STEP_BYTES / costs.intake_rate
+        step = max(step, copying + -problem.m % tiling.rows * costs.outside_row)
     steps = waves * problem.steps + part_waves * cdiv(problem.steps, tiling.splits)
     outputs, writers = tiling.rows * tiling.cols, 1 if tiling.pingpong else tiling.consumers
     chunk = SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes).chunk
