@@ -209,6 +209,7 @@ def test_int8_is_exact(run, order, tiling):
         (dict.fromkeys(("a", "out"), normal(8, 8)), "in place"),
         ({"tiling": Tiling(128, 64, splits=2)}, "cannot be split"),
         ({"tiling": Tiling(128, 64, consumers=3)}, "a multiple of 192"),
+        ({"tiling": Tiling(128, 64, consumers=0)}, "must be positive"),
         ({"tiling": Tiling(192, 64, consumers=3, pingpong=True)}, "takes two consumers"),
         ({"a": normal(8, 8, dtype=np.float32), "b": np.eye(8, dtype=np.float32), "tiling": Tiling(128, 64)}, "16 bits"),
     ],

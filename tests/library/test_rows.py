@@ -151,7 +151,14 @@ def test_sum(run, x):
 
 @pytest.mark.parametrize(
     ("dtype", "width", "value"),
-    [(np.float16, 1000, 1000), (bfloat16, 5000, 77.5), (np.float32, 1000, 123.456), (np.float32, 50257, 12345.678)],
+    [
+        (np.float16, 1000, 1000),
+        (np.float16, 9001, 1999),
+        (np.float16, 20000, 1999),
+        (bfloat16, 5000, 77.5),
+        (np.float32, 1000, 123.456),
+        (np.float32, 50257, 12345.678),
+    ],
 )
 def test_the_layer_norm_of_a_constant_row_is_zero(run, dtype, width, value):
     x = np.full((2, width), value, dtype)
@@ -207,7 +214,7 @@ def test_wide_rows_that_are_not_aligned_have_a_kernel_of_their_own(launched):
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(bfloat16, 128256), (np.float32, 50257)])
-def test_a_cluster_shares_the_loss_of_each_of_a_few_wide_rows(run, launched, monkeypatch, dtype, width):
+def test_a_cluster_shares_the_loss_of_each_of_a_few_wide_rows(run, launched, monkeypatch, request, dtype, width):
     monkeypatch.setattr(operands, "SIMULATOR", operands.TargetMachine(DEFAULT_TARGET, 132))
     x, targets = normal((6, width), dtype), np.array([0, width - 1, -100, width, 40000, 7])
     x[4, :30000], x[5], x[1, 20000] = -np.inf, -np.inf, 60
@@ -215,4 +222,4 @@ def test_a_cluster_shares_the_loss_of_each_of_a_few_wide_rows(run, launched, mon
     wide = x.astype(np.float64)
     wanted = [np.logaddexp.reduce(wide[row]) - wide[row, targets[row]] for row in (0, 1, 4)]
     np.testing.assert_allclose(found, [*wanted[:2], 0, np.nan, wanted[2], np.nan], rtol=1e-5)
-    assert launched in ([], ["loss_across_cluster"])  # None is recorded on the GPU.
+    assert launched == ["loss_across_cluster"] or request.node.get_closest_marker("gpu")

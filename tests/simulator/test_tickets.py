@@ -120,6 +120,7 @@ def test_a_persistent_kernel_keeps_the_order_of_its_tickets(target, length):
     lowered = plan.build().lowered
     applied = {remark.applied for remark in lowered.remarks}
     assert Rewrite.PRODUCER in applied and not applied & STALLING
+    assert length != "K" or any("spins on an atomic" in remark.text for remark in lowered.remarks)
     assert plan.launched_grid(lowered.interface)[0] < blocks
     case.check(partial(backends.simulated, target=target))
     unordered = replace(case, source=source.replace("while atomic_load(turn[0]) != mine", "if mine > 0"))

@@ -187,9 +187,11 @@ def _bf16x6(gemm: Gemm, tiling: PlainTiling, beside: Operand) -> Run:
 def _specialized(gemm: Gemm, problem: MatmulProblem, tiling: Tiling, beside: Operand) -> Run:
     if not 1 <= tiling.splits <= problem.steps:
         raise LaunchError(f"K has {problem.steps} steps, which cannot be split {tiling.splits} ways")
+    if min(tiling.rows, tiling.cols, tiling.consumers) < 1 or tiling.band < 0:
+        raise LaunchError("`rows`, `cols` and `consumers` must be positive, and `band` at least 0")
     if tiling.pingpong and tiling.consumers != 2:
         raise LaunchError(f"ping-pong takes two consumers, not {tiling.consumers}")
-    if tiling.rows % (unit := SLAB * (1 if tiling.pingpong else max(tiling.consumers, 1))):
+    if tiling.rows % (unit := SLAB * (1 if tiling.pingpong else tiling.consumers)):
         raise LaunchError(f"`rows` must be a multiple of {unit}, as each consumer takes {SLAB} at a time")
     schedule = TileSchedule.of(problem, tiling)
     if schedule.jobs > schedule.whole > 0 and tiling.pair:
