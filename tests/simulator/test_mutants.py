@@ -57,7 +57,7 @@ INPUTS = {
 
 OTHER_DATA = {
     "hopper.forward": ("next stage of notes.1",),
-    "hopper_gradients.backward": ("next stage of numbers.1", "next stage of buffers: wgmma"),
+    "hopper_gradients.backward": ("next stage of note:", "next stage of numbers.1", "next stage of buffers: wgmma"),
     "wide.across_cluster": ("next stage of found",),
     "wide.loss_across_cluster": ("next stage of found",),
 }
