@@ -193,6 +193,8 @@ def _shares(problem: Problem, own: int, step: int) -> int:
     """Few heads of keys make few, long jobs, which would leave multiprocessors idle."""
     share_bytes = F32.bytes * prod(problem.k.shape[:3]) * (problem.k.shape[3] + problem.v.shape[3])
     most = min(problem.group, _MOST_SHARE_BYTES // max(share_bytes, 1))
+    if most < 2:
+        return 1
     times = {1: _LEAST_GAIN * backward_queries(problem, own, step, 1, _JOB_QUERIES)}
     for shares in (n for n in range(2, most + 1) if problem.group % n == 0):
         times[shares] = backward_queries(problem, own, step, shares, _JOB_QUERIES + _SHARE_QUERIES)
@@ -209,14 +211,13 @@ def _why_not(asked: Backward, problem: Problem) -> str | None:
 
 
 def choose_backward(problem: Problem) -> tuple[Backward, str]:
-    obstacle, asked = _why_not_hopper_backward(problem), problem.options.backward_choice
-    if asked is not None:
+    if (asked := problem.options.backward_choice) is not None:
         if not isinstance(asked, Backward):
             raise LaunchError(f"`backward_choice` takes a HopperBackward or a PlainBackward, not {asked!r}")
         if refusal := _why_not(asked, problem):
             raise LaunchError(f"{asked} cannot run this call: {refusal}")
         return replace(asked, shares=int(asked.shares)), "the call asks for it"
-    narrow, queries = problem.head_size <= SLAB, problem.typical_queries
+    obstacle, narrow, queries = _why_not_hopper_backward(problem), problem.head_size <= SLAB, problem.typical_queries
     is_short = max(queries, problem.typical_keys) < BACKWARD_KEYS and not problem.score_mods
     if obstacle or (is_short and (narrow or problem.packed)):
         plain = plain_backward(problem) if obstacle else PlainBackward(64, 64, 4)

@@ -90,7 +90,7 @@ def for_bf16x6(gemm: Gemm, machine: TargetMachine) -> PlainTiling | None:
     """For `f32`, if the tensor cores make up for splitting the smaller operand. The rows are those of the other."""
     if gemm.a.dtype is not F32 or machine.is_cpu or not machine.target.has(Feature.WGMMA):
         return None
-    large, small = (gemm.b, gemm.a) if gemm.a_is_smaller else (gemm.a, gemm.b)
+    large, small = gemm.larger_first
     batch, m, (own, n, k) = gemm.c.shape[0], large.shape[1], small.shape
     is_worth = m >= 64 and batch * m >= _LEAST_USES * own and k >= 32 and batch * m * max(n, 32) * k >= _LEAST_PRODUCTS
     line = machine.target.cache.line_bytes  # The rows of both workspaces are padded, by less than this.

@@ -39,6 +39,10 @@ class Gemm:
         return prod(self.a.shape) < prod(self.b.shape)
 
     @property
+    def larger_first(self) -> tuple[ArrayInfo, ArrayInfo]:
+        return (self.b, self.a) if self.a_is_smaller else (self.a, self.b)
+
+    @property
     def accumulator(self) -> DType:
         return I32 if self.a.dtype is I8 else F32
 

@@ -161,8 +161,7 @@ def _plain(gemm: Gemm, tiling: PlainTiling, beside: Operand) -> Run:
 
 def _bf16x6(gemm: Gemm, tiling: PlainTiling, beside: Operand) -> Run:
     """The smaller operand is split into its terms first, and the other as it is multiplied."""
-    swapped = gemm.a_is_smaller
-    large, small = (gemm.b, gemm.a) if swapped else (gemm.a, gemm.b)
+    (large, small), swapped = gemm.larger_first, gemm.a_is_smaller
     large, arrange = (large, lambda x: x) if contiguous_axis(large) else _aligned_copy(large, beside)
     terms, allocate = _padded(dense(BF16, 3 * small.shape[0], *small.shape[1:]), 2, beside)
     split = PreparedLaunch("matmuls.bf16x6.split", {}, x=small, terms=terms)

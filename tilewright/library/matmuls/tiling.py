@@ -214,10 +214,7 @@ def cycles(problem: MatmulProblem, tiling: Tiling, costs: Costs = COSTS) -> floa
     parts = schedule.jobs - schedule.whole
     waves, part_waves = cdiv(schedule.whole, schedule.clusters), cdiv(parts, schedule.clusters)
     blocks = schedule.jobs * tiling.team / (waves + part_waves) / (1 if schedule.whole else costs.split_work)
-    step = _step_cycles(problem, tiling, blocks, costs)
-    if waves + part_waves == 1 and problem.m > SLAB and problem.a_k_major:
-        copying = (tiling.rows + tiling.cols) * STEP_BYTES / costs.intake_rate
-        step = max(step, copying + -problem.m % tiling.rows * costs.outside_row)
+    step = _step_cycles(problem, tiling, blocks, waves + part_waves == 1, costs)
     steps = waves * problem.steps + part_waves * cdiv(problem.steps, tiling.splits)
     outputs, writers = tiling.rows * tiling.cols, 1 if tiling.pingpong else tiling.consumers
     chunk = SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes).chunk
@@ -233,7 +230,7 @@ def cycles(problem: MatmulProblem, tiling: Tiling, costs: Costs = COSTS) -> floa
     return costs.launch + costs.pair_launch * bool(tiling.pair) + _slowest(costs, busy, dram) + tail
 
 
-def _step_cycles(problem: MatmulProblem, tiling: Tiling, blocks: float, costs: Costs) -> float:
+def _step_cycles(problem: MatmulProblem, tiling: Tiling, blocks: float, is_one_wave: bool, costs: Costs) -> float:
     rows, cols = tiling.rows, tiling.cols
     tensor = rows * cols / costs.outputs_per_cycle
     if problem.promote:
@@ -246,7 +243,10 @@ def _step_cycles(problem: MatmulProblem, tiling: Tiling, blocks: float, costs: C
     latency = costs.latency / (SmemPlan.of(tiling, problem.result_bytes, problem.shared_bytes).stages - 1)
     step = _slowest(costs, tensor, shared, intake, fetched * blocks / costs.l2_rate, latency)
     step *= 1 if problem.b_k_major or cols % 64 == 0 else costs.half_lines
-    return step * (costs.pingpong if tiling.pingpong else 1)
+    step *= costs.pingpong if tiling.pingpong else 1
+    if is_one_wave and problem.m > SLAB and problem.a_k_major:
+        return max(step, intake + -problem.m % rows * costs.outside_row)
+    return step
 
 
 def _dram_bytes(problem: MatmulProblem, tiling: Tiling, schedule: TileSchedule, costs: Costs) -> float:
