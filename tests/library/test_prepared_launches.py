@@ -1,5 +1,7 @@
 """The path that calls take on a GPU, against a stand-in for the driver."""
 
+from functools import partial
+
 import fake_cuda
 import numpy as np
 import pytest
@@ -14,8 +16,9 @@ from tilewright.library.norms import functions as norms
 from tilewright.library.softmaxes import functions as softmaxes
 from tilewright.library.sums import functions as totals
 from tilewright.lowering.abi import SlotKind
-from tilewright.runtime.calls.launch_plans import COUNTERS
+from tilewright.runtime.calls.launch_plans import COUNTER_BYTES, COUNTERS
 from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.cuda.counters import SPARE_BYTES
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.semantic.ir.dtypes import I32
 
@@ -26,6 +29,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(launches, "kernels", launches.kernels.__wrapped__)
     for operation in OPERATIONS.values():
         monkeypatch.setattr(operation, "_routes", type(operation._routes)(8))
+        monkeypatch.setattr(operation, "_latest", {})
     return fake_cuda.install(monkeypatch)
 
 
@@ -108,6 +112,39 @@ def test_counters_that_are_kept_lie_outside_the_allocator_and_no_graph_shares_th
     assert counters_in(7) == first != second and gpu.memory.keys() == {first, second}
     gpu.captured = {7}
     assert counters_in(7) not in gpu.memory and not gpu.freed
+
+
+def test_only_a_single_small_launch_has_its_workspace_beside_the_counters(gpu, torch):
+    def is_beside(x, sharing=None):
+        assert totals.sum(x, sharing=sharing).item() == x.numel()
+        pointers = gpu.launches[-1].of(SlotKind.POINTER)
+        return pointers["partials"] == pointers["counters"] + COUNTER_BYTES
+
+    assert is_beside(torch.ones(20000))
+    assert not is_beside(torch.ones(30, 30)[:, :20])
+    blocks = SPARE_BYTES // 8 + 1
+    assert not is_beside(torch.ones(blocks * 64, dtype=torch.float64), totals.Sharing(1, 1, blocks))
+
+
+def test_the_latest_route_serves_only_its_own_arrays(torch):
+    x = torch.arange(128.0).reshape(2, 64) / 64
+    for other in (x[:1], x.half(), x.T, x.T.contiguous().T, x.flatten()[1:65][None], x.numpy()):
+        for each in (x, x, other, other, x):
+            found = torch.as_tensor(softmaxes.softmax(each))
+            torch.testing.assert_close(found, torch.as_tensor(each).softmax(-1))
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse)")
+@pytest.mark.parametrize("is_library", [False, True])
+def test_what_is_no_dense_tensor_is_refused_after_calls_with_one(torch, is_library):
+    call, x = softmaxes.softmax if is_library else partial(kernels().scale, by=2.0), torch.ones(2, 64)
+    x = x if is_library else x[0]
+    nested, sparse = torch.nested.nested_tensor([x, x[:1]]), torch.ones(2, 64).to_sparse_csr()
+    for wrong, problem in ((None, "array"), ([1.0], "array"), (nested, "nested"), (sparse, "sparse")):
+        for _ in range(3):
+            call(x)
+        with pytest.raises(tw.LaunchError, match=problem):
+            call(wrong)
 
 
 def test_cupys_arrays_run_in_its_current_stream(gpu, monkeypatch):

@@ -59,7 +59,7 @@ def append_kv(
     """
     paging = lengths, block_table, page_indices, page_starts
     arrays = k, v, k_pages, v_pages, *paging, starts, q, cos, sin, k_scale, v_scale
-    (rotated,) = _APPEND(arrays, (bool(interleaved), layout))
+    (rotated,) = _APPEND.apply(arrays, (bool(interleaved), layout))
     return None if q is None else rotated
 
 

@@ -52,7 +52,7 @@ def attention(q: Array, k: Array, v: Array, **keywords: Unpack[Keywords]) -> Arr
     choice, backward_choice: a kernel and its tiles, in place of what `explain_attention` shows.
     """
     arrays, options, seed = sort_keywords(q, k, v, keywords)
-    o, lse = _FORWARD(arrays, options, seed)
+    o, lse = _FORWARD.apply(arrays, options, seed)
     return (o, lse) if options[_RETURN_LSE] else o
 
 
@@ -62,7 +62,7 @@ def attention_backward(
     """The gradients for `q`, `k` and `v`, then for `bias` and `sinks` if given. The keywords are the forward call's."""
     arrays, options, seed = sort_keywords(q, k, v, more)
     wanted = [more.get("bias") is not None, more.get("sinks") is not None]
-    found = _BACKWARD((*arrays, o, lse, do, dlse), (*options, *wanted), seed)
+    found = _BACKWARD.apply((*arrays, o, lse, do, dlse), (*options, *wanted), seed)
     return *found[:3], *[x for x, is_wanted in zip(found[3:], wanted) if is_wanted]
 
 

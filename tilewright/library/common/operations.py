@@ -57,7 +57,7 @@ class Autocast(NamedTuple):
 
 
 class Operation(ABC):
-    """Call it with a tuple of arrays, one of options, and one of run-time scalars. It returns a tuple of results."""
+    """`apply` takes a tuple of arrays, one of options, and one of run-time scalars. It returns a tuple of results."""
 
     array_names: tuple[str, ...]
     """The first is required. An `out` comes last, and takes the place of the first result."""
@@ -73,7 +73,9 @@ class Operation(ABC):
 
     def __init__(self, name: str) -> None:
         self.name, OPERATIONS[name] = name, self
-        self._routes: BoundedCache[Hashable, tuple[tuple[Matcher, Run], ...]] = BoundedCache(1024)
+        self._routes: BoundedCache[Hashable, tuple[Run, ...]] = BoundedCache(1024)
+        self._latest: dict[Hashable, Run] = {}
+        """By options, the kept route that last served. Trying it costs less than reading the arrays' shapes does."""
 
     @abstractmethod
     def results(self, call: Call) -> Sequence[Result | None]:
@@ -116,7 +118,7 @@ class Operation(ABC):
         arrays, options, scalars = (
             tuple(values[x] for x in names) for names in (self.array_names, self.options, self.scalars)
         )
-        return self(arrays, options, scalars)
+        return self.apply(arrays, options, scalars)
 
     @cached_property
     def _key(self) -> Callable[..., Hashable]:
@@ -127,6 +129,7 @@ class Operation(ABC):
 
     def forget(self) -> None:
         self._routes.clear()
+        self._latest.clear()
 
     def named(self, arrays: Sequence[Any], options: Sequence[Any], scalars: Sequence[Any] = ()) -> Call:
         pairs = *zip(self.array_names, arrays), *zip(self.options, options), *zip(self.scalars, scalars)
@@ -163,18 +166,28 @@ class Operation(ABC):
         check_overlaps(given, written)
         return PlannedCall(plan, {name: views.get(name) for name in self.array_names}, results, written)
 
-    def __call__(
+    def apply(
         self, arrays: Sequence[Any], options: tuple[Any, ...], scalars: Sequence[Any] = (), last: bool = False
     ) -> Results:
-        """If `last`, a framework's op is calling, and the arrays are not to be handed to the framework again."""
-        if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
+        """If `last`, a framework's op is calling, and the arrays are not to be handed to the framework again.
+
+        This is not `__call__`, which Python reaches by a slower way than a method.
+        """
+        if (compiler := sys.modules.get("torch.compiler")) and compiler.is_dynamo_compiling():
             return common.with_torch.traced(self, arrays, options, scalars)
+        try:
+            run = self._latest.get(options)
+        except TypeError:
+            run = None
+        if run and (results := run(arrays, scalars)) is not MISS:
+            return results
         try:
             routes = self._routes[self._key(options, arrays)]
         except (KeyError, TypeError, AttributeError, RuntimeError):  # new or invalid: the checks below say how
             routes = ()
-        for matches, run in routes:
-            if matches(arrays) and (results := run(arrays, scalars)) is not MISS:
+        for run in routes:
+            if (results := run(arrays, scalars)) is not MISS:
+                self._latest[options] = run
                 return results
         route = (None if last else self._through_framework(arrays, options, scalars)) or self._direct(arrays, options)
         results = route.run(arrays, scalars)
@@ -182,7 +195,8 @@ class Operation(ABC):
             with suppress(TypeError):  # an option that cannot be hashed
                 key = self._key(options, arrays)
                 known = self._routes.pop(key, ())[: _ROUTES_FOR_SHAPES - 1]
-                self._routes.add(key, ((_matcher(arrays, route.matchers), route.run), *known))
+                self._routes.add(key, (_guarded(route.run, arrays, route.matchers), *known))
+                self._latest.clear()
         return results
 
     def _through_framework(
@@ -208,16 +222,22 @@ class Operation(ABC):
 
     def _borrowing(self, given: Mapping[str, Any], options: tuple[Any, ...], scalars: Sequence[Any]) -> Results:
         def run(borrowed: dict[str, Any]) -> Results:
-            return self(tuple(borrowed.get(name, given.get(name)) for name in self.array_names), options, (*scalars,))
+            return self.apply(
+                tuple(borrowed.get(name, given.get(name)) for name in self.array_names), options, (*scalars,)
+            )
 
         return with_borrowed(run, given, (*self.written, "out"))
 
 
-def _matcher(arrays: Sequence[Any], matchers: Sequence[Matcher]) -> Matcher:
-    code, rest = FunctionBuilder("matches", ("arrays",)), iter(matchers)
+def _guarded(run: Run, arrays: Sequence[Any], matchers: Sequence[Matcher]) -> Run:
+    """`run` for arrays like these, and `MISS` for anything else."""
+    code, rest = FunctionBuilder("guarded", ("arrays", "scalars")), iter(matchers)
     code.add(f"[{', '.join(f'v{at}' for at in range(len(arrays)))}] = arrays")
-    tests = [f"v{at} is None" if x is None else f"{code.constant(next(rest))}(v{at})" for at, x in enumerate(arrays)]
-    code.add(f"return {' and '.join([*tests, *(f'{code.constant(holds)}()' for holds in rest)])}")
+    tests = [f"v{at} is None" if x is None else code.call(next(rest), f"v{at}") for at, x in enumerate(arrays)]
+    tests += map(code.call, rest)
+    code.add(f"try: matches = {' and '.join(tests)}")
+    code.add("except RuntimeError: matches = False")  # a tensor with no shape or strides
+    code.add(f"return {code.constant(run)}(arrays, scalars) if matches else {code.constant(MISS)}")
     return code.function()
 
 

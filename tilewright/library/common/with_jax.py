@@ -51,7 +51,7 @@ def route(operation: Operation, arrays: Sequence[Any], options: tuple[Any, ...],
 
 def _borrowing(operation: Operation, options: tuple[Any, ...]) -> Route:
     """For an eager call that cannot go through XLA or gains nothing by it, as on the CPU."""
-    return Route(lambda arrays, scalars: operation(arrays, options, tuple(map(jax_calls.on_host, scalars)), True))
+    return Route(lambda arrays, scalars: operation.apply(arrays, options, tuple(map(jax_calls.on_host, scalars)), True))
 
 
 class _Program:
@@ -131,7 +131,7 @@ class _Program:
         infos, scalars = self._infos.values(), [x.value for x in traced]
         bits = sum(1 << at for at, (info, x) in enumerate(zip(infos, primals)) if x.perturbed and info.dtype.is_float)
         gradient = self._gradient(self._named_by(bits))
-        results = operation(arrays, operation.training_options(self._options), self._all_scalars(scalars))
+        results = operation.apply(arrays, operation.training_options(self._options), self._all_scalars(scalars))
         return (self._present(results), []), (jax.numpy.zeros((0, bits)), gradient.to_save(arrays, results), scalars)
 
     def _named_by(self, bits: int) -> list[str]:

@@ -54,7 +54,7 @@ def route(operation: Operation, arrays: Sequence[Any], options: tuple[Any, ...])
         matchers = [*map(pytorch().guard, given), *state_matchers(operation, arrays)]
         matchers.append(is_on if is_on() else lambda: not is_on())
     if casts := _casts(operation, arrays):
-        return Route(lambda arrays, scalars: operation(_cast(arrays, casts), options, (*scalars,)), matchers)
+        return Route(lambda arrays, scalars: operation.apply(_cast(arrays, casts), options, (*scalars,)), matchers)
     if wanted and len(tensors) == len(given) and torch._C._are_functorch_transforms_active():
         return Route(partial(_transformed, operation, options, wanted))
     if needs_op:
@@ -65,7 +65,8 @@ def route(operation: Operation, arrays: Sequence[Any], options: tuple[Any, ...])
     gradient = Gradient(operation, _types(operation, arrays), options, wanted)
 
     def run(arrays: Sequence[Any], scalars: Sequence[Any]) -> Results:
-        return _Differentiable.apply((partial(operation, arrays, options, scalars, True), scalars, gradient), *arrays)
+        forward = partial(operation.apply, arrays, options, scalars, True)
+        return _Differentiable.apply((forward, scalars, gradient), *arrays)
 
     return Route(run, matchers)
 
@@ -85,7 +86,7 @@ def traced(operation: Operation, arrays: Sequence[Any], options: tuple[Any, ...]
     """Calls the op. `torch.compile` traces this function."""
     given = [x for x in arrays if x is not None]
     if not all([isinstance(x, torch.Tensor) for x in given]) or arrays[0] is None:  # noqa: C419
-        return untraced(operation.__call__, arrays, options, scalars, True)
+        return untraced(operation.apply, arrays, options, scalars, True)
     if torch.compiler.is_dynamo_compiling() and _has_numpy((*options, *scalars)):
         return untraced(_with_numbers, operation, arrays, options, scalars)
     out = arrays[-1] if operation.array_names[-1] == "out" else None
@@ -105,7 +106,7 @@ def _has_numpy(value: object) -> bool:
 
 
 def _with_numbers(operation: Operation, arrays: Sequence[Any], *numbers: Sequence[Any]) -> Results:
-    return operation(arrays, *torch.utils._pytree.tree_map(unwrapped, numbers))
+    return operation.apply(arrays, *torch.utils._pytree.tree_map(unwrapped, numbers))
 
 
 def _encoded(name: str, kind: Kind, value: Any) -> Any:
@@ -181,7 +182,7 @@ class _Op:
 
     def _real(self, *arguments: Any) -> Any:
         arrays, options, scalars = self._split(arguments)
-        return self._returned(arguments[0], self._operation(arrays, options, scalars, True))
+        return self._returned(arguments[0], self._operation.apply(arrays, options, scalars, True))
 
     def _fake(self, first: Any, *others: Any) -> Any:
         operation, (arrays, options, _) = self._operation, self._split((first, *others))

@@ -67,7 +67,7 @@ def matmul(
     if tiling is not None and not isinstance(tiling, Tiling):
         raise LaunchError(f"`tiling` takes a `tilewright.library.Tiling`, not {tiling!r}")
     options = activation, out_dtype, factor is not None, fast_accumulation, tiling
-    return _MATMUL((a, b, scale_a, scale_b, bias, out), options, (1.0 if factor is None else factor,))[0]
+    return _MATMUL.apply((a, b, scale_a, scale_b, bias, out), options, (1.0 if factor is None else factor,))[0]
 
 
 class _Matmul(Operation):
@@ -139,7 +139,7 @@ class _Matmul(Operation):
         changes = (z is not None or grad.dtype != b.dtype) and ("a" in wanted or "b" in wanted)
         if changes or "bias" in wanted:
             dtypes = b.dtype if changes else None, call.bias.dtype if "bias" in wanted else None
-            dz, found["bias"] = EPILOGUE_BACKWARD((grad, z), (call.activation, *dtypes))
+            dz, found["bias"] = EPILOGUE_BACKWARD.apply((grad, z), (call.activation, *dtypes))
             grad = dz if changes else grad
 
         def product(left: Array, right: Array, shape: Shape, is_transposed: bool = False) -> Array:
@@ -149,7 +149,7 @@ class _Matmul(Operation):
             own = (1,) * (lead - len(shape[:-2])) + tuple(shape[:-2])
             axes = tuple(axis for axis in range(lead) if own[axis] != grad.shape[axis])
             options = None, "f32" if axes else None, call.has_factor, False, None
-            (made,) = self((left, right, None, None, None, None), options, (call.factor,))
+            (made,) = self.apply((left, right, None, None, None, None), options, (call.factor,))
             made = made.mT if is_transposed else made
             made = xp.cast(made.sum(axes), dtype_named("b", b.dtype)) if axes else made
             return made if made.ndim == len(shape) and not axes else made.reshape(shape)

@@ -32,7 +32,7 @@ def grouped_matmul(a: Array, b: Array, offsets: Array, *, out_dtype: object = No
 
     `offsets` must not decrease, and is read only on the device. Rows that are in no group come out as zeros.
     """
-    return _GROUPED((a, b, offsets, out), (out_dtype,))[0]
+    return _GROUPED.apply((a, b, offsets, out), (out_dtype,))[0]
 
 
 class _Grouped(Operation):
@@ -71,9 +71,9 @@ class _Grouped(Operation):
         if "a" in wanted:
             found["a"] = grouped_matmul(grad, call.b.mT, call.offsets)
         if "b" in wanted and xp.is_column_major(call.b):
-            found["b"] = GROUPED_WEIGHTS_BACKWARD((grad, call.a, call.offsets), ())[0].mT
+            found["b"] = GROUPED_WEIGHTS_BACKWARD.apply((grad, call.a, call.offsets), ())[0].mT
         elif "b" in wanted:
-            found["b"] = GROUPED_WEIGHTS_BACKWARD((call.a, grad, call.offsets), ())[0]
+            found["b"] = GROUPED_WEIGHTS_BACKWARD.apply((call.a, grad, call.offsets), ())[0]
         return found
 
 

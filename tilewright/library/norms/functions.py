@@ -40,7 +40,7 @@ def layer_norm(
     blocking: Blocking | None = None,
 ) -> Array:
     """`(x - mean) / sqrt(variance + eps) * weight + bias`, along the last axis. `out` may be `x`."""
-    return _LAYER_NORM((x, weight, bias, out), (blocking,), (eps,))[0]
+    return _LAYER_NORM.apply((x, weight, bias, out), (blocking,), (eps,))[0]
 
 
 def rms_norm(
@@ -52,14 +52,14 @@ def rms_norm(
     blocking: Blocking | None = None,
 ) -> Array:
     """`x / sqrt(mean(x * x) + eps) * weight`, along the last axis. `out` may be `x`."""
-    return _RMS_NORM((x, weight, out), (blocking,), (eps,))[0]
+    return _RMS_NORM.apply((x, weight, out), (blocking,), (eps,))[0]
 
 
 def layer_norm_backward(
     grad: Array, x: Array, weight: Array | None = None, bias: Array | None = None, *, eps: float = 1e-5
 ) -> tuple[Array, Array | None, Array | None]:
     """The gradients for `x`, `weight` and `bias`, given that for the result. An absent argument's is None."""
-    dx, dweight, dbias = _LAYER_NORM_BACKWARD((x, weight, bias, grad), (), (eps,))
+    dx, dweight, dbias = _LAYER_NORM_BACKWARD.apply((x, weight, bias, grad), (), (eps,))
     return dx, None if weight is None else dweight, None if bias is None else dbias
 
 
@@ -67,7 +67,7 @@ def rms_norm_backward(
     grad: Array, x: Array, weight: Array | None = None, *, eps: float = 1e-6
 ) -> tuple[Array, Array | None]:
     """The gradients for `x` and `weight`, given that for the result."""
-    dx, dweight = _RMS_NORM_BACKWARD((x, weight, grad), (), (eps,))
+    dx, dweight = _RMS_NORM_BACKWARD.apply((x, weight, grad), (), (eps,))
     return dx, None if weight is None else dweight
 
 

@@ -28,7 +28,7 @@ BACKWARD_WIDEST_PER_THREAD = 32
 
 def softmax(x: Array, *, out: Array | None = None, blocking: Blocking | None = None) -> Array:
     """Softmax along the last axis. A row of nothing but `-inf` gives NaN. `out` may be `x`."""
-    return _SOFTMAX((x, out), (blocking,))[0]
+    return _SOFTMAX.apply((x, out), (blocking,))[0]
 
 
 class _Softmax(Operation):
@@ -55,7 +55,7 @@ class _Softmax(Operation):
         return ("result",)
 
     def backward(self, call: Call, grads: Results, wanted: Collection[str], xp: Framework) -> dict[str, Array]:
-        return {"x": _SOFTMAX_BACKWARD((call.result, grads[0]), ())[0]}
+        return {"x": _SOFTMAX_BACKWARD.apply((call.result, grads[0]), ())[0]}
 
     def batched(self, call: Call, mapped: Collection[str]) -> dict[str, Array] | None:
         return {} if call.x.ndim > 1 else None

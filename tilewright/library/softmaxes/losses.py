@@ -37,7 +37,7 @@ def cross_entropy(
     `label_smoothing` is the share of the target's weight that is spread evenly over all the classes.
     """
     smoothing = _checked_smoothing(label_smoothing)
-    return _LOSS((logits, targets), (reduction, smoothing > 0), (ignore_index, smoothing))[0]
+    return _LOSS.apply((logits, targets), (reduction, smoothing > 0), (ignore_index, smoothing))[0]
 
 
 def cross_entropy_backward(
@@ -51,7 +51,7 @@ def cross_entropy_backward(
 ) -> Array:
     """The gradient for the logits, given that for the result of `cross_entropy`."""
     smoothing = _checked_smoothing(label_smoothing)
-    return _GRADIENT((logits, targets, grad), (reduction, smoothing > 0), (ignore_index, smoothing))[0]
+    return _GRADIENT.apply((logits, targets, grad), (reduction, smoothing > 0), (ignore_index, smoothing))[0]
 
 
 def _checked_smoothing(share: object) -> float:

@@ -38,7 +38,7 @@ _CPU_MOST_STEPS = 64
 
 def sum(x: Array, *, sharing: Sharing | None = None) -> Array:
     """The sum, with no axes: `f32` for floats (`f64` for `f64`), and `i64` for integers (`u64` for `u64`)."""
-    return _SUM((x,), (sharing,))[0]
+    return _SUM.apply((x,), (sharing,))[0]
 
 
 class _Sum(Operation):

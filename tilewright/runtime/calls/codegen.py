@@ -6,7 +6,7 @@ A loop over a call's few arguments costs Python several times what the same work
 from __future__ import annotations
 
 import builtins
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
 from types import CodeType, FunctionType
@@ -26,6 +26,12 @@ class FunctionBuilder:
         self._values[name := f"c{len(self._values)}"] = value
         return name
 
+    def call(self, function: Callable[..., Any], *arguments: str) -> str:
+        """An expression that calls the function. One that `inlined` made is spelled out instead."""
+        if spelling := getattr(function, "spelling", None):
+            return spelling(self, *arguments)
+        return f"{self.constant(function)}({', '.join(arguments)})"
+
     def add(self, *lines: str) -> None:
         self._lines += (self._indent + line for line in lines)
 
@@ -39,6 +45,19 @@ class FunctionBuilder:
 
     def function(self) -> Callable[..., Any]:
         return FunctionType(_code("\n    ".join(self._lines)).replace(), self._values)
+
+
+def inlined(parameters: Sequence[str], text: str, **values: object) -> Callable[..., Any]:
+    """A function that costs generated code no call. `text` is its expression, with the names in braces."""
+
+    def spelling(code: FunctionBuilder, *arguments: str) -> str:
+        constants = {name: code.constant(value) for name, value in values.items()}
+        return f"({text.format(**constants, **dict(zip(parameters, arguments, strict=True)))})"
+
+    own = FunctionBuilder("inlined", parameters)
+    own.add(f"return {spelling(own, *parameters)}")
+    vars(function := own.function()).update(spelling=spelling)
+    return function
 
 
 @lru_cache(maxsize=512)

@@ -48,7 +48,7 @@ def make_fast_path(launch: CudaLaunch, values: Sequence[Any], count: int, free: 
     for name, variable, value in zip(launch.names, variables, values):
         if library := launch.libraries.get(name):
             address, address_of = f"a{len(reads)}", library.address_getter()
-            matches.append(f"{constant(library.matcher(value, narrow))}({variable})")
+            matches.append(code.call(library.matcher(value, narrow), variable))
             reads.append(f"    {address} = {constant(address_of)}({variable})")
             if not library.memory(name, value).is_empty:
                 address_checks.append(f"{address} and {address} & 15 == {address_of(value) & 15}")
@@ -58,7 +58,7 @@ def make_fast_path(launch: CudaLaunch, values: Sequence[Any], count: int, free: 
             matches.insert(0, f"type({variable}) is {constant(type(value))} and {variable} == {constant(value)}")
         else:
             matches.insert(0, f"{constant(value_key)}({variable}) == {constant(value_key(value))}")
-    matches += [f"{constant(holds)}()" for x in set(launch.libraries.values()) if (holds := x.state_matcher())]
+    matches += [code.call(holds) for x in set(launch.libraries.values()) if (holds := x.state_matcher())]
     address_checks += [f"a{i} {'==' if same else '!='} a{j}" for i, j, same in launch.pairs]
 
     code.add(f"    if not ({' and '.join(matches)}): {miss}", *reads)

@@ -13,11 +13,11 @@ from tilewright.lang.records import identity_record
 from tilewright.runtime.calls.codegen import FunctionBuilder
 from tilewright.runtime.calls.execution import launch_lines
 from tilewright.runtime.calls.fast_paths import MISS
-from tilewright.runtime.calls.launch_plans import LaunchPlan
+from tilewright.runtime.calls.launch_plans import COUNTER_BYTES, LaunchPlan
 from tilewright.runtime.calls.overlap import check_apart, near_distances
 from tilewright.runtime.calls.workspaces import Workspace
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.counters import cleared_counters, shared_counters
+from tilewright.runtime.devices.cuda.counters import SPARE_BYTES, cleared_counters, shared_counters
 from tilewright.runtime.devices.cuda.scratch import ScratchMemory
 from tilewright.runtime.devices.cuda.streams import MixedStreams
 from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, DeviceLibrary, Library
@@ -128,7 +128,10 @@ def _launch_on_gpu(
         with_workspace(plan.workspace_bytes, launches)
         return
     with code.block(f"if b1 := {constant(shared_counters)}({constant(device)}, stream):"):
-        with_workspace(plan.workspace_bytes, launches)
+        if len(launches) == 1 and plan.workspace_bytes <= SPARE_BYTES:
+            code.add(f"b0 = b1 + {COUNTER_BYTES}", *launches)
+        else:
+            with_workspace(plan.workspace_bytes, launches)
     with code.block("else:"):
         own = f"b1 = {constant(cleared_counters)}({constant(device)}, b0 + {plan.workspace_bytes}, stream)"
         with_workspace(plan.space_bytes, [own, *launches])

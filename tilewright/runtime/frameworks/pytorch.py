@@ -11,6 +11,7 @@ import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
+from tilewright.runtime.calls.codegen import inlined
 from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary, unsupported_dtype
 from tilewright.semantic.ir.dtypes import DTYPES, DType
 
@@ -89,18 +90,23 @@ class PyTorch(DeviceLibrary):
     @cached_property
     def _is_unwatched(self) -> Callable[[], bool]:
         modes, forward_ad = self._torch._C._len_torch_dispatch_stack, self._torch.autograd.forward_ad
-        return lambda: not modes() and forward_ad._current_level < 0
+        return inlined((), "not {modes}() and {forward_ad}._current_level < 0", modes=modes, forward_ad=forward_ad)
 
     def can_guard(self, array: Any) -> bool:
-        return type(array) in (self._torch.Tensor, self._torch.nn.Parameter) and self._guards_work
+        is_plain = type(array) in (self._torch.Tensor, self._torch.nn.Parameter)
+        return is_plain and array.layout is self._torch.strided and not array.is_nested and self._guards_work
 
     def guard(self, array: Any) -> Callable[[Any], bool]:
         """`torch.compile`'s own check of class, dtype, device, `requires_grad`, shape, strides and dispatch keys.
 
-        The keys include this thread's, so it also tells whether autocast or a transform is on.
+        The keys include this thread's, so it also tells whether autocast or a transform is on. It would abort the
+        process if it saw a nested tensor.
         """
         sizes = {"dynamic_dims_sizes": [list(array.shape)], "dynamic_dims_strides": [list(array.stride())]}
-        return self._torch._C._dynamo.guards.TensorGuards(array, **sizes).check
+        check = self._torch._C._dynamo.guards.TensorGuards(array, **sizes).check
+        return inlined(
+            ["x"], "type({x}) is {kind} and not {x}.is_nested and {check}({x})", kind=type(array), check=check
+        )
 
     @cached_property
     def _guards_work(self) -> bool:

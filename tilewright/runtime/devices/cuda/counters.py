@@ -10,6 +10,8 @@ from __future__ import annotations
 from tilewright.runtime.calls.launch_plans import COUNTER_BYTES
 from tilewright.runtime.devices.cuda.driver import Device
 
+SPARE_BYTES = 8192
+"""What follows a shared set. It can be the workspace of a single launch: another thread's may come between two."""
 _PER_THREAD_STREAM = 2
 """CUDA's per-thread default stream: one handle that names a different stream in each thread."""
 
@@ -19,7 +21,8 @@ def shared_counters(device: Device, stream: int) -> int:
     if stream == _PER_THREAD_STREAM or (stream and device.is_capturing(stream)):
         return 0
     if (address := device.counters.get(stream)) is None:
-        address = device.counters.setdefault(stream, cleared_counters(device, device.allocate(COUNTER_BYTES), stream))
+        new = cleared_counters(device, device.allocate(COUNTER_BYTES + SPARE_BYTES), stream)
+        address = device.counters.setdefault(stream, new)
     return address
 
 
