@@ -24,7 +24,8 @@ import transformers
 
 sys.path[:0] = [str(Path(__file__).parents[1]), str(Path(__file__).parents[1] / "examples")]
 
-from llama import swap  # noqa: E402
+import llama  # noqa: E402
+import llama_rotary  # noqa: E402
 from results import row  # noqa: E402
 
 Step = Callable[[], torch.Tensor]
@@ -32,6 +33,7 @@ Prepare = Callable[[torch.nn.Module], Step]
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8}
 KINDS = ("stock", "stock, never masked", "Tilewright", "Tilewright, never masked")
 """While it is compiled, transformers passes attention a mask even if that is only causal. That can be turned off."""
+ROTARY = "Tilewright, with the rotary kernel"
 
 
 class Work(NamedTuple):
@@ -49,7 +51,7 @@ def model_of(kind: str, layers: int) -> torch.nn.Module:
         model = transformers.LlamaForCausalLM(config).bfloat16()
     torch.cuda.empty_cache()
     if kind.startswith("Tilewright"):
-        swap(model)
+        (llama_rotary if kind == ROTARY else llama).swap(model)
     if kind.endswith("never masked"):  # An attention with no mask function of its own is given none.
         name = f"unmasked_{model.config._attn_implementation}"
         transformers.AttentionInterface.register(
@@ -169,7 +171,7 @@ def main() -> None:
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # A daemon may not start a pool.
     options, context = parser.parse_args(), multiprocessing.get_context("spawn")
     works = [
-        Work("training, eager", training_step, False, options.batch, KINDS[::2]),
+        Work("training, eager", training_step, False, options.batch, (*KINDS[::2], ROTARY)),
         *(Work(f"decoding, batch {batch}", decoding_step, False, batch, KINDS[::2]) for batch in (1, 32)),
         Work("training, compiled", training_step, True, options.batch, KINDS),
         Work("decoding, batch 1, compiled", decoding_step, True, 1, KINDS[::2]),
@@ -190,8 +192,8 @@ def main() -> None:
         for kind, pipe in own.items():
             pipe.send(False)
             processes[work, kind].join()
-        for suffix in (kind.removeprefix("stock") for kind in work.kinds if kind.startswith("stock")):
-            ours, stock = found[f"Tilewright{suffix}"], found[f"stock{suffix}"]
+        for suffix in (kind.removeprefix("Tilewright") for kind in work.kinds if kind.startswith("Tilewright")):
+            ours, stock = found[f"Tilewright{suffix}"], found.get(f"stock{suffix}", found["stock"])
             print(row(work.name + suffix, f"{ours:.2f}", f"{stock:.2f}", f"{stock / ours:.3f}"), flush=True)
 
 

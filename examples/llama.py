@@ -9,8 +9,7 @@ from tilewright.library import attention, cross_entropy, matmul, rms_norm
 
 def attend(module, q, k, v, mask, scaling, dropout, is_causal=None, **_):
     causal = mask is None and q.shape[2] > 1 and (module.is_causal if is_causal is None else is_causal) and "top_left"
-    qkv = (x.transpose(1, 2) for x in (q, k, v))
-    return attention(*qkv, layout="bshd", causal=causal, mask=mask, scale=scaling, dropout=dropout), None
+    return attention(q, k, v, causal=causal, mask=mask, scale=scaling, dropout=dropout).transpose(1, 2), None
 
 
 def loss(logits, labels, num_items_in_batch=None, ignore_index=-100, shift_labels=None, **_):

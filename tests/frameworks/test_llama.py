@@ -1,4 +1,4 @@
-"""`examples/llama.py` on a tiny Llama with random weights, against the stock model."""
+"""`examples/llama.py` and `llama_rotary.py` on a tiny Llama with random weights, against the stock model."""
 
 import importlib
 import os
@@ -11,7 +11,8 @@ from distributed import torchrun
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 sys.path.append(str(EXAMPLES))
-swap = importlib.import_module("llama").swap
+SWAPS = {name: importlib.import_module(name).swap for name in ("llama", "llama_rotary")}
+examples = pytest.mark.parametrize("example", SWAPS)
 pytestmark = pytest.mark.filterwarnings("error::tilewright.CompileWarning")
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -25,8 +26,8 @@ def tiny(device):
     return transformers.LlamaForCausalLM(config).to(device)
 
 
-def both(device):
-    swap(ours := tiny(device))
+def both(device, example="llama"):
+    SWAPS[example](ours := tiny(device))
     return ours, tiny(device)
 
 
@@ -44,17 +45,23 @@ def loss_and_gradients(model, inputs, lower=None):
     return [loss, *torch.autograd.grad(loss, list(model.parameters()))]
 
 
+MODES = ["eager", "padded", "shifted", "not causal", "open mask", "autocast", "compiled", "compiled with autocast"]
+
+
 @devices
 @pytest.mark.parametrize(
-    "mode", ["eager", "padded", "shifted", "not causal", "open mask", "autocast", "compiled", "compiled with autocast"]
+    ("example", "mode"),
+    [("llama", x) for x in MODES]
+    + [("llama_rotary", x) for x in ("not causal", "positions", "compiled with autocast")],
 )
-def test_the_loss_and_the_gradients_match(device, mode):
-    ours, stock = both(device)
+def test_the_loss_and_the_gradients_match(device, example, mode):
+    ours, stock = both(device, example)
     inputs = batch(device, mode not in ("eager", "not causal"))
     inputs |= {
         "shifted": {"shift_labels": inputs["input_ids"], "ignore_index": int(inputs["input_ids"][0, 0])},
         "not causal": {"is_causal": False},
         "open mask": {"attention_mask": torch.ones(2, 1, 20, 20, dtype=torch.bool, device=device)},
+        "positions": {"position_ids": torch.arange(20, device=device) * torch.tensor([[1], [3]], device=device)},
         "compiled": {"num_items_in_batch": torch.tensor(77, device=device)},
     }.get(mode, {})
     if "compiled" in mode:
@@ -75,7 +82,7 @@ def test_an_adapter_and_a_layer_that_is_not_causal_keep_their_meaning():
     ours, stock = tiny("cpu"), tiny("cpu")
     for model in (ours, stock):
         model.lm_head.__class__, model.model.layers[0].self_attn.is_causal = Linear, False
-    swap(ours)
+    SWAPS["llama"](ours)
     inputs = batch("cpu", is_padded=False)
     torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
 
@@ -83,10 +90,11 @@ def test_an_adapter_and_a_layer_that_is_not_causal_keep_their_meaning():
 @devices
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("is_padded", [False, True])
-def test_it_generates_the_same_tokens(device, cache, is_padded):
+@examples
+def test_it_generates_the_same_tokens(device, example, cache, is_padded):
     inputs = {name: x for name, x in batch(device, is_padded).items() if name != "labels"}
     options = {"max_new_tokens": 6, "do_sample": False, "cache_implementation": cache, "disable_compile": True}
-    ours, stock = (model.generate(**inputs, **options, pad_token_id=0) for model in both(device))
+    ours, stock = (model.generate(**inputs, **options, pad_token_id=0) for model in both(device, example))
     assert ours.tolist() == stock.tolist()
 
 
