@@ -204,3 +204,15 @@ def test_mistakes_are_named():
         m.scale.torch_op(backward=lambda grad, *rest: grad)(torch.ones(4, requires_grad=True)).sum().backward()
     with pytest.raises(tw.LaunchError, match="`x` must be .* with 1 dimension"):
         m.scale.torch_op()(torch.ones(4, 4, device="meta"))
+
+
+@pytest.mark.parametrize("backward", [None, lambda grad, y, x, by: grad * by])
+def test_a_forward_mode_derivative_is_an_error_and_no_zero(backward, device):
+    op, x = kernels().scale.torch_op(backward=backward), torch.ones(8, device=device)
+    with pytest.raises(tw.LaunchError, match="forward-mode"):
+        torch.func.jvp(lambda x: op(x, 3.0), (x,), (x,))
+    with pytest.raises(tw.LaunchError, match="forward-mode"):
+        torch.func.jacfwd(lambda x: op(x, 3.0))(x)
+    with pytest.raises(tw.LaunchError, match="forward-mode"), torch.autograd.forward_ad.dual_level():
+        op(torch.autograd.forward_ad.make_dual(x, x), 3.0)
+    assert torch.func.jvp(lambda w: w * op(x, 3.0), (x,), (x,))[1].tolist() == [3] * 8

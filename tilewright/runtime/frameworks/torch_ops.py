@@ -77,8 +77,8 @@ def make_op(
         frameworks.torch_tracing.keep_in_order(_overload(torch, name))
     if backward is not None:
         _register_backward(op, kernel, backward)
-    if mutated and hasattr(torch.library, "get_kernel"):  # from PyTorch 2.9 on
-        _REGISTRATIONS[name] = _track_mutations(torch, name, kernel)
+    if hasattr(torch.library, "get_kernel"):  # from PyTorch 2.9 on
+        _REGISTRATIONS[name] = _refuse_lost_derivatives(torch, name, kernel)
     return op
 
 
@@ -163,8 +163,8 @@ def _register_backward(op: Any, kernel: KernelDefinition, backward: Callable[...
     op.register_autograd(gradients, setup_context=save)
 
 
-def _track_mutations(torch: Any, name: str, kernel: KernelDefinition) -> Any:
-    """Autograd keeps no record of what a custom op writes, and would differentiate as if the op had never run.
+def _refuse_lost_derivatives(torch: Any, name: str, kernel: KernelDefinition) -> Any:
+    """Autograd drops the tangents that reach a custom op, and differentiates what one writes as if it had never run.
 
     So a written tensor that requires grad first gets a step in its history that refuses to be differentiated. PyTorch
     then also applies its own rules for writes in place, such as that a leaf takes none.
@@ -189,6 +189,7 @@ def _track_mutations(torch: Any, name: str, kernel: KernelDefinition) -> Any:
     library = torch.library.Library(namespace, "FRAGMENT")
 
     def tracked(usual: Any, keys: Any, *arguments: Any, **named: Any) -> Any:
+        frameworks.torch_tracing.refuse_tangents(overload, arguments)
         for argument, value in zip(kernel.signature.arguments, arguments):
             if argument.mutable and value is not None and value.requires_grad and torch.is_grad_enabled():
                 overwrite.apply(argument.name, value)

@@ -53,15 +53,19 @@ def _under_autograd(op: Any, differentiable: Callable[..., Any] | None, keys: An
         with torch._C._AutoDispatchBelowAutograd():
             return op.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
-    if torch.autograd.forward_ad._current_level >= 0:
-        tensors = [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
-        if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-            raise LaunchError(f"`{op.name()}` has no forward-mode derivative; use `grad`, `vjp` or `jacrev`")
+    refuse_tangents(op, arguments)
     if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)):
         return run()
     if differentiable is None:
         raise LaunchError(f"a tensor has `requires_grad`, and `{op.name()}` has no gradient; detach the tensor")
     return differentiable(run, arguments)
+
+
+def refuse_tangents(op: Any, arguments: Sequence[Any]) -> None:
+    if torch.autograd.forward_ad._current_level >= 0:
+        tensors = [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors):
+            raise LaunchError(f"`{op.name()}` has no forward-mode derivative; take a gradient in reverse mode")
 
 
 def types_of(tensors: Mapping[str, Any]) -> dict[str, tuple[DType, tuple[Any, ...]]]:
