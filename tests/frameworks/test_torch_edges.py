@@ -240,6 +240,20 @@ def test_an_exported_size_may_be_a_scalar(strict):
     assert program.module()(torch.ones(11)).item() == 12
 
 
+def test_calls_with_a_subclass_leave_a_later_export_dynamic():
+    class Marked(torch.Tensor):
+        pass
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return library.softmax(x)
+
+    for _ in range(3):
+        library.softmax(torch.ones(4, 8).as_subclass(Marked))
+    program = torch.export.export(Model(), (torch.ones(4, 8),), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert program.module()(torch.ones(5, 8)).tolist() == [[1 / 8] * 8] * 5
+
+
 def test_a_size_with_no_bound_may_be_a_scalar():
     scale, x = module().scale, torch.ones(8)
     torch._dynamo.mark_dynamic(x, 0, min=4, max=float("inf"))

@@ -1,5 +1,6 @@
 """The path that calls take on a GPU, against a stand-in for the driver."""
 
+from contextlib import suppress
 from functools import partial
 
 import fake_cuda
@@ -134,6 +135,14 @@ def test_the_latest_route_serves_only_its_own_arrays(torch):
             torch.testing.assert_close(found, torch.as_tensor(each).softmax(-1))
 
 
+def test_a_repeated_call_looks_up_no_shapes(torch):
+    x, routes = torch.ones(2, 64), OPERATIONS["softmax"]._routes
+    for _ in range(2):
+        softmaxes.softmax(x)
+    routes.clear()
+    assert (softmaxes.softmax(x) == 1 / 64).all() and not routes
+
+
 @pytest.mark.filterwarnings("ignore:.*(nested tensors|Sparse)")
 @pytest.mark.parametrize("is_library", [False, True])
 def test_what_is_no_dense_tensor_is_refused_after_calls_with_one(torch, is_library):
@@ -145,6 +154,8 @@ def test_what_is_no_dense_tensor_is_refused_after_calls_with_one(torch, is_libra
             call(x)
         with pytest.raises(tw.LaunchError, match=problem):
             call(wrong)
+    with suppress(RuntimeError, tw.LaunchError):
+        assert torch.vmap(call)(nested).is_nested
 
 
 def test_cupys_arrays_run_in_its_current_stream(gpu, monkeypatch):

@@ -1,7 +1,7 @@
 """An operation of the library, in three steps: its results' shapes, a launch plan, and the plan's execution.
 
 Only the last sees an address. PyTorch and JAX trace the first, and make the others an op of their own: see
-`with_torch.py` and `with_jax.py`. An eager call keeps its route, by the shapes of its arrays.
+`with_torch.py` and `with_jax.py`. An eager call keeps its route, for later calls with such options and arrays.
 """
 
 from __future__ import annotations

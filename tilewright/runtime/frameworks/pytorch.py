@@ -63,11 +63,12 @@ class PyTorch(DeviceLibrary):
         dtype, shape, strides, device = array.dtype, array.shape, array.stride(), array.device
         return lambda x: (
             isinstance(x, tensor)
+            and not self.needs_op(x)  # First, since comparing a symbolic size would make it static.
             and x.shape == shape
             and x.dtype is dtype
             and x.stride() == strides
             and x.device == device
-            and not (x.is_neg() or (x.requires_grad and grad_enabled()) or self.needs_op(x))
+            and not (x.is_neg() or (x.requires_grad and grad_enabled()))
         )
 
     def needs_op(self, array: Any) -> bool:
@@ -100,12 +101,12 @@ class PyTorch(DeviceLibrary):
         """`torch.compile`'s own check of class, dtype, device, `requires_grad`, shape, strides and dispatch keys.
 
         The keys include this thread's, so it also tells whether autocast or a transform is on. It would abort the
-        process if it saw a nested tensor.
+        process for a tensor with no shape, such as a nested one, so the shape is read first and raises `RuntimeError`.
         """
         sizes = {"dynamic_dims_sizes": [list(array.shape)], "dynamic_dims_strides": [list(array.stride())]}
         check = self._torch._C._dynamo.guards.TensorGuards(array, **sizes).check
         return inlined(
-            ["x"], "type({x}) is {kind} and not {x}.is_nested and {check}({x})", kind=type(array), check=check
+            ["x"], "type({x}) is {kind} and {x}.shape is not None and {check}({x})", kind=type(array), check=check
         )
 
     @cached_property

@@ -11,7 +11,7 @@ from tilewright.runtime.calls.launch_plans import COUNTER_BYTES
 from tilewright.runtime.devices.cuda.driver import Device
 
 SPARE_BYTES = 8192
-"""What follows a shared set. It can be the workspace of a single launch: another thread's may come between two."""
+"""What follows a shared set. Only a plan of one launch may use it: between two, another thread could overwrite it."""
 _PER_THREAD_STREAM = 2
 """CUDA's per-thread default stream: one handle that names a different stream in each thread."""
 
