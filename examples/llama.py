@@ -26,5 +26,5 @@ def swap(model):
     AttentionInterface.register("tilewright", attend)
     AttentionMaskInterface.register("tilewright", AttentionMaskInterface()["sdpa"])
     model.config._attn_implementation, model.loss_function = "tilewright", loss
-    for m in (m for m in model.modules() if type(m) in (nn.Linear, LlamaRMSNorm)):
+    for m in (m for m in model.modules() if type(m) in (nn.Linear, LlamaRMSNorm) and "forward" not in vars(m)):
         m.forward = forward.__get__(m)

@@ -74,7 +74,28 @@ def test_the_loss_and_the_gradients_match(device, example, mode):
         assert mine.dtype == wanted.dtype and (mine - wanted).norm() <= allowed
 
 
-def test_an_adapter_and_a_layer_that_is_not_causal_keep_their_meaning():
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_the_rotary_kernel_runs_in_the_swapped_model_alone(is_compiled):
+    def rotations(model):
+        torch.compiler.reset()
+        run = torch.compile(model, fullgraph=True, backend="eager") if is_compiled else model
+        run(**inputs)
+        with torch.profiler.profile() as profile:
+            run(**inputs)
+        return sum(x.count for x in profile.key_averages() if x.key.startswith("tilewright") and "rotary" in x.key)
+
+    inputs = batch("cpu") | {"use_cache": False}
+    ours, stock = both("cpu", "llama_rotary")
+    assert (rotations(ours), rotations(stock)) == (4, 0)
+
+
+def test_the_rotary_kernel_refuses_learned_angles():
+    x, angles = torch.ones(1, 2, 3, 16), torch.ones(1, 3, 16, requires_grad=True)
+    with pytest.raises(NotImplementedError, match="angles"):
+        sys.modules["llama_rotary"].apply_rotary_pos_emb(x, x, angles, angles)
+
+
+def test_adapters_and_a_layer_that_is_not_causal_keep_their_meaning():
     class Linear(torch.nn.Linear):
         def forward(self, x):
             return 2 * super().forward(x)
@@ -82,6 +103,7 @@ def test_an_adapter_and_a_layer_that_is_not_causal_keep_their_meaning():
     ours, stock = tiny("cpu"), tiny("cpu")
     for model in (ours, stock):
         model.lm_head.__class__, model.model.layers[0].self_attn.is_causal = Linear, False
+        model.model.norm.forward = torch.tanh
     SWAPS["llama"](ours)
     inputs = batch("cpu", is_padded=False)
     torch.testing.assert_close(ours(**inputs).logits, stock(**inputs).logits, rtol=1e-4, atol=1e-4)
