@@ -19,5 +19,7 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# Many tests start a process, and under PYTHONDONTWRITEBYTECODE each would compile the package again.
 test: lint
+	$(BIN)/python -m compileall -q tilewright
 	$(BIN)/pytest -q -n auto --dist loadfile
