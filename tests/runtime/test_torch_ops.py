@@ -216,3 +216,15 @@ def test_a_forward_mode_derivative_is_an_error_and_no_zero(backward, device):
     with pytest.raises(tw.LaunchError, match="forward-mode"), torch.autograd.forward_ad.dual_level():
         op(torch.autograd.forward_ad.make_dual(x, x), 3.0)
     assert torch.func.jvp(lambda w: w * op(x, 3.0), (x,), (x,))[1].tolist() == [3] * 8
+
+
+def test_an_op_with_no_float_result_has_no_derivative_to_lose():
+    source = "kernel ones(x: &f32[N]) -> (y: i32[keys] = 1):\n    launch grid=1\n"
+    op, x = tw.compile(source).ones.torch_op(), torch.ones(3)
+    assert torch.func.jvp(lambda x: x * op(x, keys=3), (x,), (2 * x,))[1].tolist() == [2] * 3
+
+
+def test_an_op_of_pytorchs_may_take_the_name():
+    kernels().scale.torch_op("tests::taken")
+    other = torch.library.custom_op("tests::taken", torch.neg, mutates_args=(), schema="(Tensor x) -> Tensor")
+    assert other(torch.ones(2)).tolist() == [-1, -1]

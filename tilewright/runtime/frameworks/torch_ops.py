@@ -25,9 +25,6 @@ from tilewright.semantic.checker.signature import Argument, bind
 from tilewright.semantic.ir.dtypes import BOOL, DType
 from tilewright.semantic.ir.formulas import Formula
 
-_REGISTRATIONS: dict[str, Any] = {}
-"""Each op's `Library`, by name. It is kept alive because PyTorch drops its registrations when it is collected."""
-
 
 def make_op(
     run: Callable[..., Any],
@@ -68,7 +65,6 @@ def make_op(
         name = free_name(stem := stem_of(kernel.name, identity, sorted(given.items()), backward), backward)
         if backward is not None:  # An exported program may know the op by its stem, and then means the latest.
             make_op(run, kernel, identity, stem, backward, given)
-    _REGISTRATIONS.pop(name, None)
     op = torch.library.custom_op(name, real, mutates_args=mutated, schema=schema_of(kernel, statics))
     OPS[name] = op, backward
     op.register_fake(fake)
@@ -78,7 +74,7 @@ def make_op(
     if backward is not None:
         _register_backward(op, kernel, backward)
     if hasattr(torch.library, "get_kernel"):  # from PyTorch 2.9 on
-        _REGISTRATIONS[name] = _refuse_lost_derivatives(torch, name, kernel)
+        _refuse_lost_derivatives(torch, op._lib, name, kernel)
     return op
 
 
@@ -163,14 +159,16 @@ def _register_backward(op: Any, kernel: KernelDefinition, backward: Callable[...
     op.register_autograd(gradients, setup_context=save)
 
 
-def _refuse_lost_derivatives(torch: Any, name: str, kernel: KernelDefinition) -> Any:
+def _refuse_lost_derivatives(torch: Any, library: Any, name: str, kernel: KernelDefinition) -> None:
     """Autograd drops the tangents that reach a custom op, and differentiates what one writes as if it had never run.
 
     So a written tensor that requires grad first gets a step in its history that refuses to be differentiated. PyTorch
     then also applies its own rules for writes in place, such as that a leaf takes none.
+    `library` is the op's own, so all this goes when another op takes its name.
     """
-    namespace, short = name.split("::")
     overload, refuse = _overload(torch, name), _refusing_op(torch)
+    refuse_tangents = frameworks.torch_tracing.refuse_tangents
+    mutates = any(x.mutable for x in kernel.signature.arguments)
 
     def forward(ctx: Any, argument: str, written: Any) -> Any:
         ctx.argument = argument
@@ -186,18 +184,21 @@ def _refuse_lost_derivatives(torch: Any, name: str, kernel: KernelDefinition) ->
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     overwrite: Any = type("Overwrite", (torch.autograd.Function,), methods)
-    library = torch.library.Library(namespace, "FRAGMENT")
 
-    def tracked(usual: Any, keys: Any, *arguments: Any, **named: Any) -> Any:
-        frameworks.torch_tracing.refuse_tangents(overload, arguments)
+    def tracked(usual: Any, keys: Any, /, *arguments: Any, **named: Any) -> Any:
+        if mutates:
+            refuse_tangents(overload, arguments)
         for argument, value in zip(kernel.signature.arguments, arguments):
             if argument.mutable and value is not None and value.requires_grad and torch.is_grad_enabled():
                 overwrite.apply(argument.name, value)
-        return usual.call_boxed(keys, *arguments, **named)
+        found = usual.call_boxed(keys, *arguments, **named)
+        results = (found,) if isinstance(found, torch.Tensor) else found or ()
+        if any(x.is_floating_point() for x in results):
+            refuse_tangents(overload, arguments)
+        return found
 
     for key in ("AutogradCPU", "AutogradCUDA"):
-        library.impl(short, partial(tracked, torch.library.get_kernel(overload, key)), key, with_keyset=True)
-    return library
+        library.impl(overload, partial(tracked, torch.library.get_kernel(overload, key)), key, with_keyset=True)
 
 
 def _overload(torch: Any, name: str) -> Any:

@@ -65,7 +65,7 @@ def refuse_tangents(op: Any, arguments: Sequence[Any]) -> None:
     if torch.autograd.forward_ad._current_level >= 0:
         tensors = [x for x in torch.utils._pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
         if any(torch.autograd.forward_ad.unpack_dual(x).tangent is not None for x in tensors):
-            raise LaunchError(f"`{op.name()}` has no forward-mode derivative; take a gradient in reverse mode")
+            raise LaunchError(f"`{op.name()}` has no forward-mode derivative; use reverse mode, or detach the tensor")
 
 
 def types_of(tensors: Mapping[str, Any]) -> dict[str, tuple[DType, tuple[Any, ...]]]:
