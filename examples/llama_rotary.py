@@ -1,8 +1,7 @@
 """`swap(model)` does what `llama.swap` does, and gives the model's attention the kernel of `rotary.tile` too."""
 
-import inspect
 from pathlib import Path
-from types import FunctionType
+from types import CellType, FunctionType
 
 import llama
 from transformers.models.llama.modeling_llama import LlamaAttention
@@ -28,14 +27,21 @@ def apply_rotary_pos_emb(q, k, *tables):
     return tuple(rotated(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))
 
 
-# transformers has no hook for the rotary embedding. So this is its own `forward`, in which that name means ours. With
-# the module's `__name__`, torch.compile would look the name up in the module.
-stock = inspect.unwrap(LlamaAttention.forward)
-names = {name: x for name, x in stock.__globals__.items() if name != "__name__"}
-forward = FunctionType(stock.__code__, names | {"apply_rotary_pos_emb": apply_rotary_pos_emb}, None, stock.__defaults__)
+def with_our_rotary(function):
+    """transformers has no hook for it. So this copies a function and its decorators, where that name means ours."""
+    names, cells = function.__globals__, function.__closure__ or ()
+    if inner := getattr(function, "__wrapped__", None):
+        cells = tuple(CellType(with_our_rotary(inner)) if x.cell_contents is inner else x for x in cells)
+    else:
+        names = names | {"apply_rotary_pos_emb": apply_rotary_pos_emb}
+        del names["__name__"]  # With it, torch.compile would look the name up in the module.
+    copy = FunctionType(function.__code__, names, "forward", function.__defaults__, cells)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
 
 
 def swap(model):
     llama.swap(model)
-    for m in (m for m in model.modules() if type(m) is LlamaAttention and "forward" not in vars(m)):
+    forward = with_our_rotary(LlamaAttention.forward)
+    for m in (m for m in model.modules() if getattr(m.forward, "__func__", None) is LlamaAttention.forward):
         m.forward = forward.__get__(m)

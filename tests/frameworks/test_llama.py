@@ -2,7 +2,9 @@
 
 import importlib
 import os
+import pickle
 import sys
+from functools import wraps
 
 import pytest
 from cases import EXAMPLES
@@ -87,6 +89,27 @@ def test_the_rotary_kernel_runs_in_the_swapped_model_alone(is_compiled):
     inputs = batch("cpu") | {"use_cache": False}
     ours, stock = both("cpu", "llama_rotary")
     assert (rotations(ours), rotations(stock)) == (4, 0)
+
+
+@examples
+def test_an_unpickled_model_can_be_swapped_again(example):
+    def swapped(model):
+        return [name for name, m in model.named_modules() if m.forward.__func__ is not type(m).forward]
+
+    ours = both("cpu", example)[0]
+    SWAPS[example](loaded := pickle.loads(pickle.dumps(ours)))
+    assert swapped(loaded) == swapped(ours) and len(swapped(ours)) == 20 + 2 * (example == "llama_rotary")
+
+
+@pytest.mark.parametrize("is_decorator", [False, True])
+def test_a_patch_of_the_attentions_class_keeps_its_meaning(monkeypatch, is_decorator):
+    def doubled(*arguments, factor=2, **named):
+        return factor * plain(*arguments, **named)[0], None
+
+    plain = (kind := type(tiny("cpu").model.layers[0].self_attn)).forward
+    monkeypatch.setattr(kind, "forward", wraps(plain)(doubled) if is_decorator else doubled)
+    ours, stock = (model(**batch("cpu", is_padded=False)).logits for model in both("cpu", "llama_rotary"))
+    torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
 
 
 def test_the_rotary_kernel_refuses_learned_angles():
