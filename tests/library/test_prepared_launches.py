@@ -1,6 +1,5 @@
 """The path that calls take on a GPU, against a stand-in for the driver."""
 
-from contextlib import suppress
 from functools import partial
 
 import fake_cuda
@@ -154,8 +153,11 @@ def test_what_is_no_dense_tensor_is_refused_after_calls_with_one(torch, is_libra
             call(x)
         with pytest.raises(tw.LaunchError, match=problem):
             call(wrong)
-    with suppress(RuntimeError, tw.LaunchError):
+    if is_library:
         assert torch.vmap(call)(nested).is_nested
+    else:
+        with pytest.raises(RuntimeError, match="Nested batching rule"):
+            torch.vmap(call)(nested)
 
 
 def test_cupys_arrays_run_in_its_current_stream(gpu, monkeypatch):

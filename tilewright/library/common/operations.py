@@ -75,7 +75,7 @@ class Operation(ABC):
         self.name, OPERATIONS[name] = name, self
         self._routes: BoundedCache[Hashable, tuple[Run, ...]] = BoundedCache(1024)
         self._latest: dict[Hashable, Run] = {}
-        """By options, the kept route that last served. Trying it costs less than reading the arrays' shapes does."""
+        """By options, the kept route that last served. Trying it first saves a repeated call the lookup by shapes."""
 
     @abstractmethod
     def results(self, call: Call) -> Sequence[Result | None]:
