@@ -11,11 +11,11 @@ from tilewright.lang.errors import error
 from tilewright.layouts.instructions.nvidia.descriptors import BulkCopy
 from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.lowering.abi import Interface, Printed, Site, SiteKind, Slot, SlotKind, TensorMap
-from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.sync.dependent_launch import overlaps
 from tilewright.semantic.analysis.analyses import Analyses, OpContext
 from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.dataflow import used_values
 from tilewright.semantic.ir.effects import Access, Effect, effects_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.semantic.ir.program import Program

@@ -15,7 +15,7 @@ from tilewright.lang.records import record
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.lowering.abi import Interface
 from tilewright.lowering.canonical.block_scales import unpack_scaled_dots
-from tilewright.lowering.canonical.cleanup import drop_loose_bounds, eliminate_common_scalars, remove_dead, used_values
+from tilewright.lowering.canonical.cleanup import drop_loose_bounds, eliminate_common_scalars
 from tilewright.lowering.canonical.counters import carry_quotients
 from tilewright.lowering.canonical.extremes import share_extremes
 from tilewright.lowering.canonical.fusion import Fusion, plan_fusion
@@ -62,6 +62,7 @@ from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.inference import infer_layouts
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.dataflow import remove_dead, used_values
 from tilewright.semantic.ir.dtypes import F64
 from tilewright.semantic.ir.program import Program
 from tilewright.semantic.ir.verifier import verify

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from tilewright.lang.errors import SimulationError
 from tilewright.lang.records import record
-from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.dataflow import used_values
 from tilewright.semantic.ir.ops import Alias, Loop, Role, TmemAlias
 from tilewright.semantic.ir.program import Program
 from tilewright.simulator.checks.clocks import Clock, Stamp, Timeline, joined

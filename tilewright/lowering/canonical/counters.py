@@ -12,12 +12,12 @@ from __future__ import annotations
 
 from tilewright.lang.records import record
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import dependencies
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.analysis.ranges import Range
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value, reachable
+from tilewright.semantic.ir.dataflow import dependencies
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of, formula_of

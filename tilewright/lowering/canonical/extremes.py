@@ -19,10 +19,10 @@ import numpy as np
 from tilewright.lang.records import record
 from tilewright.layouts.shapes import with_item
 from tilewright.lowering.builder import Builder, replace_ops
-from tilewright.lowering.canonical.cleanup import Users, users_in
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.ir import numerics, ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dataflow import Users, users_in
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula
 from tilewright.semantic.ir.types import Tile
 

@@ -15,10 +15,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tilewright.lang.records import record
-from tilewright.lowering.canonical.cleanup import Users, dependencies, users_in
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, reachable
+from tilewright.semantic.ir.dataflow import Users, dependencies, users_in
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.formulas import DIRECTED_CASTS, Formula
 from tilewright.semantic.ir.ops.values import constant_of, formula_of

@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 
 from tilewright.lowering.builder import Builder, replace_ops
-from tilewright.lowering.canonical.cleanup import users_in
 from tilewright.lowering.canonical.fusion import EXPONENTIALS
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dataflow import users_in
 from tilewright.semantic.ir.dtypes import F32
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.mma import has_chosen_mmas

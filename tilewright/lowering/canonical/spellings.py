@@ -10,13 +10,13 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.lowering.builder import Builder, replace_ops
-from tilewright.lowering.canonical.cleanup import users_in
 from tilewright.lowering.canonical.loops import is_counted
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.semantic.analysis.affine import defined_in
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dataflow import users_in
 from tilewright.semantic.ir.dtypes import F32, I32, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of, formula_of

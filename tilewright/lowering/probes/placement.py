@@ -11,7 +11,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.lowering.abi import Slot, SlotKind
-from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.accesses import shared_plan
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.probes.amounts import add_amounts
@@ -32,6 +31,7 @@ from tilewright.lowering.probes.waits import awaited_ops, classify_waits
 from tilewright.lowering.schedule.roles import WarpPartition
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, captured
+from tilewright.semantic.ir.dataflow import used_values
 from tilewright.semantic.ir.effects import Access, effects_of
 
 _ACTIVITIES: list[tuple[tuple[type[Op], ...], Activity]] = [

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from math import prod
 
 from tilewright.lang.records import record
-from tilewright.lowering.canonical.cleanup import users_in
 from tilewright.lowering.schedule.jamming import dots_in, varying_along, why_not_jammable
 from tilewright.lowering.schedule.mma_selection import runs_asynchronously
 from tilewright.lowering.schedule.registers import OTHER_REGISTERS, peak_registers, untransposed
@@ -18,6 +17,7 @@ from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dataflow import users_in
 from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Program

@@ -14,7 +14,6 @@ from tilewright.layouts.instructions.nvidia.fragments import warpgroup_accumulat
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import linear_part, with_item
 from tilewright.lowering.builder import Builder, replace_ops
-from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.canonical.loops import direction_of
 from tilewright.lowering.memory.conversions import WHOLE_SECTORS
 from tilewright.lowering.remarks import Remark, Rewrite
@@ -25,6 +24,7 @@ from tilewright.semantic.analysis.affine import defined_in, linear_terms
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, tma
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dataflow import used_values
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.ops.asynchronous import TMA_REDUCTIONS
 from tilewright.semantic.ir.ops.values import constant_of

@@ -16,11 +16,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.registers import registers_at_launch
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, slice_within
+from tilewright.semantic.ir.dataflow import remove_dead
 from tilewright.semantic.ir.effects import effects_of
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Program

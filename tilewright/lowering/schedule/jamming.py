@@ -17,10 +17,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tilewright.lowering.builder import Builder, replace_ops
-from tilewright.lowering.canonical.cleanup import dependencies, eliminate_common_scalars
+from tilewright.lowering.canonical.cleanup import eliminate_common_scalars
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, needed_by, reachable
+from tilewright.semantic.ir.dataflow import dependencies
 from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import Quantity

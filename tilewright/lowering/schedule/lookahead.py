@@ -13,7 +13,6 @@ load needs is then loaded another iteration earlier, and so on.
 from __future__ import annotations
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import remove_dead, users_in
 from tilewright.lowering.canonical.loops import NO_DIRECTION, direction_of, is_over_tiles
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
@@ -22,6 +21,7 @@ from tilewright.lowering.schedule.dependences import SharedState
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Value, slice_within
+from tilewright.semantic.ir.dataflow import remove_dead, users_in
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.memory import tensor_orders
 

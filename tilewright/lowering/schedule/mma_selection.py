@@ -14,7 +14,6 @@ from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.layouts.shapes import linear_part, repeat_of, with_item
 from tilewright.layouts.tensor_memory import FULL_ROWS
 from tilewright.lowering.builder import Builder, replace_ops
-from tilewright.lowering.canonical.cleanup import remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.registers import resident_operands
@@ -27,6 +26,7 @@ from tilewright.lowering.schedule.tcgen05_selection import (
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dataflow import remove_dead
 from tilewright.semantic.ir.dtypes import BOOL, F16, F32, I64, DType
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.mma import fits_tensor_cores

@@ -18,7 +18,6 @@ from functools import cached_property, partial
 
 from tilewright.lang.records import record
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, remove_dead
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.epilogue import find_outputs, stage_outputs
@@ -42,6 +41,7 @@ from tilewright.lowering.schedule.warp_specialization import count_accumulators,
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
+from tilewright.semantic.ir.dataflow import LOADS_AND_CONTROL, remove_dead
 from tilewright.semantic.ir.dtypes import BOOL, F32, I32
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import constant_of

@@ -15,12 +15,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import remove_dead, users_in
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.rings import slot_of
 from tilewright.lowering.schedule.tcgen05_selection import ACCUMULATOR, OPERAND
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, field_names, map_items
+from tilewright.semantic.ir.dataflow import remove_dead, users_in
 from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.types import Tile, TmemBuffer

@@ -13,7 +13,6 @@ from functools import partial
 from tilewright.lang.records import record
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, remove_dead
 from tilewright.lowering.schedule.edges import are_whole, copy_in_parts, unbounded
 from tilewright.lowering.schedule.load_groups import LoadGroup, Ring, StreamedLoad
 from tilewright.lowering.schedule.mma_selection import StagedOperands
@@ -21,6 +20,7 @@ from tilewright.lowering.schedule.pairing import BOTH_BLOCKS, half_of
 from tilewright.lowering.schedule.streams import PipelineAnalysis
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, clone_region
+from tilewright.semantic.ir.dataflow import LOADS_AND_CONTROL, remove_dead
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.types import Tile

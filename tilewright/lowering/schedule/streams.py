@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import TypeGuard
 
-from tilewright.lowering.canonical.cleanup import dependencies, users_in
 from tilewright.lowering.remarks import Remark
 from tilewright.lowering.schedule.bulk_copies import Column, why_not_tma
 from tilewright.lowering.schedule.caution import Caution
@@ -19,6 +18,7 @@ from tilewright.lowering.sync.memory_order import MemoryOrder
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, needed_by
+from tilewright.semantic.ir.dataflow import dependencies, users_in
 from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.layout_rules import Ruled
 from tilewright.semantic.ir.ops.values import constant_of

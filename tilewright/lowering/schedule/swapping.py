@@ -12,12 +12,12 @@ from dataclasses import replace
 
 from tilewright.layouts.shapes import linear_part
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import users_in
 from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.mma_selection import operand_dtype
 from tilewright.lowering.schedule.registers import untransposed
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region, Value, reachable
+from tilewright.semantic.ir.dataflow import users_in
 from tilewright.semantic.ir.program import Program
 from tilewright.targets import Feature
 

@@ -18,7 +18,6 @@ from dataclasses import replace
 from enum import IntEnum
 
 from tilewright.lang.records import record
-from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.lowering.memory.allocation import MemoryPlan
 from tilewright.lowering.schedule.dependences import ring_of
 from tilewright.lowering.schedule.roles import RolePlan, WarpPartition
@@ -26,6 +25,7 @@ from tilewright.lowering.sync.hazards import Hazards, MemoryAccess, Threads
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
+from tilewright.semantic.ir.dataflow import used_values
 from tilewright.semantic.ir.effects import Access, Completion, Effect, Effectful, Order, effects_of, order_of
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.semantic.ir.ops.memory import tensor_orders

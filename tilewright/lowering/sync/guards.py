@@ -8,9 +8,9 @@
 
 from __future__ import annotations
 
-from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region
+from tilewright.semantic.ir.dataflow import used_values
 from tilewright.semantic.ir.formulas import Formula
 
 

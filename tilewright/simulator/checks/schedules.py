@@ -18,9 +18,9 @@ from random import Random
 from typing import NamedTuple
 
 from tilewright.lang.records import record
-from tilewright.lowering.canonical.cleanup import used_values
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op
+from tilewright.semantic.ir.dataflow import used_values
 from tilewright.semantic.ir.effects import Order
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.program import Program

@@ -14,9 +14,9 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
 from tilewright.lowering.builder import Builder
-from tilewright.lowering.canonical.cleanup import dependencies, remove_dead, used_values
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value, reachable
+from tilewright.semantic.ir.dataflow import dependencies, remove_dead, used_values
 from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.ops.memory import root_buffer
 from tilewright.semantic.ir.program import Program

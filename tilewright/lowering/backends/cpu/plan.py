@@ -7,11 +7,12 @@ from math import prod
 from tilewright.lang.records import record
 from tilewright.lang.source import Span
 from tilewright.lowering.canonical.block_scales import unpack_scaled_dots
-from tilewright.lowering.canonical.cleanup import LOADS_AND_CONTROL, eliminate_common_scalars, remove_dead
+from tilewright.lowering.canonical.cleanup import eliminate_common_scalars
 from tilewright.lowering.pipeline import Options, lower
 from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Value
+from tilewright.semantic.ir.dataflow import LOADS_AND_CONTROL, remove_dead
 from tilewright.semantic.ir.ops.memory import root_buffer, tensor_orders
 from tilewright.semantic.ir.program import Program
 
