@@ -2,6 +2,7 @@
 
 import json
 import sys
+import zipfile
 from dataclasses import asdict, fields
 from pathlib import Path
 
@@ -30,7 +31,11 @@ def save(recording, path):
     plain["costs"] = [(pair, cost.counts, list(cost.lines.items())) for pair, cost in recording.costs.items()]
     plain["texts"] = list(recording.texts.items())
     arrays = {f"{x}.{name}": getattr(getattr(recording, x), name) for x in _LAUNCHES for name in _ARRAYS}
-    np.savez_compressed(path, json=json.dumps(plain, default=lambda activity: activity.value).encode(), **arrays)
+    arrays["json"] = np.array(json.dumps(plain, default=lambda activity: activity.value).encode())
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_LZMA) as archive:  # A third smaller than NumPy's own compression.
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w") as member:
+                np.save(member, array)
 
 
 def _probe(plain):
