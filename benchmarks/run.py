@@ -34,6 +34,7 @@ MODULES = {
     "model_workloads": tuple(MODELS),
     "ampere_workloads": ("ampere",),
     "expr_workloads": ("expr",),
+    "gradient_workloads": ("gradients",),
     "overlap_workloads": ("overlap",),
     "other_workloads": ("other-examples",),
     **{f"applications.{name}": (name,) for name in APPLICATIONS},

@@ -4,8 +4,9 @@
 
 `ops` writes kernels of every op, `loops` writes plain loops of loads and `dot`s, for the rewrites, `softmax` writes
 those whose scale folds into an exponent, `scales` those with block scales, `neighbours` those whose blocks may take two
-tiles at once, and `schedules` writes random data-flow graphs, for the loop scheduler. In the tally, `mismatch` is a
-wrong value, `refused` is a compile error, and `given up` is one that a fallback hid.
+tiles at once, `schedules` writes random data-flow graphs, for the loop scheduler, and `gradients` writes kernels to
+differentiate. In the tally, `mismatch` is a wrong value, `refused` is a compile error, and `given up` is one that a
+fallback hid.
 
 Each worker is a process of its own. One that dies, hangs or fails on the GPU, where a fault spoils the CUDA context, is
 replaced, and the run goes on.
@@ -25,8 +26,12 @@ sys.path[:1] = [str(folder) for folder in Path(__file__).resolve().parents[1:3]]
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+from fuzz import gradients_trials, trials  # noqa: E402
 from fuzz.coverage import REWRITES, rewrites_of  # noqa: E402
-from fuzz.trials import BACKENDS, GENERATORS, OK, Outcome, attempt, report, shrunk  # noqa: E402
+from fuzz.gradients import gradient_kernel  # noqa: E402
+from fuzz.trials import BACKENDS, OK, Outcome  # noqa: E402
+
+GENERATORS = {**trials.GENERATORS, "gradients": lambda seed, backend: gradient_kernel(seed)}
 
 _HARMLESS = (OK, "mismatch", "refused", "given up")
 """The outcomes that leave a CUDA context usable."""
@@ -34,6 +39,10 @@ _HARMLESS = (OK, "mismatch", "refused", "given up")
 
 def seeds_of(options):
     return range(options.start, options.start + options.count)
+
+
+def trials_of(options):
+    return gradients_trials if options.generator == "gradients" else trials
 
 
 def kernel_of(seed, options):
@@ -45,7 +54,7 @@ def kernel_of(seed, options):
 
 def serve(connection, options):
     while True:
-        connection.send(attempt(kernel_of(connection.recv(), options), options.backend))
+        connection.send(trials_of(options).attempt(kernel_of(connection.recv(), options), options.backend))
 
 
 class Worker:
@@ -107,18 +116,25 @@ def parse():
     parser.add_argument("--patience", type=float, default=90, help="the seconds after which a kernel counts as hung")
     parser.add_argument("--out", type=Path, help="a folder for the failing sources and their reports")
     parser.add_argument("--shrink", type=int, metavar="SEED", help="instead, print one failing kernel, cut down")
-    parser.add_argument("--reaching", choices=REWRITES, metavar="REWRITE", help="instead, list the seeds that reach it")
+    parser.add_argument(
+        "--reaching",
+        choices=[*REWRITES, *gradients_trials.Strategy.__members__],
+        metavar="REWRITE",
+        help="instead, list the seeds that reach it",
+    )
     return parser.parse_args()
 
 
 def main(options):
+    own = trials_of(options)
     if options.shrink is not None:
-        kernel = shrunk(kernel_of(options.shrink, options), options.backend)
-        outcome = attempt(kernel, options.backend)
-        print(report(kernel, outcome))
+        kernel = own.shrunk(kernel_of(options.shrink, options), options.backend)
+        outcome = own.attempt(kernel, options.backend)
+        print(own.report(kernel, outcome))
         return outcome.kind != OK
     if options.reaching:
-        print([seed for seed in seeds_of(options) if options.reaching in rewrites_of(kernel_of(seed, options))])
+        reached = rewrites_of if own is trials else own.strategies_of
+        print([seed for seed in seeds_of(options) if options.reaching in reached(kernel_of(seed, options))])
         return False
     tally, started = Counter(), time.monotonic()
     for seed, outcome in outcomes(options):
@@ -129,7 +145,7 @@ def main(options):
                 options.out.mkdir(parents=True, exist_ok=True)
                 kernel = kernel_of(seed, options)
                 (options.out / f"{seed}.tile").write_text(kernel.source)
-                (options.out / f"{seed}.txt").write_text(report(kernel, outcome))
+                (options.out / f"{seed}.txt").write_text(own.report(kernel, outcome))
     print(f"{tally.total()} kernels on the {options.backend} in {time.monotonic() - started:.0f} s")
     for kind, count in tally.most_common():
         print(f"{count:6}  {kind}")

@@ -56,5 +56,7 @@ class Code(StrEnum):
     ASSEMBLER = "E0501"
     SPILL = "W0501"
     SERIALIZED = "W0502"
+    # Gradients
+    NO_GRADIENT = "E0601"
     # Notes
     STATIC_PRINT = "N0001"

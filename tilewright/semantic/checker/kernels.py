@@ -19,15 +19,18 @@ from tilewright.semantic.checker.values import POISON, DeferredError, StaticKind
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F32, I64
 from tilewright.semantic.ir.effects import Access, effects_of
-from tilewright.semantic.ir.ops import Position, Quantity
+from tilewright.semantic.ir.ops import Position, Quantity, drop_marks
 from tilewright.semantic.ir.program import Parameter, Program
 from tilewright.semantic.ir.types import Tensor, Tile
 from tilewright.semantic.ir.verifier import verify
 from tilewright.targets import Target
 
 
-def instantiate(kernel: KernelDefinition, binding: Binding, target: Target) -> Program:
-    """Checks the kernel with these compile-time parameters. A `CompileError` holds every error found."""
+def instantiate(kernel: KernelDefinition, binding: Binding, target: Target, keeps_marks: bool = False) -> Program:
+    """Checks the kernel with these compile-time parameters. A `CompileError` holds every error found.
+
+    Only a program that is to be differentiated `keeps_marks`, the ops that change nothing but gradients.
+    """
     cx = _Instance(kernel, binding, target, LaunchSettings())
     with cx.checking():
         program = cx.check()
@@ -36,6 +39,8 @@ def instantiate(kernel: KernelDefinition, binding: Binding, target: Target) -> P
             again = _Instance(kernel, binding, target, replace(cx.launch, span=None))
             cx.diagnostics = again.diagnostics
             program = again.check()
+        if not keeps_marks:
+            drop_marks(program.body)
         prune(program.body)
     program.notes = cx.diagnostics
     verify(program)

@@ -6,7 +6,7 @@ its regions are the `Region`s found in the same way. So passes can walk and rewr
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
@@ -172,7 +172,7 @@ class Op:
         """Calls the function on each operand in turn, and puts what it returns in that place."""
         _map_fields(self, _VALUE_FIELDS, function)
 
-    def clone(self, mapping: dict[Value, Value]) -> Op:
+    def clone(self, mapping: MutableMapping[Value, Value]) -> Op:
         """A deep copy that uses the mapped operands. Its results, and all defined inside it, join the mapping."""
         cloned = copy(self)
         _map_fields(cloned, _VALUE_FIELDS, lambda value: mapping.get(value, value))
@@ -203,7 +203,7 @@ def op(
     return declare
 
 
-def clone_region(region: Region, mapping: dict[Value, Value]) -> Region:
+def clone_region(region: Region, mapping: MutableMapping[Value, Value]) -> Region:
     arguments = [replace(value) for value in region.arguments]
     mapping.update(zip(region.arguments, arguments))
     ops = [inner.clone(mapping) for inner in region.ops]

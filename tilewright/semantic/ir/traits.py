@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import compress
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from tilewright.layouts.reduction import Gathering
 from tilewright.layouts.registers import RegisterLayout
@@ -15,6 +15,12 @@ from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.layout_rules import Tied
 from tilewright.semantic.ir.views import View
+
+if TYPE_CHECKING:
+    from tilewright.semantic.ir.algebra import Algebra
+
+Gradients = Sequence[Value | None]
+"""One for each operand or result. Each is `f32`, or `f64` for an `f64` value, and None stands for zero."""
 
 
 class ControlFlow(Tied):
@@ -25,6 +31,25 @@ class ControlFlow(Tied):
         self.results = list(compress(self.results, kept))
         for region in self.regions:
             region.results = list(compress(region.results, kept))
+
+
+class Differentiable(Op):
+    """It declares its derivative, as the gradients of its operands given those of its results.
+
+    A gradient may be left in the result's shape where the operand is a scalar, and left out for the last operands.
+    """
+
+    @property
+    def why_no_derivative(self) -> tuple[str, str] | None:
+        """For a form of the op that has none: what to call that form, and what the user can do."""
+        return None
+
+    def derivative(self, d: Value, b: Algebra) -> Gradients:
+        """For an op whose first result is its only float, with the gradient `d`."""
+        raise NotImplementedError
+
+    def pull_back(self, grads: Gradients, b: Algebra) -> Gradients:
+        return self.derivative(grads[0], b) if grads[0] else ()
 
 
 class Rearranges(Op):

@@ -7,6 +7,7 @@ from tilewright.semantic.checker.builtins import (
     compile_time,
     constructors,
     elementwise,
+    gradients,
     layouts,
     memory,
     mma,
@@ -22,7 +23,7 @@ from tilewright.semantic.ir.dtypes import DTYPES
 __all__ = ["ALIASES", "BUILTINS", "GLOBALS", "METHODS", "RENAMED", "SECTIONS"]
 
 _MODULES = (
-    *(constructors, elementwise, shapes, reductions, sorting, mma),
+    *(constructors, elementwise, shapes, reductions, sorting, mma, gradients),
     *(memory, layouts, asynchronous, tensor_memory, compile_time),
 )
 SECTIONS = [module.builtin.title for module in _MODULES]

@@ -16,6 +16,7 @@ from tilewright.semantic.checker.arguments import (
     tile_argument,
 )
 from tilewright.semantic.checker.arithmetic import apply, boolean, select
+from tilewright.semantic.checker.builtins.gradients import with_gradient_of
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.builtins.scalar_functions import scalar_region
 from tilewright.semantic.checker.builtins.shapes import interleave
@@ -138,8 +139,14 @@ def pow_(cx: Context, a: object, b: object) -> Numeric:
 
 @builtin(method=True)
 def clamp(cx: Context, x: object, low: object, high: object) -> Numeric:
-    """`minimum(maximum(x, low), high)`."""
-    return _apply(cx, Formula.MINIMUM, x=_apply(cx, Formula.MAXIMUM, x=x, low=low), high=high)
+    """`minimum(maximum(x, low), high)`. At either bound, the whole gradient goes to `x`."""
+    raised = _apply(cx, Formula.MAXIMUM, x=x, low=low)
+    result = _apply(cx, Formula.MINIMUM, x=raised, high=high)
+    if not (isinstance(result, Value) and result.dtype.is_float):
+        return result
+    given, least, most = (numeric(cx, each) for each in (x, low, high))
+    raised = select(cx, apply(cx, Formula.LT, given, least), least, given)
+    return with_gradient_of(cx, result, select(cx, apply(cx, Formula.GT, raised, most), most, raised))
 
 
 @builtin(method=True)

@@ -11,6 +11,7 @@ from tilewright.semantic.checker import tiles
 from tilewright.semantic.checker.arguments import choice, either, expected, static_int, tile_argument
 from tilewright.semantic.checker.arithmetic import apply, select
 from tilewright.semantic.checker.block_scales import check_scaled_operands
+from tilewright.semantic.checker.builtins.gradients import with_gradient_of
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.conversions import adopt, cast, common_dtype, is_untyped, materialize, numeric
@@ -97,7 +98,9 @@ def dot(
     x, y = (tiles.broadcast(cx, operand, shape[:-2] + operand.shape[-2:]) for operand in (x, y))
     chosen = precision is not None and choice(cx, precision, "precision", ("tf32", "tf32x3", "fast", "ieee", "f32"))
     if chosen == "tf32x3" and x.dtype is F32:
-        return tiles.fix_layout(cx, _in_three_products(cx, x, y, _accumulator(cx, acc, F32, shape)), layout)
+        product = _in_three_products(cx, x, y, total := _accumulator(cx, acc, F32, shape))
+        exact = cx.emit(Dot(x, y, total, span=cx.span)).result
+        return tiles.fix_layout(cx, with_gradient_of(cx, product, exact), layout)
     tf32, fast = chosen in ("tf32", "fast") and x.dtype is F32, chosen == "fast" and x.dtype.is_fp8
     op = Dot(x, y, _accumulator(cx, acc, x.dtype, shape), tf32, fast, span=cx.span)
     return tiles.fix_layout(cx, cx.emit(op).result, layout)

@@ -3,6 +3,7 @@
 from tilewright.semantic.ir.ops.asynchronous import *
 from tilewright.semantic.ir.ops.control import *
 from tilewright.semantic.ir.ops.debugging import *
+from tilewright.semantic.ir.ops.gradients import *
 from tilewright.semantic.ir.ops.memory import *
 from tilewright.semantic.ir.ops.mma import *
 from tilewright.semantic.ir.ops.moves import *

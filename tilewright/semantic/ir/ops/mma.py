@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from tilewright.layouts.instructions.nvidia import fragments
 from tilewright.layouts.instructions.nvidia.descriptors import MatrixOperand, plan_matrix_operand
@@ -22,6 +22,9 @@ from tilewright.semantic.ir.scaling import Scaling
 from tilewright.semantic.ir.types import Type
 from tilewright.semantic.ir.views import View
 from tilewright.targets.nvidia import MMA, WGMMA
+
+if TYPE_CHECKING:
+    from tilewright.semantic.ir.algebra import Algebra
 
 ACCUMULATORS: dict[DType, tuple[DType, ...]] = {
     F16: (F32, F16),
@@ -45,7 +48,7 @@ def fits_tensor_cores(a: DType, b: DType, accumulator: DType, by_warp: bool = Fa
 
 
 @op("dot", pure=True, portable=True)
-class Dot(traits.MultipliesInRegisters):
+class Dot(traits.MultipliesInRegisters, traits.Differentiable):
     """`acc + a @ b` over the last two axes, of any extents; leading axes are equal in all three.
 
     Products are formed in the accumulator's dtype, or in `f32` if that is a narrower float. With `tf32`, `f32` inputs
@@ -77,6 +80,11 @@ class Dot(traits.MultipliesInRegisters):
             assert not scale or (scaling and scale.shape == (extent, depth / scaling.block))
 
     @property
+    def why_no_derivative(self) -> tuple[str, str] | None:
+        advice = "widen and scale the operand yourself, with `unpack_fp4` or `.to`, and use a plain `dot`"
+        return ("a `dot` with block scales", advice) if self.is_scaled else None
+
+    @property
     def is_scaled(self) -> bool:
         return bool(self.a_scale or self.b_scale)
 
@@ -85,6 +93,9 @@ class Dot(traits.MultipliesInRegisters):
         """The formats of `a` and `b`. An operand with no scales has none."""
         left = Scaling.of_operand(self.a.dtype, self.a_scale.dtype) if self.a_scale else None
         return left, Scaling.of_operand(self.b.dtype, self.b_scale.dtype) if self.b_scale else None
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [*b.product_gradients(d, self.a, self.b, self.tf32), d]
 
 
 @op("outer_products", pure=True)
@@ -127,7 +138,7 @@ class _Instruction(Ruled):
 
 
 @op("mma", pure=True, portable=True)
-class Mma(_Instruction, traits.MultipliesInRegisters):
+class Mma(_Instruction, traits.MultipliesInRegisters, traits.Differentiable):
     """`acc + a @ b` on each warp's tensor cores. Unless `explicit`, the compiler chose it for a `dot`."""
 
     a: Value
@@ -155,6 +166,9 @@ class Mma(_Instruction, traits.MultipliesInRegisters):
                 a, b = (fragments.operand_layout(acc, index, depth, width) for index in (0, 1))
                 options.append(Option((a, b, acc, acc), acc.size * depth // 16 + (weight * a.size + b.size) // 2))
         return sorted(options, key=lambda option: option.cost)
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [*b.product_gradients(d, self.a, self.b, self.a.dtype is F32), d]
 
 
 @op("wgmma")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from tilewright.layouts.conversion import SHUFFLE_COST
 from tilewright.layouts.moves import AxisLayout, Leg, Message, plan_move
@@ -11,10 +12,14 @@ from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import coordinate_bits, without
 from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Value, op
-from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.dtypes import I32, I64
+from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.layout_rules import Known, Option, Propagates, RuleContext, Ruled
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.types import Tile, Type
+
+if TYPE_CHECKING:
+    from tilewright.semantic.ir.algebra import Algebra
 
 _RELAY_COST = 2
 _BARRIER_COST = 32
@@ -40,7 +45,7 @@ class Relays(traits.CrossesThreads):
 
 
 @op("pick", pure=True, portable=True)
-class Pick(Ruled, Relays, traits.Rearranges):
+class Pick(Ruled, Relays, traits.Rearranges, traits.Differentiable):
     """The elements at one position along an axis, without that axis. `index` is an `i64` scalar inside the axis."""
 
     x: Value
@@ -80,6 +85,10 @@ class Pick(Ruled, Relays, traits.Rearranges):
         along = AxisLayout(layout, self.axis)
         return [Message(len(along.registers[0]), along.threads_across)] if along.by_warps else []
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        is_picked = b.apply(Formula.EQ, b.positions(self.x.shape, self.axis), b.cast(self.index, I32))
+        return [b.broadcast(b.where(is_picked, b.expand(d, self.axis), 0), self.x.shape)]
+
 
 class Moves(Propagates, Relays):
     """Position `i` along the axis takes the element at `direction * i + offset`. All ports share one layout."""
@@ -111,7 +120,7 @@ class Moves(Propagates, Relays):
 
 
 @op("flip", pure=True, portable=True)
-class Flip(Moves, traits.Rearranges):
+class Flip(Moves, traits.Rearranges, traits.Differentiable):
     """Reverses an axis."""
 
     x: Value
@@ -128,9 +137,12 @@ class Flip(Moves, traits.Rearranges):
     def offset(self) -> int:
         return self.x.shape[self.axis] - 1
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return b.emit(Flip(d, self.axis, span=self.span))
+
 
 @op("shift", pure=True, portable=True)
-class Shift(Moves):
+class Shift(Moves, traits.Differentiable):
     """Moves each element `by` positions up an axis. Those left empty take `fill`, a scalar or a tile like `x`."""
 
     x: Value
@@ -149,3 +161,8 @@ class Shift(Moves):
     @property
     def offset(self) -> int:
         return -self.by
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        at, extent = b.positions(d.shape, self.axis), d.shape[self.axis]
+        is_filled = b.apply(Formula.LT, at, self.by) if self.by > 0 else b.apply(Formula.GE, at, extent + self.by)
+        return [b.shift(d, -self.by, self.axis, b.constant(0, d.dtype)), b.where(is_filled, d, 0)]

@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from tilewright.layouts.conversion import SHUFFLE_COST
 from tilewright.layouts.reduction import Gathering, Holder, kept_together, plan_butterfly, plan_reduction, plan_scan
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Shape, coordinate_bits, is_power_of_two, linear_part, with_item, without
 from tilewright.semantic.ir import traits
-from tilewright.semantic.ir.core import Op, Region, Value, op, types_of
+from tilewright.semantic.ir.core import Op, Region, Value, clone_region, op, types_of
 from tilewright.semantic.ir.dtypes import BOOL, I32, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.layout_rules import Known, Option, Propagates, RuleContext, Ruled
+from tilewright.semantic.ir.ops.values import one_formula
+from tilewright.semantic.ir.scan_gradients import scan_gradients
 from tilewright.semantic.ir.types import Tile, Type
+
+if TYPE_CHECKING:
+    from tilewright.semantic.ir.algebra import Algebra
 
 _WARPS_COST = 32
 _LANES_IN_A_LINE = 3
@@ -21,7 +27,7 @@ _LANES_IN_A_LINE = 3
 
 
 @op("reduce", pure=True, portable=True)
-class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
+class Reduce(Ruled, traits.Combines, traits.CrossesThreads, traits.Differentiable):
     """Combines tiles of one shape along an axis, in any grouping and any order.
 
     The combiner has only pure ops without regions.
@@ -67,6 +73,23 @@ class Reduce(Ruled, traits.Combines, traits.CrossesThreads):
     def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
         return [plan_reduction(layout, self.axis).gathering]
 
+    def pull_back(self, grads: traits.Gradients, b: Algebra) -> traits.Gradients:
+        """Equal extremes share the gradient evenly. Any other combiner is taken as the last element of its scan."""
+        x, formula, axis = self.inputs[0], one_formula(self.combiner), self.axis
+        spread = [d and b.expand(d, axis) for d in grads]
+        if formula is Formula.ADD and spread[0]:
+            return [b.broadcast(spread[0], x.shape)]
+        if formula in (Formula.MAXIMUM, Formula.MINIMUM) and spread[0]:
+            # The extreme is found here again, since one from another kernel could differ in its last bit.
+            extreme = b.expand(b.reduce(formula, x, axis), axis)
+            loses = b.apply(Formula.LT if formula is Formula.MAXIMUM else Formula.GT, x, extreme)
+            ties = b.reduce(Formula.ADD, b.where(loses, b.constant(0, spread[0].dtype), 1), axis)
+            return [b.where(loses, 0, b.apply(Formula.DIV_BROADCAST, spread[0], b.expand(ties, axis)))]
+        is_last = b.apply(Formula.EQ, b.positions(x.shape, axis), x.shape[axis] - 1)
+        at_end = [d and b.broadcast(b.where(is_last, d, 0), x.shape) for d in spread]
+        running = b.emit(Scan(self.inputs, axis, False, clone_region(self.combiner, {}), span=self.span))
+        return scan_gradients(b, self, False, running, at_end)
+
 
 class _AlongAxis(Propagates):
     """All ports share one layout, in the form that `RegisterLayout.as_permutation` gives."""
@@ -84,7 +107,7 @@ class _AlongAxis(Propagates):
 
 
 @op("scan", pure=True, portable=True)
-class Scan(_AlongAxis, traits.Combines, traits.CrossesThreads):
+class Scan(_AlongAxis, traits.Combines, traits.CrossesThreads, traits.Differentiable):
     """Inclusive, in any grouping. The combiner is as `Reduce`'s; its first operand comes earlier in the scan."""
 
     shorthands = {Formula.ADD: "cumsum"}
@@ -115,9 +138,12 @@ class Scan(_AlongAxis, traits.Combines, traits.CrossesThreads):
                 total += _WARPS_COST * bool(level.gathering)
         return total * len(self.inputs)
 
+    def pull_back(self, grads: traits.Gradients, b: Algebra) -> traits.Gradients:
+        return scan_gradients(b, self, self.reverse, self.results, grads)
+
 
 @op("swap", pure=True, portable=True)
-class Swap(_AlongAxis, traits.CrossesThreads):
+class Swap(_AlongAxis, traits.CrossesThreads, traits.Differentiable):
     """Position `i` along the axis takes the element at `i ^ step`. `step` is a bit of its linear part."""
 
     x: Value
@@ -133,9 +159,12 @@ class Swap(_AlongAxis, traits.CrossesThreads):
     def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
         return [plan_butterfly(layout, self.axis, self.step).gathering]
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return b.emit(Swap(d, self.axis, self.step, span=self.span))
+
 
 @op("gather", pure=True, portable=True)
-class Gather(Op):
+class Gather(traits.Differentiable):
     """As NumPy's `take_along_axis`, with an `i64` index. An index outside the axis gives 0."""
 
     x: Value
@@ -148,6 +177,9 @@ class Gather(Op):
     def verify(self) -> None:
         assert self.index.dtype is I64
         assert with_item(self.x.shape, self.axis, 0) == with_item(self.index.shape, self.axis, 0)
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [b.scatter_add(d, self.index, self.axis, self.x.shape[self.axis])]
 
 
 @op("histogram", pure=True, portable=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from enum import Enum
 from math import prod
+from typing import TYPE_CHECKING
 
 from tilewright.layouts.global_access import coalesced
 from tilewright.layouts.memory import CHUNK_BYTES
@@ -26,9 +27,12 @@ from tilewright.semantic.ir.layout_rules import Known, Option, Propagates, RuleC
 from tilewright.semantic.ir.scaling import FP4_NUMBERS
 from tilewright.semantic.ir.types import Tile, Type
 
+if TYPE_CHECKING:
+    from tilewright.semantic.ir.algebra import Algebra
+
 
 @op("broadcast_to", pure=True, rematerializable=True, portable=True)
-class Broadcast(Ruled, traits.Rearranges):
+class Broadcast(Ruled, traits.Rearranges, traits.Differentiable):
     """Repeats a scalar, or a tile of the same rank along its axes of extent 1."""
 
     x: Value
@@ -54,9 +58,12 @@ class Broadcast(Ruled, traits.Rearranges):
     def leads(self, port: int) -> bool:
         return port == 1
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [b.sum_to(d, self.x.shape)]
+
 
 @op("reshape", pure=True, rematerializable=True, portable=True)
-class Reshape(Propagates, traits.Rearranges):
+class Reshape(Propagates, traits.Rearranges, traits.Differentiable):
     """Keeps row-major order. A reshape that moves an odd repeat is lowered through shared memory before inference."""
 
     x: Value
@@ -77,9 +84,12 @@ class Reshape(Propagates, traits.Rearranges):
             options.append(Option((source.canonical(), result.canonical())[: len(known)]))
         return options
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [b.reshape(d, self.x.shape)]
+
 
 @op("permute", pure=True, rematerializable=True, portable=True)
-class Permute(Propagates, traits.Rearranges):
+class Permute(Propagates, traits.Rearranges, traits.Differentiable):
     """Axis `i` of the result is axis `order[i]`. No data moves between threads."""
 
     x: Value
@@ -96,9 +106,12 @@ class Permute(Propagates, traits.Rearranges):
         sources = [layout for layout in sources if layout] or [context.default_layout(self.x.shape)]
         return [Option((source, source.permuted(self.order).canonical())) for source in sources if source]
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [b.permute(d, inverse_order(self.order))]
+
 
 @op("slice", pure=True, portable=True)
-class Slice(Ruled, traits.Rearranges):
+class Slice(Ruled, traits.Rearranges, traits.Differentiable):
     """The box of that shape at `starts`, of the same rank. Each thread picks from its own registers."""
 
     x: Value
@@ -123,9 +136,14 @@ class Slice(Ruled, traits.Rearranges):
     def leads(self, port: int) -> bool:
         return port == 0
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        for axis, (start, extent) in enumerate(zip(self.starts, self.x.shape)):
+            d = b.pad(d, axis, start, extent)
+        return [d]
+
 
 @op("concat", pure=True, portable=True)
-class Concat(Ruled):
+class Concat(Ruled, traits.Differentiable):
     """Tiles end to end along an axis. Each thread's parts go into its own registers."""
 
     parts: tuple[Value, ...]
@@ -148,6 +166,10 @@ class Concat(Ruled):
 
     def leads(self, port: int) -> bool:
         return True
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        sizes = [x.shape[self.axis] for x in self.parts]
+        return [b.slice(d, self.axis, sum(sizes[:at]), size) for at, size in enumerate(sizes)]
 
 
 class Nibble(Enum):
@@ -198,7 +220,7 @@ class Unpack(Ruled):
 
 
 @op("fix_layout", pure=True, portable=True)
-class FixLayout(Tied, traits.Rearranges):
+class FixLayout(Tied, traits.Rearranges, traits.Differentiable):
     """The tile itself, which the user says has this layout. `spelled` is the layout as they wrote it."""
 
     x: Value
@@ -211,9 +233,12 @@ class FixLayout(Tied, traits.Rearranges):
     def verify(self) -> None:
         assert self.layout.shape == self.x.shape != () and self.layout == self.layout.canonical()
 
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [d]
+
 
 @op("convert_layout", pure=True, portable=True)
-class ConvertLayout(Ruled, traits.Rearranges):
+class ConvertLayout(Ruled, traits.Rearranges, traits.Differentiable):
     """The same tile in any other layout. `reason` says why the compiler inserted it; the user's own have none."""
 
     x: Value
@@ -226,6 +251,9 @@ class ConvertLayout(Ruled, traits.Rearranges):
     def options(self, known: Known, context: RuleContext) -> list[Option]:
         layouts = [layout for layout in known if layout] or [context.default_layout(self.x.shape)]
         return [Option((layout, layout)) for layout in layouts]
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return [d]
 
 
 def _with_threads(shape: Shape, layout: RegisterLayout, free: Sequence[Coordinate]) -> RegisterLayout:

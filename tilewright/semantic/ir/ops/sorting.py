@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from tilewright.layouts.conversion import SCRATCH_BYTES
 from tilewright.layouts.memory import CHUNK_BYTES
@@ -17,12 +19,15 @@ from tilewright.semantic.ir.layout_rules import Known, Option, RuleContext, Rule
 from tilewright.semantic.ir.types import Tile, Type
 from tilewright.targets import Target
 
+if TYPE_CHECKING:
+    from tilewright.semantic.ir.algebra import Algebra
+
 _CODING_COST = 8
 """The instructions that turn an element into an item, or back."""
 
 
 @op("sort", pure=True, portable=True)
-class Sort(Ruled, traits.CrossesThreads):
+class Sort(Ruled, traits.CrossesThreads, traits.Differentiable):
     """The first `count` elements of a stable sort along the axis, and with `indices`, their positions in `x`.
 
     NaNs are equal to each other and greater than all else, and the two zeros are equal. Values keep their bits.
@@ -107,3 +112,11 @@ class Sort(Ruled, traits.CrossesThreads):
     def gatherings(self, layout: RegisterLayout) -> Sequence[Gathering | None]:
         """It converts no layout. `scratch` plans what it needs of shared memory."""
         return ()
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        """A whole sort is undone by the order of its positions."""
+        _, order = b.emit(replace(self, indices=True))
+        if not self.is_whole:
+            return [b.scatter_add(d, order, self.axis, self.x.shape[self.axis])]
+        _, places = b.emit(Sort(order, self.axis, self.count, False, True, span=self.span))
+        return [b.gather(d, places, self.axis)]

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import Enum
+from typing import TYPE_CHECKING
 
 from tilewright.layouts.shapes import Shape
+from tilewright.semantic.ir import traits
 from tilewright.semantic.ir.core import Op, Region, Value, op, types_of
 from tilewright.semantic.ir.dtypes import BOOL, I32, I64, DType
 from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, DIRECTED_CASTS, Formula
 from tilewright.semantic.ir.layout_rules import Tied
 from tilewright.semantic.ir.numerics import Number
+from tilewright.semantic.ir.slopes import SLOPES
 from tilewright.semantic.ir.types import Tile, Type
+
+if TYPE_CHECKING:
+    from tilewright.semantic.ir.algebra import Algebra
 
 
 @op("full", pure=True, rematerializable=True, portable=True)
@@ -60,7 +66,7 @@ class Position(Op):
 
 
 @op("elementwise", pure=True, rematerializable=True, portable=True)
-class Elementwise(Tied):
+class Elementwise(Tied, traits.Differentiable):
     """One formula. Each input is a scalar or has the result's shape, and `dtype` is the result's."""
 
     formula: Formula
@@ -80,9 +86,18 @@ class Elementwise(Tied):
         assert self.formula is not Formula.BITCAST or self.dtype.bits == dtypes[0].bits
         assert self.formula not in DIRECTED_CASTS or self.formula.takes.allows(self.dtype) and self.dtype.is_float
 
+    @property
+    def why_no_derivative(self) -> tuple[str, str] | None:
+        advice = "put the result in `stop_gradient`, with `through=` if its gradient should go on"
+        is_rebuilt = self.formula is Formula.BITCAST and self.dtype.is_float
+        return ("a float that is made of another's bits", advice) if is_rebuilt else None
+
+    def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
+        return SLOPES[self.formula](b, d, b.widened(self.result), *map(b.widened, self.inputs))
+
 
 @op("inline_ptx", pure=True, portable=True)
-class InlinePtx(Tied):
+class InlinePtx(Tied, traits.Differentiable):
     """PTX applied to each element, or to `pack` of them at a time. It must have no side effects.
 
     `$0`, `$1`, ... are the registers of the results and then of the inputs. The `pack` elements of one operand fill
@@ -104,6 +119,15 @@ class InlinePtx(Tied):
             assert types_of(self.model.arguments) == [Tile(value.dtype) for value in self.inputs]
             assert types_of(self.model.results) == [Tile(dtype) for dtype in self.dtypes]
 
+    @property
+    def why_no_derivative(self) -> tuple[str, str] | None:
+        advice = "give it a `model`, whose derivative is then used, or call it through `custom_gradient`"
+        return None if self.model else ("`inline_ptx` with no model", advice)
+
+    def pull_back(self, grads: traits.Gradients, b: Algebra) -> traits.Gradients:
+        assert self.model
+        return b.pull_through(self.model, self.inputs, grads)
+
 
 def constant_of(value: Value) -> Number | None:
     return value.producer.value if isinstance(value.producer, Constant) else None
@@ -111,6 +135,14 @@ def constant_of(value: Value) -> Number | None:
 
 def formula_of(op: Op | None) -> Formula | None:
     return op.formula if isinstance(op, Elementwise) else None
+
+
+def one_formula(combiner: Region) -> Formula | None:
+    """The formula of a combiner that does nothing else."""
+    match combiner.ops:
+        case [Elementwise(formula=formula, inputs=inputs) as only]:
+            return formula if list(inputs) == combiner.arguments and combiner.results == only.results else None
+    return None
 
 
 def _common_shape(inputs: Sequence[Value]) -> Shape:

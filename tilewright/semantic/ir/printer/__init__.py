@@ -9,10 +9,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tilewright.lang.source import Span
 from tilewright.layouts.shapes import show
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS
+from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.printer.scope import Scope
 from tilewright.semantic.ir.printer.spellings import quoted, spelling
@@ -22,22 +23,35 @@ from tilewright.semantic.ir.size_expressions import NUM_SMS, Apply, Atom, Expres
 from tilewright.semantic.ir.types import Tensor
 
 _LONGEST_INLINED = 56
+_LONGEST_HEADER = 120
 _INDENT = "    "
 
 
 def print_program(program: Program) -> str:
-    return _Printer(program).file()
+    settled = "".join(f", {name} = {text}" for name, text in program.statics.items())
+    return print_file(f"For {program.target.name}{settled}", [(program, None)])
+
+
+def print_file(comment: str, kernels: Sequence[tuple[Program, str | None]]) -> str:
+    """Several programs, each with its docstring if it has one."""
+    programs = [program for program, _ in kernels]
+    fixed = [name for x in programs for name in (*x.dimensions, *(parameter.name for parameter in x.parameters))]
+    printer = _Printer([x.name for x in programs], fixed)
+    texts = [printer.kernel(*each) for each in kernels]
+    constants = "\n".join(f"const {name} = {text}" for text, name in printer.constants.items())
+    functions = ["\n".join([f"fn {name}({x[0]}):", *_indented(x[1:])]) for x, name in printer.functions.items()]
+    heading = "\n".join(f"# {line}".rstrip() for line in comment.splitlines())
+    return "\n\n".join(filter(None, [heading, constants, *functions, *texts])) + "\n"
+
+
+def type_text(parameter: Parameter) -> str:
+    return _Printer((), ()).type_of(parameter)
 
 
 class _Printer(Scope):
-    def __init__(self, program: Program) -> None:
-        super().__init__(program.name, [*program.dimensions, *(parameter.name for parameter in program.parameters)])
-        self.program = program
-        self.texts |= {value: Text(name) for name, value in program.dimensions.items()}
-        self.texts |= {parameter.value: Text(parameter.name) for parameter in program.parameters}
-        self.functions: list[str] = []
-        self.required = {requirement.span for requirement in program.requirements}
-        self.uses = self._count_uses()
+    program: Program
+    required: set[Span]
+    uses: Counter[Value]
 
     def _is_implied(self, op: Op) -> bool:
         return isinstance(op, ops.Assume) and op.span in self.required
@@ -50,26 +64,31 @@ class _Printer(Scope):
                 uses.update(op.operands)
         return uses
 
-    def file(self) -> str:
-        program = self.program
+    def kernel(self, program: Program, doc: str | None) -> str:
+        self.begin_kernel()
+        self.program, self.required = program, {requirement.span for requirement in program.requirements}
+        self.texts |= {value: Text(name) for name, value in program.dimensions.items()}
+        self.texts |= {parameter.value: Text(parameter.name) for parameter in program.parameters}
+        self.uses = self._count_uses()
         arguments = ", ".join(self._parameter(x) for x in program.passed if not x.is_result)
         results = ", ".join(self._parameter(x) for x in program.parameters if x.is_result)
-        header = f"kernel {program.name}({arguments}){f' -> ({results})' if results else ''}:"
-        body = [self._launch()]
+        returns = f" -> ({results})" if results else ""
+        header = f"kernel {program.name}({arguments}){returns}:"
+        if doc and len(header) > _LONGEST_HEADER:
+            header = f"kernel {program.name}(\n{_INDENT}{arguments}\n){returns}:"
+        body = [*([f'"""{doc}"""'] if doc else []), self._launch()]
         for requirement in program.requirements:
             message = f", {quoted(requirement.message)}" if requirement.message else ""
             body.append(f"require {self._host(requirement.condition)}{message}")
         body += [f"scratch {self._parameter(x)}" for x in program.scratch]
         body += self._block(program.body)
-        settled = "".join(f", {name} = {text}" for name, text in program.statics.items())
-        constants = "\n".join(f"const {name} = {text}" for text, name in self.constants.items())
-        kernel = "\n".join([header, *_indented(body)])
-        sections = [f"# For {program.target.name}{settled}", constants, *self.functions, kernel]
-        return "\n\n".join(filter(None, sections)) + "\n"
+        return "\n".join([header, *_indented(body)])
+
+    def type_of(self, parameter: Parameter) -> str:
+        return str(parameter.value.dtype) + (show(map(self._host, parameter.extents)) if parameter.extents else "")
 
     def _parameter(self, parameter: Parameter) -> str:
-        kind = parameter.value.type
-        text = str(kind.dtype) + (show(map(self._host, parameter.extents)) if parameter.extents else "")
+        kind, text = parameter.value.type, self.type_of(parameter)
         if isinstance(kind, Tensor) and not (parameter.is_result or parameter.is_scratch):
             text = f"&mut {text}" if kind.mutable else f"&{text}"
         default = parameter.default if parameter.fill is None else parameter.fill
@@ -93,6 +112,8 @@ class _Printer(Scope):
 
         def apply(node: Apply[Atom], folded: Iterator[Text]) -> Text:
             operands, last = list(folded), node.operands[-2:]
+            if node.formula is Formula.CAST:  # In an extent, a dtype's name that is not called would be a dimension.
+                return self.call(node.dtype, operands[0])
             literals = [x for x in last if isinstance(x, int | float)]
             if node.formula not in COMPARISONS | CONVERSIONS and len(literals) == len(last):
                 operands[-1] = self.number(literals[-1], node.dtype)
@@ -101,11 +122,9 @@ class _Printer(Scope):
         return fold(expression, leaf, apply)
 
     def function(self, stem: str, region: Region) -> str:
-        name = self.fresh(stem)
         parameters = ", ".join(self._name(value, value.name or "x") for value in region.arguments)
         body = [*self._block(region), f"return {', '.join(str(self.typed(x)) for x in region.results)}"]
-        self.functions.append("\n".join([f"fn {name}({parameters}):", *_indented(body)]))
-        return name
+        return self.shared_function(stem, parameters, body)
 
     def _name(self, value: Value, stem: str | None = None) -> str:
         name = self.fresh(stem or value.name)

@@ -18,14 +18,25 @@ from tilewright.semantic.ir.printer.text import Text, call, literal, operator_fo
 
 
 class Scope(ABC):
-    def __init__(self, kernel: str, fixed: Iterable[str]) -> None:
+    def __init__(self, kernels: Iterable[str], fixed: Iterable[str]) -> None:
         """`fixed` are the names that callers use, which cannot change."""
         self._fixed = frozenset(fixed)
-        self._taken = {kernel, *self._fixed, *KEYWORDS, *GLOBALS}
-        self._counts: Counter[str] = Counter()
+        self._reserved = {*kernels, *self._fixed, *KEYWORDS, *GLOBALS}
         self.constants: dict[str, str] = {}
         """The name of each `const` at the top of the file, by its text."""
+        self.functions: dict[tuple[str, ...], str] = {}
+        """The name of each `fn`, by its parameters and lines."""
+        self.begin_kernel()
+
+    def begin_kernel(self) -> None:
+        self._taken = {*self._reserved, *self.constants.values(), *self.functions.values()}
+        self._counts: Counter[str] = Counter()
         self.texts: dict[Value, Text] = {}
+
+    def shared_function(self, stem: str, parameters: str, lines: Sequence[str]) -> str:
+        if (key := (parameters, *lines)) not in self.functions:
+            self.functions[key] = self.fresh(stem)
+        return self.functions[key]
 
     @abstractmethod
     def function(self, stem: str, region: Region) -> str:

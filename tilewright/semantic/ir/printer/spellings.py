@@ -9,9 +9,9 @@ from tilewright.layouts.shapes import show
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.ops.values import constant_of, one_formula
 from tilewright.semantic.ir.printer.scope import Scope
-from tilewright.semantic.ir.printer.text import Text, group, infix
+from tilewright.semantic.ir.printer.text import Text, call, group, infix
 from tilewright.semantic.ir.printer.views import view_text
 from tilewright.semantic.ir.views import View
 
@@ -81,6 +81,14 @@ def _elementwise(op: ops.Elementwise, scope: Scope) -> Text:
 
 
 @spelling.register
+def _chain(op: ops.Chain, scope: Scope) -> Text:
+    stem, value = ("times", "d * x") if op.formula is Formula.MUL else ("over", f"{scope.builtin('div_approx')}(d, x)")
+    doc = f'"""`{value}`, but 0 where `d` is 0, even if that would be NaN."""'
+    name = scope.shared_function(stem, "d, x", [doc, f"return {scope.builtin('where')}(d == 0, 0, {value})"])
+    return call(name, *map(scope.typed, op.inputs))
+
+
+@spelling.register
 def _inline_ptx(op: ops.InlinePtx, scope: Scope) -> Text:
     dtypes = [scope.builtin(dtype) for dtype in op.dtypes]
     return scope.call(
@@ -144,18 +152,11 @@ def _fix_layout(op: ops.FixLayout, scope: Scope) -> Text:
     return Text(f"{scope.typed(op.x).then('')} @ {scope.constant('LAYOUT', op.spelled)}", precedence=0)
 
 
-def _one_formula(combiner: Region) -> Formula | None:
-    """The formula of a combiner that does nothing else, in a dtype that the builtin for it would keep."""
-    match combiner.ops:
-        case [ops.Elementwise(formula=formula, inputs=inputs, dtype=dtype) as only]:
-            plain = list(inputs) == combiner.arguments and combiner.results == only.results
-            return formula if plain and (formula is not Formula.ADD or dtype.bits >= 32) else None
-    return None
-
-
 @spelling.register
 def _combines(op: traits.Combines, scope: Scope) -> Text:
-    if (formula := _one_formula(op.combiner)) and formula in op.shorthands:
+    formula = one_formula(op.combiner)
+    widens = formula is Formula.ADD and op.inputs[0].dtype.bits < 32
+    if formula and formula in op.shorthands and not widens:
         reverse = getattr(op, "reverse", False) or None
         return scope.call(op.shorthands[formula], scope.typed(op.inputs[0]), axis=op.axis, reverse=reverse)
     return spelling.dispatch(Op)(op, scope)

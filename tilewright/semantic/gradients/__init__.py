@@ -1,0 +1,17 @@
+"""Differentiation: from a plain kernel's IR to the plain kernels of its backward pass, before any lowering.
+
+| Step | Where |
+|---|---|
+| Find what lies on a gradient's path, and refuse what cannot | `activity.py` |
+| Give every loop a count, and merge equal loads | `normal_form.py` |
+| Run the kernel backwards, adding to each gradient atomically | `reverse.py`, with `checkpoints.py` and `owners.py` |
+| Replace the atomics with stores, partial sums or kernels of their own | `accumulation.py`, with `exchange.py` |
+| Print the kernels as a file, which is compiled like any other | `programs.py` |
+
+Each op's own derivative is a method of its class in `semantic/ir/ops/`.
+"""
+
+from tilewright.semantic.gradients.context import Strategy
+from tilewright.semantic.gradients.plans import Plan, Request, differentiate
+
+__all__ = ["Plan", "Request", "Strategy", "differentiate"]
