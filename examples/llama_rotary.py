@@ -8,9 +8,7 @@ from transformers.models.llama.modeling_llama import LlamaAttention
 
 import tilewright as tw
 
-kernel = tw.load(Path(__file__).with_name("rotary.tile")).rotary
-# The gradient of a rotation is the opposite rotation.
-rotary = kernel.torch_op(backward=lambda grad, y, x, cos, sin: (kernel(grad, cos, -sin), None, None))
+rotary = tw.load(Path(__file__).with_name("rotary.tile")).rotary
 
 
 def rotated(x, cos, sin):
@@ -20,8 +18,6 @@ def rotated(x, cos, sin):
 
 def apply_rotary_pos_emb(q, k, *tables):
     """The model's cosines and sines repeat along a head. The kernel takes one half, with a row for each position."""
-    if any(x.requires_grad for x in tables):
-        raise NotImplementedError("the rotary kernel has no gradient for its angles")
     rows = 1 if tables[0].shape[0] == 1 else q.shape[0]
     cos, sin = (x.chunk(2, -1)[0].expand(rows, q.shape[2], -1).flatten(0, 1).float() for x in tables)
     return tuple(rotated(x.transpose(1, 2), cos, sin).transpose(1, 2) for x in (q, k))

@@ -22,7 +22,7 @@ from tilewright.library import standard_source
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.aot.bundles import has_bundle_suffix
 from tilewright.runtime.constants import spelled_constants
-from tilewright.runtime.frameworks.libraries import needs_torch_op
+from tilewright.runtime.frameworks.libraries import needs_torch
 from tilewright.runtime.modules import Module
 from tilewright.runtime.settings import CPU, Settings
 from tilewright.semantic.checker.modules import load_module
@@ -79,10 +79,10 @@ def expr(text: str, /, **values: Any) -> Any:
     It may hold elementwise ops, casts, explicit broadcasts, transposes, slices, reductions and `@`. Statements may
     name values first, and a tuple gives several results.
     """
-    if (torch := sys.modules.get("torch")) and (
-        torch.compiler.is_dynamo_compiling() or needs_torch_op(values.values())
-    ):
+    if (torch := sys.modules.get("torch")) and torch.compiler.is_dynamo_compiling():
         return library.expressions.with_torch.traced(text, values)
+    if torch and needs_torch(values.values()):
+        return library.expressions.with_torch.call(text, values)
     return library.expressions.evaluate(text, values)
 
 

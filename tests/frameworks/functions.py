@@ -49,7 +49,6 @@ class Function:
     formula: object
     inputs: object
     """From a size to a shape for each array of floats, and the values of each other one."""
-    has_gradients: bool = True
     dtype: str = "float32"
 
     def arrays(self, size, seed=0):
@@ -93,12 +92,50 @@ FUNCTIONS = {
         lambda n: [(2, 4, n, 32), (2, 2, n, 32), (2, 2, n, 32)],
         dtype="float16",
     ),
-    "kernel": Function(lambda x: softmax_kernel(x, BLOCK=64), softmax, lambda n: [(n, 50)], has_gradients=False),
+    "kernel": Function(lambda x: softmax_kernel(x, BLOCK=64), softmax, lambda n: [(n, 50)]),
     "expr": Function(
         lambda x, b: tw.expr("x * sigmoid(x) + by * b[None, :]", x=x, b=b, by=0.5),
         lambda xp, x, b: x / (1 + xp.exp(-x)) + 0.5 * b,
         lambda n: [(n, 50), (50,)],
-        has_gradients=False,
     ),
 }
-DIFFERENTIABLE = [name for name, function in FUNCTIONS.items() if function.has_gradients]
+
+
+TRAINED = """
+kernel pair(x: &f32[N], w: &f32[N], unused: &f32[N] | None = None, by: f32 = 2, times: i32 = 1) -> (
+    y: f32[N], z: f32[N], signs: i32[N]
+):
+    launch grid=cdiv(N, 16)
+    at = program_id(0) * 16
+    a, b = load(x[at +: 16]), load(w[at +: 16])
+    store(y[at +: 16], a * b * by)
+    store(z[at +: 16], exp(a) * times.to(f32))
+    store(signs[at +: 16], (a > 0).to(i32))
+
+kernel counted(x: &f32[8], w: &f32[8], calls: &mut f32[8]) -> (y: f32[8]):
+    launch grid=1
+    store(y, load(x) * load(w))
+    store(calls, load(calls) + 1)
+
+kernel recurrent(x: &f32[T, 8]) -> (y: f32[8], last: f32[8]):
+    launch grid=1
+    h = zeros(f32[8])
+    for t in range(T):
+        h = tanh(h + load(x[t]))
+    store(y, h)
+    store(last, load(x[T - 1]))
+
+kernel opaque(x: &f32[8], total: &mut f32[8]) -> (y: f32[8]):
+    launch grid=1
+    store(total, load(x))
+    sync_threads()
+    store(y, load(total))
+"""
+trained = cache(lambda: tw.compile(TRAINED))
+
+
+def recurrent(xp, x):
+    h = 0 * x[0]
+    for row in x:
+        h = xp.tanh(h + row)
+    return h

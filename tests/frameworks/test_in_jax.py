@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 import skips
-from functions import DIFFERENTIABLE, FUNCTIONS, module
+from functions import FUNCTIONS, module
 
 import tilewright as tw
 from tilewright import library
@@ -68,7 +68,7 @@ def test_vmap_makes_no_loop(name, count):
     assert text.count("tilewright_launch") == 1 and "stablehlo.while" not in text
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@each
 def test_grad(name):
     inputs = arrays(name)
     floats = tuple(at for at, x in enumerate(inputs) if x.dtype.kind == "f")
@@ -84,12 +84,6 @@ def test_grad(name):
     wanted = for_each_sample(formula(name))
     close(name, for_each_sample(FUNCTIONS[name].ours), wanted)
     close(name, gradient(FUNCTIONS[name].ours, floats[-1])(*inputs), wanted[-1][0])
-
-
-@pytest.mark.parametrize("name", ["kernel", "expr"])
-def test_grad_is_refused_where_there_is_no_gradient(name):
-    with pytest.raises(ValueError, match="cannot be differentiated"):
-        jax.grad(lambda *x: FUNCTIONS[name].ours(*x).sum())(*arrays(name))
 
 
 @pytest.mark.parametrize("name", ["matmul", "rms_norm", "attention"])
@@ -227,6 +221,10 @@ from functions import softmax_kernel
 total = lambda x: jax.lax.psum(softmax_kernel(x), "rows")
 both = jax.shard_map(total, mesh=mesh, in_specs=P("rows"), out_specs=P())(x)
 np.testing.assert_allclose(both, jax.nn.softmax(x).reshape(2, 4, 50).sum(0), 1e-4)
+from tilewright import expr
+scaled = lambda x, w: expr("x * w[None, :]", x=x, w=w)
+sharded = jax.shard_map(scaled, mesh=mesh, in_specs=(P("rows"), P()), out_specs=P("rows"))
+np.testing.assert_allclose(loss(sharded)(w), loss(lambda x, w: x * w)(w), 1e-4, 1e-4)
 jax.jit(lambda x: library.softmax(jax.lax.fori_loop(0, 40, lambda _, x: x @ x, x)))(np.zeros((1000, 1000)))
 """
     environment = os.environ | {

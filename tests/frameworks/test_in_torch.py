@@ -3,7 +3,7 @@
 import io
 
 import pytest
-from functions import DIFFERENTIABLE, FUNCTIONS
+from functions import FUNCTIONS
 
 import tilewright as tw
 
@@ -21,12 +21,7 @@ def device(request):
 def tensors(name, size, device, seed=0, grads=False):
     function = FUNCTIONS[name]
     found = [torch.tensor(x, device=device) for x in function.arrays(size, seed)]
-    return [
-        x.to(getattr(torch, function.dtype)).requires_grad_(grads and function.has_gradients)
-        if x.is_floating_point()
-        else x
-        for x in found
-    ]
+    return [x.to(getattr(torch, function.dtype)).requires_grad_(grads) if x.is_floating_point() else x for x in found]
 
 
 def wide(inputs):
@@ -56,7 +51,7 @@ class Wrapped(torch.nn.Module):
         return self.function(*inputs)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@each
 def test_autograd(name, device):
     for seed in range(2):
         inputs = tensors(name, 7, device, seed, grads=True)
@@ -67,7 +62,7 @@ def test_autograd(name, device):
         check(name, FUNCTIONS[name].ours, [x if at == chosen else x.detach() for at, x in enumerate(inputs)])
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@each
 def test_vjp_outlives_its_transform_and_takes_a_zero_with_no_memory(name, device):
     inputs = tensors(name, 7, device, grads=True)
     first, ours = inputs[0], lambda x: FUNCTIONS[name].ours(x, *(other.detach() for other in inputs[1:]))
@@ -75,24 +70,6 @@ def test_vjp_outlives_its_transform_and_takes_a_zero_with_no_memory(name, device
     grad = torch.randn_like(result)
     torch.testing.assert_close(backward(grad), torch.autograd.grad(ours(first), first, grad))
     assert not torch.autograd.grad(ours(first).sgn().sum(), first)[0].any()
-
-
-@pytest.mark.parametrize("name", ["kernel", "expr"])
-def test_autograd_is_refused_where_there_is_no_gradient(name, device):
-    ours, inputs = FUNCTIONS[name].ours, [x.requires_grad_() for x in tensors(name, 7, device)]
-    for function in (ours, torch.compile(ours, backend="aot_eager"), torch.func.grad(lambda *x: ours(*x).sum())):
-        with pytest.raises(tw.LaunchError, match="requires_grad"):
-            function(*inputs)
-    x, others = inputs[0], [x.detach() for x in inputs[1:]]
-    exported = torch.export.export(Wrapped(ours), (x.detach(), *others)).module()
-    hidden = [
-        lambda x: exported(x, *others),
-        lambda x: torch.func.grad(lambda x: (ours(x, *others) + x).sum())(x.detach()),
-        lambda x: torch.vmap(lambda x: ours(x, *others) + x)(x[None]),
-    ]
-    for function in hidden:
-        with pytest.raises(Exception, match="requires_grad"):
-            torch.compile(function, fullgraph=True, backend="aot_eager")(x)
 
 
 @each
@@ -151,7 +128,7 @@ def test_vmap(name, mapped, device):
     function, both = FUNCTIONS[name], [tensors(name, 7, device, seed) for seed in range(3)]
     axes = tuple(x.ndim if mapped == "all" or not at else None for at, x in enumerate(both[0]))
     inputs = [x[0] if axis is None else torch.stack(x, axis) for x, axis in zip(zip(*both), axes)]
-    inputs[0].requires_grad_(function.has_gradients)
+    inputs[0].requires_grad_()
     wanted = with_gradients(torch.vmap(lambda *x: function.formula(torch, *x), axes), wide(inputs))
     ours = torch.vmap(function.ours, axes)
     for run in (ours, torch.compile(ours, fullgraph=True, backend="aot_eager"))[: 1 + (mapped == "all")]:
@@ -169,7 +146,7 @@ def test_vmap_makes_one_call(name, count):
     assert make_fx(mapped)(*(torch.stack([x] * 3) for x in inputs[:count])).code.count("ops.tilewright") == 1
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@each
 def test_gradients_for_each_sample(name, device):
     function, (first, *others) = FUNCTIONS[name], tensors(name, 7, device)
 
@@ -214,7 +191,7 @@ NATIVE = {
 def test_autocast_gives_the_dtype_of_pytorchs_own_op(name, given, device):
     function = FUNCTIONS[name]
     inputs = [x.detach().to(given) if x.is_floating_point() else x for x in tensors(name, 7, device)]
-    inputs[0].requires_grad_(function.has_gradients)
+    inputs[0].requires_grad_()
     wanted = with_gradients(lambda *x: function.formula(torch, *x), wide(inputs))
     compiled = torch.compile(function.ours, fullgraph=True, backend="aot_eager")
     for run, lower in [(function.ours, x) for x in (torch.bfloat16, torch.float16) * 2] + [(compiled, torch.bfloat16)]:
@@ -224,7 +201,7 @@ def test_autocast_gives_the_dtype_of_pytorchs_own_op(name, given, device):
         torch.testing.assert_close([x.double() for x in found], wanted, rtol=0.05, atol=0.1)
 
 
-@pytest.mark.parametrize("name", DIFFERENTIABLE)
+@each
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_activation_checkpointing(name, reentrant, device):
     from torch.utils.checkpoint import checkpoint
@@ -248,9 +225,9 @@ def test_opcheck_passes_for_every_op_that_a_call_reaches(name, device):
     calls = []
     with Recording():
         with_gradients(FUNCTIONS[name].ours, tensors(name, 7, device, grads=True))
-    assert len(calls) >= 1 + (name in DIFFERENTIABLE and name != "sum")
-    for op, arguments in calls:
-        is_forward = "backward" not in op.name() and name in DIFFERENTIABLE
+    assert len(calls) >= 1 + (name != "sum")
+    for at, (op, arguments) in enumerate(calls):
+        is_forward = at == 0 if name in ("kernel", "expr") else "backward" not in op.name()
         leaves = torch.utils._pytree.tree_map_only(
             torch.Tensor,
             lambda x, wants=is_forward: x.detach().requires_grad_(wants and x.is_floating_point()),

@@ -84,7 +84,7 @@ def test_the_rotary_kernel_runs_in_the_swapped_model_alone(is_compiled):
         run(**inputs)
         with torch.profiler.profile() as profile:
             run(**inputs)
-        return sum(x.count for x in profile.key_averages() if x.key.startswith("tilewright") and "rotary" in x.key)
+        return sum(x.count for x in profile.key_averages() if x.key == "_Kernel")  # autograd's record of a call
 
     inputs = batch("cpu") | {"use_cache": False}
     ours, stock = both("cpu", "llama_rotary")
@@ -112,10 +112,16 @@ def test_a_patch_of_the_attentions_class_keeps_its_meaning(monkeypatch, is_decor
     torch.testing.assert_close(ours, stock, rtol=1e-4, atol=1e-4)
 
 
-def test_the_rotary_kernel_refuses_learned_angles():
-    x, angles = torch.ones(1, 2, 3, 16), torch.ones(1, 3, 16, requires_grad=True)
-    with pytest.raises(NotImplementedError, match="angles"):
-        sys.modules["llama_rotary"].apply_rotary_pos_emb(x, x, angles, angles)
+def test_the_rotary_kernel_learns_its_angles():
+    from transformers.models.llama import modeling_llama
+
+    def gradient(module):
+        both = torch.cat([angles, angles], -1)
+        q, k = module.apply_rotary_pos_emb(x, 2 * x, both.cos(), both.sin())
+        return torch.autograd.grad((q * k.flip(-1)).sum(), angles)
+
+    x, angles = torch.randn(1, 2, 3, 16), torch.randn(1, 3, 8, requires_grad=True)
+    torch.testing.assert_close(gradient(sys.modules["llama_rotary"]), gradient(modeling_llama))
 
 
 def test_adapters_and_a_layer_that_is_not_causal_keep_their_meaning():

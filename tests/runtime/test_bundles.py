@@ -89,6 +89,8 @@ def test_torch_compile_takes_a_bundle(monkeypatch):
         assert torch.equal(compiled(x), 1 - x)
     with pytest.raises(Exception, match="`x` is missing"):
         torch.compile(lambda x: shift(y=x, BLOCK=64), fullgraph=True, backend="aot_eager")(x)
+    with pytest.raises(tw.LaunchError, match="from a bundle.*gradient"):
+        shift(x.requires_grad_(), BLOCK=64, NEGATE=True)
 
 
 def test_jax_takes_a_bundle(monkeypatch):

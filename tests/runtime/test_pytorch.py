@@ -57,7 +57,6 @@ def test_every_dtype_travels(x, dtype):
 @pytest.mark.parametrize(
     "spoil, word",
     [
-        (lambda x: x.clone().requires_grad_(), "requires_grad"),
         (lambda x: x._neg_view(), "negation"),
         (lambda x: x.to(torch.complex64).conj(), "conjugation"),
         (lambda x: x.to(torch.complex64), "complex64"),

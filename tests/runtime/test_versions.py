@@ -49,7 +49,7 @@ def test_a_parameter_is_written_only_with_gradients_off(m, device, way):
     for calls in CALLS:
         with torch.no_grad():
             increment(weight)
-        with pytest.raises(tw.LaunchError, match="requires_grad"):
+        with pytest.raises(tw.LaunchError, match="requires_grad|needs a gradient"):
             increment(weight)
         assert weight._version == calls and weight.detach().unique().tolist() == [calls]
 
@@ -76,7 +76,7 @@ def test_a_refused_call_writes_nothing(m, device):
     m.scale(x, y=x), m.scale(x, y=x)
     with pytest.raises(tw.LaunchError, match="`by`"):
         m.scale(x, "2", y=x)
-    with pytest.raises(tw.LaunchError, match="requires_grad"):
+    with pytest.raises(tw.LaunchError, match="result buffer"):
         m.scale(x, y=x.requires_grad_())
     assert x._version == 2
 

@@ -41,7 +41,8 @@ _CALLS: BoundedCache[Hashable, tuple[Kernel | None, list[str]]] = BoundedCache(1
 _UNSEEN: tuple[None, list[str]] = None, []
 
 
-def evaluate(text: str, values: Mapping[str, Any]) -> Any:
+def evaluate(text: str, values: Mapping[str, Any], run: Callable[[Kernel, list[str]], Any] | None = None) -> Any:
+    """`run` takes the place of the kernel's call. It is given the kernel, and the names of its arguments."""
     try:
         key: list[object] = [text, *values]
         for name, value in values.items():
@@ -57,11 +58,23 @@ def evaluate(text: str, values: Mapping[str, Any]) -> Any:
             return with_borrowed(lambda lent: evaluate(text, {**values, **lent}), values, ())
         kernel, names = _remembered(whole, text, values)
     try:
-        return kernel(*[values[name] for name in names])
-    except LaunchError:
-        if not _jax_arrays(parse(text), values):
+        return run(kernel, names) if run else kernel(*[values[name] for name in names])
+    except LaunchError as error:
+        if _jax_arrays(parse(text), values):
+            add_names(error, text, names)
+        else:
             translate(text, values)  # It raises the same error under the user's names, if it is about an argument.
         raise
+
+
+def add_names(error: LaunchError, text: str, names: Sequence[str]) -> None:
+    """For an error that points into the kernel, which the user has never seen."""
+    pairs = ", ".join(f"`a{at}` is `{name}`" for at, name in enumerate(names))
+    error.add_note(f"`{KERNEL}` is the kernel that was written for {title_of(text)}, and in it {pairs}")
+
+
+def title_of(text: str) -> str:
+    return f"`tw.expr({text.strip()!r})`"
 
 
 def _fingerprint(name: str, value: Any) -> object:

@@ -26,6 +26,7 @@ from tilewright.library.expressions.terms import (
     Product,
     Reduced,
     Splat,
+    Stopped,
     Term,
 )
 from tilewright.semantic.ir import ops
@@ -146,6 +147,9 @@ class Graph:
                 return self._counter(op, *places)
             case ops.Elementwise():
                 return self._mapped(op.formula, value.dtype, *(self._of(x, places) for x in op.inputs))
+            case ops.StopGradient():
+                inputs = tuple(self._of(x, places) for x in op.operands)
+                return self._one(Stopped(value.dtype, _free_in(inputs), inputs, Formula.CAST))
             case ops.Broadcast():
                 return self._of(op.x, tuple(Place(None) if n == 1 else at for at, n in zip(places, op.x.shape)))
             case ops.Permute():

@@ -71,6 +71,10 @@ class Mapped(Term):
     formula: Formula
 
 
+class Stopped(Mapped):
+    """Its first input, with no gradient or with that of its second. It counts as a cast to the same dtype."""
+
+
 @dataclass(frozen=True, eq=False)
 class Reduced(Term):
     """All the results of a reduction. Only `Extract` takes it as an input."""

@@ -13,7 +13,18 @@ from tilewright.library.expressions.blocks import Blocks
 from tilewright.library.expressions.checking import Argument
 from tilewright.library.expressions.frames import AxisSet, Frames
 from tilewright.library.expressions.graph import Graph, Result
-from tilewright.library.expressions.terms import Counter, Extract, Input, Mapped, Place, Product, Reduced, Splat, Term
+from tilewright.library.expressions.terms import (
+    Counter,
+    Extract,
+    Input,
+    Mapped,
+    Place,
+    Product,
+    Reduced,
+    Splat,
+    Stopped,
+    Term,
+)
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.printer.text import call, group
 
@@ -188,6 +199,9 @@ class GroupWriter:
                 return spelling.number(term.value, term.dtype)
             case Counter():
                 return f"({self._origins[(axis := min(term.free))]}).to(i32) + {self._steps(axis)}"
+            case Stopped():
+                value, *through = (self._value(x, term.free) for x in term.inputs)
+                return str(call("stop_gradient", value, through=next(iter(through), None)))
             case Mapped():
                 return spelling.applied(term.formula, [self._value(x, term.free) for x in term.inputs], term.dtype)
             case Extract():

@@ -25,7 +25,7 @@ from tilewright.runtime.calls.fast_paths import MISS, FastPath, make_fast_path, 
 from tilewright.runtime.calls.plans import Plan
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
-from tilewright.runtime.frameworks.libraries import FINGERPRINTS, is_foreign, needs_torch_op, with_borrowed
+from tilewright.runtime.frameworks.libraries import FINGERPRINTS, is_foreign, needs_torch, with_borrowed
 from tilewright.runtime.tracing import is_for_jax
 
 LAUNCHERS: WeakValueDictionary[str, Launcher] = WeakValueDictionary()
@@ -104,8 +104,8 @@ class Launcher(ABC):
         for fast_path in self._fast_paths:
             if (results := fast_path(arguments, named)) is not MISS:
                 return results
-        if torch and needs_torch_op((*arguments, *named.values())):
-            return frameworks.torch_kernels.traced(self, arguments, named)
+        if torch and needs_torch((*arguments, *named.values())):
+            return frameworks.torch_kernels.call(self, arguments, named)
         if "jax" in sys.modules and (results := self._with_jax(arguments, named)) is not MISS:
             return results
         return self._call(arguments, named)

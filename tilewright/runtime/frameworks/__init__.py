@@ -2,4 +2,4 @@
 
 from tilewright.runtime.tracing import on_first_use
 
-__getattr__ = on_first_use(__name__, "jax_calls", "jax_kernels", "torch_kernels", "torch_tracing")
+__getattr__ = on_first_use(__name__, "jax_calls", "jax_kernels", "torch_kernels", "torch_op_gradients", "torch_tracing")

@@ -14,6 +14,7 @@ from tilewright.runtime.calls.planned_calls import PlannedCall
 from tilewright.runtime.calls.plans import Plan, planning_names
 from tilewright.runtime.frameworks import jax_calls
 from tilewright.runtime.frameworks.jax_calls import CustomCall, Programs, jax
+from tilewright.runtime.frameworks.jax_gradients import Differentiable
 
 if TYPE_CHECKING:
     from tilewright.runtime.calls.launchers import Launcher
@@ -84,7 +85,9 @@ class _Program:
         self._shapes = {name: plan.tensors[name][:2] for name in self._fills}
         identity = kernel.identity, {name: value_key(x) for name, x in self._arguments.items()}
         self._custom = CustomCall(identity, self._planned, device, {name: scalars[name] for name in traced})
-        self.function: Callable[..., Any] = jax_calls.jitted(self._run)
+        self._traced, call = traced, replace(self._call, values=dict.fromkeys((*arrays, *scalars)), tensors=self._infos)
+        run = Differentiable(kernel, call, {**numbers, **others}, self._run)
+        self.function: Callable[..., Any] = jax_calls.jitted(lambda arrays, own: run(arrays | dict(zip(traced, own))))
 
     def _plan(self, device: int | None, traced: Sequence[str] = ()) -> Plan:
         tensors = {name: info._replace(device=device) for name, info in self._infos.items()}
@@ -109,8 +112,8 @@ class _Program:
         launches.steps.append(Step(self._kernel, {**arrays, **new, **self._arguments}))
         return PlannedCall(launches, arrays, list(new.values()), plan.written & given.keys())
 
-    def _run(self, arrays: Mapping[str, Any], scalars: Sequence[Any]) -> dict[str, Any]:
-        planned, arrays = self._custom.planned, dict(arrays)
+    def _run(self, operands: Mapping[str, Any]) -> dict[str, Any]:
+        planned, arrays, scalars = self._custom.planned, dict(operands), [operands[name] for name in self._traced]
         for name, (dtype, shape) in self._shapes.items():
             arrays[name] = jax.numpy.full(shape, self._fills[name], jax_calls.checked_dtype(dtype))
         found = self._custom([arrays[name] for name in planned.arrays], scalars)

@@ -48,6 +48,16 @@ def needs_torch_op(values: Iterable[object]) -> bool:
     return bool(torch and any(isinstance(x, torch.Tensor) and _pytorch(torch).needs_op(x) for x in values))
 
 
+def needs_torch(values: Iterable[object]) -> bool:
+    """Whether PyTorch must see a call with these arguments, or its autograd must record it. PyTorch is imported."""
+    torch = sys.modules["torch"]
+    tensor, needs_op = torch.Tensor, _pytorch(torch).needs_op
+    for x in values:  # noqa: SIM110 (a generator would slow every call of an expression)
+        if isinstance(x, tensor) and ((x.requires_grad and torch.is_grad_enabled()) or needs_op(x)):
+            return True
+    return False
+
+
 def is_foreign(value: object) -> bool:
     """Whether the value is an array that must be borrowed. This inspects the class, since a property may raise."""
     if (kind := type(value)) in FINGERPRINTS or kind is np.ndarray:

@@ -185,6 +185,6 @@ class PyTorch(DeviceLibrary):
 
 def hidden_from_autograd(name: str) -> LaunchError:
     return LaunchError(
-        f"`{name}` has `requires_grad`, and autograd cannot see through a kernel; pass `{name}.detach()`, "
-        "or call it under `torch.no_grad()` or inside a `torch.autograd.Function`"
+        f"`{name}` has `requires_grad`, and autograd records only a plain call of a kernel; pass `{name}.detach()`, "
+        "or do this under `torch.no_grad()`"
     )

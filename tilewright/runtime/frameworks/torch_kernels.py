@@ -1,6 +1,6 @@
 """A bare call of a kernel as a PyTorch op, for traces, transforms and tensors with no memory.
 
-Four ops serve every kernel. Their first argument is a recipe: the kernel's name, the recipe's version, and a pickle of
+A few ops serve every kernel. Their first argument is a recipe: the kernel's name, the recipe's version, and a pickle of
 the kernel, its compile-time parameters and the names of the other arguments. So an exported program holds its kernels'
 source. This module is imported only once PyTorch is.
 """
@@ -10,24 +10,29 @@ from __future__ import annotations
 import base64
 import pickle
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from tilewright.lang.errors import Error, LaunchError
 from tilewright.runtime.calls.arguments import Call, static_value
 from tilewright.runtime.calls.launchers import LAUNCHERS, Launcher
-from tilewright.runtime.frameworks.arrays import ArrayInfo, made_up_address
+from tilewright.runtime.frameworks.differentiation import check_differentiable
+from tilewright.runtime.frameworks.libraries import needs_torch_op
+from tilewright.runtime.frameworks.torch_gradients import Formula, KernelCallee, check_all_tensors, recorded
 from tilewright.runtime.frameworks.torch_ops import empty_results, empty_tensors, evaluated_statics
 from tilewright.runtime.frameworks.torch_tracing import (
-    check_tensors,
+    are_tensors,
     constant,
     define_op,
+    infos_of,
     joined_numbers,
     keep_in_order,
     split_numbers,
     torch,
     types_of,
     untraced,
+    wanted_of,
 )
 from tilewright.runtime.layout_values import Layout
 from tilewright.runtime.tracing import constant_in_trace
@@ -51,31 +56,66 @@ class _Recipe(NamedTuple):
 _RECIPES: dict[str, _Recipe] = {}
 
 
+def call(kernel: Launcher, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    """A call that PyTorch must see, or its autograd."""
+    return (traced if needs_torch_op((*arguments, *named.values())) else _without_op)(kernel, arguments, named)
+
+
+def _without_op(kernel: Launcher, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
+    header = kernel.header
+    values = header.by_name(arguments, named)
+    tensors = {name: x for name, x in values.items() if name in header.tensors and x is not None}
+    if not wanted_of(tensors):
+        return kernel.launch_directly(arguments, named)
+    if torch._C._are_functorch_transforms_active():
+        raise LaunchError(f"`torch.func` cannot differentiate `{kernel.name}` unless its scalars are Python's numbers")
+    check_all_tensors(tensors)
+    others = {name: x for name, x in values.items() if name not in tensors}
+    return recorded(KernelCallee(kernel, [*tensors], others), [*tensors.values()])
+
+
 def traced(kernel: Launcher, arguments: Sequence[Any], named: Mapping[str, Any]) -> Any:
     """Calls the ops. `torch.compile` traces this function."""
     header = kernel.header
     values = header.by_name(arguments, named)
     tensors = {name: x for name, x in values.items() if name in header.tensors and x is not None}
-    statics = {name: x for name, x in values.items() if name in header.statics}
-    numbers = {name: x for name, x in values.items() if name not in header.tensors and name not in statics}
-    split = split_numbers(list(numbers.values()), may_be_u64="u64" in str(header))
-    if split is None or not check_tensors(tensors):
-        return untraced(kernel.launch_directly, arguments, named)
-    kinds, integers, floats = split
-    fixed = tuple([(name, str(x) if isinstance(x, Layout) else constant(x)) for name, x in statics.items()])  # noqa: C409
     read = [name for name in tensors if name not in header.written]
     written = [name for name in tensors if name in header.written]
     new = [name for name in header.results if name not in tensors]
-    recipe = _recipe_for(kernel.key, fixed, (*read, *written, *new), tuple(numbers), kinds)
+    if wanted := wanted_of(tensors):
+        check_differentiable(kernel, tensors, wanted)
+    encoded = encode(kernel, values, (*read, *written, *new))
+    if encoded is None or not are_tensors(tensors):
+        return untraced(_without_op, kernel, arguments, named)
+    recipe, integers, floats = encoded
     given = [tensors[name] for name in (*read, *written)]
-    # PyTorch cannot trace an op that both writes to its arguments and returns a list.
-    made = (_ALLOCATE if written else _LAUNCH)(recipe, given, integers, floats) if new else []
-    if written:
+    made = []
+    if wanted and written:  # An op that writes to its arguments can have no autograd formula.
+        copies = [tensors[name].clone() for name in written]  # The formula may save them.
+        made = _LAUNCH_ON_COPIES(recipe, [*given[: len(read)], *copies], integers, floats)
+        for name, value in zip(written, made[len(new) :]):
+            tensors[name].copy_(value.detach())
+    elif written:  # PyTorch cannot trace an op that both writes to its arguments and returns a list.
+        made = _ALLOCATE(recipe, given, integers, floats) if new else []
         _LAUNCH_IN_PLACE(recipe, given[: len(read)], [*given[len(read) :], *made], integers, floats)
-    elif not new:
-        _REPORT(recipe, given, integers, floats)
+    elif new:
+        made = _LAUNCH(recipe, given, integers, floats)
+    else:
+        _REPORT(recipe, [x.detach() for x in given] if wanted else given, integers, floats)
     results = [tensors[name] if name in tensors else made[new.index(name)] for name in header.results]
     return results[0] if len(results) == 1 else tuple(results) if results else None
+
+
+def encode(kernel: Launcher, values: Mapping[str, Any], tensors: Sequence[str]) -> tuple[str, Any, Any] | None:
+    """The recipe, the integers and the floats. None if an op cannot take one of the numbers."""
+    header = kernel.header
+    statics = {name: x for name, x in values.items() if name in header.statics}
+    numbers = {name: x for name, x in values.items() if name not in header.tensors and name not in statics}
+    if (split := split_numbers(list(numbers.values()), may_be_u64="u64" in str(header))) is None:
+        return None
+    kinds, integers, floats = split
+    fixed = tuple([(name, str(x) if isinstance(x, Layout) else constant(x)) for name, x in statics.items()])  # noqa: C409
+    return _recipe_for(kernel.key, fixed, tensors, tuple(numbers), kinds), integers, floats
 
 
 @constant_in_trace
@@ -112,6 +152,15 @@ def _launch_in_place(text: str, read: Sequence[Any], written: Sequence[Any], *nu
     _launch(text, [*read, *written], *numbers)
 
 
+def _on_copies(run: Callable[..., list[Any]], text: str, tensors: Sequence[Any], *numbers: Any) -> list[Any]:
+    """The results, and then the new value of each tensor that the kernel writes."""
+    recipe = _recipe(text)
+    given = dict(zip(recipe.tensors, tensors))
+    copies = {name: x.clone() for name, x in given.items() if name in recipe.kernel.header.written}
+    results = run(text, [*(given | copies).values()], *numbers)
+    return [*results[: len(recipe.kernel.header.results)], *copies.values()]
+
+
 def _report(*arguments: Any) -> None:
     _launch(*arguments)
 
@@ -126,19 +175,30 @@ def _allocate(text: str, tensors: Sequence[Any], integers: Sequence[Any], floats
         has_text = any(isinstance(x, str) for x in statics.values())
         return empty_results(torch, definition, evaluated_statics(definition, statics) if has_text else statics, values)
     call = Call(dict.fromkeys(types), statics=statics)  # A bundle has no signature to evaluate, only its entries.
-    for at, (name, (dtype, shape)) in enumerate(types.items()):
-        strides, address = map(int, values[name].stride()), made_up_address(at)
-        call.tensors[name] = ArrayInfo.of(
-            dtype, (*map(int, shape),), (*strides,), address, tensors[0].device.index or 0
-        )
+    for name, info in infos_of(dict(zip(recipe.tensors, tensors))).items():
+        call.tensors[name] = info._replace(device=info.device or 0)
     for name in recipe.numbers:
         kernel.header.add_value(call, name, constant(values[name]))
     plan = kernel.plan_for(call)
     return empty_tensors(torch, [plan.tensors[x][:2] for x in plan.results if x not in types], tensors[0].device)
 
 
+def _callee(text: str, integers: Sequence[Any], floats: Sequence[Any]) -> KernelCallee:
+    recipe = _recipe(text)
+    return KernelCallee(recipe.kernel, recipe.tensors, recipe.values((), integers, floats) | recipe.statics)
+
+
 _NUMBERS = "SymInt[] integers, float[] floats"
-_LAUNCH = define_op(f"launch(str recipe, Tensor[] tensors, {_NUMBERS}) -> Tensor[]", _launch, _allocate)
+GRADIENT = Formula("launch", f"str recipe, Tensor[] tensors, {_NUMBERS}", _callee)
+_LAUNCH = define_op(
+    f"launch(str recipe, Tensor[] tensors, {_NUMBERS}) -> Tensor[]", _launch, _allocate, differentiable=GRADIENT
+)
+_LAUNCH_ON_COPIES = define_op(
+    f"launch_on_copies(str recipe, Tensor[] tensors, {_NUMBERS}) -> Tensor[]",
+    partial(_on_copies, _launch),
+    partial(_on_copies, _allocate),
+    differentiable=GRADIENT,
+)
 _ALLOCATE = define_op(f"allocate(str recipe, Tensor[] tensors, {_NUMBERS}) -> Tensor[]", _allocate, _allocate)
 _LAUNCH_IN_PLACE = define_op(
     f"launch_in_place(str recipe, Tensor[] read, Tensor(a!)[] written, {_NUMBERS}) -> ()",

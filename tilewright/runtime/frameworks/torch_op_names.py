@@ -12,6 +12,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
+from weakref import WeakSet
 
 from tilewright.runtime.builds.cache import digest_of
 
@@ -19,6 +20,8 @@ Backward = Callable[..., Any] | None
 
 OPS: dict[str, tuple[Any, Backward]] = {}
 """By name, each op and the `backward` that it was made with."""
+GENERATED: WeakSet[Callable[..., Any]] = WeakSet()
+"""The autograd formulas of ops that were made with no `backward`, until the user registers another."""
 
 
 def stem_of(kernel_name: str, identity: object, statics: object, backward: Backward) -> str:
@@ -33,7 +36,8 @@ def free_name(stem: str, backward: Backward) -> str:
 
     def is_free(name: str) -> bool:
         op, known = OPS.get(name, (None, backward))
-        return _is_same(known, backward) and (backward is not None or getattr(op, "_backward_fn", None) is None)
+        formula = getattr(op, "_backward_fn", None)
+        return _is_same(known, backward) and (backward is not None or formula is None or formula in GENERATED)
 
     first = stem if backward is None else f"{stem}_{digest_of(_contents(backward))[:8]}"
     return next(filter(is_free, (f"{first}_{number}" if number > 1 else first for number in count(1))))

@@ -17,6 +17,7 @@ from tilewright.lang.interrupts import import_whole
 from tilewright.lang.syntax import names_in
 from tilewright.runtime import frameworks
 from tilewright.runtime.calls.arguments import static_value
+from tilewright.runtime.calls.launchers import Launcher
 from tilewright.runtime.calls.result_shapes import ResultShapes
 from tilewright.runtime.frameworks.torch_op_names import OPS, free_name, stem_of
 from tilewright.semantic.checker.constants import evaluate_with
@@ -27,7 +28,7 @@ from tilewright.semantic.ir.formulas import Formula
 
 
 def make_op(
-    run: Callable[..., Any],
+    run: Launcher,
     kernel: KernelDefinition,
     identity: object,
     name: str | None,
@@ -73,6 +74,8 @@ def make_op(
         frameworks.torch_tracing.keep_in_order(_overload(torch, name))
     if backward is not None:
         _register_backward(op, kernel, backward)
+    elif signature.results and not mutated:
+        frameworks.torch_op_gradients.register(op, run, lambda *both: passed(*both) | given)
     if hasattr(torch.library, "get_kernel"):  # from PyTorch 2.9 on
         _refuse_lost_derivatives(torch, op._lib, name, kernel)
     return op
@@ -178,7 +181,7 @@ def _refuse_lost_derivatives(torch: Any, library: Any, name: str, kernel: Kernel
     def backward(ctx: Any, grad: Any) -> tuple[None, Any]:
         message = (
             f"the gradient passes through `{ctx.argument}`, which `{kernel.name}` wrote in place; write to a result "
-            "and give the op a `backward`, or call it under `torch.no_grad()`"
+            "instead, or call it under `torch.no_grad()`"
         )
         return None, refuse(grad, message)
 

@@ -8,9 +8,8 @@ from typing import Any
 
 from tilewright.lang.errors import LaunchError
 from tilewright.lang.interrupts import import_whole
-from tilewright.runtime.frameworks.arrays import unsupported_dtype
+from tilewright.runtime.frameworks.arrays import ArrayInfo, made_up_address, unsupported_dtype
 from tilewright.runtime.frameworks.libraries import dtype_of
-from tilewright.runtime.frameworks.pytorch import hidden_from_autograd
 from tilewright.runtime.tracing import constant_in_trace
 from tilewright.semantic.ir.dtypes import DType
 
@@ -80,14 +79,26 @@ def types_of(tensors: Mapping[str, Any]) -> dict[str, tuple[DType, tuple[Any, ..
     return found
 
 
-def check_tensors(arrays: Mapping[str, Any]) -> bool:
-    """Whether an op can take the arrays. It raises sooner than the op would for a gradient, and by name."""
-    if not arrays or not all([isinstance(x, torch.Tensor) for x in arrays.values()]):  # noqa: C419
-        return False
-    for name, tensor in arrays.items():
-        if torch.is_grad_enabled() and tensor.requires_grad:
-            raise hidden_from_autograd(name)
-    return True
+def infos_of(tensors: Mapping[str, Any]) -> dict[str, ArrayInfo]:
+    """As if the tensors had memory, aligned and apart. This specializes a trace on their sizes."""
+    found = {}
+    for at, (name, (dtype, shape)) in enumerate(types_of(tensors).items()):
+        x = tensors[name]
+        device = (x.device.index or 0) if x.is_cuda else None
+        found[name] = ArrayInfo.of(dtype, (*map(int, shape),), (*map(int, x.stride()),), made_up_address(at), device)
+    return found
+
+
+def are_tensors(arrays: Mapping[str, Any]) -> bool:
+    """Whether an op can take the arrays."""
+    return len(arrays) > 0 and all([isinstance(x, torch.Tensor) for x in arrays.values()])  # noqa: C419
+
+
+def wanted_of(arrays: Mapping[str, Any]) -> list[str]:
+    """The names of those whose gradients autograd may ask for."""
+    if not torch.is_grad_enabled():
+        return []
+    return [name for name, x in arrays.items() if isinstance(x, torch.Tensor) and x.requires_grad]
 
 
 def constant(value: Any) -> Any:
