@@ -28,7 +28,7 @@ def reported(code, without, folder):
     text = "\n".join(line[1:] for line in example.split("\n") if not line.startswith(without))
     (path := folder / "example.tile").write_bytes(text.encode().replace(b"<E9>", b"\xe9"))
     target = re.search(r"--target (\w+)|$", text)[1] or "sm_90a"
-    command = ["build", "-o", str(folder / "out.cubin")] if code[1:3] == "05" else ["check"]
+    command = {"05": ["build", "-o", str(folder / "out.cubin")], "06": ["grad"]}.get(code[1:3], ["check"])
     done = CliRunner().invoke(tile, [*command, str(path), "--target", target], catch_exceptions=False)
     return done.exit_code, set(re.findall(r"\[([EWN]\d{4})\]", done.output)), done.output
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from tilewright import api
 from tilewright.lang.files import write_file
 from tilewright.runtime.aot.specializations import usual_specialization
 from tilewright.runtime.builds.build import Build
@@ -77,7 +76,5 @@ def build(
 
 
 def built(file: Path, name: str | None, defines: tuple[str, ...], **settings: Any) -> Build:
-    values = options.assignments(defines)
-    kernel = options.one_kernel(api.load(file, **settings), name, file)
-    options.check_known(values, options.definable(kernel), f"a compile-time parameter or dimension of `{kernel.name}`")
-    return kernel.build(**options.defined(kernel, values))
+    kernel, values = options.kernel_and_values(file, name, defines, **settings)
+    return kernel.build(**values)

@@ -17,7 +17,7 @@ from tilewright.lang.errors import CompileError, CompileWarning, Error, Simulati
 
 _MODULES = {"check": "check", "build": "build", "explain": "explain.command", "layout": "layout"}
 _MODULES |= {"cache": "caches", "run": "run", "bench": "bench", "tune": "run", "profile": "profile"}
-_MODULES |= {"fmt": "fmt", "lsp": "lsp", "doctor": "doctor"}
+_MODULES |= {"fmt": "fmt", "lsp": "lsp", "doctor": "doctor", "grad": "grad"}
 """The module of each command, which is imported only to run it."""
 
 

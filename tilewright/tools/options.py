@@ -49,6 +49,28 @@ def common_options(command: Command) -> Command:
     return command
 
 
+def gradient_options(command: Command) -> Command:
+    """For a command of the class `TakesNames`."""
+    same_bits = "Sum each gradient in a way that gives the same bits in each run."
+    command = click.option("--deterministic", is_flag=True, help=same_bits)(command)
+    wanted = "The arguments that need gradients; by default the float tensors."
+    return click.option("--wrt", metavar="NAME...", multiple=True, help=wanted)(command)
+
+
+class TakesNames(click.Command):
+    """Reads `--wrt x w` and `--wrt x,w` as `--wrt x --wrt w`, since an option of click's takes a fixed count."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        words: list[str] = []
+        for word in args:
+            names, is_first = word.split(","), words[-1:] == ["--wrt"]
+            if all(map(str.isidentifier, names)) and (is_first or words[-2:-1] == ["--wrt"]):
+                words += [part for name in names for part in ("--wrt", name)][is_first:]
+            else:
+                words.append(word)
+        return super().parse_args(ctx, words)
+
+
 def report_options(page: str) -> Callable[[Command], Command]:
     """`--json`, `--html` and `-o`, for a command that prints a report. `page` is the help of `--html`."""
 
@@ -103,6 +125,15 @@ def one_kernel(module: Module, name: str | None, path: Path) -> Kernel:
         raise click.UsageError(f"{path} has several kernels ({', '.join(kernels)}); choose one with -k")
     check_known([name or kernels[0]], kernels, f"a kernel of {path}")
     return module[name or kernels[0]]
+
+
+def kernel_and_values(
+    file: Path, name: str | None, defines: Iterable[str], **settings: Any
+) -> tuple[Kernel, dict[str, Any]]:
+    values = assignments(defines)
+    kernel = one_kernel(api.load(file, **settings), name, file)
+    check_known(values, definable(kernel), f"a compile-time parameter or dimension of `{kernel.name}`")
+    return kernel, defined(kernel, values)
 
 
 def driver_cuda() -> Version | None:

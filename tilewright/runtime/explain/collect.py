@@ -16,20 +16,30 @@ from tilewright.lowering.pipeline import Lowered
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.explain.notes import find_notes
-from tilewright.runtime.explain.report import Catalogue, Line, MemoryUsage, Note, NoteKind, Report, RoleSummary, Segment
+from tilewright.runtime.explain.report import (
+    Backward,
+    Catalogue,
+    Line,
+    MemoryUsage,
+    Note,
+    NoteKind,
+    Report,
+    RoleSummary,
+    Segment,
+)
 from tilewright.semantic.ir import ops
 
 _DEFINITION = re.compile(r"(kernel|fn|struct)\b")
 _STATEMENT = re.compile(r"[^\s)\]]")
 
 
-def collect_report(build: Build) -> Report:
+def collect_report(build: Build, backward: Backward | None = None, more_notes: Iterable[Note] = ()) -> Report:
     (binary, problems), lowered = _assembled(build), build.lowered
     mma_version = 3 if any(isinstance(op, ops.Wgmma) for op in lowered.program.body.walk()) else 2
     catalogue = Catalogue(mma_version, lowered.program.target.banks)
     program = lowered.program
     by_line: dict[Source, dict[int, list[Note]]] = {program.span.source: {program.span.line: []}}
-    for note in find_notes(lowered, build.instance.program, catalogue):
+    for note in (*find_notes(lowered, build.instance.program, catalogue), *more_notes):
         by_line.setdefault(note.span.source, {}).setdefault(note.span.line, []).append(note)
     for op in program.body.walk():  # A function of scalars has no notes, and still has PTX.
         span = op.span.in_user_code()
@@ -55,6 +65,7 @@ def collect_report(build: Build) -> Report:
         sorted(used, key=lambda shown: (shown.name[0], int(shown.name[1:]))),
         list(_memories(lowered)),
         problems,
+        backward,
     )
 
 
@@ -106,7 +117,7 @@ def _condensed(notes: list[Note]) -> list[Note]:
             merged[key] = min(merged.get(key, note), note, key=_distance_of_reason)
         else:
             first = merged.setdefault((note.kind, note.text), note)
-            first.count += first is not note and note.kind is not NoteKind.SCHEDULE
+            first.count += first is not note and note.kind not in (NoteKind.SCHEDULE, NoteKind.GRADIENT)
     seen: set[object] = {note.layouts for note in merged.values() if note.name}
     for note in merged.values():
         if note.kind is NoteKind.TILE:

@@ -23,6 +23,7 @@ def as_data(report: Report) -> dict[str, Any]:
         "lines": list(map(_line, report.lines)),
         "memory": {memory.title.split()[0]: asdict(memory) for memory in report.memories},
         "warnings": report.warnings,
+        **({"backward": asdict(report.backward)} if report.backward else {}),
     }
 
 

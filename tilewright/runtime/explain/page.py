@@ -52,6 +52,8 @@ def as_page(report: Report, overlay: Overlay | None = None) -> str:
     summary = "".join(f"<li>{escape(item)}</li>" for item in (*report.headline, *(f"role {x}" for x in report.roles)))
     warnings = "".join(f'<pre class="warning">{escape(text)}</pre>' for text in report.warnings)
     maps = "".join(memory_svg(memory) for memory in report.memories if memory.regions)
+    if report.backward:
+        maps += "<h2>backward pass</h2><pre>" + escape("\n".join(report.backward.summary)) + "</pre>"
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8">
 <meta http-equiv="Content-Security-Policy" content="{policy}">

@@ -29,6 +29,7 @@ class NoteKind(Enum):
     MMA = "product"
     BARRIER = "barrier"
     SCHEDULE = "schedule"
+    GRADIENT = "gradient"
 
 
 @dataclass(frozen=True)
@@ -156,6 +157,37 @@ class RoleSummary:
 
 
 @dataclass(frozen=True)
+class Temporary:
+    name: str
+    type: str
+    bytes: int
+    saved: bool
+    """Whether it lives from the forward pass to the backward one."""
+
+
+@dataclass(frozen=True)
+class Backward:
+    wanted: list[str]
+    dimensions: dict[str, int]
+    """The sizes that the choices and the bytes are for."""
+    kernels: list[str] = field(default_factory=list)
+    kept: list[str] = field(default_factory=list)
+    workspace: list[Temporary] = field(default_factory=list)
+    refusal: str | None = None
+
+    @property
+    def summary(self) -> list[str]:
+        if self.refusal:
+            return self.refusal.splitlines()
+        sizes = ", ".join(f"{name}={size}" for name, size in self.dimensions.items())
+        lines = [f"gradients of {', '.join(self.wanted)}" + f", planned for {sizes}" * bool(sizes)]
+        lines.append(f"kernels: {', '.join(self.kernels) or 'none, since no result depends on those'}")
+        lines.append(f"kept from the forward pass: {', '.join(self.kept) or 'nothing'}")
+        lines.append(f"workspace: {sum(x.bytes for x in self.workspace):,} bytes")
+        return lines + [f"{x.bytes:>17,}  {x.name}: {x.type}{', saved' * x.saved}" for x in self.workspace]
+
+
+@dataclass(frozen=True)
 class Report:
     title: str
     kernel: str
@@ -172,6 +204,8 @@ class Report:
     layouts: list[NamedLayout]
     memories: list[MemoryUsage]
     warnings: list[str]
+    backward: Backward | None = None
+    """Only if it was asked for."""
 
     @property
     def notes(self) -> list[Note]:

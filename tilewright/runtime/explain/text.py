@@ -32,6 +32,8 @@ def as_text(report: Report, width: int = 120) -> str:
         lines.append(f"  {shown.name:<4}{shown.spelling} on {show(shown.layout.shape)}: {shown.summary}")
     for memory in report.memories:
         lines += _map(memory) if memory.regions else ()
+    if report.backward:
+        lines += ["", click.style("backward pass", bold=True), *(f"  {printable(x)}" for x in report.backward.summary)]
     lines += [part for warning in report.warnings for part in ("", warning)]
     return "\n".join(line.rstrip() for line in lines)
 
