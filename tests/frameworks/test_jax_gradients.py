@@ -42,13 +42,13 @@ def test_a_kernel_may_write_beside_its_gradient():
 
 
 def test_what_has_no_gradient_is_refused():
-    m = trained()
+    m, total = trained(), jax.new_ref(X)
     with pytest.raises(tw.LaunchError, match="`y` is a result buffer"):
         jax.grad(lambda x: m.pair(x, W, y=jax.new_ref(X))[1].sum())(X)
     with pytest.raises(tw.LaunchError, match="`calls` needs a gradient"):
         jax.grad(lambda x: m.counted(x, W, jax.new_ref(x)).sum())(X)
     with pytest.raises(tw.LaunchError, match="sync_threads"):
-        jax.grad(lambda x: m.opaque(x, jax.new_ref(X)).sum())(X)
+        jax.grad(lambda x: m.opaque(x, total).sum())(X)
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jvp(lambda x: m.pair(x, W)[0], (X,), (X,))
 

@@ -125,7 +125,9 @@ def test_a_second_derivative_is_an_error_and_no_zero(name, leaf):
         function(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)))
 
 
-@pytest.mark.parametrize("way", [lambda f: f, lambda f: torch.compile(f, backend="aot_eager")], ids=["eager", "traced"])
+@pytest.mark.parametrize(
+    "way", [lambda f: f, lambda f: torch.compile(f, fullgraph=True, backend="aot_eager")], ids=["eager", "traced"]
+)
 def test_writes_that_would_spoil_a_gradient_are_refused(way):
     m, x, w = trained(), torch.ones(8, requires_grad=True), torch.ones(8)
     for call, words in [
