@@ -125,8 +125,8 @@ def test_a_computed_operand_of_a_dot_counts_as_zero_where_it_is_not_finite():
             {},
         ),
         (
-            "h = v.reshape([1, 1, 1, 1, 1, 1, 1, 8]); for i in range(s.to(i32)):;     h = h * h; "
-            "store(y, h.reshape([8]))",
+            "h = load(x[0 +: 256]).reshape([2, 2, 2, 2, 2, 2, 2, 2]); for i in range(s.to(i32)):; "
+            "    h = h * h; store(y, h.reshape([32, 8])[0])",
             10,
             "too many axes",
             "reshape",
