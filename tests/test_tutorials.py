@@ -25,6 +25,8 @@ def has_pictures(notebook):
 def test_it_runs_with_pictures_and_no_warning(path, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     notebook = nbformat.read(path, 4)
+    if any(re.search(r"(?m)^import torch$", cell.source) for cell in notebook.cells):
+        pytest.importorskip("torch")
     nbclient.execute(notebook, cwd=str(FOLDER), timeout=300, record_timing=False, coalesce_streams=True)
     assert has_pictures(notebook)
     assert not [output.text for output in outputs(notebook) if "CompileWarning" in output.get("text", "")]
@@ -47,5 +49,5 @@ def test_its_links_lead_somewhere(path):
     assert links and not [link for link in links if not (FOLDER / link).exists()]
 
 
-def test_there_are_nine_and_they_stay_small():
-    assert len(NOTEBOOKS) == 9 and sum(path.stat().st_size for path in NOTEBOOKS) < 600_000
+def test_there_are_ten_and_they_stay_small():
+    assert len(NOTEBOOKS) == 10 and sum(path.stat().st_size for path in NOTEBOOKS) < 600_000
