@@ -1,6 +1,7 @@
 """The forward and backward passes together, of plain kernels that have no backward pass written."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -45,7 +46,7 @@ def trained(
     seeds = [torch.randn_like(y) for y in (found if isinstance(found, tuple) else [found])]
 
     def gradients(function: Function) -> Any:
-        return torch.autograd.grad(function(*leaves), leaves, seeds)
+        return torch.autograd.grad(function(*leaves), leaves, seeds, allow_unused=True)
 
     def reference() -> Any:
         wide = [x.detach().float().requires_grad_() for x in given]
@@ -93,9 +94,12 @@ def conv(B: int = 4, S: int = 4096, D: int = 3072) -> Workload:
 
 def linear(N: int = 4096) -> Workload:
     def formula(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
-        return F.relu(F.linear(x[0], w[0], bias[0]))[None]
+        return F.relu(F.linear(x, w, bias))
 
-    return trained(f"linear {N}^3", [randn(1, N, N), randn(1, N, N), randn(1, N)], example("linear").linear, formula)
+    def ours(*given: Tensor) -> Tensor:
+        return example("linear").linear(*(x.unsqueeze(0) for x in given)).squeeze(0)
+
+    return trained(f"linear {N}^3", [randn(N, N), randn(N, N), randn(N)], ours, formula)
 
 
 def scan(B: int = 4, S: int = 4096, D: int = 3072) -> Workload:
@@ -122,14 +126,18 @@ def chunked(B: int = 4, S: int = 4096, H: int = 16) -> Workload:
         weights = (decay[..., None] - decay[..., None, :]).masked_fill(is_later, -torch.inf).exp()
         return (q @ k.mT * weights @ v * scale).transpose(1, 2)
 
-    def fla(name: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor) -> Tensor:
+    def fla(name: str, q: Tensor, k: Tensor, v: Tensor, g: Tensor | None) -> Tensor:
         from fla.ops import simple_gla
 
         return getattr(simple_gla, name)(q, k, v, g=g, scale=scale)[0]
 
-    peers = {"FLA chunk": partial(fla, "chunk_simple_gla"), "FLA fused_chunk": partial(fla, "fused_chunk_simple_gla")}
+    # With Triton 3.4 to 3.7.0 on Hopper, FLA refuses the backward pass of `chunk_simple_gla` if it has a gate.
+    peers = {
+        "FLA fused_chunk": partial(fla, "fused_chunk_simple_gla"),
+        "FLA chunk, with no gate": lambda q, k, v, g: fla("chunk_simple_gla", q, k, v, None),
+    }
     name = f"chunked linear attention {B}x{S}x{H}x128"
-    return trained(name, given, lambda *x: chunk_linear.kernel(*x, scale), formula, peers)
+    return replace(trained(name, given, lambda *x: chunk_linear.kernel(*x, scale), formula, peers), checks_peers=False)
 
 
 def attention(B: int = 4, H: int = 16, S: int = 4096) -> Workload:

@@ -53,7 +53,7 @@ def gradient_of(
     options = frozenset(wanted), may_save, rewrites, sizes and tuple(sizes.items())
     if (found := _GRADIENTS.get(key := (kernel.identity, binding.key, dimensions, target.name, options))) is None:
         typical = {name: next_power_of_two(size) for name, size in (sizes or binding.dimensions).items()}
-        request = Request(sorted(wanted), typical, may_save=may_save, rewrites=rewrites)
+        request = Request(sorted(wanted), typical, may_save=may_save, rewrites=rewrites, are_limits=not sizes)
         found = _GRADIENTS.add(key, Gradient(kernel, binding, target, request))
     return found
 

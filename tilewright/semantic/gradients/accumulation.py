@@ -9,7 +9,7 @@ from functools import partial, reduce
 from tilewright.lang import limits
 from tilewright.semantic.gradients import finishing
 from tilewright.semantic.gradients.context import NOMINAL_SMS, Context, Strategy
-from tilewright.semantic.gradients.exchange import Exchanger
+from tilewright.semantic.gradients.exchange import Exchange, Exchanger
 from tilewright.semantic.gradients.fixed_point import FixedPoint
 from tilewright.semantic.gradients.footprints import Footprint, footprint
 from tilewright.semantic.gradients.polynomials import Poly, call, product
@@ -58,9 +58,7 @@ def accumulate(
     joined, parts = _coarsening(nest, sums)
     for each in sums:
         each.is_in_registers = bool(joined) and _can_wait(nest, each) and set(joined) <= set(each.sharers)
-    shared = [x for x in sums if rewrites and not x.is_in_registers and (x.sharers or not x.apart)]
-    exchanged = _exchanges(cx, nest, exchanger := Exchanger(cx, nest), shared, deterministic)
-    cuts = [x for x in exchanger.cuts.made if any(x.table.tensor in stage.loaded for stage in exchanged)]
+    exchanged, cuts = _exchanges(cx, nest, [x for x in sums if rewrites and not x.is_in_registers], deterministic)
     own = [x for x in sums if not x.is_exchanged]
     for each in own:
         if deterministic and not each.apart:
@@ -112,25 +110,36 @@ def _cost_in_place(cx: Context, nest: Nest, each: _Sum, deterministic: bool) -> 
     return atomics
 
 
-def _exchanges(cx: Context, nest: Nest, exchanger: Exchanger, sums: Sequence[_Sum], deterministic: bool) -> list[Stage]:
-    """Gives kernels of their own to the gradients for which that is cheaper."""
-    by_gradient, stages = {x.gradient: x for x in sums}, list[Stage]()
-    costs = {x.gradient: _cost_in_place(cx, nest, x, deterministic) for x in sums}
-    for found in exchanger.find({x.gradient: x.writes for x in sums}):
-        if found.cost >= sum(costs[x] for x in found.gradients):
+def _exchanges(cx: Context, nest: Nest, sums: Sequence[_Sum], deterministic: bool) -> tuple[list[Stage], list[Cut]]:
+    """Gives kernels of their own to the gradients for which that is cheaper. Returns those, and what they load."""
+    by_gradient, exchanger, chosen = {x.gradient: x for x in sums}, Exchanger(cx, nest), list[Exchange]()
+    shared = [x for x in sums if x.sharers or not x.apart]
+    costs = {x.gradient: _cost_in_place(cx, nest, x, deterministic) for x in shared}
+    for found in exchanger.find({x.gradient: x.writes for x in shared}):
+        if found.cost < sum(costs[x] for x in found.gradients):
+            chosen.append(found)
+        else:
             exchanger.refusals |= dict.fromkeys(found.gradients, "it would move more bytes")
-            continue
-        stages += found.stages
+    cuts = exchanger.cuts_of(chosen)
+    for each in (x for x in sums if cuts and x not in shared and not x.writes[1:]):
+        lighter = exchanger.apart_from_carries(each.gradient, each.writes[0], cuts)
+        if lighter and exchanger.cuts_of([*chosen, lighter]) == cuts:
+            chosen.append(lighter)
+    for found in chosen:
+        names, span = (
+            " and ".join(f"`{x.name}`" for x in found.gradients),
+            by_gradient[found.gradients[0]].writes[0].span,
+        )
+        cx.note(span, f"a kernel of its own sums {names}, with a block for each tile", Strategy.EXCHANGE)
+        for strategy, text in found.notes.items():
+            cx.note(span, f"in the kernel for {names}, {text}", strategy)
         for gradient in found.gradients:
-            each = by_gradient[gradient]
-            each.is_exchanged, span, name = True, each.writes[0].span, f"`{gradient.name}`"
-            cx.note(span, f"{name} gets a kernel of its own, which loops where the grid was", Strategy.EXCHANGE)
-            for strategy, text in found.notes.items():
-                cx.note(span, f"in the kernel for {name}, {text}", strategy)
+            by_gradient[gradient].is_exchanged = True
     for gradient, why in exchanger.refusals.items():
         cx.note(by_gradient[gradient].writes[0].span, f"`{gradient.name}` gets no kernel of its own: {why}")
+    stages = [stage for found in chosen for stage in found.stages]
     cx.covered |= {x.view.memory for stage in stages for x in stage.writes}
-    return stages
+    return stages, cuts
 
 
 class _Rewriter:

@@ -20,9 +20,10 @@ from tilewright.semantic.gradients.polynomials import Poly, polynomial
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.algebra import Algebra
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import I64, DType
+from tilewright.semantic.ir.dtypes import BOOL, I64, DType
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.program import Program
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.program import Program, Requirement
 from tilewright.semantic.ir.size_expressions import (
     NUM_SMS,
     Apply,
@@ -50,6 +51,7 @@ class Strategy(Enum):
     EXCHANGE = auto()
     SHIFTED_EXCHANGE = auto()
     SPLIT_EXCHANGE = auto()
+    UNCARRIED = auto()
     RETILING = auto()
     TRANSPOSITION = auto()
     ATOMICS = auto()
@@ -71,8 +73,8 @@ class Note:
 
 
 class Context:
-    def __init__(self, program: Program, sizes: Mapping[str, int]) -> None:
-        """`sizes` are those of a typical call. They steer choices, each of which is right for any call."""
+    def __init__(self, program: Program, sizes: Mapping[str, int], are_limits: bool) -> None:
+        """See `Request`."""
         self.program, self.notes = program, list[Note]()
         self.num_sms = Value(Tile(I64))
         self.host_names = {x.value: x.name for x in program.parameters if x.value.is_scalar}
@@ -90,7 +92,21 @@ class Context:
         self.zeroed: set[Value] = set()
         self.covered: set[Value] = set()
         """The tensors that must start as zeros, and those that are known to be written all over."""
-        self._facts = [fact for x in program.requirements for fact in _facts_of(self._value_of(x.condition))]
+        self.requirements = [*program.requirements, *(self._covered_dimensions(sizes) if are_limits else ())]
+        self._facts = [fact for x in self.requirements for fact in _facts_of(self._value_of(x.condition))]
+
+    def _covered_dimensions(self, sizes: Mapping[str, int]) -> list[Requirement]:
+        """That a window such as `x[0 +: BLOCK]` has all of its dimension, where the sizes show it."""
+        found, stated = dict[Expression, None](), {x.condition for x in self.program.requirements}
+        for view in (op.view for op in self.program.body.walk() if isinstance(op, ops.Load)):
+            for index, extent in zip(view.indices, view.extents):
+                name, is_first = (
+                    self.host_names.get(extent, ""),
+                    index.axis is not None and constant_of(index.origin) == 0,
+                )
+                if is_first and name in sizes and sizes[name] <= (size := view.shape[index.axis or 0]):
+                    found[Apply(Formula.LE, BOOL, (name, size))] = None
+        return [Requirement(x, self.program.span) for x in found if x not in stated]
 
     def builder(self, keeps_marks: bool = False) -> Algebra:
         return Algebra(self.program.span, self.finite, keeps_marks)

@@ -17,9 +17,12 @@ from tilewright.semantic.gradients.contributions import Owner, Places, owner_of
 from tilewright.semantic.gradients.owned_sums import OwnedSums, Schedule, products_of
 from tilewright.semantic.gradients.stages import Nest, Stage, Write, value_of
 from tilewright.semantic.gradients.tiling import warps_for
-from tilewright.semantic.gradients.windows import Cuts, Unmovable
+from tilewright.semantic.gradients.windows import Cut, Cuts, Unmovable
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Value, slice_within
+from tilewright.semantic.ir.dataflow import users_in
+from tilewright.semantic.ir.ops.values import constant_of
+from tilewright.semantic.ir.types import Tile
 
 _MATMULS = {16: (128 * 256, 64), 32: (128 * 128, 32), 64: (64 * 64, 16)}
 """By the bits of the operands: the elements of a good tile, and its step along the contraction."""
@@ -40,7 +43,7 @@ class Exchange:
 
 class Exchanger:
     def __init__(self, cx: Context, nest: Nest) -> None:
-        self._cx, self._nest, self.cuts, self._places = cx, nest, Cuts(cx, nest), Places()
+        self._cx, self._nest, self._cuts, self._places = cx, nest, Cuts(cx, nest), Places()
         self.refusals: dict[Value, str] = {}
 
     def find(self, writes: Mapping[Value, Sequence[Write]]) -> list[Exchange]:
@@ -61,6 +64,38 @@ class Exchanger:
                 self.refusals |= {x.gradient: str(reason) for x in group}
         return found
 
+    def cuts_of(self, exchanges: Sequence[Exchange]) -> list[Cut]:
+        loaded = {tensor for x in exchanges for stage in x.stages for tensor in stage.loaded}
+        return [x for x in self._cuts.made if x.table.tensor in loaded]
+
+    def apart_from_carries(self, gradient: Value, write: Write, stored: Sequence[Cut]) -> Exchange | None:
+        """For a gradient that a block sums alone, by products in a loop that also carries other values.
+
+        In a kernel of its own, that loop carries nothing else, and so can count up and take shorter steps.
+        """
+        nest, value = self._nest, value_of(write)
+        loop, users = value.producer, users_in(nest.stage.body)
+        if not isinstance(loop, ops.Loop) or write.mask or len(users[value]) > 1 or constant_of(loop.step) == 1:
+            return None
+        at = loop.results.index(value)
+        carried, following = loop.body.arguments[1 + at], loop.body.results[1 + at]
+        added: list[Op] = [ops.Constant(0.0, Tile(value.dtype, value.shape), span=write.span)]
+        while len(users[carried]) == 1 and isinstance(op := users[carried][0], ops.Dot) and op.acc is carried:
+            added.append(replace(op, acc=added[-1].result))
+            carried = op.result
+        if carried is not following or users[carried] != [None] or constant_of(loop.initial[at]) != 0 or not added[1:]:
+            return None
+        if nest.paths[write] != nest.paths[loop]:
+            return None
+        added.append(inner := ops.Atomic(ops.AtomicKind.ADD, write.view, (added[-1].result,), span=write.span))
+        self._cuts.stored = {x.value for x in stored}
+        nest.adopt(added, (*nest.paths[loop], loop))
+        with suppress(Unmovable):
+            found = self._scheduled([owner_of(self._cx, nest, gradient, [inner], write.view.shape, self._places)])
+            found.notes[Strategy.UNCARRIED] = "the loop carries only its sum, and counts up"
+            return found
+        return None
+
     def _share(self, a: Owner, b: Owner) -> bool:
         if a.axes != b.axes or a.contributions[1:] or b.contributions[1:]:
             return False
@@ -75,7 +110,7 @@ class Exchanger:
     def _stage(self, owners: Sequence[Owner], schedule: Schedule, targets: Sequence[Value] = ()) -> Stage:
         names = [str(x.gradient.name) for x in owners]
         doc = f"Each block sums all that adds to one tile of {' and '.join(f'`{x}`' for x in names)}."
-        sums = OwnedSums(self._cx, self._nest, self.cuts, owners, schedule)
+        sums = OwnedSums(self._cx, self._nest, self._cuts, owners, schedule)
         return sums.stage(targets or [x.gradient for x in owners], "_".join(names), doc)
 
     def _scheduled(self, owners: list[Owner]) -> Exchange:
@@ -105,7 +140,10 @@ class Exchanger:
                         [owner_of(cx, self._nest, owners[0].gradient, writes, shape, self._places)] if shape else owners
                     )
                     other = self._stage(wide, narrow)
-                    if self._cut_bytes(other) <= self._cut_bytes(stage) and _sizes(other) != _sizes(stage):
+                    is_alike = len(_dots(other)) == len(_dots(stage)) and self._cut_bytes(other) <= self._cut_bytes(
+                        stage
+                    )
+                    if is_alike and _sizes(other) != _sizes(stage):
                         stage, owners, schedule = other, wide, narrow
                         (rows, inner), columns = (last := _dots(other)[-1]).a.shape[-2:], last.b.shape[-1]
                         notes[Strategy.RETILING] = f"its tiles are {rows} by {columns}, in steps of {inner}"
@@ -144,7 +182,7 @@ class Exchanger:
         return min(wanted, steps[0], max(steps) // _FEWEST_STEPS) if steps else 1
 
     def _cut_bytes(self, stage: Stage) -> int:
-        return sum(self._cx.bytes_of(x.table.tensor) for x in self.cuts.made if x.table.tensor in stage.loaded)
+        return sum(self._cx.bytes_of(x.table.tensor) for x in self._cuts.made if x.table.tensor in stage.loaded)
 
     def _cost(self, stage: Stage, owners: Sequence[Owner], own: Sequence[ops.Dot]) -> int:
         """Beyond the products that any way of summing needs. Branches are taken as often as the writes ran."""

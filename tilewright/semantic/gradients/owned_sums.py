@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
+from math import prod
 
 from tilewright.semantic.gradients.bounds import conjuncts
 from tilewright.semantic.gradients.context import Context
@@ -80,6 +81,8 @@ class OwnedSums:
         op, depends = value.producer, self._nest.depends(value)
         if not (value.is_tile and value.dtype.is_float) or _is_free(op):
             return False
+        if value in self._cuts.stored:
+            return True
         if (
             op
             and formula_of(op) is Formula.CAST
@@ -88,9 +91,14 @@ class OwnedSums:
             return True
         if self._uses[value] > 1 and not depends.isdisjoint(self._shifted) and self._work(value) > _CHEAP_OPS:
             return True
-        return not depends.isdisjoint(self._free) and any(
-            x not in depends and self._nest.counts[x] != 1 for x in self._solved
-        )
+        is_repeated = any(x not in depends and self._nest.counts[x] != 1 for x in self._solved)
+        return is_repeated and not depends.isdisjoint(self._free) and self._is_from_as_much(value)
+
+    def _is_from_as_much(self, value: Value) -> bool:
+        """Unlike a bias made of a row and a column, which is cheaper to compute than to read."""
+        sources = (x for x in slice_within(self._ops, [value]) if x.is_tile)
+        is_read = (x for x in sources if not (x.producer and x.producer.pure) or isinstance(x.producer, ops.Dot))
+        return any(prod(x.shape) >= prod(value.shape) for x in is_read)
 
     def _level(self, x: Poly | Value) -> int:
         """How many of the free variables' loops must have begun before it is known."""

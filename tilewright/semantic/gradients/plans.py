@@ -38,6 +38,8 @@ class Request:
     may_save: bool = True
     rewrites: bool = True
     """Without them, every gradient is summed by atomics."""
+    are_limits: bool = False
+    """No call exceeds `sizes`, so the kernels may `require` that."""
 
 
 @identity_record
@@ -75,7 +77,7 @@ class Plan:
 
 def differentiate(program: Program, request: Request) -> Plan:
     """Takes a program with its marks, and uses it up. Raises `CompileError`."""
-    cx, by_name = Context(program, request.sizes), {x.name: x.value for x in program.passed}
+    cx, by_name = Context(program, request.sizes, request.are_limits), {x.name: x.value for x in program.passed}
     wanted = [value for name, value in by_name.items() if name in request.wanted]
     results = [x for x in differentiable_results(cx, wanted) if request.given is None or x.name in request.given]
     seeds = {x: cx.tensor(f"d_{x.name}", x.dtype, cx.extents[x]) for x in results}

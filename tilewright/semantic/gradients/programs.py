@@ -58,7 +58,7 @@ def program_of(cx: Context, stage: Stage, anchor: Value, is_forward: bool = Fals
         grid=(x, y, z),
         warps=stage.warps,
         resident=False,
-        requirements=[each for each in forward.requirements if names >= set(free_names(each.condition))],
+        requirements=[each for each in cx.requirements if names >= set(free_names(each.condition))],
     )
     verify(program)
     _leave_broadcasts_implicit(body)

@@ -108,6 +108,10 @@ class Nest:
             depends = frozenset().union(*map(self.depends, needed_by(op))) if is_repeatable(op) else around
             self._depends.update(dict.fromkeys(op.results, depends))
 
+    def adopt(self, added: list[Op], path: Path) -> None:
+        """Takes in ops as if they stood there. The stage does not change."""
+        self._visit(Region(ops=added), path)
+
     @property
     def ops(self) -> list[Op]:
         """All but those of combiners."""

@@ -64,10 +64,12 @@ class Cuts:
 
     def __init__(self, cx: Context, nest: Nest) -> None:
         self._cx, self._nest, self.made = cx, nest, list[Cut]()
+        self.stored: set[Value] = set()
+        """The values that are sure to be cut, and so cost nothing more to load."""
 
     def of(self, value: Value, windows: Windows, moved: Iterable[Value]) -> Cut:
         nest, path = self._nest, self._nest.paths[value]
-        running = {axis: x.variable for axis, x in enumerate(windows) if x.period}
+        running = {axis: x.variable for axis, x in enumerate(windows) if x.variable and x.period}
         needed = {*nest.depends(value), *running.values()}
         variables = [x for x in nest.variables(path) if path or x in needed]
         if {x for x in moved if x in variables} != {*running.values()}:
@@ -87,6 +89,8 @@ class Cuts:
         along, leading = {axis: x for x, axis in axes.items() if x}, [x for x in variables if x not in axes]
         stem, stretched = f"{_name_of(value)}_kept", {axis: counts[x] for axis, x in along.items()}
         table = Table(self._cx, stem, value.type, [counts[x] for x in leading], stretched)
+        if all(isinstance(x, ops.Loop) for x in path) and all(counts[x] == nest.counts[x] for x in counts):
+            self._cx.covered.add(table.tensor)
         self.made.append(Cut(value, table, leading, along))
         return self.made[-1]
 

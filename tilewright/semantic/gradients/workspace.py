@@ -33,25 +33,28 @@ class Table:
         """Along the `stretched` axes, that many tiles lie end to end."""
         self._cx, self._shape = cx, tile.shape
         self._counts = [nonnegative(cx, x) for x in counts]
-        excess = len(counts) + len(tile.shape) - _TMA_RANK
+        self._axes = [axis for axis, n in enumerate(tile.shape) if n > 1 or axis in (stretched or {})]
+        """The tile's other axes are left out, since TMA could not copy rows of one element."""
+        excess = len(counts) + len(self._axes) - _TMA_RANK
         self._joined = min(len(counts), excess + 1) if excess > 0 and counts else 0
         leading = [product(self._counts[: self._joined])] * bool(self._joined) + self._counts[self._joined :]
-        sizes = [nonnegative(cx, (stretched or {}).get(axis, Poly.of(1))) * n for axis, n in enumerate(tile.shape)]
+        sizes = [nonnegative(cx, (stretched or {}).get(axis, Poly.of(1))) * tile.shape[axis] for axis in self._axes]
         if len(leading) + len(sizes) > limits.TILE_RANK:
             raise cx.refusal(cx.program.span, f"a tile of `{tile}` has too many axes to be kept", "reshape it")
-        self.tensor = cx.tensor(stem, tile.dtype, [*leading, *sizes], is_scratch)
+        self.tensor = cx.tensor(stem, tile.dtype, [*leading, *sizes] or [1], is_scratch)
 
-    def view(self, b: Algebra, at: Sequence[Value], origins: Sequence[Value] = (), shape: Shape | None = None) -> View:
+    def _view(self, b: Algebra, at: Sequence[Value], origins: Sequence[Value], shape: Shape) -> View:
         joined = [flattened(self._cx, b, at[: self._joined], self._counts)] if self._joined else []
-        windows = [Index(x, axis) for axis, x in enumerate(origins or [b.constant(0)] * len(self._shape))]
-        indices = [*map(Index, [*joined, *at[self._joined :]]), *windows]
-        return self._cx.view(b, self.tensor, indices, self._shape if shape is None else shape)
+        windows = [Index(origins[axis] if origins else b.constant(0), new) for new, axis in enumerate(self._axes)]
+        indices = [*map(Index, [*joined, *at[self._joined :]]), *windows] or [Index(b.constant(0))]
+        return self._cx.view(b, self.tensor, indices, tuple(shape[axis] for axis in self._axes))
 
     def store(self, b: Algebra, at: Sequence[Value], value: Value, origins: Sequence[Value] = ()) -> None:
-        b.emit(ops.Store(self.view(b, at, origins), value, span=b.span))
+        view = self._view(b, at, origins, self._shape)
+        b.emit(ops.Store(view, b.reshape(value, view.shape), span=b.span))
 
     def load(self, b: Algebra, at: Sequence[Value], origins: Sequence[Value] = (), shape: Shape | None = None) -> Value:
-        return load(b, self.view(b, at, origins, shape))
+        return b.reshape(load(b, self._view(b, at, origins, shape or self._shape)), shape or self._shape)
 
 
 def load(b: Algebra, view: View, mask: Value | None = None) -> Value:
