@@ -284,8 +284,8 @@ def test_an_example(name, device):
         modes = [{"simulated": True}, *[{}, {"deterministic": True, "simulated": True}] * in_sample(name, 1)]
     for what, found, right in gradients_of(kernel, values, formula, device, tiles, modes):
         assert found.shape == right.shape, what
-        # A scalar's gradient is one sum, whose terms cancel.
-        allowed = roundings * ROUNDING[dtype] * (8 if right.numel() == 1 else 1)
+        # The gradient of a scalar, or of one for each head, is a long sum whose terms cancel.
+        allowed = roundings * ROUNDING[dtype] * (8 if right.numel() <= 4 else 1)
         assert (found - right).norm() / right.norm() <= allowed, what
 
 

@@ -39,6 +39,12 @@ def plan_of(kernel: Kernel, binding: Binding, target: Target, request: Request) 
         return differentiate(program, request)
 
 
+def request_for(binding: Binding, wanted: Collection[str], **options: Any) -> Request:
+    """The dimensions are rounded up, so that calls of like sizes share their kernels."""
+    limits = {name: next_power_of_two(size) for name, size in binding.dimensions.items()}
+    return Request(sorted({*wanted}), limits, are_limits=True, **options)
+
+
 def gradient_of(
     kernel: Kernel,
     binding: Binding,
@@ -52,8 +58,8 @@ def gradient_of(
     target, dimensions = kernel.settings.host_target(device), tuple(binding.dimensions.items())
     options = frozenset(wanted), may_save, rewrites, sizes and tuple(sizes.items())
     if (found := _GRADIENTS.get(key := (kernel.identity, binding.key, dimensions, target.name, options))) is None:
-        typical = {name: next_power_of_two(size) for name, size in (sizes or binding.dimensions).items()}
-        request = Request(sorted(wanted), typical, may_save=may_save, rewrites=rewrites, are_limits=not sizes)
+        request = request_for(binding, wanted, may_save=may_save, rewrites=rewrites)
+        request = replace(request, sizes=sizes, are_limits=False) if sizes else request
         found = _GRADIENTS.add(key, Gradient(kernel, binding, target, request))
     return found
 

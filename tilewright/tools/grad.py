@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 import click
 
 from tilewright.lang.errors import LaunchError
-from tilewright.layouts.shapes import next_power_of_two
 from tilewright.runtime.builds.build import KernelInstance
-from tilewright.runtime.gradients import plan_of
+from tilewright.runtime.gradients import plan_of, request_for
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.checker.signature import Binding
 from tilewright.semantic.gradients import Plan, Request
@@ -48,8 +47,7 @@ def chosen(
     options.check_known(wrt, known, f"a float argument of `{kernel.name}`")
     tensors = [x.name for x in floats if x.name in kernel.header.tensors]
     wanted = wrt or [x for x in tensors if x not in kernel.header.written] or tensors
-    sizes = {dimension: next_power_of_two(size) for dimension, size in binding.dimensions.items()}
-    return Chosen(kernel, binding, instance, Request([*dict.fromkeys(wanted)], sizes, deterministic=deterministic))
+    return Chosen(kernel, binding, instance, request_for(binding, wanted, deterministic=deterministic))
 
 
 @click.command(cls=options.TakesNames)

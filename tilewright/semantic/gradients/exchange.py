@@ -140,10 +140,8 @@ class Exchanger:
                         [owner_of(cx, self._nest, owners[0].gradient, writes, shape, self._places)] if shape else owners
                     )
                     other = self._stage(wide, narrow)
-                    is_alike = len(_dots(other)) == len(_dots(stage)) and self._cut_bytes(other) <= self._cut_bytes(
-                        stage
-                    )
-                    if is_alike and _sizes(other) != _sizes(stage):
+                    is_retiled = len(_dots(other)) == len(_dots(stage)) and _sizes(other) != _sizes(stage)
+                    if is_retiled and self._cut_bytes(other) <= self._cut_bytes(stage):
                         stage, owners, schedule = other, wide, narrow
                         (rows, inner), columns = (last := _dots(other)[-1]).a.shape[-2:], last.b.shape[-1]
                         notes[Strategy.RETILING] = f"its tiles are {rows} by {columns}, in steps of {inner}"

@@ -16,7 +16,7 @@ from tilewright.semantic.checker.arguments import (
     tile_argument,
 )
 from tilewright.semantic.checker.arithmetic import apply, boolean, select
-from tilewright.semantic.checker.builtins.gradients import with_gradient_of
+from tilewright.semantic.checker.builtins.gradients import stopped, with_gradient_of
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.builtins.scalar_functions import scalar_region
 from tilewright.semantic.checker.builtins.shapes import interleave
@@ -145,7 +145,9 @@ def clamp(cx: Context, x: object, low: object, high: object) -> Numeric:
     if not (isinstance(result, Value) and result.dtype.is_float):
         return result
     given, least, most = (numeric(cx, each) for each in (x, low, high))
-    raised = select(cx, apply(cx, Formula.LT, given, least), least, given)
+    is_raised = apply(cx, Formula.LT, given, least)
+    # As in PyTorch, `low` gets nothing where it equals `high`.
+    raised = select(cx, is_raised, select(cx, apply(cx, Formula.EQ, least, most), stopped(cx, least), least), given)
     return with_gradient_of(cx, result, select(cx, apply(cx, Formula.GT, raised, most), most, raised))
 
 
@@ -157,7 +159,7 @@ def sign(cx: Context, x: object) -> Numeric:
         raise cx.error(Code.DTYPE, f"`sign` does not work on `{dtype}`", "x", help="convert with `.to(f32)` first")
     if dtype.is_float or dtype.is_signed:
         given = select(cx, apply(cx, Formula.LT, given, 0), -1, given)
-    return select(cx, apply(cx, Formula.GT, given, 0), 1, given)
+    return stopped(cx, select(cx, apply(cx, Formula.GT, given, 0), 1, given))
 
 
 @builtin(method=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeVar
+
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import plural
 from tilewright.lang.errors import error
@@ -16,6 +18,7 @@ from tilewright.semantic.ir.effects import Access, effects_of
 from tilewright.semantic.ir.ops import CustomGradient, StopGradient
 
 builtin = Section("Gradients")
+_Leaf = TypeVar("_Leaf")
 
 
 def with_gradient_of(cx: Context, value: Value, through: Numeric) -> Value:
@@ -24,12 +27,14 @@ def with_gradient_of(cx: Context, value: Value, through: Numeric) -> Value:
     return cx.emit(StopGradient((value,), other, span=cx.span)).result
 
 
-def _stopped(cx: Context, x: object) -> object:
-    def stop(leaf: object) -> object:
-        is_float = isinstance(leaf, Value) and leaf.dtype.is_float and leaf not in cx.carry.weak
-        return cx.emit(StopGradient((leaf,), span=cx.span)).result if is_float and isinstance(leaf, Value) else leaf
+def stopped(cx: Context, x: _Leaf) -> _Leaf | Value:
+    if isinstance(x, Value) and x.dtype.is_float and x not in cx.carry.weak:
+        return cx.emit(StopGradient((x,), span=cx.span)).result
+    return x
 
-    return trees.with_leaves(x, map(stop, trees.leaves(cx, x)))
+
+def _all_stopped(cx: Context, x: object) -> object:
+    return trees.with_leaves(x, (stopped(cx, leaf) for leaf in trees.leaves(cx, x)))
 
 
 @builtin(method=True)
@@ -42,10 +47,10 @@ def stop_gradient(cx: Context, x: object, *, through: object = None) -> object:
     if any(isinstance(node, ViewRef) for node in trees.nodes(cx, x)):
         raise cx.error(Code.TYPE, "a view has no gradient to stop", "x", help="write `stop_gradient(load(view))`")
     if through is None:
-        return _stopped(cx, x)
+        return _all_stopped(cx, x)
     value, other = numeric(cx, x, "x"), numeric(cx, through, "through")
     if not (isinstance(other, Value) and other.dtype.is_float):
-        return _stopped(cx, value)
+        return stopped(cx, value)
     if not (whole := materialize(cx, value)).dtype.is_float:
         raise expected(cx, "a float", x, "x")
     return with_gradient_of(cx, whole, other)
@@ -61,7 +66,7 @@ def custom_gradient(cx: Context, f: object, backward: object, *arguments: object
     for name, function in (("f", f), ("backward", backward)):
         if not isinstance(function, Function | Builtin | Method):
             raise expected(cx, "a function", function, name)
-    found = cx.call(f, [_stopped(cx, x) for x in arguments])
+    found = cx.call(f, [_all_stopped(cx, x) for x in arguments])
     items = found if isinstance(found, tuple) else (found,)
     if not all(map(is_numeric, items)):
         raise cx.error(Code.TYPE, f"`f` must return numbers or tiles, and returns {describe(found)}", "f")

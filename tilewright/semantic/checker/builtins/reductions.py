@@ -17,7 +17,8 @@ from tilewright.semantic.checker.arguments import (
     tile_argument,
     tiles_argument,
 )
-from tilewright.semantic.checker.arithmetic import apply, select
+from tilewright.semantic.checker.arithmetic import apply, negated, select
+from tilewright.semantic.checker.builtins.gradients import with_gradient_of
 from tilewright.semantic.checker.builtins.registry import Section
 from tilewright.semantic.checker.builtins.scalar_functions import build_region, scalar_region
 from tilewright.semantic.checker.builtins.shapes import shift
@@ -115,7 +116,14 @@ def _extreme(
     if rest:
         return _folded(cx, formula, (x, *rest))
     tile = tile_argument(cx, x)
-    return _reduce(cx, [tile], _combiner_of(cx, formula, tile), axis, keepdims)[0]
+    (result,) = _reduce(cx, [tile], _combiner_of(cx, formula, tile), axis, keepdims)
+    if not tile.dtype.is_float or len(axes := axes_argument(cx, axis, len(tile.shape))) < 2:
+        return result
+    # Axis by axis, the gradient would go evenly to the rows that tie, and not to the elements.
+    extreme = tiles.reshape(cx, result, tuple(1 if i in axes else n for i, n in enumerate(tile.shape)))
+    wins = negated(cx, apply(cx, Formula.LT if formula is Formula.MAXIMUM else Formula.GT, tile, extreme))
+    total = sum_(cx, select(cx, wins, _widened(cx, tile), 0), axis, keepdims=keepdims)
+    return with_gradient_of(cx, result, apply(cx, Formula.DIV, total, sum_(cx, wins, axis, keepdims=keepdims)))
 
 
 @builtin(method=True)
