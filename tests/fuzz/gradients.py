@@ -203,7 +203,8 @@ class Writer:
         return f"{acc} * sigmoid({second})" if second else acc
 
     def attention(self):
-        query, acc = self.keep("load(<.M, BN>[{R}, :])"), self.keep("zeros(f64[BM, BN])")
+        width, head = self.pick([("BN", ":"), ("N", "{C}"), ("N", "{C}")])
+        query, acc = self.keep(f"load(<.M, {width}>[{{R}}, {head}])"), self.keep("zeros(f64[BM, BN])")
         state, (k, header) = self.fresh("soft"), self.counting("K", "BK")
         top, total, is_std = f"{state}_top", f"{state}_total", self.chance(0.4)
         self.say(
@@ -212,7 +213,8 @@ class Writer:
             else f"{top}, {total} = full(f64[BM], -inf), zeros(f64[BM])"
         )
         with self.block(header):
-            self.say(f"scores = dot({query}, load(<.K, BN>[{k} +: BK, :]).T) * {self.pick(['{s}', '0.5'])}")
+            scale = self.pick(["{s}", "0.5", "0.5"])
+            self.say(f"scores = dot({query}, load(<.K, {width}>[{k} +: BK, {head}]).T) * {scale}")
             keys = f"({k} + arange(BK))[None, :]"
             if is_std:
                 seen = self.pick([f"{keys} < K", f"{keys} <= {{rows}}[:, None]"])
@@ -244,7 +246,7 @@ class Writer:
         return acc
 
     def source(self):
-        loops = [self.matmul] * 3 + [self.attention, self.convolution, self.two_passes]
+        loops = [self.matmul] * 3 + [self.attention] * 2 + [self.convolution, self.two_passes]
         if not self.loops and self.chance(0.15 if self.tiles else 0.45):
             return self.pick(loops)()
         return self.filled(self.one_of(steps.REPEATED_LOADS)) if self.chance(0.2) else self.load()

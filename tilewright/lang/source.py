@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 TEXT = "<string>"
 """The name of a source that is not a file."""
+GRADIENT = "<gradient of "
+"""How the name of a generated backward pass begins."""
 Anchor = tuple[int, int, int, int]
 """A line and column of some text, and the line and column at which that character stands in a Python file."""
 

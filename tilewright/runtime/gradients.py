@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import CompileError, LaunchError
-from tilewright.lang.source import Source
+from tilewright.lang.source import GRADIENT, Source
 from tilewright.layouts.shapes import next_power_of_two
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.bounded_cache import BoundedCache, MemoCache
@@ -121,7 +121,7 @@ class Gradient:
 
 def _module_of(key: tuple[str, str, str | None]) -> Module:
     name, text, target = key
-    checked = load_module(Source.of(text, f"<gradient of {name}>"), lambda dotted, _: None)
+    checked = load_module(Source.of(text, f"{GRADIENT}{name}>"), lambda dotted, _: None)
     return Module(checked.source.name, checked, Settings.of(target, Options()))
 
 

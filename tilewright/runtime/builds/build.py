@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import CompileError, CompileWarning, Error
 from tilewright.lang.interrupts import import_whole
-from tilewright.lang.source import TEXT
+from tilewright.lang.source import GRADIENT, TEXT
 from tilewright.lowering.pipeline import Lowered, Options, coarsening_of, lower
 from tilewright.lowering.remarks import Rewrite
 from tilewright.lowering.schedule.caution import Caution
@@ -225,7 +225,10 @@ class Build:
             return *_trouble(tried[caution]), -gains, tried[caution].spilled_bytes > 0
 
         best = min(tried, key=rank)
-        is_chosen = not any(_trouble(tried[best])) and not all(made.spilled_bytes for made in tried.values())
+        is_generated = self.instance.program.span.source.name.startswith(GRADIENT)
+        is_chosen = not any(_trouble(tried[best])) and (
+            is_generated or any(not x.spilled_bytes for x in tried.values())
+        )
         unavoidable = _HANDOVER_SPILL_BYTES * bool(self._lowered_with(best).program.blocks_per_sm)
         return best, tried[best], tried[best].spilled_bytes > unavoidable and not is_chosen
 

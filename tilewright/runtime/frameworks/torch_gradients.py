@@ -38,6 +38,10 @@ class Callee(ABC):
     @abstractmethod
     def title(self) -> str: ...
 
+    def count_written(self) -> int:
+        """How many of the tensors it writes. In an op they come last, and so do their new values among its outputs."""
+        return 0
+
     def gradient(self, kernel: Launcher, call: Call, wanted: Sequence[str], may_save: bool) -> Gradient:
         return gradient_for(kernel, call, wanted, may_save)
 
@@ -51,6 +55,10 @@ class KernelCallee(Callee):
 
     def title(self) -> str:
         return title_of(self._kernel)
+
+    def count_written(self) -> int:
+        header = self._kernel.header
+        return sum(name in header.written and name not in header.results for name in self._names)
 
 
 class _Plan:
@@ -160,7 +168,9 @@ class _Deferred(Tape):
         self.callee, self._op, self._wants = callee, op, wants
 
     def kept(self, tensors: Tensors, outputs: Tensors) -> Tensors:
-        return [*tensors, *outputs]
+        """A tensor that is about to be overwritten cannot be saved. Only its type matters, which its new value has."""
+        written = self.callee.count_written()
+        return [*tensors[: len(tensors) - written], *outputs[len(outputs) - written :], *outputs]
 
     def gradients(self, kept: Tensors, grads: Tensors) -> Tensors:
         count, wanted = len(self._wants), [at for at, is_wanted in enumerate(self._wants) if is_wanted]

@@ -91,8 +91,7 @@ def traced(kernel: Launcher, arguments: Sequence[Any], named: Mapping[str, Any])
     given = [tensors[name] for name in (*read, *written)]
     made = []
     if wanted and written:  # An op that writes to its arguments can have no autograd formula.
-        copies = [tensors[name].clone() for name in written]  # The formula may save them.
-        made = _LAUNCH_ON_COPIES(recipe, [*given[: len(read)], *copies], integers, floats)
+        made = _LAUNCH_ON_COPIES(recipe, given, integers, floats)
         for name, value in zip(written, made[len(new) :]):
             tensors[name].copy_(value.detach())
     elif written:  # PyTorch cannot trace an op that both writes to its arguments and returns a list.

@@ -57,7 +57,9 @@ class _Normalizer:
         b = self._b
         match op:
             case ops.Position(quantity=ops.Quantity.PROGRAM_ID):
-                return [self._places[op.axis].written(b)]
+                place = self._places[op.axis].written(b)
+                place.name = place.name or op.result.name
+                return [place]
             case ops.Position(quantity=ops.Quantity.NUM_PROGRAMS):
                 return [self._cx.written(b, self._grid[op.axis])]
             case ops.Position():
@@ -131,6 +133,8 @@ def _with_digits(cx: Context, stage: Stage) -> Stage | None:
         return None
     b, high, low = cx.builder(keeps_marks=True), Value(Tile(I64)), Value(Tile(I64))
     found = {x: high if formula_of(x) is Formula.FLOOR_DIV else low for x in digits if x.operands == [axis, divisor]}
+    for digit, place in found.items():
+        place.name = place.name or digit.result.name
     whole = cx.written(b, Poly.of(high) * base + Poly.of(low))
     b.replay(stage.body, {axis: whole}, lambda op: [found[op]] if op in found else None)
     parts = ({low: base, high: quotient} if x is axis else {x: count} for x, count in stage.axes.items())

@@ -31,6 +31,9 @@ def program_of(cx: Context, stage: Stage, anchor: Value, is_forward: bool = Fals
     ops.drop_marks(body := b.body)
     remove_dead(body, also=LOADS_AND_CONTROL)
     _load_first(body)
+    for op in body.walk():
+        if isinstance(op, ops.Load) and not op.result.name:
+            op.result.name = f"{op.view.memory.name}_{'tile' if op.result.is_tile else 'item'}"
 
     own, used = {x.value: x for x in forward.parameters}, set(captured(body))
     written = {x.view.memory for x in stage.writes}

@@ -164,7 +164,7 @@ class Algebra(Numbering):
         like: ops.Loop | None = None,
     ) -> list[Value]:
         """A loop from 0 to `count - 1`, or back. `body` takes the counter and the carries, and gives the next."""
-        start, stop, step = (self.add(count, -1), -1, -1) if backwards else (0, count, 1)
+        start, stop, step = (self.apply(Formula.SUB, count, 1), -1, -1) if backwards else (0, count, 1)
         first, last = (x if isinstance(x, Value) else self.constant(x) for x in (start, stop))
         stays = self.constant(False, BOOL)
         return self.loop((first, last, self.constant(step)), initial, lambda *x: [stays, *body(*x)], names, like)

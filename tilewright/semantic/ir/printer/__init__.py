@@ -57,11 +57,12 @@ class _Printer(Scope):
         return isinstance(op, ops.Assume) and op.span in self.required
 
     def _count_uses(self) -> Counter[Value]:
-        """Unused scalar arithmetic is not printed, so what it uses does not count."""
+        """Neither a view's extents nor unused scalar arithmetic are printed, so they use nothing."""
         uses = Counter(value for region in self.program.body.regions() for value in region.results)
         for op in reversed(list(self.program.body.walk())):
             if not self._is_implied(op) and not (_is_arithmetic(op) and not uses[op.result]):
                 uses.update(op.operands)
+                uses.subtract(op.view.extents if isinstance(op, ops.Load | ops.Store | ops.Atomic) else ())
         return uses
 
     def kernel(self, program: Program, doc: str | None) -> str:
@@ -70,12 +71,13 @@ class _Printer(Scope):
         self.texts |= {value: Text(name) for name, value in program.dimensions.items()}
         self.texts |= {parameter.value: Text(parameter.name) for parameter in program.parameters}
         self.uses = self._count_uses()
-        arguments = ", ".join(self._parameter(x) for x in program.passed if not x.is_result)
-        results = ", ".join(self._parameter(x) for x in program.parameters if x.is_result)
-        returns = f" -> ({results})" if results else ""
-        header = f"kernel {program.name}({arguments}){returns}:"
+        arguments = [self._parameter(x) for x in program.passed if not x.is_result]
+        results = [self._parameter(x) for x in program.parameters if x.is_result]
+        returns = f" -> ({', '.join(results)})" if results else ""
+        header = f"kernel {program.name}({', '.join(arguments)}){returns}:"
         if doc and len(header) > _LONGEST_HEADER:
-            header = f"kernel {program.name}(\n{_INDENT}{arguments}\n){returns}:"
+            returns = returns if len(returns) < _LONGEST_HEADER - 1 else f" -> ({_wrapped(results)})"
+            header = f"kernel {program.name}({_wrapped(arguments)}){returns}:"
         body = [*([f'"""{doc}"""'] if doc else []), self._launch()]
         for requirement in program.requirements:
             message = f", {quoted(requirement.message)}" if requirement.message else ""
@@ -157,7 +159,7 @@ class _Printer(Scope):
         """The values used further on, and whether that use has the same name."""
         scalars = set(region.results)
         for op in reversed(region.ops):
-            if op.pure and len(op.results) == 1 and self.uses[value := op.result] == 1 and not op.regions:
+            if op.pure and len(op.results) == 1 and self.uses[value := op.result] == 1 and not _has_block(op):
                 shown = value.layout is not None and not isinstance(op, (ops.Elementwise, ops.Broadcast))
                 close = value in (scalars if value.is_scalar else nearby) and not isinstance(op, traits.AliasesBuffer)
                 if close and not shown and (value.name is None or nearby.get(value)):
@@ -228,6 +230,16 @@ class _Printer(Scope):
 
 def _is_arithmetic(op: Op) -> bool:
     return isinstance(op, (ops.Constant, ops.Elementwise, ops.Position)) and op.result.is_scalar
+
+
+def _has_block(op: Op) -> bool:
+    return bool(op.regions) and not isinstance(op, traits.Combines)
+
+
+def _wrapped(items: Sequence[str]) -> str:
+    line = ", ".join(items)
+    lines = [line] if len(_INDENT + line) <= _LONGEST_HEADER else [f"{x}," for x in items]
+    return "\n".join(["", *_indented(lines), ""])
 
 
 def _indented(lines: Sequence[str]) -> list[str]:
