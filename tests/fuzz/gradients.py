@@ -273,13 +273,28 @@ class Writer:
             self.say(f"{carry} {self.pick(updates)}".replace(" ,", ","))
         self.say(f"v = {carry}" + " + v" * (not restarts))
 
+    def shift(self):
+        """Subtracts a maximum, which cancels if the later choices agree with the first."""
+        top, e, axis = self.fresh("top"), self.fresh("e"), self.pick(["0", "1", "1", "(0, 1)"])
+        total = f"sum({e}, axis={self.pick([axis] * 4 + ['{axis}'])}, keepdims=True)"
+        rate = self.pick(["1", "1", "0.5", "{s}"])
+        self.say(f"{top} = {self.pick(['max', 'max', 'min'])}(sin(v), axis={axis}, keepdims=True)")
+        if self.chance(0.3):
+            self.say(f"{top} = where({top} == -inf, 0, {top})")
+        self.say(f"{e} = {self.pick(['exp', 'exp', 'exp2'])}((sin(v) - {top}) * {rate})")
+        if self.chance(0.3):
+            self.say(f"{e} = where({{mask}}, {e}, {self.pick(['0', '0.5', f'{e} * 2', f'{e} * {e}'])}) + {e}")
+        ends = [f"{e} / {total}", f"{e} / {total}", f"{e} * {e} / {total}", f"({e}.T / {total}.T).T"]
+        ends += [f"v + {top} * {self.pick([rate, rate, '2'])} + {self.pick(['log', 'log', 'log2'])}({total})"]
+        self.say(f"v = {self.pick([*ends, f'dot({e}, load(<BN, N>[:, {{C}}])) / {total}'])}")
+
     def branch(self):
         for header in ["if {condition}:", "else:"][: self.pick([1, 2])]:
             with self.block(header):
                 self.step()
 
     def step(self):
-        kinds = {"load": 5, "weight": 4, "ELEMENTWISE": 7, "ALONG_AXES": 5, "MOVES": 5, "assign": 1}
+        kinds = {"load": 5, "weight": 4, "ELEMENTWISE": 7, "ALONG_AXES": 5, "MOVES": 5, "assign": 1, "shift": 2}
         kinds |= {"loop": 3 * (self.loops < 2), "branch": 2} if self.depth < 4 else {}
         (kind,) = self.random.choices(list(kinds), list(kinds.values()))
         if self.chance(0.4):
@@ -287,6 +302,8 @@ class Writer:
         if kind in ("load", "weight"):
             operand = self.keep(self.source()) if kind == "load" else self.one_of(steps.BROADCAST_LOADS)
             self.say(f"v = v {self.pick('+*')} {operand}")
+        elif kind == "shift":
+            self.shift()
         elif kind == "assign":
             self.say(self.one_of(steps.ASSIGNMENTS))
         elif kind.isupper():

@@ -5,6 +5,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.runtime.gradients import gradient_of
+from tilewright.semantic.gradients import Strategy
 from tilewright.semantic.ir import core, ops
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula, Takes
 from tilewright.semantic.ir.slopes import SLOPES
@@ -22,6 +23,7 @@ NO_FLOAT_OPERANDS = {
     ops.Unpack,
 }
 X = np.array([-2, -0.5, 0, 0, 0.5, 1, 3, 3], "f4")
+VALUES = {"x": X, "m": X.copy(), "s": 2.0}
 TEXT = """\
 from std import relu, leaky_relu
 fn cube(a):
@@ -39,12 +41,15 @@ kernel k(x: &f32[8], m: &mut f32[8], s: f32) -> (y: f32[8]{fill}):
 """
 
 
-def gradient(body, wanted=("x",), fill="", grid="1"):
-    """Of the sum of `y`. The body starts on line 13, and each `;` starts another."""
+def planned(body, wanted=("x",), fill="", grid="1"):
+    """The body starts on line 13, and each `;` starts another."""
     kernel = tw.compile(TEXT.format(body=body.replace("; ", "\n    "), fill=fill, grid=grid), target="sm_90a").k
-    values = {"x": X, "m": X.copy(), "s": 2.0}
-    found = gradient_of(kernel, kernel.header.bind(kernel.header.classify((), values)), wanted, None, may_save=False)
-    return found.backward(values, {"y": np.ones(8, "f4")}, simulated=True)
+    return gradient_of(kernel, kernel.header.bind(kernel.header.classify((), VALUES)), wanted, None, may_save=False)
+
+
+def gradient(*arguments, **options):
+    """Of the sum of `y`."""
+    return planned(*arguments, **options).backward(VALUES, {"y": np.ones(8, "f4")}, simulated=True)
 
 
 def test_every_portable_op_has_a_derivative():
@@ -83,6 +88,26 @@ SLOPE_OF = {
 @pytest.mark.parametrize("value", SLOPE_OF)
 def test_slopes(value):
     np.testing.assert_allclose(gradient(f"store(y, {value.replace('; ', ';')})")["x"], SLOPE_OF[value], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("value", "cancels"),
+    [
+        ("e / sum(e, axis=1)[:, None]", True),
+        ("w - top - log(sum(e, axis=1, keepdims=True))", True),
+        ("w + top + log(sum(e, axis=1, keepdims=True))", True),
+        ("dot(e, load(x[0 +: 16]).reshape([4, 4])) / sum(e, axis=1)[:, None]", True),
+        ("e / sum(e, axis=0)[None, :]", False),
+        ("e / (1 + sum(e, axis=1)[:, None])", False),
+        ("e / stop_gradient(sum(e, axis=1)[:, None])", False),
+        ("w + top + log2(sum(e, axis=1, keepdims=True))", False),
+        ("where(w > 0, e, 1) / sum(e, axis=1)[:, None]", False),
+    ],
+)
+def test_a_maximum_has_no_gradient_just_if_it_cancels(value, cancels):
+    body = "w = v.reshape([2, 4]); top = max(w, axis=1, keepdims=True); e = exp(w - top); "
+    found = planned(body + f"store(y, ({value}).reshape([8]))")
+    assert (Strategy.CANCELLATION in found.plan.strategies) == cancels
 
 
 def test_a_stopped_gradient_is_not_computed():

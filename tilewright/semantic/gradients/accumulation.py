@@ -66,7 +66,7 @@ def accumulate(
     rewriter = _Rewriter(cx, main, sums, joined, parts, cuts)
     stages = [rewriter.stage(), *exchanged]
     stages[0].drop(lambda write: False)
-    stages[0].warps = warps_for(stages[0])
+    stages[0].warps = warps_for(cx, stages[0])
     if any(x.fixed for x in own):
         stages.append(replace(_second_pass(cx, main, sums), warps=stages[0].warps))
     return stages + [stage for each in own for stage in _finished(cx, each)]

@@ -63,6 +63,7 @@ class Strategy(Enum):
     SAVED_RESULTS = auto()
     READ_BACK = auto()
     GRID_DIGITS = auto()
+    CANCELLATION = auto()
 
 
 @record

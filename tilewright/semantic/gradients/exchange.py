@@ -156,7 +156,7 @@ class Exchanger:
             finishers = [finishing.summation(cx, x.gradient, target) for x, target in zip(owners, targets)]
             cost += 2 * sum(map(cx.bytes_of, targets))
             notes[Strategy.SPLIT_EXCHANGE] = f"it has few tiles, so {parts} blocks share each one's loop"
-        stage.warps = warps_for(replace(stage, warps=4) if _dots(stage) else stage)
+        stage.warps = warps_for(cx, replace(stage, warps=4) if _dots(stage) else stage)
         return Exchange([x.gradient for x in owners], [stage, *finishers], cost, notes)
 
     def _widened(self, owner: Owner, elements: int) -> Shape:

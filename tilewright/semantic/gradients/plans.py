@@ -8,6 +8,7 @@ from dataclasses import field, replace
 from tilewright.lang.records import identity_record
 from tilewright.semantic.gradients.accumulation import accumulate
 from tilewright.semantic.gradients.activity import active_values, differentiable_results
+from tilewright.semantic.gradients.cancellation import stop_cancelled
 from tilewright.semantic.gradients.checkpoints import SLOTS, Checkpoints
 from tilewright.semantic.gradients.context import Context, Note, Strategy
 from tilewright.semantic.gradients.footprints import footprint
@@ -85,7 +86,10 @@ def differentiate(program: Program, request: Request) -> Plan:
     sums = {x: cx.tensor(f"{d.name}_sum", gradient_dtype(x.dtype), cx.extents[d]) for x, d in gradients.items()}
     cx.finite |= set(seeds.values())
 
-    nest = Nest(cx, forward := normal_form(cx, results, request.rewrites))
+    forward = normal_form(cx, results, request.rewrites)
+    if request.rewrites:
+        stop_cancelled(cx, forward.body, active_values(forward.body, wanted, results))
+    nest = Nest(cx, forward)
     owners = Owners(cx, nest, [x for x in results if not _has_one_writer(cx, nest, x, request.rewrites)])
     read_back = _readable(nest, [x for x in results if x not in owners.tables]) if request.rewrites else {}
     problem = Problem(nest, active_values(forward.body, wanted, results), seeds, sums, owners, read_back, {})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from math import prod
 
+from tilewright.semantic.gradients.context import NOMINAL_SMS, Context
 from tilewright.semantic.gradients.stages import Stage
 from tilewright.semantic.ir import ops
 
@@ -11,16 +12,20 @@ _LANES = 32
 _MOST_ELEMENTS = 16
 """Of one tile in a thread. A backward pass holds several times as many tiles as its kernel did."""
 _MOST_ACCUMULATED = 160
+_MANY_BLOCKS = 32 * NOMINAL_SMS
+"""As many as a GPU holds at once."""
 
 
-def warps_for(stage: Stage) -> int:
-    """The stage's own, or more if its tiles would not fit the registers."""
-    warps, body = stage.warps, stage.body
+def warps_for(cx: Context, stage: Stage) -> int:
+    """The stage's own, or more if its tiles would not fit the registers. Small ones are reduced faster by fewer."""
+    warps, body, blocks = stage.warps, stage.body, prod(map(cx.estimate, stage.axes.values()))
     if products := [prod(op.result.shape) for op in body.walk() if isinstance(op, ops.Dot)]:
         elements, room, most = sum(products), _MOST_ACCUMULATED, 8
     else:
         elements = max((prod(x.shape) for op in body.walk() for x in op.results if x.dtype.is_float), default=1)
         room, most = _MOST_ELEMENTS, 16
+        if any(isinstance(op, ops.Reduce) for op in body.walk()) and blocks >= _MANY_BLOCKS:
+            warps = 1
     while warps < most and elements > room * warps * _LANES:
         warps *= 2
     return warps
