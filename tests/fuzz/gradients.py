@@ -240,9 +240,14 @@ class Writer:
         """As a norm does, it reads the same windows in two loops."""
         total, acc, x = self.fresh("total"), self.keep("zeros(f64[BM, BN])"), self.filled("<.M, N>")
         self.say(f"{total} = zeros(f64[BM])")
-        for update in (f"{total} += sum(piece * piece, axis=1)", f"{acc} += piece * rsqrt(1 + {total})[:, None]"):
-            k, header = self.counting("N", "BN")
+        k, header = self.counting("N", "BN")
+        for update in (f"{total} += sum(cos(piece) + 1, axis=1)", f"{acc} += piece * rsqrt(1 + {total})[:, None]"):
+            k, header = self.counting("N", "BN") if self.chance(0.2) else (k, header)
             self.say(f"{header} |     piece = load({x}[{{R}}, {k} +: BN]) |     {update}")
+        if self.depth == 1 and self.chance(0.5):
+            self.say(
+                f"    atomic_add(<.M, N>[{{R}}, {k} +: BN], sin({acc}){self.pick(['', ', {mask}'])})", written=True
+            )
         return acc
 
     def source(self):

@@ -102,6 +102,9 @@ load(<.M, 2 * N>[{R}, 2 * {cols}]) * sin(load(<>[{R}, 2 * {cols} + 1]))
 load(<.2, M, N>[0, {R}, {C}]) * sin(load(<>[1, {R}, {C}])); load(<.M, N>[{R}, {C}]) * sin(load(<>[{R}, {C}], {mask}))
 load(<.M, N>[{r} - 1 +: BM, {C}]) - sin(load(<>[{R}, {C}])) * load(<>[{R}, {c} + 1 +: BN])
 load(<.M, N>[{R}, {c} - 2 +: BN]) * load(<N>[{C}])[None, :] + load(<>[{c} + 1 +: BN])[None, :]
+load(<.M, N>[{R}, {C}]) * sin(load(<>[{R}, 2 * {count} - 1], {rows} % 3 != 0))[:, None]
+load(<.M, N>[{R}, {C}]) * sin(load(<>[{r} + {by}, 2 * {count}]))
+load(<.M, N>[{R}, {C}]) * load(<>[1:M, :][{at}, {C}])[None, :]
 load(<.M, M>[{R}, {C}]) * load(<>[{C}, {R}]).T; load(<.M, N>[{R}, {c} +: 2 * BN])[:, 1 +: BN]
 """
 

@@ -8,7 +8,7 @@ from fuzz import gradients_trials as trials
 from fuzz.gradients import gradient_kernel
 from sampling import THOROUGH
 
-RARE_STRATEGIES = [22, 26, 28, 63]
+RARE_STRATEGIES = [22, 25, 26, 28, 63, 65]
 """When no seed reaches a strategy, `run.py --generator gradients --reaching NAME` lists some to add."""
 SEEDS = sorted({*range(300 if THOROUGH else 20), *RARE_STRATEGIES})
 

@@ -4,7 +4,7 @@
 |---|---|
 | Find what lies on a gradient's path, and refuse what cannot | `activity.py` |
 | Give every loop a count, and merge equal loads | `normal_form.py` |
-| Stop the gradient at each maximum that cancels | `cancellation.py` |
+| Unroll loops that read the same windows, and find the maxima that cancel | `unrolling.py`, `cancellation.py` |
 | Run the kernel backwards, adding to each gradient atomically | `reverse.py`, with `checkpoints.py` and `owners.py` |
 | Replace the atomics with stores or partial sums, where that is proved | `accumulation.py`, with `footprints.py` |
 | Or with kernels of their own | `exchange.py`, with `contributions.py`, `owned_sums.py` and `windows.py` |

@@ -64,6 +64,8 @@ class Strategy(Enum):
     READ_BACK = auto()
     GRID_DIGITS = auto()
     CANCELLATION = auto()
+    UNROLLING = auto()
+    WIDENING = auto()
 
 
 @record
@@ -93,6 +95,7 @@ class Context:
         self.zeroed: set[Value] = set()
         self.covered: set[Value] = set()
         """The tensors that must start as zeros, and those that are known to be written all over."""
+        self._limits = sizes if are_limits else {}
         self.requirements = [*program.requirements, *(self._covered_dimensions(sizes) if are_limits else ())]
         self._facts = [fact for x in self.requirements for fact in _facts_of(self._value_of(x.condition))]
 
@@ -108,6 +111,16 @@ class Context:
                 if is_first and name in sizes and sizes[name] <= (size := view.shape[index.axis or 0]):
                     found[Apply(Formula.LE, BOOL, (name, size))] = None
         return [Requirement(x, self.program.span) for x in found if x not in stated]
+
+    def limit_of(self, size: Poly) -> int | None:
+        """If it is a dimension, what no call exceeds."""
+        return next((n for name, n in self._limits.items() if self.poly_of(name) == size), None)
+
+    def require_limit(self, size: Poly) -> None:
+        if (limit := self.limit_of(size)) and not self.bounds({}).at_least(Poly.of(limit), size):
+            condition = Apply(Formula.LE, BOOL, (self.expression(size), limit))
+            self.requirements.append(Requirement(condition, self.program.span))
+            self._facts.append(Poly.of(limit) - size)
 
     def builder(self, keeps_marks: bool = False) -> Algebra:
         return Algebra(self.program.span, self.finite, keeps_marks)

@@ -6,17 +6,19 @@ The block that sums a tile is its *owner*. For each dimension, one variable is s
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tilewright.layouts.shapes import Shape
 from tilewright.semantic.gradients.context import Context
 from tilewright.semantic.gradients.polynomials import Poly, call, polynomial
-from tilewright.semantic.gradients.stages import Nest, Write
+from tilewright.semantic.gradients.stages import Nest, Write, value_of
 from tilewright.semantic.gradients.windows import Unmovable, Window
+from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import I64
+from tilewright.semantic.ir.dtypes import I32, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.types import Tile
+from tilewright.semantic.ir.views import View
 
 
 @dataclass(eq=False)
@@ -66,6 +68,35 @@ def owner_of(cx: Context, nest: Nest, gradient: Value, writes: Sequence[Write], 
         for place in (x for x in owner.axes if at == Poly.of(x)):
             place.name = place.name or variable.name
     return owner
+
+
+def tiled_alike(cx: Context, nest: Nest, writes: Sequence[Write]) -> list[Write]:
+    """Widens each write to one element along an axis, as of a row's target, to the tiles of the largest."""
+    tiled = max((x.view for x in writes), key=lambda view: len(view.shape))
+    return [_widened(cx, nest, x, tiled) if len(x.view.shape) < len(tiled.shape) else x for x in writes]
+
+
+def _widened(cx: Context, nest: Nest, write: Write, tiled: View) -> Write:
+    view, b = write.view, cx.builder()
+    kept = [axis for axis, own in zip(tiled.axes, view.axes) if own is not None and axis is not None]
+    if view.is_gather or kept != sorted(kept) or [x for x in view.axes if x is not None] != [*range(len(kept))]:
+        return write
+    if view.shape != tuple(tiled.shape[axis] for axis in kept):
+        return write
+    b.span, shape = write.span, tuple(n if axis in kept else 1 for axis, n in enumerate(tiled.shape))
+    value = b.where(write.mask, value_of(write), 0) if write.mask else value_of(write)
+    value, indices = b.reshape(b.broadcast(value, view.shape), shape), []
+    for index, axis in zip(view.indices, tiled.axes):
+        origin = index.origin
+        if axis is not None and index.axis is None:
+            origin = b.mul(b.apply(Formula.FLOOR_DIV, origin, tiled.shape[axis]), tiled.shape[axis])
+            place = b.cast(b.apply(Formula.MOD, index.origin, tiled.shape[axis]), I32)
+            value = b.where(b.apply(Formula.EQ, b.positions(tiled.shape, axis), place), value, 0)
+        indices.append(replace(index, origin=origin, axis=axis))
+    wide = replace(view, indices=tuple(indices), shape=tiled.shape)
+    b.emit(found := ops.Atomic(ops.AtomicKind.ADD, wide, (b.broadcast(value, tiled.shape),), span=write.span))
+    nest.adopt(b.body.ops, nest.paths[write])
+    return found
 
 
 def _solve(nest: Nest, owner: Owner, write: Write) -> Contribution:

@@ -13,7 +13,7 @@ from math import prod
 from tilewright.layouts.shapes import Shape, with_item
 from tilewright.semantic.gradients import finishing
 from tilewright.semantic.gradients.context import NOMINAL_SMS, Context, Strategy
-from tilewright.semantic.gradients.contributions import Owner, Places, owner_of
+from tilewright.semantic.gradients.contributions import Owner, Places, owner_of, tiled_alike
 from tilewright.semantic.gradients.owned_sums import OwnedSums, Schedule, products_of
 from tilewright.semantic.gradients.stages import Nest, Stage, Write, value_of
 from tilewright.semantic.gradients.tiling import warps_for
@@ -45,13 +45,16 @@ class Exchanger:
     def __init__(self, cx: Context, nest: Nest) -> None:
         self._cx, self._nest, self._cuts, self._places = cx, nest, Cuts(cx, nest), Places()
         self.refusals: dict[Value, str] = {}
+        self._widened_ones: set[Value] = set()
 
     def find(self, writes: Mapping[Value, Sequence[Write]]) -> list[Exchange]:
         """`writes` has those of each gradient. Gradients that need the same products share a kernel."""
         groups, found = list[list[Owner]](), []
         for gradient, its in writes.items():
             try:
-                owner = owner_of(self._cx, self._nest, gradient, its, its[0].view.shape, self._places)
+                alike = tiled_alike(self._cx, self._nest, its)
+                owner = owner_of(self._cx, self._nest, gradient, alike, alike[0].view.shape, self._places)
+                self._widened_ones |= {gradient} if alike != its else set()
             except Unmovable as reason:
                 self.refusals[gradient] = str(reason)
                 continue
@@ -119,6 +122,8 @@ class Exchanger:
             notes[Strategy.SHIFTED_EXCHANGE] = (
                 "its windows overlap, so each block reads the others' terms, shifted back"
             )
+        if any(x.gradient in self._widened_ones for x in owners):
+            notes[Strategy.WIDENING] = "a load of fewer axes counts as one of the tile that it lies in"
         schedule = Schedule()
         stage = self._stage(owners, schedule)
         if turned := _turned_products(stage):

@@ -18,7 +18,7 @@ from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Value, slice_within
 from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.formulas import Formula
-from tilewright.semantic.ir.ops.values import constant_of, formula_of
+from tilewright.semantic.ir.ops.values import constant_of, formula_of, one_formula
 from tilewright.semantic.ir.types import Tile
 from tilewright.semantic.ir.views import Index
 
@@ -79,7 +79,10 @@ class OwnedSums:
     def _is_cut(self, value: Value) -> bool:
         """Whether many owners would compute it in their loops, or one owner would for several windows."""
         op, depends = value.producer, self._nest.depends(value)
-        if not (value.is_tile and value.dtype.is_float) or _is_free(op):
+        is_repeated = any(x not in depends and self._nest.counts[x] != 1 for x in self._solved)
+        if isinstance(op, ops.Reduce) and one_formula(op.combiner) is Formula.ADD and is_repeated:
+            return True
+        if not (value.is_tile and value.dtype.is_float) or _is_free(op) or value in self._nest.adopted:
             return False
         if value in self._cuts.stored:
             return True
@@ -91,7 +94,6 @@ class OwnedSums:
             return True
         if self._uses[value] > 1 and not depends.isdisjoint(self._shifted) and self._work(value) > _CHEAP_OPS:
             return True
-        is_repeated = any(x not in depends and self._nest.counts[x] != 1 for x in self._solved)
         return is_repeated and not depends.isdisjoint(self._free) and self._is_from_as_much(value)
 
     def _is_from_as_much(self, value: Value) -> bool:

@@ -17,6 +17,7 @@ from tilewright.semantic.gradients.owners import Owners
 from tilewright.semantic.gradients.programs import program_of
 from tilewright.semantic.gradients.reverse import Problem, reverse
 from tilewright.semantic.gradients.stages import Nest, Stage, Write, is_mutable, needed
+from tilewright.semantic.gradients.unrolling import unrolled
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.algebra import gradient_dtype
 from tilewright.semantic.ir.core import Op, Value, slice_within
@@ -88,6 +89,7 @@ def differentiate(program: Program, request: Request) -> Plan:
 
     forward = normal_form(cx, results, request.rewrites)
     if request.rewrites:
+        forward = unrolled(cx, forward, wanted)
         stop_cancelled(cx, forward.body, active_values(forward.body, wanted, results))
     nest = Nest(cx, forward)
     owners = Owners(cx, nest, [x for x in results if not _has_one_writer(cx, nest, x, request.rewrites)])

@@ -30,6 +30,8 @@ class Stage:
     """The block's position along each axis of the grid, with its count. The first changes fastest."""
     body: Region
     warps: int
+    copies: int = 1
+    """How many tiles it holds for each one of a loop, if that was unrolled."""
 
     @property
     def writes(self) -> list[Write]:
@@ -88,6 +90,7 @@ class Nest:
         self.stage, self.counts, self._cx = stage, dict(stage.axes), cx
         self.paths: dict[Op | Value, Path] = {}
         self._depends: dict[Value, frozenset[Value]] = {x: frozenset([x]) for x in stage.axes}
+        self.adopted: set[Value] = set()
         self._visit(stage.body, ())
         self.bounds = cx.bounds(self.counts)
 
@@ -111,6 +114,7 @@ class Nest:
     def adopt(self, added: list[Op], path: Path) -> None:
         """Takes in ops as if they stood there. The stage does not change."""
         self._visit(Region(ops=added), path)
+        self.adopted.update(x for op in added for x in op.results)
 
     @property
     def ops(self) -> list[Op]:

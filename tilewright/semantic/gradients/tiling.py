@@ -11,6 +11,7 @@ from tilewright.semantic.ir import ops
 _LANES = 32
 _MOST_ELEMENTS = 16
 """Of one tile in a thread. A backward pass holds several times as many tiles as its kernel did."""
+_FEWEST_ELEMENTS = 2
 _MOST_ACCUMULATED = 160
 _MANY_BLOCKS = 32 * NOMINAL_SMS
 """As many as a GPU holds at once."""
@@ -23,7 +24,8 @@ def warps_for(cx: Context, stage: Stage) -> int:
         elements, room, most = sum(products), _MOST_ACCUMULATED, 8
     else:
         elements = max((prod(x.shape) for op in body.walk() for x in op.results if x.dtype.is_float), default=1)
-        room, most = _MOST_ELEMENTS, 16
+        most = 16 if stage.copies == 1 else min(16, elements // (_FEWEST_ELEMENTS * _LANES))
+        elements, room = elements * stage.copies, _MOST_ELEMENTS
         if any(isinstance(op, ops.Reduce) for op in body.walk()) and blocks >= _MANY_BLOCKS:
             warps = 1
     while warps < most and elements > room * warps * _LANES:

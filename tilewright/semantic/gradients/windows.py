@@ -69,6 +69,8 @@ class Cuts:
 
     def of(self, value: Value, windows: Windows, moved: Iterable[Value]) -> Cut:
         nest, path = self._nest, self._nest.paths[value]
+        if value in nest.adopted:
+            raise Unmovable("its windows do not step by their own size")
         running = {axis: x.variable for axis, x in enumerate(windows) if x.variable and x.period}
         needed = {*nest.depends(value), *running.values()}
         variables = [x for x in nest.variables(path) if path or x in needed]

@@ -33,6 +33,8 @@ class Algebra(Numbering):
         self._finiteness = Finiteness(finite)
         self._products: dict[Value, bool] = {}
         """The `dot`s that give gradients, and whether one may still be replaced by another that adds to it."""
+        self._sums: dict[Value, Value] = {}
+        """The same for sums over broadcast axes, with what was summed."""
 
     def _product(self, a: Value, b: Value, acc: Value, tf32: bool) -> Value:
         (found,) = self.emit(ops.Dot(a, b, acc, tf32, span=self.span))
@@ -41,6 +43,7 @@ class Algebra(Numbering):
 
     def settle(self, d: Value) -> None:
         """Says that a gradient is used as it is."""
+        self._sums.pop(d, None)
         if d in self._products:
             self._products[d] = False
 
@@ -59,7 +62,10 @@ class Algebra(Numbering):
         return self.number(x) == number and x.shape in ((), beside.shape)
 
     def add(self, x: Value, y: Operand) -> Value:
-        """A product that starts from zero takes the other term as its accumulator."""
+        """A product that starts from zero takes the other term as its accumulator. Two sums become one."""
+        a, b = self._sums.get(x), self._sums.get(y) if isinstance(y, Value) else None
+        if a and b and a.type == b.type and isinstance(y, Value) and x.shape == y.shape and not self._products:
+            return self.sum_to(self.add(a, b), x.shape)
         for one, other in ((x, y), (y, x)):
             if self._is(other, 0, one) and isinstance(one, Value):
                 return one
@@ -189,10 +195,13 @@ class Algebra(Numbering):
 
     def sum_to(self, x: Value, shape: Shape) -> Value:
         """Undoes a broadcast from that shape."""
+        terms = x
         for axis in reversed(range(len(x.shape))):
             if not shape or shape[axis] != x.shape[axis]:
                 x = self.reduce(Formula.ADD, x, axis)
                 x = self.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) if shape else x
+        if x is not terms:
+            self._sums[x] = terms
         return x
 
     def product_gradients(self, d: Value, a: Value, b: Value, tf32: bool) -> tuple[Value, Value]:
