@@ -35,6 +35,12 @@ def test_a_loop_whose_carry_is_saved():
     close(gradient(lambda x: trained().recurrent(x)[0]), gradient(partial(recurrent, jnp)))
 
 
+def test_a_loop_whose_length_is_traced():
+    source = "kernel k(x: &f32[8], n: i32) -> (y: f32[8]):\n    h = load(x)\n    for i in range(n):\n"
+    kernel = tw.compile(source + "        h = h * h\n    store(y, h)").k
+    close(jax.jit(jax.grad(lambda x, n: kernel(x, n).sum()))(X, 2), 4 * X**3)
+
+
 def test_a_kernel_may_write_beside_its_gradient():
     calls = jax.new_ref(jnp.zeros(8))
     close(jax.grad(lambda x: trained().counted(x, W, calls).sum())(X), W)

@@ -3,6 +3,7 @@
 import weakref
 
 import fake_cuda
+import numpy as np
 import pytest
 from functions import TRAINED, recurrent, trained
 
@@ -34,10 +35,11 @@ def compiled(function, **options):
 @ways
 def test_several_results_and_a_zero_gradient(way, leaf):
     pair, x, w, unused = trained().pair, leaf(20), leaf(20), leaf(20)
-    y, z, signs = way(lambda x, w, unused, times: pair(x, w, unused, times=times, by=0.5))(x, w, unused, 3)
+    run = way(lambda x, w, unused, times: pair(x, w, unused, times=times, by=0.5))
+    y, z, signs = run(x, w, unused, 3)
     assert not signs.requires_grad
-    close(grad((y + z).sum(), (x, w, unused), retain_graph=True), (0.5 * w + 3 * x.exp(), 0.5 * x, 0 * x))
-    close(grad(z.sum(), (x, w)), (3 * x.exp(), 0 * x))
+    close(grad((y + z).sum(), (x, w, unused)), (0.5 * w + 3 * x.exp(), 0.5 * x, 0 * x))
+    close(grad(run(x, w, unused, 3)[1].sum(), (x, w)), (3 * x.exp(), 0 * x))
 
 
 @ways
@@ -133,11 +135,57 @@ def test_writes_that_would_spoil_a_gradient_are_refused(way):
     for call, words in [
         (lambda: m.pair(x, w, y=torch.ones(8)), "`y` is a result buffer"),
         (lambda: m.counted(x, w, 1 * x), "`calls` needs a gradient"),
-        (lambda: m.counted(x, w, w), "`calls`.*same memory as `w`|modified by an inplace"),
+        (lambda: m.counted(x, w, w), "`calls`.* memory (as|with) `w`"),
         (lambda: m.opaque(x, w), "sync_threads"),
     ]:
         with pytest.raises(Exception, match=words):
             way(call)().sum().backward()
+
+
+@ways
+def test_what_the_gradient_does_not_read_may_be_changed(way, leaf):
+    x = leaf(20)
+    close(grad(way(lambda x: tw.expr("x * 2", x=x).relu_())(x).sum(), x)[0], 2.0 * (x > 0))
+
+
+def test_a_scalar_is_saved_by_value(leaf):
+    x, by = leaf(), np.array(2.0)
+    y = trained().pair(x, x, by=by)[0]
+    by[...] = 5
+    close(grad(y.sum(), x)[0], 4 * x)
+
+
+def test_a_sparse_or_lazily_negated_gradient_is_taken(leaf):
+    x, ones = leaf(), torch.ones_like(leaf())
+    for seed, sign in ((ones.to_sparse(), 1), (torch._neg_view(ones), -1)):
+        close(grad(tw.expr("x * x", x=x), x, seed)[0], sign * 2 * x)
+
+
+def test_atomics_give_the_same_bits_when_asked_to(leaf):
+    source = "kernel k(x: &f32[2], w: &f32[N]) -> (y: f32[N]):\n    launch grid=N\n    at = program_id(0)\n"
+    kernel, x = tw.compile(source + "    store(y[at], load(x[at * at % 2]) * load(w[at]))").k, leaf(2)
+    w = (3 * leaf(4000).detach()).exp()
+    torch.use_deterministic_algorithms(True)
+    try:
+        forwards, backwards = (grad(kernel(x, each).sum(), x)[0] for each in (w, w.flip(0)))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert forwards.tolist() == backwards.flip(0).tolist()
+
+
+def test_a_forward_pass_that_saves_keeps_the_kernels_names_and_errors():
+    kernel = tw.compile("""
+kernel saving(a: &f32[16, K], acc_final: &f32[1] | None = None) -> (c: f32[16, 16]):
+    require K % 16 == 0
+    acc = zeros(f32[16, 16])
+    for k in range(0, K, 16):
+        acc = dot(load(a[:, k +: 16]), load(a[:, k +: 16]).T, acc)
+    store(c, sin(acc))
+""").saving
+    a = torch.randn(16, 32).mul(0.2).requires_grad_()
+    close(grad(kernel(a).sum(), a), grad((a @ a.T).sin().sum(), a), atol=1e-4, rtol=1e-4)
+    with pytest.raises(tw.LaunchError, match="`saving` requires `K % 16 == 0`"):
+        kernel(a[:, :8])
 
 
 def test_mistakes_are_named():

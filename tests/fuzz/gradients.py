@@ -206,7 +206,7 @@ class Writer:
         width, head = self.pick([("BN", ":"), ("N", "{C}"), ("N", "{C}")])
         query, acc = self.keep(f"load(<.M, {width}>[{{R}}, {head}])"), self.keep("zeros(f64[BM, BN])")
         state, (k, header) = self.fresh("soft"), self.counting("K", "BK")
-        top, total, is_std = f"{state}_top", f"{state}_total", self.chance(0.4)
+        top, total, is_std = f"{state}_top", f"{state}_total", self.chance(0.5)
         self.say(
             f"{state} = OnlineSoftmax.start(BM, f64)"
             if is_std
@@ -225,7 +225,10 @@ class Writer:
                 self.say(f"{top}, {total} = new_top, {total} * decay + sum(p, axis=1)")
             self.say(f"{acc} = dot(p, load(<.K, N>[{k} +: BK, {{C}}]), {acc} * decay[:, None])")
         self.tiles.remove(acc)
-        return f"{state}.normalize({acc})" if is_std else f"{acc} / where({total} == 0, 1, {total})[:, None]"
+        if not is_std:
+            return f"{acc} / where({total} == 0, 1, {total})[:, None]"
+        more = self.pick(["", "", "logsumexp()", "logsumexp()", "top", "total"])
+        return f"{state}.normalize({acc})" + f" + tanh({state}.{more})[:, None]" * bool(more)
 
     def convolution(self):
         acc, tap = self.keep("zeros(f64[BM, BN])"), self.fresh("tap")

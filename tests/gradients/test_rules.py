@@ -25,7 +25,7 @@ NO_FLOAT_OPERANDS = {
 X = np.array([-2, -0.5, 0, 0, 0.5, 1, 3, 3], "f4")
 VALUES = {"x": X, "m": X.copy(), "s": 2.0}
 TEXT = """\
-from std import relu, leaky_relu
+from std import OnlineSoftmax, relu, leaky_relu
 fn cube(a):
     return a * a * a
 fn first(grad, result, a, b):
@@ -107,6 +107,23 @@ def test_slopes(value):
 def test_a_maximum_has_no_gradient_just_if_it_cancels(value, cancels):
     body = "w = v.reshape([2, 4]); top = max(w, axis=1, keepdims=True); e = exp(w - top); "
     found = planned(body + f"store(y, ({value}).reshape([8]))")
+    assert (Strategy.CANCELLATION in found.plan.strategies) == cancels
+
+
+@pytest.mark.parametrize(
+    ("value", "cancels"), [("logsumexp()", True), ("normalize(acc)[0]", True), ("top", False), ("total", False)]
+)
+def test_each_part_of_an_online_softmax_has_its_gradient(value, cancels):
+    body = "state, acc = OnlineSoftmax.start(1), zeros(f32[1, 1]); for at in range(0, 8, 4):; "
+    body += "    w = load(x[at +: 4])[None, :]; "
+    body += "    p, decay = state.update(w); "
+    body += "    acc = acc * decay[:, None] + sum(p * w, axis=1, keepdims=True); "
+    found, e = planned(body + f"store(y[0 +: 1], state.{value})"), np.exp(X - X.max())
+    p, ties = e / e.sum(), (X.max() == X) / 2
+    right = {"logsumexp()": p, "top": ties, "total": e - ties * e.sum()}.get(value, p * (1 + X - p @ X))
+    np.testing.assert_allclose(
+        found.backward(VALUES | found.forward(VALUES), {"y": np.ones(8, "f4")})["x"], right, 1e-4
+    )
     assert (Strategy.CANCELLATION in found.plan.strategies) == cancels
 
 

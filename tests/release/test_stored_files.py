@@ -131,3 +131,10 @@ def test_the_records_are_small_and_name_no_local_path(release):
     with zipfile.ZipFile(release / "main.twb") as archive:
         files += map(archive.read, archive.namelist())
     assert not re.findall(rb"/(?:home|root|tmp|work|Users|var|opt)/", b" ".join(files))
+
+
+def test_a_kernel_that_imports_std_keeps_the_keys_of_its_tuning_results_and_its_op():
+    """They are digests of the texts of `std` too, so these figures of the first release change with any of them."""
+    kernel = tw.compile("from std import relu\nkernel k(x: &f32[8]) -> (y: f32[8]):\n    store(y, relu(load(x)))\n").k
+    assert kernel._winners._name == "k-8c1242aa63d795e7bea0d360"
+    assert kernel._sources.startswith("a47e32664fffb81078ceae34")

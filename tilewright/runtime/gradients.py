@@ -7,7 +7,6 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.source import GRADIENT, Source
 from tilewright.layouts.shapes import next_power_of_two
@@ -30,19 +29,13 @@ _GRADIENTS: BoundedCache[Hashable, Gradient] = BoundedCache(1024)
 def plan_of(kernel: Kernel, binding: Binding, target: Target, request: Request) -> Plan:
     """Raises `CompileError` if the kernel cannot be differentiated."""
     with COMPILING:
-        program = instantiate(kernel.definition, binding, target, keeps_marks=True)
-        floats = [x.name for x in program.passed if x.value.dtype.is_float and not x.is_result]
-        for name in request.wanted:
-            if name not in floats:
-                hint = did_you_mean(name, floats) or f"it has {', '.join(f'`{x}`' for x in floats) or 'none'}"
-                raise LaunchError(f"`{kernel.name}` has no float argument `{name}`; {hint}")
-        return differentiate(program, request)
+        return differentiate(instantiate(kernel.definition, binding, target, keeps_marks=True), request)
 
 
-def request_for(binding: Binding, wanted: Collection[str], **options: Any) -> Request:
+def request_for(binding: Binding, wanted: Collection[str], traced: Collection[str] = (), **options: Any) -> Request:
     """The dimensions are rounded up, so that calls of like sizes share their kernels."""
     limits = {name: next_power_of_two(size) for name, size in binding.dimensions.items()}
-    return Request(sorted({*wanted}), limits, are_limits=True, **options)
+    return Request(sorted({*wanted}), limits, are_limits=True, unknown=sorted({*traced, *binding.absent}), **options)
 
 
 def gradient_of(
@@ -51,14 +44,15 @@ def gradient_of(
     wanted: Collection[str],
     device: int | None,
     may_save: bool = True,
+    traced: Collection[str] = (),
     rewrites: bool = True,
     sizes: Mapping[str, int] | None = None,
 ) -> Gradient:
-    """`sizes` take the place of the call's dimensions in choosing among rewrites."""
+    """Only the device will have the `traced` scalars. `sizes` stand in for the call's in choosing among rewrites."""
     target, dimensions = kernel.settings.host_target(device), tuple(binding.dimensions.items())
-    options = frozenset(wanted), may_save, rewrites, sizes and tuple(sizes.items())
-    if (found := _GRADIENTS.get(key := (kernel.identity, binding.key, dimensions, target.name, options))) is None:
-        request = request_for(binding, wanted, may_save=may_save, rewrites=rewrites)
+    options = frozenset(wanted), may_save, frozenset(traced), rewrites, sizes and tuple(sizes.items())
+    if (found := _GRADIENTS.get(key := (kernel, binding.key, dimensions, target.name, options))) is None:
+        request = request_for(binding, wanted, traced, may_save=may_save, rewrites=rewrites)
         request = replace(request, sizes=sizes, are_limits=False) if sizes else request
         found = _GRADIENTS.add(key, Gradient(kernel, binding, target, request))
     return found
@@ -101,7 +95,12 @@ class Gradient:
     def forward(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """The kernel's results, and the tensors that it saves, by name."""
         if self.plan.forward:
-            return self._run(self.plan, self.plan.forward, self._defaults | dict(values))
+            try:
+                return self._run(self.plan, self.plan.forward, self._defaults | dict(values))
+            except LaunchError as error:
+                failure = error
+            self._kernel(**values)  # If the call itself is wrong, this error points at the user's line.
+            raise failure
         found = self._kernel(**values)
         return dict(zip(self._kernel.header.results, found if isinstance(found, tuple) else (found,)))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -15,6 +16,11 @@ from tilewright.runtime.settings import Settings
 from tilewright.semantic.checker import modules
 
 
+def _keyed_text(source: Source) -> str:
+    """Stored tuning results and exported ops are found by it, so it omits the lines of `std` that change no value."""
+    return re.sub(r".*  # only for gradients\n", "", source.text) if source.builtin else source.text
+
+
 class Module:
     """Each kernel is an attribute, and `module["name"]`. Iterating gives the kernels.
 
@@ -23,8 +29,8 @@ class Module:
 
     def __init__(self, name: str, checked: modules.CheckedModule, settings: Settings) -> None:
         constants = checked.source.constants
-        sources = digest_of([*((source.name, source.text) for source in checked.sources), *constants])
-        texts = digest_of([*(source.text for source in checked.sources), *constants])
+        sources = digest_of([*((source.name, _keyed_text(source)) for source in checked.sources), *constants])
+        texts = digest_of([*map(_keyed_text, checked.sources), *constants])
         self.__checked, self.__settings = checked, settings
         self._set_kernels(
             name, {name: Kernel(found, sources, settings, texts) for name, found in checked.kernels.items()}

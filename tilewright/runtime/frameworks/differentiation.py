@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from tilewright.runtime.gradients import Gradient
 
 
-def gradient_for(kernel: Launcher, call: Call, wanted: Collection[str], may_save: bool) -> Gradient:
+def gradient_for(
+    kernel: Launcher, call: Call, wanted: Collection[str], may_save: bool, traced: Collection[str] = ()
+) -> Gradient:
     """Of the call's tensors, only the dtypes, the shapes and the device count."""
     check_differentiable(kernel, call.tensors, wanted)
     kernel.header.check_complete(call.values)
     gradient_of = import_whole("tilewright.runtime.gradients").gradient_of  # Most programs never need it.
-    return gradient_of(kernel, kernel.header.bind(call), wanted, call.device, may_save)
+    return gradient_of(kernel, kernel.header.bind(call), wanted, call.device, may_save, traced)
 
 
 def check_differentiable(kernel: Launcher, tensors: Collection[str], wanted: Collection[str]) -> None:

@@ -53,9 +53,10 @@ class Differentiable:
         values = self._final(operands)
         floats = [name for name, x in operands.items() if jax.numpy.issubdtype(x.dtype, jax.numpy.floating)]
         wanted = [name for name in floats if primals[name].perturbed]
-        gradient = gradient_for(kernel, self._call, wanted, may_save=not self._written)
+        traced = [name for name in operands if name in kernel.header.scalars]
+        gradient = gradient_for(kernel, self._call, wanted, not self._written, traced)
         if len(extras_of(kernel, gradient)) > _EXTRAS:
-            gradient = gradient_for(kernel, self._call, wanted, may_save=False)
+            gradient = gradient_for(kernel, self._call, wanted, False, traced)
         found = gradient.forward({**values, **self._constants}) if gradient.saves else self._launch(values)
         results = {name: found[name] for name in (*kernel.header.results, *self._written)}
         if gradient not in self._gradients:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from copy import copy
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -116,7 +117,7 @@ class Planned(Tape):
 
     def __init__(self, callee: Callee, tensors: Tensors, wants: Sequence[bool], may_save: bool) -> None:
         kernel, values = callee.resolve(tensors)
-        header, key = kernel.header, [kernel.key, may_save, tensors[0].device, *values, *wants]
+        header, key = kernel.header, [kernel, may_save, tensors[0].device, *values, *wants]
         key += [(x.dtype, x.shape) for x in tensors]
         for name, value in list(values.items())[len(tensors) :]:
             if name not in header.scalars or name in header.signature_scalars:
@@ -132,7 +133,7 @@ class Planned(Tape):
         plan, values = self._plan, self._values
         for written in plan.written:
             for name in plan.gradient.kept:
-                if name in values and _share_memory(values, name, written):
+                if name in values and share_memory(values, name, written):
                     raise LaunchError(
                         f"{self.callee.title()} writes `{written}`, and its gradient reads the same memory as "
                         f"`{name}`; pass a copy"
@@ -145,7 +146,7 @@ class Planned(Tape):
     def kept(self, tensors: Tensors, outputs: Tensors) -> Tensors:
         """From here on the tape holds no tensor, so that checkpointing and offloading can free them."""
         plan, values = self._plan, self._values
-        self._values = {name: values[name] for name in plan.scalars}
+        self._values = {name: copy(values[name]) for name in plan.scalars}
         values.update(zip(plan.outputs, outputs))
         self._required = {name: _zeros_like(values[name]) for name in plan.gradient.results if plan.gradient.saves}
         return [values[name] for name in plan.gradient.kept]
@@ -153,6 +154,7 @@ class Planned(Tape):
     def gradients(self, kept: Tensors, grads: Tensors) -> Tensors:
         plan, gradient, found = self._plan, self._plan.gradient, {}
         if given := {name: x for name, x in zip(plan.results, grads) if x is not None and name in gradient.results}:
+            given = {name: x.to_dense() if x.is_sparse else x.resolve_neg() for name, x in given.items()}
             if gradient.has_dots:
                 given = {name: x.contiguous() if 0 in x.stride() else x for name, x in given.items()}
             given |= {name: zeros() for name, zeros in self._required.items() if name not in given}
@@ -168,9 +170,13 @@ class _Deferred(Tape):
         self.callee, self._op, self._wants = callee, op, wants
 
     def kept(self, tensors: Tensors, outputs: Tensors) -> Tensors:
-        """A tensor that is about to be overwritten cannot be saved. Only its type matters, which its new value has."""
+        """A tensor that is about to be overwritten cannot be saved. Only its type matters, which its new value has.
+
+        The copies let the caller change what the gradient turns out not to read. Inductor does not make them.
+        """
         written = self.callee.count_written()
-        return [*tensors[: len(tensors) - written], *outputs[len(outputs) - written :], *outputs]
+        kept = [*tensors[: len(tensors) - written], *outputs[len(outputs) - written :], *outputs]
+        return [x.clone() for x in kept] if is_symbolic(tensors, ()) else kept
 
     def gradients(self, kept: Tensors, grads: Tensors) -> Tensors:
         count, wanted = len(self._wants), [at for at, is_wanted in enumerate(self._wants) if is_wanted]
@@ -289,7 +295,7 @@ def _zeros_like(x: Any) -> Callable[[], Any]:
     return partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
 
 
-def _share_memory(values: Mapping[str, Any], first: str, second: str) -> bool:
+def share_memory(values: Mapping[str, Any], first: str, second: str) -> bool:
     library, a, b = pytorch(), values[first], values[second]
     if library.needs_op(a) or library.needs_op(b):
         return torch._C._is_alias_of(a, b)

@@ -12,6 +12,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 from tilewright.lang.errors import Error, LaunchError
@@ -19,7 +20,13 @@ from tilewright.runtime.calls.arguments import Call, static_value
 from tilewright.runtime.calls.launchers import LAUNCHERS, Launcher
 from tilewright.runtime.frameworks.differentiation import check_differentiable
 from tilewright.runtime.frameworks.libraries import needs_torch_op
-from tilewright.runtime.frameworks.torch_gradients import Formula, KernelCallee, check_all_tensors, recorded
+from tilewright.runtime.frameworks.torch_gradients import (
+    Formula,
+    KernelCallee,
+    check_all_tensors,
+    recorded,
+    share_memory,
+)
 from tilewright.runtime.frameworks.torch_ops import empty_results, empty_tensors, evaluated_statics
 from tilewright.runtime.frameworks.torch_tracing import (
     are_tensors,
@@ -156,6 +163,12 @@ def _on_copies(run: Callable[..., list[Any]], text: str, tensors: Sequence[Any],
     recipe = _recipe(text)
     given = dict(zip(recipe.tensors, tensors))
     copies = {name: x.clone() for name, x in given.items() if name in recipe.kernel.header.written}
+    for name, other in product(copies, given if run is _launch else ()):
+        if name != other and share_memory(given, name, other):
+            raise LaunchError(
+                f"`{name}` shares memory with `{other}`, and a traced call of `{recipe.kernel.name}` that needs a "
+                "gradient writes a copy of it; pass separate tensors"
+            )
     results = run(text, [*(given | copies).values()], *numbers)
     return [*results[: len(recipe.kernel.header.results)], *copies.values()]
 

@@ -76,17 +76,18 @@ class Note:
 
 
 class Context:
-    def __init__(self, program: Program, sizes: Mapping[str, int], are_limits: bool) -> None:
+    def __init__(self, program: Program, sizes: Mapping[str, int], are_limits: bool, unknown: Sequence[str]) -> None:
         """See `Request`."""
         self.program, self.notes = program, list[Note]()
         self.num_sms = Value(Tile(I64))
         self.host_names = {x.value: x.name for x in program.parameters if x.value.is_scalar}
         self.host_names |= {value: name for name, value in program.dimensions.items()} | {self.num_sms: NUM_SMS}
+        self._readable = {value: name for value, name in self.host_names.items() if name not in unknown}
         self.finite = {x.value for x in program.passed if not x.is_result}
         self._sizes = {name: (sizes.get(name, _NOMINAL_SIZE), x.dtype) for x, name in self.host_names.items()}
         self._sizes[NUM_SMS] = NOMINAL_SMS, I64
         self._host = Algebra(program.span)
-        self._taken = {*KEYWORDS, *GLOBALS, *program.dimensions, *(x.name for x in program.parameters)}
+        self._taken = {*KEYWORDS, *GLOBALS, *unknown, *program.dimensions, *(x.name for x in program.parameters)}
         self.extents = {
             x.value: tuple(map(self.poly_of, x.extents))
             for x in program.parameters
@@ -152,7 +153,7 @@ class Context:
         return found
 
     def is_on_host(self, value: Value) -> bool:
-        return expression_of(value, self.host_names) is not None
+        return expression_of(value, self._readable) is not None
 
     def written(self, b: Algebra, poly: Poly) -> Value:
         """A polynomial of the launcher's values, or of values that the builder has."""

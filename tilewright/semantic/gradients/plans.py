@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
+from functools import partial
 
 from tilewright.lang.records import identity_record
 from tilewright.semantic.gradients.accumulation import accumulate
@@ -42,6 +43,8 @@ class Request:
     """Without them, every gradient is summed by atomics."""
     are_limits: bool = False
     """No call exceeds `sizes`, so the kernels may `require` that."""
+    unknown: Sequence[str] = ()
+    """The scalars that the launcher cannot read, and the optional arguments that are absent."""
 
 
 @identity_record
@@ -79,7 +82,10 @@ class Plan:
 
 def differentiate(program: Program, request: Request) -> Plan:
     """Takes a program with its marks, and uses it up. Raises `CompileError`."""
-    cx, by_name = Context(program, request.sizes, request.are_limits), {x.name: x.value for x in program.passed}
+    cx, by_name = (
+        Context(program, request.sizes, request.are_limits, request.unknown),
+        {x.name: x.value for x in program.passed},
+    )
     wanted = [value for name, value in by_name.items() if name in request.wanted]
     results = [x for x in differentiable_results(cx, wanted) if request.given is None or x.name in request.given]
     seeds = {x: cx.tensor(f"d_{x.name}", x.dtype, cx.extents[x]) for x in results}
@@ -90,7 +96,7 @@ def differentiate(program: Program, request: Request) -> Plan:
     forward = normal_form(cx, results, request.rewrites)
     if request.rewrites:
         forward = unrolled(cx, forward, wanted)
-        stop_cancelled(cx, forward.body, active_values(forward.body, wanted, results))
+        stop_cancelled(cx, forward.body, partial(active_values, forward.body, wanted, results))
     nest = Nest(cx, forward)
     owners = Owners(cx, nest, [x for x in results if not _has_one_writer(cx, nest, x, request.rewrites)])
     read_back = _readable(nest, [x for x in results if x not in owners.tables]) if request.rewrites else {}
