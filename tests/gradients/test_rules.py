@@ -141,6 +141,18 @@ def test_a_computed_operand_of_a_dot_counts_as_zero_where_it_is_not_finite():
     assert not found["x"].any()
 
 
+def test_a_filler_that_overflows_spoils_no_gradient():
+    found = gradient("w = load(x[0 +: 16], other=-1e30); store(y[0 +: 16], w * w * s)", ["s"])
+    assert found["s"].tolist() == [X @ X]
+
+
+@pytest.mark.parametrize(
+    "line", ["store(y, clamp(v, s.to(i8), 1000))", "require clamp(s, 0, 1) * sign(s) > 0", "w = leaky_relu(v.to(i32))"]
+)
+def test_what_steers_a_gradient_forbids_nothing(line):
+    assert gradient(f"{line}; store(y, v)")["x"].tolist() == [1] * 8
+
+
 @pytest.mark.parametrize(
     ("body", "line", "what", "advice", "options"),
     [

@@ -49,20 +49,21 @@ def gradient_of(
     sizes: Mapping[str, int] | None = None,
 ) -> Gradient:
     """Only the device will have the `traced` scalars. `sizes` stand in for the call's in choosing among rewrites."""
-    target, dimensions = kernel.settings.host_target(device), tuple(binding.dimensions.items())
+    dimensions = tuple(binding.dimensions.items())
     options = frozenset(wanted), may_save, frozenset(traced), rewrites, sizes and tuple(sizes.items())
-    if (found := _GRADIENTS.get(key := (kernel, binding.key, dimensions, target.name, options))) is None:
+    if (found := _GRADIENTS.get(key := (kernel, binding.key, dimensions, device, options))) is None:
         request = request_for(binding, wanted, traced, may_save=may_save, rewrites=rewrites)
         request = replace(request, sizes=sizes, are_limits=False) if sizes else request
-        found = _GRADIENTS.add(key, Gradient(kernel, binding, target, request))
+        found = _GRADIENTS.add(key, Gradient(kernel, binding, device, request))
     return found
 
 
 class Gradient:
     """For calls with one set of dimensions. Its methods are to be called with the framework's autograd off."""
 
-    def __init__(self, kernel: Kernel, binding: Binding, target: Target, request: Request) -> None:
-        self._kernel, self._binding, self._target, self._request = kernel, binding, target, request
+    def __init__(self, kernel: Kernel, binding: Binding, device: int | None, request: Request) -> None:
+        self._kernel, self._binding, self._device, self._request = kernel, binding, device, request
+        self._target = kernel.settings.host_target(device)
         self._variants: dict[Hashable, Plan] = {}
         self.plan = self.plan_for()
         self.results, self.kept = tuple(self.plan.seeds), self.plan.kept
@@ -83,7 +84,10 @@ class Gradient:
     @cached_property
     def _defaults(self) -> dict[str, Any]:
         program = self._kernel.instance(self._binding, self._target, show_notes=False).program
-        return {x.name: x.default for x in program.passed if x.default is not None} | self._binding.dimensions
+        defaults = {x.name: x.default for x in program.passed if x.default is not None}
+        return (
+            defaults | self._binding.dimensions | {self.plan.num_sms: self._kernel.num_sms_for(program, self._device)}
+        )
 
     def _run(self, plan: Plan, name: str, values: Mapping[str, Any], simulated: bool = False) -> dict[str, Any]:
         kernel = _MODULES[self._kernel.name, plan.text, self._kernel.settings.target][name]

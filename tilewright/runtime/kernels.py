@@ -29,6 +29,7 @@ from tilewright.runtime.tuning.winners import Case, Winners
 from tilewright.semantic.checker import instantiate
 from tilewright.semantic.checker.modules import KernelDefinition
 from tilewright.semantic.checker.signature import Binding
+from tilewright.semantic.ir.program import Program
 from tilewright.targets import Target
 
 if TYPE_CHECKING:
@@ -129,6 +130,10 @@ class Kernel(Launcher):
 
         profiling = import_whole("tilewright.runtime.profiling.profiles")
         return profiling.take_profile(self.header, device, *self._tuned(call, prepared))
+
+    def num_sms_for(self, program: Program, device: int | None) -> int:
+        """What `num_sms()` is in a call."""
+        return self._host.num_sms_for(program) if device is None else driver.device(device).num_sms
 
     def _gpu_for(self, call: Call, purpose: str) -> driver.Device:
         if call.device is None:

@@ -65,7 +65,7 @@ class Checkpoints:
             results = b.repeat(count, [renamed.get(x, x) for x in loop.initial], body, names, like=loop)
             if not self.is_sparse:
                 for at in self._costly:
-                    self.tables[at].store(b, [*self._block, count], results[at])
+                    self.tables[at].store(b, [*self._block, b.apply(Formula.MAXIMUM, count, 0)], results[at])
         else:
             results = b.copy(loop, renamed, hook)
         for table, result in zip(self.finals, results):
@@ -82,7 +82,8 @@ class Checkpoints:
         for at, (carried, following) in enumerate(zip(body.arguments[1:], body.results[1:])):
             sources = slice_within(body.ops, [following])
             is_costly = any(isinstance(x.producer, ops.Reduce | ops.Dot) and x.producer in body.ops for x in sources)
-            if carried in sources and is_costly and following.producer and len(following.producer.results) == 1:
+            op = following.producer
+            if carried in sources and is_costly and op and len(op.results) == 1 and not isinstance(op, ops.Loop):
                 found.append(at)
         return found
 

@@ -79,15 +79,15 @@ class Context:
     def __init__(self, program: Program, sizes: Mapping[str, int], are_limits: bool, unknown: Sequence[str]) -> None:
         """See `Request`."""
         self.program, self.notes = program, list[Note]()
-        self.num_sms = Value(Tile(I64))
+        self._taken = {*KEYWORDS, *GLOBALS, *unknown, *program.dimensions, *(x.name for x in program.parameters)}
+        self.num_sms = Value(Tile(I64), sms := self.fresh("sms"))
         self.host_names = {x.value: x.name for x in program.parameters if x.value.is_scalar}
-        self.host_names |= {value: name for name, value in program.dimensions.items()} | {self.num_sms: NUM_SMS}
+        self.host_names |= {value: name for name, value in program.dimensions.items()} | {self.num_sms: sms}
         self._readable = {value: name for value, name in self.host_names.items() if name not in unknown}
         self.finite = {x.value for x in program.passed if not x.is_result}
         self._sizes = {name: (sizes.get(name, _NOMINAL_SIZE), x.dtype) for x, name in self.host_names.items()}
-        self._sizes[NUM_SMS] = NOMINAL_SMS, I64
+        self._sizes[sms] = NOMINAL_SMS, I64
         self._host = Algebra(program.span)
-        self._taken = {*KEYWORDS, *GLOBALS, *unknown, *program.dimensions, *(x.name for x in program.parameters)}
         self.extents = {
             x.value: tuple(map(self.poly_of, x.extents))
             for x in program.parameters
@@ -134,6 +134,8 @@ class Context:
         return error(Code.NO_GRADIENT, message, span, help=help)
 
     def _value_of(self, expression: Expression, dtype: DType = I64) -> Value:
+        if expression == NUM_SMS:
+            return self.num_sms
         if isinstance(expression, str):
             return next(value for value, name in self.host_names.items() if name == expression)
         if not isinstance(expression, Apply):

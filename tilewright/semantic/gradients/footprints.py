@@ -11,11 +11,12 @@ from itertools import combinations, permutations
 from math import prod
 
 from tilewright.lang.records import identity_record, record
-from tilewright.semantic.gradients.polynomials import Atom, Axis, Poly, polynomial, tile_polynomial
+from tilewright.semantic.gradients.polynomials import Atom, Axis, Poly, call, polynomial, tile_polynomial
 from tilewright.semantic.gradients.stages import Nest, Path, Write, value_of
 from tilewright.semantic.gradients.supports import support
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.views import View
 
 _MOST_DIGITS = 4
@@ -54,7 +55,9 @@ def footprint(
             spans = [_within_views(nest, *pair, ends) for pair in zip(regions, groups)]
             if all(_are_apart(nest, *pair) for pair in combinations(spans, 2)):
                 is_dense = all(x.is_dense for x in regions) and all(map(_is_unbounded, sites))
-                return Footprint(is_dense and _cover(nest, spans, extents), ends)
+                is_dense &= not any(ends[x.write] for group in groups if group[1:] for x in group)
+                written = [_cut_at(x, ends[group[0].write]) for x, group in zip(spans, groups)]
+                return Footprint(is_dense and _cover(nest, written, extents), ends)
     return None
 
 
@@ -84,6 +87,9 @@ def _region(nest: Nest, group: list[_Site], fixed: Set[Value]) -> _Region | None
     first, counts = group[0], dict[Atom, Poly]()
     counts |= {x: nest.counts[x] for x in nest.variables(first.path) if x not in fixed and nest.counts[x] != 1}
     counts |= {Axis(*x): Poly.of(x[1]) for x in enumerate(first.write.view.shape) if x[1] > 1}
+    used = [x for index in first.indices if index for x in index.leaves if isinstance(x, Axis)]
+    if group[1:] and len(used) > len({*used}):  # On a diagonal, an offset along one dimension can undo another.
+        return None
     widths = [_width(x) for x in first.indices]
     offsets = [[_offset(x) if x else 0 for x in site.indices] for site in group]
     for (one, a), (other, b) in combinations(zip(group, offsets), 2):
@@ -91,7 +97,8 @@ def _region(nest: Nest, group: list[_Site], fixed: Set[Value]) -> _Region | None
             return None
     lows, highs = ([pick(along) for along in zip(*offsets)] for pick in (min, max))
     hull = [high - low + width for low, high, width in zip(lows, highs, widths)]
-    is_dense = prod(hull) == len(group) * prod(widths)
+    may_be_negative = sum(not nest.bounds.at_least(x, 0) for x in counts.values())
+    is_dense = prod(hull) == len(group) * prod(widths) and may_be_negative < 2
     unknown, spans = set(counts), dict[int, _Span]()
     for _ in first.indices:
         for at, index in enumerate(first.indices):
@@ -167,6 +174,10 @@ def _within_views(nest: Nest, region: _Region, group: list[_Site], ends: dict[Wr
         high = end if end and last and nest.bounds.at_least(last, end) else high and nest.bounds.upper(high)
         spans[at] = (low and nest.bounds.lower(low)) or first, high or last
     return spans
+
+
+def _cut_at(spans: list[_Span], ends: dict[int, Poly]) -> list[_Span]:
+    return [(x, y and call(Formula.MINIMUM, y, ends.get(at, y))) for at, (x, y) in enumerate(spans)]
 
 
 def _are_apart(nest: Nest, a: list[_Span], b: list[_Span]) -> bool:

@@ -72,6 +72,8 @@ class Plan:
     kept: tuple[str, ...]
     """The arguments, results and saved tensors that the kernels read."""
     has_dots: bool
+    num_sms: str
+    """The name of the argument that is the kernel's `num_sms()`, which the shapes of the workspace may need."""
     workspace: tuple[Temporary, ...]
     notes: tuple[Note, ...]
 
@@ -125,13 +127,14 @@ def differentiate(program: Program, request: Request) -> Plan:
     ]
     names = [each.name for each, _ in programs]
     return Plan(
-        print_file(_heading(program, wanted, saves), programs),
+        print_file(_heading(cx, wanted, saves, any(cx.num_sms in x.body.arguments for x, _ in programs)), programs),
         names[0] if saves else None,
         tuple(names[saves:]),
         {str(x.name): str(d.name) for x, d in seeds.items()},
         {str(x.name): str(d.name) for x, d in gradients.items() if d in written},
         tuple(str(x.name) for x in cx.extents if x in loaded - written and x not in seeds.values()),
         any(each.has_dots for each, _ in programs),
+        str(cx.num_sms.name),
         tuple(workspace),
         tuple(dict.fromkeys(cx.notes)),
     )
@@ -148,13 +151,15 @@ def _zero_gaps(cx: Context, stage: Stage) -> None:
             cx.zeroed.add(table)
 
 
-def _heading(program: Program, wanted: Sequence[Value], saves: bool) -> str:
+def _heading(cx: Context, wanted: Sequence[Value], saves: bool, counts_sms: bool) -> str:
+    program = cx.program
     statics = ", ".join(f"{name} = {text}" for name, text in program.statics.items())
     names = ", ".join(f"`{x.name}`" for x in wanted)
     lines = [
         f"The gradients of {names} in `{program.name}`{statics and f', for {statics}'}.",
         "Run the kernels in order. Each takes its arguments by name, from the call or from an earlier one's results.",
     ]
+    lines += [f"`{cx.num_sms.name}` is what `num_sms()` was in the forward pass."] * counts_sms
     return "\n".join(lines + [f"The first takes the place of `{program.name}` in the forward pass."] * saves)
 
 
@@ -261,5 +266,5 @@ def _check_repeatable(cx: Context, stages: Sequence[Stage], results: Sequence[Va
         if isinstance(op, ops.Load) and is_mutable(op.view):
             memory = op.view.memory
             if (memory in own or not op.view.is_global) and (memory not in results or op.span in spans):
-                what = f"the backward pass needs what it read from `{memory.name}`, which it also writes"
-                raise cx.refusal(op.span, what, "read it from a tensor that the kernel does not write")
+                what = f"the backward pass needs what it read from `{memory.name}`, which it may write"
+                raise cx.refusal(op.span, what, "read it from a `&` argument, which the kernel does not write")

@@ -14,7 +14,7 @@ from tilewright.semantic.ir.core import Op, Region, Value, captured, needed_by, 
 from tilewright.semantic.ir.dataflow import LOADS_AND_CONTROL, remove_dead
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Parameter, Program
-from tilewright.semantic.ir.size_expressions import free_names
+from tilewright.semantic.ir.size_expressions import NUM_SMS, free_names
 from tilewright.semantic.ir.verifier import verify
 
 
@@ -26,8 +26,7 @@ def program_of(cx: Context, stage: Stage, anchor: Value, is_forward: bool = Fals
     places[2:] = digits_of(cx, b, places[2], counts[2:]) if counts[2:] else []
     for axis, place in zip(stage.axes, places):
         place.name = axis.name
-    (num_sms,) = b.emit(ops.Position(ops.Quantity.NUM_SMS, span=b.span))
-    b.replay(stage.body, {**dict(zip(stage.axes, places)), cx.num_sms: num_sms})
+    b.replay(stage.body, dict(zip(stage.axes, places)))
     ops.drop_marks(body := b.body)
     remove_dead(body, also=LOADS_AND_CONTROL)
     _load_first(body)
@@ -43,12 +42,12 @@ def program_of(cx: Context, stage: Stage, anchor: Value, is_forward: bool = Fals
     x, y, z = grid = (*map(cx.expression, sides), 1, 1, 1)[:3]
     in_types = {name for each in parameters for extent in each.extents for name in free_names(extent)}
     names = in_types | {name for side in grid for name in free_names(side)} | {x.name for x in used}
-    names |= set(cx.host_names.values()) if is_forward else set()
+    names |= {NUM_SMS, *(name for x, name in cx.host_names.items() if is_forward and x is not cx.num_sms)}
     dimensions = {name: value for name, value in forward.dimensions.items() if name in in_types}
     numbers = [
         Parameter(name, value, forward.span)
         for value, name in cx.host_names.items()
-        if name in names and name not in dimensions and value is not cx.num_sms
+        if name in names and name not in dimensions
     ]
     parameters = sorted([*parameters, *numbers], key=lambda each: (each.is_scratch, each.is_result))
     body.arguments = [*(each.value for each in parameters), *dimensions.values()]

@@ -20,6 +20,7 @@ from tilewright.semantic.ir.views import View
 Write: TypeAlias = ops.Store | ops.Atomic
 Path: TypeAlias = tuple[ops.Loop | tuple[ops.If, bool], ...]
 """The loops and the branches around an op, from the outermost in."""
+_LONGEST_LIMIT = 1024
 
 
 @dataclass(eq=False)
@@ -132,8 +133,11 @@ class Nest:
         return frozenset().union(*(self.depends(leaf) for leaf in x.leaves if isinstance(leaf, Value)))
 
     def most(self, variable: Value) -> Poly | None:
-        """A bound on its count that the launcher can compute."""
-        return self.bounds.upper(self.counts[variable]) if variable in self.counts else None
+        """A bound on its count that the launcher can compute. A huge one that only stands for no limit is none."""
+        if variable not in self.counts or not (bound := self.bounds.upper(count := self.counts[variable])):
+            return None
+        is_constant = all(isinstance(x, Value) and constant_of(x) is not None for x in bound.leaves)
+        return None if bound != count and is_constant and self._cx.estimate(bound) > _LONGEST_LIMIT else bound
 
     def runs(self, variables: Iterable[Value]) -> int:
         """How many values they take together, in a typical call."""

@@ -91,7 +91,8 @@ class Cuts:
         along, leading = {axis: x for x, axis in axes.items() if x}, [x for x in variables if x not in axes]
         stem, stretched = f"{_name_of(value)}_kept", {axis: counts[x] for axis, x in along.items()}
         table = Table(self._cx, stem, value.type, [counts[x] for x in leading], stretched)
-        if all(isinstance(x, ops.Loop) for x in path) and all(counts[x] == nest.counts[x] for x in counts):
+        is_always_run = all(isinstance(x, ops.Loop) for x in path) and counts.keys() >= nest.stage.axes.keys()
+        if is_always_run and all(counts[x] == nest.counts[x] for x in counts):
             self._cx.covered.add(table.tensor)
         self.made.append(Cut(value, table, leading, along))
         return self.made[-1]

@@ -9,7 +9,7 @@ from tilewright.lang.source import Span
 from tilewright.layouts.shapes import Shape, is_extent, with_item, without
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value
-from tilewright.semantic.ir.dtypes import BF16, BOOL, F32, F64, I64, DType
+from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, F64, I64, DType
 from tilewright.semantic.ir.finiteness import Finiteness
 from tilewright.semantic.ir.formulas import COMPARISONS, Formula
 from tilewright.semantic.ir.numbering import Numbering, Renaming
@@ -205,8 +205,8 @@ class Algebra(Numbering):
         return x
 
     def product_gradients(self, d: Value, a: Value, b: Value, tf32: bool) -> tuple[Value, Value]:
-        """The gradients of `a` and `b` in `a @ b`. As in PyTorch, `d` is first rounded to their dtype."""
-        dtype, (base, rows) = BF16 if a.dtype.is_fp8 else a.dtype, self._row_factor(d)
+        """The gradients of `a` and `b` in `a @ b`. `d`, but for a factor of its rows, is rounded to their dtype."""
+        base, rows = self._row_factor(d, dtype := BF16 if a.dtype.is_fp8 else a.dtype)
         rounded = self.cast(base, dtype)
 
         def product(left: Value, right: Value) -> Value:
@@ -226,11 +226,16 @@ class Algebra(Numbering):
             d_a, left = self.times(d_a, rows), self.mul(self.cast(_before_narrowing(left), rows.dtype), rows)
         return d_a, product(self.transpose(finite(left)), rounded)
 
-    def _row_factor(self, d: Value) -> tuple[Value, Value | None]:
-        """Splits a tile that a loop only rescales, row by row, so that its products can keep one rounded operand."""
+    def _row_factor(self, d: Value, dtype: DType) -> tuple[Value, Value | None]:
+        """Splits a tile that a loop only rescales, row by row, so that its products can keep one rounded operand.
+
+        `f16` has not the range for any factor, so it takes only a carried one, which is a decay.
+        """
         match d.producer:
             case ops.Elementwise(formula=Formula.MUL, inputs=(base, factor)) if base.is_tile:
                 rows = self._before_broadcast(factor)
+                if dtype is F16 and rows.producer:
+                    return d, None
                 if self.is_invariant(base) and not self.is_invariant(rows) and rows.shape[-1:] in ((), (1,)):
                     return base, rows
         return d, None

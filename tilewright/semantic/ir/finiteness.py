@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Collection
 
 from tilewright.semantic.ir import ops, traits
@@ -12,6 +11,8 @@ from tilewright.semantic.ir.ops.values import constant_of, formula_of, one_formu
 
 _KEEPING = {F.ADD, F.SUB, F.MUL, F.NEG, F.ABS, F.FMA, F.MAXIMUM, F.MINIMUM, F.WHERE, F.CAST}
 _KEEPING |= {F.FLOOR, F.CEIL, F.TRUNC, F.ROUND, F.SIN, F.COS, F.TANH, F.TANH_APPROX, F.ERF}
+_LEAST_FILLER = 2**15
+"""A constant so large stands in for an infinity, in padding or a mask, and soon overflows."""
 
 
 class Finiteness:
@@ -41,7 +42,7 @@ class Finiteness:
     def _decide(self, value: Value) -> bool:
         match op := value.producer:
             case ops.Constant():
-                return math.isfinite(op.value)
+                return abs(op.value) < _LEAST_FILLER
             case ops.Load():
                 return self._known.get(op.view.memory, False) and self.is_finite(op.other)
             case ops.Elementwise(formula=F.DIV | F.DIV_BROADCAST, inputs=(x, y)):

@@ -17,7 +17,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BOOL, F64, I64, U64, DType
 from tilewright.semantic.ir.formulas import COMPARISONS, CONVERSIONS, Formula
 from tilewright.semantic.ir.numerics import Number
-from tilewright.semantic.ir.ops import Constant, Elementwise, Position, Quantity
+from tilewright.semantic.ir.ops import Constant, Elementwise, Mark, Position, Quantity
 
 NUM_SMS = "num_sms()"
 _MAX_TERMS = 4096
@@ -66,6 +66,8 @@ def expression_of(value: Value, names: dict[Value, str], most_terms: int = _MAX_
         match value.producer:
             case Constant(value=number):
                 return number
+            case Mark() as mark:
+                return visit(mark.values[mark.results.index(value)])
             case Position(quantity=Quantity.NUM_SMS):
                 return NUM_SMS
             case Elementwise(formula=formula, inputs=inputs, dtype=dtype):

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+import tilewright.simulator as simulator
 from tilewright.lowering.backends.cpu.plan import cpu_specialization, find_obstacle
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds.build import KernelInstance, warn
@@ -24,6 +25,7 @@ from tilewright.runtime.devices.cpu import processor, workers
 from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, Library
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.dtypes import FROM_NUMPY
+from tilewright.semantic.ir.program import Program
 
 _WORK_PER_THREAD = 1 << 17
 """The least work worth a thread: waking one costs the caller about as long as this many element operations."""
@@ -57,6 +59,9 @@ class HostLauncher:
         if launch and key is not None:
             self._launches.add(key, launch)
         return launch
+
+    def num_sms_for(self, program: Program) -> int:
+        return simulator.NUM_SMS if find_obstacle(program) else self.cores()
 
     def new_launch(self, call: Call, plan_for: Callable[[int], Plan]) -> HostLaunch | None:
         plan = plan_for(self.cores())

@@ -144,7 +144,7 @@ def clamp(cx: Context, x: object, low: object, high: object) -> Numeric:
     result = _apply(cx, Formula.MINIMUM, x=raised, high=high)
     if not (isinstance(result, Value) and result.dtype.is_float):
         return result
-    given, least, most = (numeric(cx, each) for each in (x, low, high))
+    given, least, most = (cast(cx, numeric(cx, each), result.dtype) for each in (x, low, high))
     is_raised = apply(cx, Formula.LT, given, least)
     # As in PyTorch, `low` gets nothing where it equals `high`.
     raised = select(cx, is_raised, select(cx, apply(cx, Formula.EQ, least, most), stopped(cx, least), least), given)
