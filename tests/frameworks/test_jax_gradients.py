@@ -25,6 +25,7 @@ def test_several_results_a_scalar_and_a_zero_gradient():
             close(found, wanted[at])
     close(jax.vjp(lambda x: trained().pair(x, x)[0], X)[1](W)[0], 4 * X * W)
     close(jax.grad(lambda by: tw.expr("sum(w * by)", w=W, by=by))(2.0), W.sum())
+    close(jax.grad(lambda w, by: tw.expr("sum(w * by)", w=w, by=by), (0, 1))(W, 2.0)[1], W.sum())
 
 
 def test_a_loop_whose_carry_is_saved():

@@ -50,6 +50,8 @@ class Differentiable:
 
     def _forward(self, primals: Named) -> tuple[Named, Any]:
         kernel, operands = self._kernel, {name: x.value for name, x in primals.items()}
+        # An eager `jax.grad` hands back a Python number where an array of no axes was traced.
+        operands |= {name: jax.numpy.asarray(x) for name, x in operands.items() if name in self._call.tensors}
         values = self._final(operands)
         floats = [name for name, x in operands.items() if jax.numpy.issubdtype(x.dtype, jax.numpy.floating)]
         wanted = [name for name in floats if primals[name].perturbed]

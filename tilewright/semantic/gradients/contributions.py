@@ -65,7 +65,7 @@ def owner_of(cx: Context, nest: Nest, gradient: Value, writes: Sequence[Write], 
             owner.origins.append(Poly.of(place) * size)
     owner.contributions = [_solve(nest, owner, x) for x in writes]
     for variable, at in owner.contributions[0].solved.items():
-        for place in (x for x in owner.axes if at == Poly.of(x)):
+        for place in (x for x in owner.axes if at == Poly.of(x) and owner.axes[x] in cx.extents[gradient]):
             place.name = place.name or variable.name
     return owner
 

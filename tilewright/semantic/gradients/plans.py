@@ -157,7 +157,7 @@ def _heading(cx: Context, wanted: Sequence[Value], saves: bool, counts_sms: bool
     names = ", ".join(f"`{x.name}`" for x in wanted)
     lines = [
         f"The gradients of {names} in `{program.name}`{statics and f', for {statics}'}.",
-        "Run the kernels in order. Each takes its arguments by name, from the call or from an earlier one's results.",
+        "Run the kernels in order. Each takes its arguments and dimensions by name, from the call or earlier results.",
     ]
     lines += [f"`{cx.num_sms.name}` is what `num_sms()` was in the forward pass."] * counts_sms
     return "\n".join(lines + [f"The first takes the place of `{program.name}` in the forward pass."] * saves)

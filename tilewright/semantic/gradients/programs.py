@@ -43,7 +43,11 @@ def program_of(cx: Context, stage: Stage, anchor: Value, is_forward: bool = Fals
     in_types = {name for each in parameters for extent in each.extents for name in free_names(extent)}
     names = in_types | {name for side in grid for name in free_names(side)} | {x.name for x in used}
     names |= {NUM_SMS, *(name for x, name in cx.host_names.items() if is_forward and x is not cx.num_sms)}
-    dimensions = {name: value for name, value in forward.dimensions.items() if name in in_types}
+    # A dimension that would be inferred from a padded extent is passed instead.
+    given = [x for x in parameters if not (x.is_result or x.is_scratch)]
+    padded = {name for x in given if x.value not in own for extent in x.extents for name in free_names(extent)}
+    padded -= {extent for x in given for extent in x.extents}
+    dimensions = {name: value for name, value in forward.dimensions.items() if name in in_types - padded}
     numbers = [
         Parameter(name, value, forward.span)
         for value, name in cx.host_names.items()

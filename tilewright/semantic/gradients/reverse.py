@@ -167,7 +167,9 @@ class _Reverser:
         scaled = {x: found[0] for x, found in factors.items() if found}
         outer = [x for x in captured(body) if self._is_active(x)]
         firsts = [*carried.values(), *(grads.get(x) or self._zeros(x) for x in outer)]
-        firsts += [b.constant(1, finals[x].dtype, factor.shape) for x, factor in scaled.items()]
+        for x, factor in scaled.items():
+            finals[x], scale = b.factored(finals[x], factor.shape)
+            firsts.append(scale)
         names = [
             *(x.name and f"d_{x.name}" for x in (*carried, *outer)),
             *(f"{x.name or 'carry'}_scale" for x in scaled),

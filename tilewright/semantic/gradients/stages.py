@@ -133,11 +133,11 @@ class Nest:
         return frozenset().union(*(self.depends(leaf) for leaf in x.leaves if isinstance(leaf, Value)))
 
     def most(self, variable: Value) -> Poly | None:
-        """A bound on its count that the launcher can compute. A huge one that only stands for no limit is none."""
+        """A bound on its count that the launcher can compute. One that may just stand for no limit is none."""
         if variable not in self.counts or not (bound := self.bounds.upper(count := self.counts[variable])):
             return None
-        is_constant = all(isinstance(x, Value) and constant_of(x) is not None for x in bound.leaves)
-        return None if bound != count and is_constant and self._cx.estimate(bound) > _LONGEST_LIMIT else bound
+        is_limit = bound != count and {*self._cx.program.dimensions.values()}.isdisjoint(bound.leaves)
+        return None if is_limit and self._cx.estimate(bound) > _LONGEST_LIMIT else bound
 
     def runs(self, variables: Iterable[Value]) -> int:
         """How many values they take together, in a typical call."""

@@ -96,7 +96,7 @@ def _paired(cx: Context, arguments: tuple[object, ...], returned: object) -> lis
         if d is None or isinstance(argument, int | float | Typed):
             continue
         if not (isinstance(argument, Value) and argument.dtype.is_float and is_numeric(d)):
-            message = f"argument {at} is {describe(argument)}, and `backward` gives it {describe(d)}"
+            message = f"argument {at} is {describe(argument)}, which cannot take {describe(d)} as its gradient"
             raise cx.error(Code.TYPE, message, "backward", help="only a float or a tile of floats takes a gradient")
         wide = d if isinstance(d, Value) and d.dtype.is_float else cast(cx, d, argument.dtype)
         pairs.append((argument, tiles.broadcast(cx, wide, argument.shape, "backward")))
