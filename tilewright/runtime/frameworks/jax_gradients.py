@@ -50,8 +50,6 @@ class Differentiable:
 
     def _forward(self, primals: Named) -> tuple[Named, Any]:
         kernel, operands = self._kernel, {name: x.value for name, x in primals.items()}
-        # An eager `jax.grad` hands back a Python number where an array of no axes was traced.
-        operands |= {name: jax.numpy.asarray(x) for name, x in operands.items() if name in self._call.tensors}
         values = self._final(operands)
         floats = [name for name, x in operands.items() if jax.numpy.issubdtype(x.dtype, jax.numpy.floating)]
         wanted = [name for name in floats if primals[name].perturbed]
@@ -81,6 +79,8 @@ class Differentiable:
                 grads[name] = jax.numpy.zeros(cotangents[name].shape, cotangents[name].dtype)
         values = operands | dict(zip((name for name in gradient.kept if name not in operands), made))
         values, grads = self._final((values, grads))
+        # An eager `jax.grad` hands back a Python number where an array of no axes was traced.
+        values |= {name: jax.numpy.asarray(x) for name, x in values.items() if name in self._call.tensors}
         found = gradient.backward({**values, **self._constants}, grads)
         return (
             {
