@@ -32,6 +32,25 @@ kernel swiglu[T: float = bf16, BLOCK: int = 1024](gate: &T[M, N], up: &T[M, N]) 
     launch grid=(cdiv(N, BLOCK), M)
     col, row = program_id(0) * BLOCK, program_id(1)
     store(y[row, col +: BLOCK], (silu(load(gate[row, col +: BLOCK]).to(f32)) * load(up[row, col +: BLOCK])).to(T))
+
+kernel rms_norm_in_loops[T: float = bf16, BLOCK: int = 1024](x: &T[M, N], weight: &T[N]) -> (y: T[M, N]):
+    launch grid=M
+    row, squares = program_id(0), zeros(f32[BLOCK])
+    for col in range(0, N, BLOCK):
+        squares += load(x[row, col +: BLOCK]).to(f32) ** 2
+    scale = rsqrt(sum(squares) / N + 1e-5)
+    for col in range(0, N, BLOCK):
+        v = load(x[row, col +: BLOCK]).to(f32)
+        store(y[row, col +: BLOCK], (v * scale * load(weight[col +: BLOCK])).to(T))
+
+kernel cross_entropy[T: float = bf16, BLOCK: int = 4096](x: &T[M, N], targets: &i64[M]) -> (loss: f32[M]):
+    launch grid=M, warps=8
+    row, top, total = program_id(0), f32(-inf), f32(0)
+    for col in range(0, N, BLOCK):
+        v = load(x[row, col +: BLOCK], other=-inf).to(f32)
+        new_top = maximum(top, max(v))
+        top, total = new_top, total * exp(top - new_top) + sum(exp(v - new_top))
+    store(loss[row], top + log(total) - load(x[row, load(targets[row])]).to(f32))
 """
 Function = Callable[..., Any]
 
@@ -68,6 +87,22 @@ def add_rms_norm(M: int = 16384, N: int = 4096) -> Workload:
 
     given = randn(M, N), randn(M, N), randn(N)
     return trained(f"residual add and RMS norm {M}x{N}", given, tw.compile(SOURCE).add_rms_norm, formula)
+
+
+def rms_norm_in_loops(M: int = 16384, N: int = 4096) -> Workload:
+    def formula(x: Tensor, weight: Tensor) -> Tensor:
+        return (x * torch.rsqrt(x.float().square().mean(-1, True) + 1e-5) * weight).to(x.dtype)
+
+    kernel = tw.compile(SOURCE).rms_norm_in_loops
+    return trained(f"RMS norm in two loops {M}x{N}", [randn(M, N), randn(N)], kernel, formula)
+
+
+def cross_entropy(M: int = 4096, N: int = 32000) -> Workload:
+    def formula(x: Tensor) -> Tensor:
+        return F.cross_entropy(x.float(), targets, reduction="none")
+
+    kernel, targets = tw.compile(SOURCE).cross_entropy, torch.randint(N, (M,), device="cuda")
+    return trained(f"cross entropy {M}x{N}", [randn(M, N)], lambda x: kernel(x, targets), formula)
 
 
 def swiglu(M: int = 8192, N: int = 14336) -> Workload:
@@ -150,4 +185,5 @@ def attention(B: int = 4, H: int = 16, S: int = 4096) -> Workload:
     return trained(f"causal attention {B}x{H}x{S}x128", randn(3, B, H, S, 128).unbind(), ours, formula, peers)
 
 
-SUITES: Suites = {"gradients": [softmax, add_rms_norm, swiglu, rotary, conv, linear, scan, chunked, attention]}
+_ROWS = [softmax, partial(softmax, 4096, 16384), add_rms_norm, rms_norm_in_loops, cross_entropy]
+SUITES: Suites = {"gradients": [*_ROWS, swiglu, rotary, conv, linear, scan, chunked, attention]}
