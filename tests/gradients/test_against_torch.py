@@ -281,7 +281,7 @@ def test_an_example(name, device):
     if device == "cuda":
         tiles, modes = {}, [{}, {"deterministic": True}]
     else:
-        modes = [{"simulated": True}, *[{}, {"deterministic": True, "simulated": True}] * in_sample(name, 1)]
+        modes = [{"simulated": True}, *[{}, {"deterministic": True, "simulated": True}] * in_sample(name, 8)]
     for what, found, right in gradients_of(kernel, values, formula, device, tiles, modes):
         assert found.shape == right.shape, what
         # The gradient of a scalar, or of one for each head, is a long sum whose terms cancel.

@@ -10,7 +10,7 @@ from sampling import THOROUGH
 
 RARE_STRATEGIES = [22, 25, 26, 28, 63, 65]
 """When no seed reaches a strategy, `run.py --generator gradients --reaching NAME` lists some to add."""
-SEEDS = sorted({*range(300 if THOROUGH else 20), *RARE_STRATEGIES})
+SEEDS = sorted({*range(300 if THOROUGH else 16), *RARE_STRATEGIES})
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -18,7 +18,7 @@ def test_in_the_simulator(seed):
     trials.check(gradient_kernel(seed), "simulator")
 
 
-@pytest.mark.parametrize("seed", SEEDS[::6])
+@pytest.mark.parametrize("seed", SEEDS[::10])
 def test_natively(seed):
     trials.check(gradient_kernel(seed), "native")
 

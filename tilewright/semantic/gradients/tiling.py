@@ -8,7 +8,6 @@ from tilewright.semantic.gradients.context import NOMINAL_SMS, Context
 from tilewright.semantic.gradients.stages import Stage
 from tilewright.semantic.ir import ops
 
-_LANES = 32
 _MOST_ELEMENTS = 16
 """Of one tile in a thread. A backward pass holds several times as many tiles as its kernel did."""
 _FEWEST_ELEMENTS = 2
@@ -20,14 +19,15 @@ _MANY_BLOCKS = 32 * NOMINAL_SMS
 def warps_for(cx: Context, stage: Stage) -> int:
     """The stage's own, or more if its tiles would not fit the registers. Small ones are reduced faster by fewer."""
     warps, body, blocks = stage.warps, stage.body, prod(map(cx.estimate, stage.axes.values()))
+    lanes = cx.program.target.lanes
     if products := [prod(op.result.shape) for op in body.walk() if isinstance(op, ops.Dot)]:
         elements, room, most = sum(products), _MOST_ACCUMULATED, 8
     else:
         elements = max((prod(x.shape) for op in body.walk() for x in op.results if x.dtype.is_float), default=1)
-        most = 16 if stage.copies == 1 else min(16, elements // (_FEWEST_ELEMENTS * _LANES))
+        most = 16 if stage.copies == 1 else min(16, elements // (_FEWEST_ELEMENTS * lanes))
         elements, room = elements * stage.copies, _MOST_ELEMENTS
         if any(isinstance(op, ops.Reduce) for op in body.walk()) and blocks >= _MANY_BLOCKS:
             warps = 1
-    while warps < most and elements > room * warps * _LANES:
+    while warps < most and elements > room * warps * lanes:
         warps *= 2
     return warps
