@@ -14,7 +14,7 @@ from tilewright.semantic.gradients.fixed_point import FixedPoint
 from tilewright.semantic.gradients.footprints import Footprint, footprint
 from tilewright.semantic.gradients.polynomials import Poly, call, product
 from tilewright.semantic.gradients.stages import Nest, Stage, Write, is_mutable, renamed_view, value_of
-from tilewright.semantic.gradients.tiling import warps_for
+from tilewright.semantic.gradients.tiling import waits_for_loads, warps_for
 from tilewright.semantic.gradients.windows import Cut
 from tilewright.semantic.gradients.workspace import digits_of, flattened
 from tilewright.semantic.ir import ops
@@ -55,7 +55,7 @@ def accumulate(
     sums = [x for x in sums if x.writes]
     for each in sums if rewrites else ():
         _find_footprint(cx, nest, each)
-    joined, parts = _coarsening(nest, sums)
+    joined, parts = _coarsening(cx, nest, sums) if rewrites else ([], 1)
     for each in sums:
         each.is_in_registers = bool(joined) and _can_wait(nest, each) and set(joined) <= set(each.sharers)
     exchanged, cuts = _exchanges(cx, nest, [x for x in sums if rewrites and not x.is_in_registers], deterministic)
@@ -88,13 +88,17 @@ def _can_wait(nest: Nest, each: _Sum) -> bool:
     return bool(each.apart and each.sharers) and not any(nest.paths[x] for x in each.writes)
 
 
-def _coarsening(nest: Nest, sums: Sequence[_Sum]) -> tuple[list[Value], int]:
-    """The axes that blocks loop over so as to sum in registers, and how many blocks then share those out."""
+def _coarsening(cx: Context, nest: Nest, sums: Sequence[_Sum]) -> tuple[list[Value], int]:
+    """The axes that blocks loop over, to sum in registers or to load ahead, and how many blocks share those out."""
     if heaviest := max((x for x in sums if _can_wait(nest, x)), key=lambda x: _bytes(nest, x), default=None):
         others = nest.runs(x for x in nest.stage.axes if x not in heaviest.sharers)
         parts = max(1, _ENOUGH_BLOCKS // others)
         if nest.runs(heaviest.sharers) >= 2 * parts:
             return heaviest.sharers, parts
+    elif waits_for_loads(nest.stage) and nest.runs(nest.stage.axes) >= 2 * _ENOUGH_BLOCKS:
+        text = "a block fills its SM, so it takes several in turn, and loads the next one's tiles ahead"
+        cx.note(cx.program.span, text, Strategy.COARSENING)
+        return nest.variables(()), _ENOUGH_BLOCKS
     return [], 1
 
 

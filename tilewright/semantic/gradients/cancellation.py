@@ -91,9 +91,13 @@ class _Follower:
             ends = [_passed(x, branch.results, op.results) for branch in op.regions for x in self.region(branch, case)]
             return [case | x for at, x in enumerate(ends) if x not in ends[:at]]
         if isinstance(op, ops.Loop):
-            carried = op.body.arguments[1:]
+            carried, inner = (
+                op.body.arguments[1:],
+                {*op.body.arguments, *(y for x in op.body.walk() for y in x.results)},
+            )
             for each in (starts := [_passed(case, op.initial, carried)]):
                 for end in (_passed(x, op.body.results[1:], carried) for x in self.region(op.body, case | each)):
+                    end = {x: op if _has_factor_in(change, inner) else change for x, change in end.items()}
                     starts += [end] * (end not in starts)
                 if len(starts) > _MOST_CASES:
                     raise _Matters(op)
@@ -104,8 +108,24 @@ class _Follower:
         if not is_stopped and (changes := [change for x in needed_by(op) if (change := case.get(x))]):
             lost = next((x for x in changes if isinstance(x, Op)), None)
             change = lost or _change_of(op, *map(case.get, op.operands))  # type: ignore[arg-type]
+            if change is op and isinstance(op, ops.Elementwise) and self._is_guard(op, case.get(op.inputs[-1])):
+                change = case[op.inputs[-1]]
             case.update((x, change) for x in op.results if x.dtype.is_float)
         return [case]
+
+    def _is_guard(self, op: ops.Elementwise, change: _Change | Op | None) -> bool:
+        """As `where(top == -inf, 0, top)` is. One for a total of 0 is trusted only in `std`, whose row is then 0."""
+        test = op.inputs[0].producer
+        if op.formula is not F.WHERE or not test or formula_of(test) is not F.EQ or not isinstance(change, _Change):
+            return False
+        (tested, against), (_, instead, value) = test.operands, op.inputs
+        is_trusted = op.span.source.builtin if change.scales else value is self._start
+        return is_trusted and tested is value and _is_fixed(against, change) and constant_of(instead) is not None
+
+
+def _has_factor_in(change: _Change | Op | None, values: Collection[Value]) -> bool:
+    """A value of a loop's body is another number in the next iteration."""
+    return isinstance(change, _Change) and any(x in values for x, _ in change.factors)
 
 
 def _passed(case: _Case, sources: Sequence[Value], targets: Sequence[Value]) -> _Case:
@@ -148,7 +168,7 @@ def _elementwise(
     if formula in _LOGARITHMS and one.scales:
         return replace(one, rate=one.rate / _LOGARITHMS[formula], scales=False)
     if formula is F.WHERE:
-        return one if b == c or _is_fixed(op.inputs[1 + bool(b)], one) or _is_guard(op, one) else op
+        return one if b == c or _is_fixed(op.inputs[1 + bool(b)], one) else op
     if len(op.inputs) != 2 or (a and b and replace(b, rate=a.rate) != a):
         return op
     other, divides = op.inputs[bool(a)], formula in _QUOTIENTS
@@ -167,12 +187,3 @@ def _elementwise(
 def _is_fixed(value: Value, change: _Change) -> bool:
     """Whether it is a constant that the change would leave as it is."""
     return constant_of(value) in ((0,) if change.scales else (inf, -inf))
-
-
-def _is_guard(op: ops.Elementwise, change: _Change) -> bool:
-    """As `where(top == -inf, 0, top)` is. One for a total of 0 is trusted only in `std`, whose row is then all 0."""
-    test, instead, value = op.inputs
-    if formula_of(test.producer) is not F.EQ or constant_of(instead) is None or not test.producer:
-        return False
-    tested, against = test.producer.operands
-    return tested is value and _is_fixed(against, change) and (not change.scales or op.span.source.builtin)

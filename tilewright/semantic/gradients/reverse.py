@@ -19,8 +19,9 @@ from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.algebra import Algebra, gradient_dtype
 from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.dataflow import users_in
-from tilewright.semantic.ir.dtypes import BOOL, I64
+from tilewright.semantic.ir.dtypes import BOOL, F16, I64
 from tilewright.semantic.ir.formulas import Formula
+from tilewright.semantic.ir.ops.values import formula_of
 from tilewright.semantic.ir.views import Index, View
 
 _Grads = dict[Value, Value]
@@ -157,6 +158,17 @@ class _Reverser:
         found = self.b.branch(self._new(op.condition), partial(branch, op.then), partial(branch, op.otherwise))
         grads.update((x, d) for x, d, zero in zip(outer, found, zeros) if d is not zero)
 
+    def _is_in_range(self, loop: ops.Loop, formula: Formula, factor: Value) -> bool:
+        """Whether the loop's operands may take that factor. In `f16`, only a total of the loop's, or a later decay."""
+        if not any(isinstance(op, ops.Dot) and op.a.dtype is F16 for op in loop.body.walk()):
+            return True
+        totals = {self._new(x) for x in loop.results}
+        while factor not in totals and (op := factor.producer):
+            if not (isinstance(op, ops.Reshape) or formula_of(op) is Formula.WHERE):
+                return isinstance(op, ops.Loop) and formula is Formula.MUL
+            factor = op.operands[-1]
+        return factor in totals and formula is Formula.DIV_BROADCAST
+
     def _loop(self, op: ops.Loop, given: traits.Gradients, grads: _Grads) -> None:
         """A gradient is carried, unless its value is only added to and rescaled. Then at most the scale is."""
         b, body, checkpoints = self.b, op.body, self._problem.checkpoints[op]
@@ -168,7 +180,7 @@ class _Reverser:
         outer = [x for x in captured(body) if self._is_active(x)]
         firsts = [*carried.values(), *(grads.get(x) or self._zeros(x) for x in outer)]
         for x, factor in scaled.items():
-            finals[x], scale = b.factored(finals[x], factor.shape)
+            finals[x], scale = b.factored(finals[x], factor.shape, partial(self._is_in_range, op))
             firsts.append(scale)
         names = [
             *(x.name and f"d_{x.name}" for x in (*carried, *outer)),

@@ -1,4 +1,4 @@
-"""Chooses the warps of the kernels that differentiation writes."""
+"""Chooses the warps of the kernels that differentiation writes, by the size of their tiles."""
 
 from __future__ import annotations
 
@@ -14,6 +14,14 @@ _FEWEST_ELEMENTS = 2
 _MOST_ACCUMULATED = 160
 _MANY_BLOCKS = 32 * NOMINAL_SMS
 """As many as a GPU holds at once."""
+_WIDE_TILE = 8192
+
+
+def waits_for_loads(stage: Stage) -> bool:
+    """Whether it reduces tiles so large that no other block can run on the SM while it loads them."""
+    every = list(stage.body.walk())
+    is_wide = any(isinstance(op, ops.Reduce) and prod(op.inputs[0].shape) * stage.copies >= _WIDE_TILE for op in every)
+    return is_wide and not any(isinstance(op, ops.Dot | ops.Loop) for op in every)
 
 
 def warps_for(cx: Context, stage: Stage) -> int:

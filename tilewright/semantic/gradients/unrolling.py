@@ -64,8 +64,8 @@ def _obstacle(loops: Sequence[ops.Loop], count: int) -> str | None:
     inner = [op for loop in loops for op in loop.body.walk()]
     if count <= 0 or any(constant_of(loop.leave) is not False for loop in loops):
         return "their length is not that of a dimension"
-    if any(isinstance(op, ops.Dot | ops.Loop) for op in inner):
-        return "they have a `dot` or another loop"
+    if any(isinstance(op, ops.Dot | ops.Loop | ops.CustomGradient) for op in inner):
+        return "they have a `dot`, a `custom_gradient` or another loop"
     if count > _MOST_ITERATIONS or count * max(prod(x.shape) for op in inner for x in op.results) > _MOST_ELEMENTS:
         return "all their tiles would not fit the registers"
     return None
@@ -82,7 +82,7 @@ class _Unroller:
     def _hook(self, op: Op) -> Sequence[Value] | None:
         b, renamed = self.b, self._renamed
         if isinstance(op, Write) and self._is_due:
-            mask = b.apply(Formula.AND, renamed[op.mask], self._is_due) if op.mask else self._is_due
+            mask = b.apply(Formula.AND, renamed.get(op.mask, op.mask), self._is_due) if op.mask else self._is_due
             return b.copy(replace(op, mask=b.broadcast(mask, op.view.shape)), renamed)
         if not isinstance(op, ops.Loop) or op not in self._counts:
             return None

@@ -226,18 +226,18 @@ class Algebra(Numbering):
             d_a, left = self.times(d_a, rows), self.mul(self.cast(_before_narrowing(left), rows.dtype), rows)
         return d_a, product(self.transpose(finite(left)), rounded)
 
-    def factored(self, d: Value, shape: Shape) -> tuple[Value, Value]:
+    def factored(self, d: Value, shape: Shape, is_safe: Callable[[Formula, Value], bool]) -> tuple[Value, Value]:
         """A tile and a factor of that shape whose product is `d`. The tile then keeps its size, and often its bits."""
         match d.producer:
             case ops.Elementwise(formula=Formula.MUL | Formula.DIV_BROADCAST as formula, inputs=(base, by)):
-                if base.shape == d.shape and (by := self._before_broadcast(by)).shape == shape:
+                if base.shape == d.shape and (by := self._before_broadcast(by)).shape == shape and is_safe(formula, by):
                     return base, by if formula is Formula.MUL else self.apply(formula, 1, by)
         return d, self.constant(1, d.dtype, shape)
 
     def _row_factor(self, d: Value, dtype: DType) -> tuple[Value, Value | None]:
         """Splits a tile that a loop only rescales, row by row, so that its products can keep one rounded operand.
 
-        `f16` has not the range for any factor, so it takes only a carried one, which is a decay.
+        `f16` has not the range for any factor, so it takes only a carried one: a decay, perhaps over a total.
         """
         match d.producer:
             case ops.Elementwise(formula=Formula.MUL, inputs=(base, factor)) if base.is_tile:
