@@ -18,7 +18,7 @@ _WIDE_TILE = 8192
 
 
 def waits_for_loads(stage: Stage) -> bool:
-    """Whether it reduces tiles so large that no other block can run on the SM while it loads them."""
+    """Whether it reduces tiles so large that too few other blocks fit the SM to hide its loads."""
     every = list(stage.body.walk())
     is_wide = any(isinstance(op, ops.Reduce) and prod(op.inputs[0].shape) * stage.copies >= _WIDE_TILE for op in every)
     return is_wide and not any(isinstance(op, ops.Dot | ops.Loop) for op in every)
