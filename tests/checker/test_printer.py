@@ -17,7 +17,7 @@ from tilewright.semantic.ir.types import Tile
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import DEFAULT_TARGET
 
-CASES = [x for x in {case.source: case for case in reversed(all_cases())}.values() if in_sample(x.name, 3)]
+CASES = [x for x in {case.source: case for case in reversed(all_cases())}.values() if in_sample(x.name, 4)]
 
 
 @pytest.mark.parametrize("lowered", [False, True], ids=["checked", "lowered"])

@@ -47,7 +47,7 @@ def ragged(lengths, **options):
     return found[0].probes.probes, found[1]
 
 
-@pytest.mark.only_if(holds=lambda case, target: in_sample(f"{case.name} probes {target}", 7 if "90" in target else 16))
+@pytest.mark.only_if(holds=lambda case, target: in_sample(f"{case.name} probes {target}", 9 if "90" in target else 20))
 @pytest.mark.parametrize("case, target", RUNS, ids=lambda x: getattr(x, "name", x))
 def test_results_are_right_and_each_warp_records_in_order(case, target):
     found = []

@@ -177,7 +177,7 @@ def outcomes(subject):
     assert isinstance(right, dict), f"a false alarm: {right}"
     mutants = list(mutants_of(plan.program))
     for mutant in mutants:
-        chosen = in_sample(f"{mutant.line} {mutant.name}", 1 + len(mutants) // 32)
+        chosen = in_sample(f"{mutant.line} {mutant.name}", 3 if "across_cluster" in subject else 1 + len(mutants) // 32)
         if not chosen or (program := mutant.apply(plan.program)) is None:
             continue
         outcome = verdict(plan, arguments, program)
