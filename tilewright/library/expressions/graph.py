@@ -154,7 +154,7 @@ class Graph:
                 return self._of(op.x, tuple(Place(None) if n == 1 else at for at, n in zip(places, op.x.shape)))
             case ops.Permute():
                 return self._of(op.x, tuple(places[i] for i in inverse_order(op.order)))
-            case ops.Reshape() if [n for n in op.shape if n > 1] == [n for n in op.x.shape if n > 1]:
+            case ops.Reshape() if op.moves_only_unit_axes:
                 long = (place for place, n in zip(places, op.shape) if n > 1)
                 return self._of(op.x, tuple(Place(None) if n == 1 else next(long) for n in op.x.shape))
             case Take():

@@ -12,7 +12,7 @@ import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import product
+from itertools import permutations
 from typing import Any, NamedTuple
 
 from tilewright.lang.errors import Error, LaunchError
@@ -163,14 +163,20 @@ def _on_copies(run: Callable[..., list[Any]], text: str, tensors: Sequence[Any],
     recipe = _recipe(text)
     given = dict(zip(recipe.tensors, tensors))
     copies = {name: x.clone() for name, x in given.items() if name in recipe.kernel.header.written}
-    for name, other in product(copies, given if run is _launch else ()):
-        if name != other and share_memory(given, name, other):
+    results = run(text, [*(given | copies).values()], *numbers)
+    return [*results[: len(recipe.kernel.header.results)], *copies.values()]
+
+
+def _launch_on_copies(text: str, tensors: Sequence[Any], *numbers: Any) -> list[Any]:
+    recipe = _recipe(text)
+    given = dict(zip(recipe.tensors, tensors))
+    for name, other in permutations(given, 2):
+        if name in recipe.kernel.header.written and share_memory(given, name, other):
             raise LaunchError(
                 f"`{name}` shares memory with `{other}`, and a traced call of `{recipe.kernel.name}` that needs a "
                 "gradient writes a copy of it; pass separate tensors"
             )
-    results = run(text, [*(given | copies).values()], *numbers)
-    return [*results[: len(recipe.kernel.header.results)], *copies.values()]
+    return _on_copies(_launch, text, tensors, *numbers)
 
 
 def _report(*arguments: Any) -> None:
@@ -207,7 +213,7 @@ _LAUNCH = define_op(
 )
 _LAUNCH_ON_COPIES = define_op(
     f"launch_on_copies(str recipe, Tensor[] tensors, {_NUMBERS}) -> Tensor[]",
-    partial(_on_copies, _launch),
+    _launch_on_copies,
     partial(_on_copies, _allocate),
     differentiable=GRADIENT,
 )

@@ -124,16 +124,16 @@ def _exchanges(cx: Context, nest: Nest, sums: Sequence[_Sum], deterministic: boo
             chosen.append(found)
         else:
             exchanger.refusals |= dict.fromkeys(found.gradients, "it would move more bytes")
-    cuts = exchanger.cuts_of(chosen)
+    stages = [stage for found in chosen for stage in found.stages]
+    cuts = exchanger.cuts_of(stages)
     for each in (x for x in sums if cuts and x not in shared and not x.writes[1:]):
         lighter = exchanger.apart_from_carries(each.gradient, each.writes[0], cuts)
-        if lighter and exchanger.cuts_of([*chosen, lighter]) == cuts:
+        if lighter and exchanger.cuts_of(stages + lighter.stages) == cuts:
             chosen.append(lighter)
+            stages += lighter.stages
     for found in chosen:
-        names, span = (
-            " and ".join(f"`{x.name}`" for x in found.gradients),
-            by_gradient[found.gradients[0]].writes[0].span,
-        )
+        names = " and ".join(f"`{x.name}`" for x in found.gradients)
+        span = by_gradient[found.gradients[0]].writes[0].span
         cx.note(span, f"a kernel of its own sums {names}, with a block for each tile", Strategy.EXCHANGE)
         for strategy, text in found.notes.items():
             cx.note(span, f"in the kernel for {names}, {text}", strategy)
@@ -141,7 +141,6 @@ def _exchanges(cx: Context, nest: Nest, sums: Sequence[_Sum], deterministic: boo
             by_gradient[gradient].is_exchanged = True
     for gradient, why in exchanger.refusals.items():
         cx.note(by_gradient[gradient].writes[0].span, f"`{gradient.name}` gets no kernel of its own: {why}")
-    stages = [stage for found in chosen for stage in found.stages]
     cx.covered |= {x.view.memory for stage in stages for x in stage.writes}
     return stages, cuts
 

@@ -145,7 +145,7 @@ def _change_of(op: Op, first: _Change | None = None, *others: _Change | None) ->
             return first
         case ops.Permute() if first:
             return replace(first, axes=tuple(map(op.order.index, first.axes)))
-        case ops.Reshape() if first and [n for n in op.shape if n > 1] == [n for n in op.x.shape if n > 1]:
+        case ops.Reshape() if first and op.moves_only_unit_axes:
             moved = dict(zip(_long(op.x), _long(op.result)))
             return replace(first, axes=tuple(moved[axis] for axis in first.axes))
         case ops.Reduce() if first and first.scales and one_formula(op.combiner) is F.ADD and op.axis not in first.axes:

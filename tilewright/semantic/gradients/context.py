@@ -97,19 +97,18 @@ class Context:
         self.covered: set[Value] = set()
         """The tensors that must start as zeros, and those that are known to be written all over."""
         self._limits = sizes if are_limits else {}
-        self.requirements = [*program.requirements, *(self._covered_dimensions(sizes) if are_limits else ())]
+        self.requirements = [*program.requirements, *self._covered_dimensions()]
         self._facts = [fact for x in self.requirements for fact in _facts_of(self._value_of(x.condition))]
 
-    def _covered_dimensions(self, sizes: Mapping[str, int]) -> list[Requirement]:
-        """That a window such as `x[0 +: BLOCK]` has all of its dimension, where the sizes show it."""
+    def _covered_dimensions(self) -> list[Requirement]:
+        """That a window such as `x[0 +: BLOCK]` has all of its dimension, where the limits show it."""
         found, stated = dict[Expression, None](), {x.condition for x in self.program.requirements}
         for view in (op.view for op in self.program.body.walk() if isinstance(op, ops.Load)):
             for index, extent in zip(view.indices, view.extents):
-                name, is_first = (
-                    self.host_names.get(extent, ""),
-                    index.axis is not None and constant_of(index.origin) == 0,
-                )
-                if is_first and name in sizes and sizes[name] <= (size := view.shape[index.axis or 0]):
+                name = self.host_names.get(extent, "")
+                if index.axis is None or constant_of(index.origin) != 0 or name not in self._limits:
+                    continue
+                if self._limits[name] <= (size := view.shape[index.axis]):
                     found[Apply(Formula.LE, BOOL, (name, size))] = None
         return [Requirement(x, self.program.span) for x in found if x not in stated]
 

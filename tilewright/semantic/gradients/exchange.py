@@ -67,8 +67,8 @@ class Exchanger:
                 self.refusals |= {x.gradient: str(reason) for x in group}
         return found
 
-    def cuts_of(self, exchanges: Sequence[Exchange]) -> list[Cut]:
-        loaded = {tensor for x in exchanges for stage in x.stages for tensor in stage.loaded}
+    def cuts_of(self, stages: Sequence[Stage]) -> list[Cut]:
+        loaded = {tensor for stage in stages for tensor in stage.loaded}
         return [x for x in self._cuts.made if x.table.tensor in loaded]
 
     def apart_from_carries(self, gradient: Value, write: Write, stored: Sequence[Cut]) -> Exchange | None:
@@ -185,7 +185,7 @@ class Exchanger:
         return min(wanted, steps[0], max(steps) // _FEWEST_STEPS) if steps else 1
 
     def _cut_bytes(self, stage: Stage) -> int:
-        return sum(self._cx.bytes_of(x.table.tensor) for x in self._cuts.made if x.table.tensor in stage.loaded)
+        return sum(self._cx.bytes_of(x.table.tensor) for x in self.cuts_of([stage]))
 
     def _cost(self, stage: Stage, owners: Sequence[Owner], own: Sequence[ops.Dot]) -> int:
         """Beyond the products that any way of summing needs. Branches are taken as often as the writes ran."""

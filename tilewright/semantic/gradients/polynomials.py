@@ -203,7 +203,7 @@ def _of_op(value: Value, at: tuple[Poly, ...], known: dict[object, Poly | None])
             return _expanded(op.x, tuple(x if n > 1 else Poly() for x, n in zip(at, op.x.shape)), known)
         case ops.Permute():
             return _expanded(op.x, tuple(at[axis] for axis in inverse_order(op.order)), known)
-        case ops.Reshape() if [n for n in op.shape if n > 1] == [n for n in op.x.shape if n > 1]:
+        case ops.Reshape() if op.moves_only_unit_axes:
             long = (x for x, n in zip(at, op.shape) if n > 1)
             return _expanded(op.x, tuple(next(long) if n > 1 else Poly() for n in op.x.shape), known)
         case ops.Elementwise(formula=Formula.CAST, inputs=(x,)) if x.dtype.is_integer and x.dtype.bits < op.dtype.bits:

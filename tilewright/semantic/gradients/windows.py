@@ -181,7 +181,7 @@ class Mover:
             case ops.Broadcast():
                 inner = [x if n > 1 else Window(1) for x, n in zip(windows, op.x.shape)]
                 return b.broadcast(self.value(op.x, inner, flipped), shape)
-            case ops.Reshape() if [n for n in op.shape if n > 1] == [n for n in op.x.shape if n > 1]:
+            case ops.Reshape() if op.moves_only_unit_axes:
                 if len(long := [x for x, n in zip(windows, op.shape) if n > 1]) <= 1 or not flipped:
                     return b.reshape(self.value(op.x, [long.pop(0) if n > 1 else Window(1) for n in op.x.shape]), shape)
             case ops.Permute() if self._transposes and list(op.order) == _swapped(range(len(shape))):

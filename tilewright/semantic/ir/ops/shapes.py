@@ -84,6 +84,10 @@ class Reshape(Propagates, traits.Rearranges, traits.Differentiable):
             options.append(Option((source.canonical(), result.canonical())[: len(known)]))
         return options
 
+    @property
+    def moves_only_unit_axes(self) -> bool:
+        return [n for n in self.shape if n > 1] == [n for n in self.x.shape if n > 1]
+
     def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
         return [b.reshape(d, self.x.shape)]
 
