@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar
@@ -11,8 +11,11 @@ from mlir import ir
 
 from tilewright.lang.records import record
 from tilewright.layouts.registers import RegisterLayout
+from tilewright.layouts.shapes import Coordinate
 from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.backends.common.handlers import Handlers, location
+from tilewright.lowering.backends.common.isa import Isa
+from tilewright.lowering.backends.common.packing import unpack
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, type_of
 from tilewright.lowering.memory.allocation import Allocation
 from tilewright.lowering.memory.exchanges import layout_of
@@ -41,6 +44,7 @@ class ThreadContext:
 @dataclass
 class GpuContext:
     handlers: ClassVar[Handlers]
+    isa: Isa
     lowered: Lowered
     slots: dict[Slot, Int]
     shared_base: Int
@@ -49,6 +53,8 @@ class GpuContext:
     """The same thread's indices in the whole block."""
     values: dict[Value, Registers] = field(default_factory=dict)
     """A buffer or an array of barriers is one register, its address."""
+    pools: dict[Hashable, dict[Coordinate, Scalar]] = field(default_factory=dict)
+    """The elements that overlapping windows share, by their places."""
     may_fuse: bool = True
     _scratch: tuple[Allocation, int] | None = None
 
@@ -72,6 +78,24 @@ class GpuContext:
             if self.lowered.marks_sectors:
                 self.mark_sectors(step)
             self.emit([step])
+
+    def sync(self) -> None:
+        """Waits for all the threads of the role copy."""
+        raise NotImplementedError
+
+    def converge(self) -> None:
+        """Brings the lanes of a warp together again, and orders their accesses."""
+        raise NotImplementedError
+
+    def bind_parameters(self) -> None:
+        """Gives the kernel's dimensions and scalar parameters their values, from the slots."""
+        program = self.lowered.program
+        for name, value in program.dimensions.items():
+            if found := self.slots.get(Slot(SlotKind.DIMENSION, name)):
+                self.values[value] = [(found.to(32).to(64) if self.ranges[value].is_narrow else found).value]
+        for parameter in program.parameters:
+            if found := self.slots.get(Slot(SlotKind.SCALAR, parameter.name)):
+                self.values[parameter.value] = unpack([found.value], parameter.value.dtype, 1)
 
     def mark_sectors(self, op: Op) -> None:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""A program's branches and loops on a GPU. Every thread of a role takes the same path through them."""
+"""A program's branches, loops and barriers on a GPU. Every thread of a role takes the same path through them."""
 
 from __future__ import annotations
 
@@ -59,6 +59,11 @@ class _Carrier:
                 registers = unpack(registers, target.dtype, self._context.layout(target).size)
             values.append(registers)
         return values
+
+
+@emits(ops.RoleBarrier)
+def _role_barrier(op: ops.RoleBarrier, context: GpuContext) -> None:
+    context.sync()
 
 
 @emits(ops.If)

@@ -57,6 +57,15 @@ def _concat(op: ops.Concat, context: GpuContext) -> list[Registers]:
     return [[placed[at] for at in context.layout(op.result).held]]
 
 
+@emits(ops.Unpack)
+def _unpack(op: ops.Unpack, context: GpuContext) -> list[Registers]:
+    placed = {}
+    for at, byte in zip(context.layout(op.x).held, context[op.x]):
+        for i, x in enumerate(context.isa.unpack_byte(byte, op.format, op.dtype)):
+            placed[with_item(at, op.axis, 2 * at[op.axis] + i)] = x
+    return [[placed[at] for at in context.layout(op.result).held]]
+
+
 @emits(ops.Shared, ops.MBarriers)
 def _allocation(op: ops.Shared | ops.MBarriers, context: GpuContext) -> list[Registers]:
     return [[context.address(context.lowered.memory.buffers[op.result]).value]]

@@ -8,9 +8,10 @@ from mlir.dialects import nvvm
 
 from tilewright.lowering.abi import SlotKind
 from tilewright.lowering.backends.common.scalars import TRUE, Int
+from tilewright.lowering.backends.common.shared_memory import Placement
 from tilewright.lowering.backends.nvidia import debugging, ptx
 from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address
+from tilewright.lowering.backends.nvidia.shared_memory import barrier_address, unswizzled
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.asynchronous import BulkTransfer
 from tilewright.targets import Feature
@@ -18,11 +19,6 @@ from tilewright.targets import Feature
 _I32_LIMIT = 1 << 31
 _PTX_OF_LOCAL_LOADS = (8, 6)
 """The first PTX version that allows `.shared::cta` as the destination of a TMA load."""
-
-
-@emits(ops.RoleBarrier)
-def _role_barrier(op: ops.RoleBarrier, context: Context) -> None:
-    context.sync()
 
 
 @emits(ops.ProxyFence)
@@ -73,7 +69,7 @@ def _wait(op: ops.Wait, context: Context) -> None:
 def _boxes(op: BulkTransfer, context: Context) -> Iterator[tuple[Int, Int, list[Int]]]:
     """Yields for each TMA box its shared address, the tensor map, and its corner in the tensor, innermost first."""
     number, plan = context.lowered.resources.copies[op]
-    start, indices = Placement.of(op.buffer, context).unswizzled(plan.memory), op.view.indices
+    start, indices = unswizzled(Placement.of(op.buffer, context), plan.memory), op.view.indices
     origins = []
     for index in indices:
         origin, known = context.scalar(index.origin), context.ranges[index.origin]

@@ -1,21 +1,18 @@
-"""Atomics. Of the threads that hold an element, the first runs the atomic and sends the old value to the others."""
+"""PTX's `atom` and `red`, and a compare-and-swap loop for the updates that they lack."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tilewright.lang.records import record
-from tilewright.layouts.registers import Bases
-from tilewright.layouts.shared_access import register_groups
-from tilewright.lowering.backends.common.addresses import TensorAccess
+from tilewright.lowering.backends.common.atomics import emit_atomic, is_awaited
+from tilewright.lowering.backends.common.elementwise import of_floats, of_integers
 from tilewright.lowering.backends.common.flow import repeat
 from tilewright.lowering.backends.common.packing import pack, unpack, word_bits
-from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, type_of
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.conversions import shuffled, through_shared
-from tilewright.lowering.backends.nvidia.formulas import of_floats, of_integers
-from tilewright.lowering.backends.nvidia.shared_memory import element_addresses, space_of
+from tilewright.lowering.backends.nvidia.isa import shared_space
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import BF16
 from tilewright.semantic.ir.ops import AtomicKind
@@ -26,34 +23,9 @@ _SCOPES = {"block": "cta", "cluster": "cluster", "gpu": "gpu", "system": "sys"}
 
 @emits(ops.Atomic)
 def _atomic(op: ops.Atomic, context: Context) -> list[Registers]:
-    view, dtype, layout = op.view, op.view.dtype, context.layout((*op.values, *op.results)[0])
-    is_used = not context.lowered.exchanges.used.isdisjoint(op.results)
     scope = "cta" if op.scope == "cluster" and not context.target.has(Feature.CLUSTERS) else _SCOPES[op.scope]
-    update = _Update(op, f"{scope}.{space_of(view)}", is_used, context)
-    mask, owner = context.mask(op.mask, layout), context.owns(layout)
-
-    def move(vector: Bases) -> Registers:
-        old: Registers = [None] * layout.size
-        for group in register_groups(layout, vector):
-            address, inside = access.element(group[0]) if access else (in_buffer(group[0]), TRUE)
-            operands = [[context[value][i] for i in group] for value in op.values]
-            words = update.run(address, len(group), operands, inside & mask[group[0]] & owner)
-            for register, x in zip(group, unpack(words, dtype, len(group)) if is_used else ()):
-                old[register] = x
-        return old if is_used else []
-
-    if access := TensorAccess(view, layout, context) if view.is_global else None:
-        old = access.in_vectors(op.contiguity(context.op_context), move, [type_of(dtype)] * layout.size * is_used)
-    else:
-        in_buffer = element_addresses(view, layout, context)
-        old = move(())
-    if not is_used:
-        return [[] for _ in op.results]
-    if context.role.partition.elected or not layout.replica_bits:
-        return [old]
-    if plan := context.lowered.exchanges.sharing(layout, dtype):
-        return [through_shared(old, plan, dtype, context)]
-    return [shuffled(old, dtype, context.role.thread & (layout.lanes - 1 & ~layout.replica_bits))]
+    space = "global" if op.view.is_global else shared_space(op.view.peer is not None)
+    return emit_atomic(op, context, _Update(op, f"{scope}.{space}", is_awaited(op, context), context).run)
 
 
 @record
@@ -106,7 +78,7 @@ class _Update:
             if op.kind.formula and dtype.is_float:
                 new = of_floats(op.kind.formula, [old, value], dtype, self.context)
             elif op.kind.formula:
-                new = of_integers(op.kind.formula, [Int.of(old), Int.of(value)], dtype).value
+                new = of_integers(op.kind.formula, [Int.of(old), Int.of(value)], dtype, self.context.isa).value
             expected, (word,) = Int.of(carried[0]), pack([new], dtype)
             needed = expected.differs(Int.of(word)) if op.ordering == "relaxed" else TRUE
             form = f"{op.ordering}.{self.where}.cas.b{dtype.bits}"

@@ -1,15 +1,13 @@
-"""What NVIDIA's back end adds to the common state: barriers, shuffles, libdevice, and accumulators in flight."""
+"""What NVIDIA's back end adds to the common state: barriers, and accumulators in flight."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from mlir import ir
-from mlir.dialects import llvm, nvvm
+from mlir.dialects import nvvm
 
-from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
-from tilewright.layouts.shapes import Coordinate
 from tilewright.lowering.backends.common.context import GPU_HANDLERS, GpuContext, ThreadContext
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, integer
@@ -29,12 +27,8 @@ class Context(GpuContext):
     """A pending value, which a `wgmma` may still be writing, is held as the words that the instruction takes."""
 
     handlers = HANDLERS
-    device: ir.Block
     tmem_base: Int = field(init=False)
     """The address of the block's tensor memory, once it is allocated."""
-    pools: dict[Hashable, dict[Coordinate, Scalar]] = field(default_factory=dict)
-    """The elements that overlapping windows share, by their places."""
-    library_calls: set[str] = field(default_factory=set)
 
     def register_types(self, value: Value) -> list[ir.Type]:
         types = super().register_types(value)
@@ -65,7 +59,6 @@ class Context(GpuContext):
         footprint.mark_sectors(op, self)
 
     def sync(self) -> None:
-        """Waits for all the threads of the role copy."""
         partition = self.role.partition
         if partition.warps == 1:
             self.converge()
@@ -73,7 +66,6 @@ class Context(GpuContext):
             self._named_barrier(self.role.copy + partition.barrier, partition.warps)
 
     def converge(self) -> None:
-        """Brings the lanes of a warp together again."""
         if not self.role.partition.elected:
             nvvm.bar_warp_sync(Int(-1).value)
 
@@ -82,25 +74,6 @@ class Context(GpuContext):
 
     def _named_barrier(self, number: Int, warps: int) -> None:
         nvvm.barrier(None, barrier_id=number.value, number_of_threads=Int(self.target.lanes * warps).value)
-
-    def call_library(self, name: str, *operands: Scalar) -> Scalar:
-        """A function of libdevice whose result and operands have one type."""
-        kind = operands[0].type
-        if name not in self.library_calls:
-            self.library_calls.add(name)
-            signature = ir.Type.parse(f"!llvm.func<{kind} ({', '.join([str(kind)] * len(operands))})>")
-            with ir.InsertionPoint.at_block_begin(self.device), ir.Location.unknown():
-                llvm.LLVMFuncOp(name, ir.TypeAttr.get(signature))
-        return llvm.call(kind, list(operands), [], [], callee=name)
-
-
-def shuffle(word: Scalar, lane: Int, butterfly: bool = False) -> Scalar:
-    """The word of that lane, or with `butterfly`, of this lane XOR that."""
-    if word.type.width == 64:
-        low, high = (Int(shuffle((Int.of(word) >> n).to(32).value, lane, butterfly)).to(64) for n in (0, 32))
-        return (low | high << 32).value
-    kind = nvvm.ShflKind.bfly if butterfly else nvvm.ShflKind.idx
-    return nvvm.shfl_sync(integer(32), Int(-1).value, word, lane.value, Int(WARP_LANES - 1).value, kind)
 
 
 def accumulator_words(values: Sequence[Scalar], dtype: DType) -> Registers:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from tilewright.lowering.abi import SlotKind
+from tilewright.lowering.backends.common.grid import block_count
 from tilewright.lowering.backends.common.scalars import Int
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context
-from tilewright.lowering.backends.nvidia.grid import block_count
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.sync.dependent_launch import MOST_SIGNALLING_BLOCKS, independent_ops
 from tilewright.semantic.ir.core import Value, needed_by
@@ -48,9 +48,9 @@ def emit_body(context: Context) -> None:
     context.emit(early)
     scalars = (x for op in early for x in op.results if x in needed and x.is_scalar)
     wait_for_previous(context, [x for x in scalars if x.dtype.is_integer])
-    let_next_start()
+    let_next_start(context)
     context.emit(late)
 
 
-def let_next_start() -> None:
-    ptx.plain("griddepcontrol.launch_dependents", when=block_count().less(MOST_SIGNALLING_BLOCKS + 1))
+def let_next_start(context: Context) -> None:
+    ptx.plain("griddepcontrol.launch_dependents", when=block_count(context.isa).less(MOST_SIGNALLING_BLOCKS + 1))

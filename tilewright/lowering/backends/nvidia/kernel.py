@@ -12,12 +12,12 @@ from tilewright.lowering.abi import Slot, SlotKind
 from tilewright.lowering.backends.common.constants import sharing_constants
 from tilewright.lowering.backends.common.context import ThreadContext
 from tilewright.lowering.backends.common.flow import branch
+from tilewright.lowering.backends.common.grid import block_number, is_in_grid
 from tilewright.lowering.backends.common.handlers import location
-from tilewright.lowering.backends.common.packing import unpack
-from tilewright.lowering.backends.common.scalars import TRUE, Int, integer
+from tilewright.lowering.backends.common.scalars import Int, integer
 from tilewright.lowering.backends.nvidia import dependent_launch, probes, ptx, roles, tensor_memory
-from tilewright.lowering.backends.nvidia.context import Context, shuffle
-from tilewright.lowering.backends.nvidia.grid import block_number, grid_side
+from tilewright.lowering.backends.nvidia.context import Context
+from tilewright.lowering.backends.nvidia.isa import Ptx
 from tilewright.lowering.memory.allocation import PATTERN_BYTES
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.schedule.roles import WarpPartition
@@ -39,16 +39,13 @@ def build_module(lowered: Lowered) -> tuple[ir.Module, bool]:
             llvm.GlobalOp(array, _SHARED_SYMBOL, linkage, addr_space=_SHARED_SPACE, alignment=PATTERN_BYTES)
             entry = _declare(lowered)
         with ir.InsertionPoint(entry), sharing_constants(entry):
-            context = _enter(lowered, entry, device)
+            context = _enter(lowered, entry, isa := Ptx(lowered.program.target, device))
             if lowered.probes:
                 probes.declare()
-            is_real = TRUE
-            if lowered.analyses.specialization.folded:
-                is_real = block_number().less(grid_side(0, context) * grid_side(1, context) * grid_side(2, context))
-            branch(is_real, lambda: _run_block(context))
+            branch(is_in_grid(context), lambda: _run_block(context))
             llvm.ReturnOp()
     module.operation.verify()
-    return module, bool(context.library_calls)
+    return module, bool(isa.library_calls)
 
 
 def _declare(lowered: Lowered) -> ir.Block:
@@ -77,23 +74,18 @@ def _declare(lowered: Lowered) -> ir.Block:
     return function.body.blocks.append(*types)
 
 
-def _enter(lowered: Lowered, entry: ir.Block, device: ir.Block) -> Context:
+def _enter(lowered: Lowered, entry: ir.Block, isa: Ptx) -> Context:
     program, slots = lowered.program, dict[Slot, Int]()
     for slot, argument in zip(lowered.interface.slots, entry.arguments):
         slots[slot] = Int(llvm.ptrtoint(integer(64), argument) if slot.kind is SlotKind.TENSOR_MAP else argument, 64)
     thread = Int(nvvm.read_ptx_sreg_tid_x(integer(32)))
     # The shuffle shows ptxas that the number of the warp is uniform.
-    warp = Int(shuffle((thread >> log2(lowered.program.target.lanes)).value, Int(0)))
+    warp = Int(isa.shuffle((thread >> log2(lowered.program.target.lanes)).value, Int(0)))
     shared = llvm.ptrtoint(integer(32), llvm.mlir_addressof(llvm.PointerType.get(_SHARED_SPACE), _SHARED_SYMBOL))
     block = ThreadContext(WarpPartition(0, lowered.roles.warps), thread, warp, Int(0))
     own = replace(block, partition=lowered.roles.partitions[program.body])
-    context = Context(lowered, slots, Int(shared), own, block, device=device)
-    for name, value in program.dimensions.items():
-        if found := slots.get(Slot(SlotKind.DIMENSION, name)):
-            context.values[value] = [(found.to(32).to(64) if context.ranges[value].is_narrow else found).value]
-    for parameter in program.parameters:
-        if found := slots.get(Slot(SlotKind.SCALAR, parameter.name)):
-            context.values[parameter.value] = unpack([found.value], parameter.value.dtype, 1)
+    context = Context(isa, lowered, slots, Int(shared), own, block)
+    context.bind_parameters()
     return context
 
 
@@ -104,7 +96,7 @@ def _run_block(context: Context) -> None:
     if lowered.probes:
         if waits_here:
             dependent_launch.wait_for_previous(context)
-        probes.start(context, block_number())
+        probes.start(context, block_number(context.isa))
     for number in range(len(lowered.interface.tensor_maps)):
         ptx.prefetch_tensor_map(context.slot(SlotKind.TENSOR_MAP, index=number), context.leader)
     _initialize_barriers(context)
@@ -120,7 +112,7 @@ def _run_block(context: Context) -> None:
     if lowered.memory.tmem:
         tensor_memory.allocate(context)
     if waits_here:  # Only now, or the next kernel could take the tensor memory and then wait for this one.
-        dependent_launch.let_next_start()
+        dependent_launch.let_next_start(context)
     roles.run_all_warps(context)
     if lowered.memory.tmem:
         tensor_memory.deallocate(context)

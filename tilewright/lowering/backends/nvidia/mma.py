@@ -13,9 +13,10 @@ from tilewright.layouts.shapes import with_item
 from tilewright.lowering.backends.common.context import GPU_HANDLERS
 from tilewright.lowering.backends.common.packing import pack
 from tilewright.lowering.backends.common.scalars import Int, Registers
+from tilewright.lowering.backends.common.shared_memory import Placement
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.context import Context, accumulator_elements, accumulator_words, emits
-from tilewright.lowering.backends.nvidia.shared_memory import Placement, unswizzled_distance
+from tilewright.lowering.backends.nvidia.shared_memory import unswizzled, unswizzled_distance
 from tilewright.lowering.backends.nvidia.turns import pass_turn, take_turn
 from tilewright.semantic.analysis.affine import defined_in
 from tilewright.semantic.ir import ops
@@ -79,7 +80,7 @@ class _Descriptors:
         self.plan = op.operand_plan(index, placement.window)
         groups = context.layout(op.result).warp[len(fragments.WARPGROUP) :]
         start = (context.role.warp >> len(fragments.WARPGROUP)).mapped([basis[index] for basis in groups])
-        address = placement.unswizzled(self.plan.memory)
+        address = unswizzled(placement, self.plan.memory)
         address += unswizzled_distance(self.plan.memory, view.axes.index(index), start, multiple=8)
         low = ((address & _ADDRESS_MASK) >> 4) + (self.plan.descriptor & 0xFFFFFFFF)
         # Pinned, or LLVM hoists each step's descriptor out of the loops, and they overflow the uniform registers.

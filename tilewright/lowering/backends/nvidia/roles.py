@@ -95,7 +95,7 @@ def _run_workers(warps: range, context: Context) -> None:
     events = _events(context)
     if dependent_launch.waits_in_body(context.lowered):
         dependent_launch.wait_for_previous(context)
-        dependent_launch.let_next_start()
+        dependent_launch.let_next_start(context)
 
     def next_event(_: list[Scalar]) -> tuple[Int, list[Scalar]]:
         context.sync_block()

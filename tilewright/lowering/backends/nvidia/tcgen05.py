@@ -20,9 +20,10 @@ from tilewright.layouts.tensor_memory import COLUMN_BYTES, FULL_ROWS
 from tilewright.lowering.backends.common.addresses import element_offset
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.scalars import TRUE, Int, integer
+from tilewright.lowering.backends.common.shared_memory import Placement
 from tilewright.lowering.backends.nvidia import debugging, ptx_tcgen05
 from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.shared_memory import Placement, barrier_address
+from tilewright.lowering.backends.nvidia.shared_memory import barrier_address, unswizzled
 from tilewright.lowering.backends.nvidia.tensor_memory import in_columns, origin_address
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.views import View
@@ -43,7 +44,7 @@ def _descriptors(fields: int, address: Int, distance_bytes: Callable[[Coordinate
 
 
 def _in_shared(placement: Placement, plan: MatrixOperand) -> _Operand:
-    address = placement.unswizzled(plan.memory)
+    address = unswizzled(placement, plan.memory)
     return _Operand(_descriptors(matrix_descriptor(plan), address, plan.memory.offset_bytes), plan.transposed)
 
 

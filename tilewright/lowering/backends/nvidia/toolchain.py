@@ -13,14 +13,14 @@ from mlir.passmanager import PassManager
 from tilewright.lang.codes import Code
 from tilewright.lang.errors import error
 from tilewright.lang.interrupts import uninterrupted
-from tilewright.lowering.backends.common import control, tiles
-from tilewright.lowering.backends.nvidia import atomics, mma, moves, reductions, scans, sorting, tcgen05, transfers
+from tilewright.lowering.backends.common import emitters
+from tilewright.lowering.backends.nvidia import atomics, inline, mma, tcgen05, transfers
 from tilewright.lowering.backends.nvidia.assembler import Assembled, assemble, libdevice
 from tilewright.lowering.backends.nvidia.kernel import build_module
 from tilewright.lowering.pipeline import Lowered
 from tilewright.targets.nvidia import LEAST_DRIVER_PTX
 
-_EMITTERS = (atomics, control, mma, moves, reductions, scans, sorting, tcgen05, tiles, transfers)
+_EMITTERS = (atomics, emitters, inline, mma, tcgen05, transfers)
 """Importing these modules, and those that they and `kernel` import, registers every handler."""
 _DIALECTS = ["arith", "gpu", "llvm", "nvvm", "scf"]
 """Those that the handlers emit. By default a context loads every dialect, which takes five times as long."""

@@ -16,11 +16,9 @@ from collections.abc import Sequence
 
 from mlir.dialects import arith, llvm
 
-from tilewright.layouts.shapes import Coordinate, with_item
 from tilewright.lowering.backends.common.packing import byte_in_word, elements_of, vector_of, word_as_vector
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, constant, integer
 from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.context import Context, emits
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.numerics import bits_of, from_number
@@ -29,17 +27,11 @@ _BOTH_HALVES = 0x10001
 _SIGN_BIT = 15
 
 
-@emits(ops.Unpack)
-def _unpack(op: ops.Unpack, context: Context) -> list[Registers]:
-    placed: dict[Coordinate, Scalar] = {}
-    for at, byte in zip(context.layout(op.x).held, context[op.x]):
-        word = _side_by_side(byte, byte)
-        if op.format is ops.Nibble.FP4:
-            pair = _e2m1(word, op.dtype)
-        else:
-            pair = _integers(word, (0, 4), 4, op.format is ops.Nibble.INT4, op.dtype)
-        placed.update((with_item(at, op.axis, 2 * at[op.axis] + i), x) for i, x in enumerate(pair))
-    return [[placed[at] for at in context.layout(op.result).held]]
+def unpack_byte(byte: Scalar, format: ops.Nibble, dtype: DType) -> Registers:
+    word = _side_by_side(byte, byte)
+    if format is ops.Nibble.FP4:
+        return _e2m1(word, dtype)
+    return _integers(word, (0, 4), 4, format is ops.Nibble.INT4, dtype)
 
 
 def widen_bytes(low: Scalar, high: Scalar, source: DType, dtype: DType) -> Registers:

@@ -1,4 +1,4 @@
-"""The elementwise formulas, and inline PTX. `semantic.ir.numerics` defines what formulas must give.
+"""The elementwise formulas on a GPU. `semantic.ir.numerics` defines what formulas must give.
 
 LLVM treats a shift past the width as something that cannot happen, so it is guarded.
 """
@@ -15,26 +15,22 @@ import numpy as np
 from mlir.dialects import arith, llvm
 
 from tilewright.layouts.shared_access import register_groups
+from tilewright.lowering.backends.common.casts import widens_in_pairs
+from tilewright.lowering.backends.common.context import GpuContext, emits
 from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.formulas import FLOAT_PREDICATES, compare, integer_arithmetic, intrinsic
+from tilewright.lowering.backends.common.isa import Isa
 from tilewright.lowering.backends.common.packing import (
     computed_vector,
     elements_of,
-    pack,
     reinterpret,
-    unpack,
     vector_of,
-    word_bits,
 )
-from tilewright.lowering.backends.common.scalars import FALSE, Int, Registers, Scalar, constant, integer, type_of
-from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.casts import cast, directed_cast, narrow_in_pairs, widens_in_pairs
-from tilewright.lowering.backends.nvidia.context import Context, emits
+from tilewright.lowering.backends.common.scalars import FALSE, Int, Registers, Scalar, constant, type_of
 from tilewright.lowering.canonical.fusion import FOLD_LIMIT, Fold
 from tilewright.semantic.analysis.ranges import Range
 from tilewright.semantic.ir import ops
-from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import BF16, BOOL, F16, F32, F64, I32, I64, DType
+from tilewright.semantic.ir.dtypes import F32, F64, I32, I64, DType
 from tilewright.semantic.ir.formulas import DIRECTED_CASTS, Formula
 
 _FUSING = {Formula.ADD: arith.addf, Formula.SUB: arith.subf, Formula.MUL: arith.mulf}
@@ -53,18 +49,12 @@ _INTRINSICS = {
     Formula.ROUND: "roundeven",
     Formula.SQRT: "sqrt",
 }
-_APPROXIMATE_F32 = {
-    Formula.DIV_BROADCAST: "div.full.f32",
-    Formula.EXP2: "ex2.approx.ftz.f32",
-    Formula.RSQRT: "rsqrt.approx.f32",
-    Formula.TANH_APPROX: "tanh.approx.f32",
-}
 _GREATEST_F32 = float(np.finfo(np.float32).max)
 _WIDTH_MATTERS = (Formula.SHIFT_LEFT, Formula.SHIFT_RIGHT, Formula.MULHI, Formula.POPCOUNT, Formula.CLZ, Formula.CTZ)
 
 
 @emits(ops.Elementwise)
-def _elementwise(op: ops.Elementwise, context: Context) -> list[Registers]:
+def _elementwise(op: ops.Elementwise, context: GpuContext) -> list[Registers]:
     count = op.result.layout.size if op.result.layout else 1
     if not op.dtype.is_float and (known := context.ranges[op.result].constant) is not None:
         return [[constant(known, op.dtype)] * count]
@@ -88,17 +78,15 @@ def _order(op: ops.Elementwise, count: int) -> Sequence[int]:
     return range(count)
 
 
-def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: Context) -> Registers:
+def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: GpuContext) -> Registers:
     formula, source = op.formula, op.inputs[-1].dtype
     ranges = [] if source.is_float else [context.ranges[value] for value in op.inputs]
     narrow = source is I64 and all(each.is_narrow for each in ranges)
-    if formula is Formula.CAST and source is F32 and op.dtype in (F16, BF16) and _is_wgmma_result(op.inputs[0]):
-        return narrow_in_pairs([x for (x,) in rows], op.dtype)
     if formula is Formula.CAST:
         values = [Int.of(x).to(32).value if narrow and op.dtype.is_float else x for (x,) in rows]
-        return cast(values, I32 if narrow and op.dtype.is_float else source, op.dtype, context.target)
+        return context.isa.cast(values, I32 if narrow and op.dtype.is_float else source, op.dtype, op.inputs[0])
     if formula in DIRECTED_CASTS:
-        return [directed_cast(x, source, op.dtype, formula) for (x,) in rows]
+        return [context.isa.directed_cast(x, source, op.dtype, formula) for (x,) in rows]
     if formula is Formula.BITCAST:
         return [reinterpret(x, type_of(op.dtype)) for (x,) in rows]
     if formula is Formula.WHERE:
@@ -112,9 +100,9 @@ def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: C
         return _keeping_pairs(apply, rows) if formula in _PACKED else list(map(apply, rows))
     result = context.ranges[op.result]
     if narrow and result.is_narrow and formula not in _WIDTH_MATTERS:
-        found = [of_integers(formula, [Int.of(x).to(32) for x in row], I32, ranges) for row in rows]
+        found = [of_integers(formula, [Int.of(x).to(32) for x in row], I32, context.isa, ranges) for row in rows]
         return [x.to(op.dtype.bits, signed=result.low < 0).value for x in found]
-    return [of_integers(formula, list(map(Int.of, row)), source, ranges).value for row in rows]
+    return [of_integers(formula, list(map(Int.of, row)), source, context.isa, ranges).value for row in rows]
 
 
 def _keeping_pairs(apply: Callable[[Sequence[Scalar]], Scalar], rows: Sequence[tuple[Scalar, ...]]) -> Registers:
@@ -129,7 +117,7 @@ def _keeping_pairs(apply: Callable[[Sequence[Scalar]], Scalar], rows: Sequence[t
     return [paired[row] if row in paired else apply(row) for row in rows]
 
 
-def _folded_exponential(formula: Formula, fold: Fold, count: int, context: Context) -> Registers:
+def _folded_exponential(formula: Formula, fold: Fold, count: int, context: GpuContext) -> Registers:
     """Each thread branches on its own offsets. The rare arm only subtracts, so the exponentials are emitted once."""
     xs, offsets = context.spread(fold.x, count), context.spread(fold.offset, count)
     distinct, factor = list(dict.fromkeys(offsets)), context[fold.factor][0] if fold.factor else None
@@ -156,13 +144,7 @@ def _exceeds(x: Scalar, limit: float) -> Int:
     return compare("UGT", llvm.intr_fabs(x), constant(limit, F32))
 
 
-def _is_wgmma_result(value: Value) -> bool:
-    while isinstance(op := value.producer, (ops.Slice, ops.FixLayout, ops.ConvertLayout, ops.Permute)):
-        value = op.x
-    return isinstance(op, ops.WgmmaWait)
-
-
-def of_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, context: Context) -> Scalar:
+def of_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, context: GpuContext) -> Scalar:
     if formula in _FUSING:
         return _FUSING[formula](*inputs, fastmath=arith.FastMathFlags.contract if context.may_fuse else None)
     if formula in _FLOAT_OPS:
@@ -176,15 +158,12 @@ def of_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, context:
         return intrinsic(_INTRINSICS[formula], type_of(dtype), *inputs)
     if dtype is F32 and formula is Formula.EXP:
         formula, inputs = Formula.EXP2, [arith.mulf(inputs[0], constant(math.log2(math.e), F32))]
-    if dtype is F32 and formula in _APPROXIMATE_F32:
-        return ptx.compute(_APPROXIMATE_F32[formula], type_of(F32), *inputs)
-    if formula in (Formula.DIV, Formula.DIV_BROADCAST):
+    if formula is Formula.DIV or (formula is Formula.DIV_BROADCAST and dtype is F64):
         return arith.divf(*inputs)
-    name = (Formula.TANH if formula is Formula.TANH_APPROX else formula).spelling
-    return context.call_library(f"__nv_{name}{'' if dtype is F64 else 'f'}", *inputs)
+    return context.isa.approximate(formula, inputs, dtype)
 
 
-def of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType, ranges: Sequence[Range] = ()) -> Int:
+def of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType, isa: Isa, ranges: Sequence[Range] = ()) -> Int:
     a, b, signed, bits = inputs[0], inputs[-1], dtype.is_signed, dtype.bits
     right = ranges[-1] if ranges else Range.of(dtype)
     match formula:
@@ -193,12 +172,11 @@ def of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType, ranges: S
             count = inside.choose(b, b.like(bits - 1))
             if formula is Formula.SHIFT_RIGHT and signed:
                 return Int.of(arith.shrsi(a.value, count.value))
-            if bits == 64 and inside.known is None:  # LLVM 22 folds this guard away, and then ignores the high word.
-                form = "shl.b64" if formula is Formula.SHIFT_LEFT else "shr.u64"
-                return Int.of(ptx.compute(form, a.value.type, a.value, inside.choose(b.to(32), Int(bits)).value))
+            if bits == 64 and inside.known is None:
+                return isa.shift_64(formula, a, b, inside)
             return inside.choose(a << count if formula is Formula.SHIFT_LEFT else a >> count, a.like(0))
         case Formula.MULHI if bits == 64:
-            return Int.of(ptx.compute(f"mul.hi.{'s' if signed else 'u'}64", a.value.type, a.value, b.value))
+            return isa.mulhi_64(a, b, signed)
         case Formula.MULHI:
             return (a.to(2 * bits, signed) * b.to(2 * bits, signed) >> bits).to(bits)
         case Formula.POPCOUNT:
@@ -206,24 +184,7 @@ def of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType, ranges: S
         case Formula.CLZ | Formula.CTZ:
             return Int.of((llvm.intr_ctlz if formula is Formula.CLZ else llvm.intr_cttz)(a.value, False))
         case Formula.NEXT_POW2:
-            power = a.like(bits) - of_integers(Formula.CLZ, [a - 1], dtype)
-            return a.at_most(1, signed).choose(a.like(1), of_integers(Formula.SHIFT_LEFT, [a.like(1), power], dtype))
+            power = a.like(bits) - of_integers(Formula.CLZ, [a - 1], dtype, isa)
+            is_small = a.at_most(1, signed)
+            return is_small.choose(a.like(1), of_integers(Formula.SHIFT_LEFT, [a.like(1), power], dtype, isa))
     return integer_arithmetic(formula, inputs, dtype, ranges)
-
-
-@emits(ops.InlinePtx)
-def _inline_ptx(op: ops.InlinePtx, context: Context) -> list[Registers]:
-    count, results = context.layout(op.results[0]).size, [list[object]() for _ in op.dtypes]
-    widths = [1 if dtype is BOOL else word_bits(dtype, op.pack) for dtype in op.dtypes]
-    counts = [-(-op.pack * dtype.bits // bits) for dtype, bits in zip(op.dtypes, widths)]
-    for start in range(0, count, op.pack):
-        inputs = []
-        for value in op.inputs:
-            elements = [context.spread(value, count)[min(start + i, count - 1)] for i in range(op.pack)]
-            inputs += elements if value.dtype is BOOL else pack(elements, value.dtype)
-        types = [integer(bits) for bits, n in zip(widths, counts) for _ in range(n)]
-        words = iter(ptx.user_text(op.text, types, inputs))
-        for result, dtype, n in zip(results, op.dtypes, counts):
-            mine = [next(words) for _ in range(n)]
-            result += mine if dtype is BOOL else unpack(mine, dtype, op.pack)
-    return [result[:count] for result in results]

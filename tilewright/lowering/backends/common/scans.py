@@ -11,10 +11,9 @@ from typing import NamedTuple
 from tilewright.layouts.reduction import Holder, ScanLevel, plan_scan
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import Coordinate, powers_below, with_item
+from tilewright.lowering.backends.common.context import GpuContext, emits
+from tilewright.lowering.backends.common.reductions import Item, Rows, combine, select
 from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Registers
-from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.conversions import shuffled
-from tilewright.lowering.backends.nvidia.reductions import Item, Rows, combine, select
 from tilewright.semantic.ir import ops
 
 
@@ -26,7 +25,7 @@ class _Prefix(NamedTuple):
 
 
 @emits(ops.Scan)
-def _scan(op: ops.Scan, context: Context) -> list[Registers]:
+def _scan(op: ops.Scan, context: GpuContext) -> list[Registers]:
     items: list[Item] = list(zip(*(context[x] for x in op.inputs)))
     scanner = _Scanner(op, context)
     prefixes = scanner.prefixes(items, plan_scan(context.layout(op.inputs[0]), op.axis))
@@ -34,7 +33,7 @@ def _scan(op: ops.Scan, context: Context) -> list[Registers]:
 
 
 class _Scanner:
-    def __init__(self, op: ops.Scan, context: Context) -> None:
+    def __init__(self, op: ops.Scan, context: GpuContext) -> None:
         self._op, self._context, self._rows = op, context, Rows([x.dtype for x in op.inputs], context)
         self._combine = partial(combine, op.combiner, context=context)
         self._made: dict[tuple[_Prefix, Item], Item] = {}
@@ -98,7 +97,7 @@ class _Scanner:
 
         def fetched(row: Sequence[Item], source: Int) -> list[Item]:
             origin = lane & ~sum(masks) | (source ^ flip).mapped(masks)
-            return list(zip(*(shuffled(x, dtype, origin) for x, dtype in zip(zip(*row), self._rows.dtypes))))
+            return self._rows.shuffled(row, origin)
 
         for step in powers_below(level.run):
             reaches = Int(step).at_most(place)

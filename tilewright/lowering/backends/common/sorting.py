@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import assert_never
 
 from tilewright.layouts import sorting
 from tilewright.layouts.registers import REGISTER_BYTES
 from tilewright.layouts.sorting import THREAD_BITS, Mailboxes, Network, Passes, comparators, place_of
+from tilewright.lowering.backends.common.comparators import extreme, is_padding, least_in_warp, order, padding
+from tilewright.lowering.backends.common.context import GpuContext, emits
 from tilewright.lowering.backends.common.packing import reinterpret
 from tilewright.lowering.backends.common.positions import Positions
 from tilewright.lowering.backends.common.scalars import FALSE, Int, Registers, integer, type_of
 from tilewright.lowering.backends.common.sort_items import Coding, Item, choose
-from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.comparators import extreme, is_padding, least_in_warp, order, padding
-from tilewright.lowering.backends.nvidia.context import Context, emits, shuffle
-from tilewright.lowering.backends.nvidia.sorting_passes import sort_in_passes
+from tilewright.lowering.backends.common.sorting_passes import sort_in_passes
 from tilewright.semantic.ir import ops
 
 _VECTOR_WORDS = 4
 
 
 @emits(ops.Sort)
-def _sort(op: ops.Sort, context: Context) -> list[Registers]:
+def _sort(op: ops.Sort, context: GpuContext) -> list[Registers]:
     layout, dtype = context.layout(op.x), op.x.dtype
     network, with_position = op.network(layout)
     plan = op.scratch(layout, context.lowered.exchanges.largest_scratch_bytes, context.target)
@@ -43,9 +43,9 @@ def _sort(op: ops.Sort, context: Context) -> list[Registers]:
 class _Slots:
     """The items that a thread holds while it runs a network."""
 
-    def __init__(self, network: Network, items: Sequence[Item], mailboxes: Mailboxes, context: Context) -> None:
+    def __init__(self, network: Network, items: Sequence[Item], mailboxes: Mailboxes, context: GpuContext) -> None:
         self._network, self._mailboxes, self._context = network, mailboxes, context
-        self._padding, self._thread = padding(len(items[0])), context.role.thread
+        self._padding, self._thread, self._isa = padding(len(items[0])), context.role.thread, context.isa
         self._items = dict.fromkeys(network.slots, self._padding) | dict(zip(network.starts, items))
         self._boxes = [context.scratch(mailboxes.each_bytes) for _ in range(mailboxes.count)]
 
@@ -55,22 +55,22 @@ class _Slots:
         return [self._items[slot] for slot in self._network.ends]
 
     def _after(self, step: sorting.Step) -> dict[int, Item]:
-        items = self._items
+        items, isa = self._items, self._isa
         match step:
             case sorting.Presort(bits):
                 places, pairs = [place_of(i, bits) for i in range(1 << len(bits))], [*comparators(1 << len(bits))]
                 firsts = [slot for slot in items if not slot & sum(bits)]
-                order(items, ((first | places[i], first | places[j]) for first in firsts for i, j in pairs))
+                order(items, ((first | places[i], first | places[j]) for first in firsts for i, j in pairs), isa)
                 return items
             case sorting.Compare(flip, bit) if not flip & THREAD_BITS:
-                order(items, [(slot, slot ^ flip) for slot in items if not slot & bit])
+                order(items, [(slot, slot ^ flip) for slot in items if not slot & bit], isa)
                 return items
             case sorting.Compare(flip, bit):
                 upper, partners = self._has(bit & THREAD_BITS), self._partners([*items], flip)
-                return {slot: extreme(items[slot], x, upper ^ bool(slot & bit)) for slot, x in partners.items()}
+                return {slot: extreme(items[slot], x, upper ^ bool(slot & bit), isa) for slot, x in partners.items()}
             case sorting.KeepLesser(flip, dropped):
                 partners = self._partners([slot for slot in items if not slot & dropped], flip)
-                return {slot: extreme(items[slot], x, FALSE) for slot, x in partners.items()}
+                return {slot: extreme(items[slot], x, FALSE, isa) for slot, x in partners.items()}
             case sorting.Mirror(flip, where):
                 takes = self._has(where)
                 return {slot: choose(takes, x, items[slot]) for slot, x in self._partners([*items], flip).items()}
@@ -91,7 +91,7 @@ class _Slots:
         lane = self._thread & sum(step.run) & THREAD_BITS
         winners = {place_of(rank, step.run) & ~THREAD_BITS: self._padding for rank in range(1 << len(step.run))}
         for rank in range(step.count):
-            least, wins = least_in_warp(queue[0])
+            least, wins = least_in_warp(queue[0], self._isa, self._context.target.lanes)
             place, left = place_of(rank, step.run), step.count - rank - 1
             slot = place & ~THREAD_BITS
             winners[slot] = choose(lane.equals(place & THREAD_BITS), least, winners[slot]) if place != slot else least
@@ -105,10 +105,8 @@ class _Slots:
             words = iter(self._from_other_warp([word for item in items for word in item], threads))
             items = [tuple(next(words) for _ in item) for item in items]
         elif threads:
-            items = [
-                item if is_padding(item) else tuple(Int(shuffle(x.value, Int(threads), butterfly=True)) for x in item)
-                for item in items
-            ]
+            fetch = partial(self._isa.shuffle, lane=Int(threads), butterfly=True)
+            items = [item if is_padding(item) else tuple(Int(fetch(x.value)) for x in item) for item in items]
         return dict(zip(slots, items))
 
     def _from_other_warp(self, words: Sequence[Int], flip: int) -> list[Int]:
@@ -119,9 +117,9 @@ class _Slots:
             box, part = self._boxes[0], sent[start : start + room]
             own, other = (box + thread * size_bytes for thread in (self._thread, self._thread ^ flip))
             for i in range(0, len(part), width):
-                ptx.store("shared", own + i * stride_bytes, size_bytes, part[i : i + width])
+                self._isa.store_shared(own + i * stride_bytes, size_bytes, part[i : i + width])
             self._context.sync()
             for i in range(0, len(part), width):
-                received += ptx.load("shared", other + i * stride_bytes, size_bytes, part[i : i + width])
+                received += self._isa.load_shared(other + i * stride_bytes, size_bytes, part[i : i + width])
             self._boxes.reverse()
         return [Int(word) for word in received[: len(words)]]

@@ -11,11 +11,10 @@ from tilewright.lang.records import record
 from tilewright.layouts.reduction import Butterfly, Gathering, plan_butterfly, plan_reduction
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import unit, with_item, xor
+from tilewright.lowering.backends.common.context import GpuContext, emits
+from tilewright.lowering.backends.common.conversions import convert, shuffled
 from tilewright.lowering.backends.common.formulas import only_formula
 from tilewright.lowering.backends.common.scalars import FALSE, TRUE, Int, Registers, Scalar
-from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.conversions import convert, shuffled
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
 from tilewright.semantic.ir.dtypes import BOOL, I32, U32, DType
@@ -23,23 +22,19 @@ from tilewright.semantic.ir.formulas import Formula
 
 Item = tuple[Scalar, ...]
 _COMMUTING = (Formula.ADD, Formula.MUL, Formula.MAXIMUM, Formula.MINIMUM, Formula.AND, Formula.OR, Formula.XOR)
-_WARP_WIDE: dict[Formula | None, str] = {
-    Formula.ADD: "add",
-    Formula.MAXIMUM: "max",
-    Formula.MINIMUM: "min",
-    Formula.AND: "and",
-    Formula.OR: "or",
-    Formula.XOR: "xor",
-}
 
 
 @record
 class Rows:
     dtypes: Sequence[DType]
-    context: Context
+    context: GpuContext
+
+    def shuffled(self, row: Sequence[Item], lane: Int, butterfly: bool = False) -> list[Item]:
+        inputs = zip(zip(*row), self.dtypes)
+        return list(zip(*(shuffled(x, dtype, lane, self.context.isa, butterfly) for x, dtype in inputs)))
 
     def across_lanes(self, row: Sequence[Item], mask: int) -> list[Item]:
-        return list(zip(*(shuffled(x, dtype, Int(mask), butterfly=True) for x, dtype in zip(zip(*row), self.dtypes))))
+        return self.shuffled(row, Int(mask), butterfly=True)
 
     def gathered(self, row: Sequence[Item], gathering: Gathering) -> list[Item]:
         source, destination = gathering.source, gathering.destination
@@ -68,7 +63,7 @@ def select(condition: Int, then: Item, otherwise: Item) -> Item:
     return tuple(condition.select(x, y) for x, y in zip(then, otherwise))
 
 
-def combine(combiner: Region, first: Item, second: Item, context: Context, alike: bool = False) -> Item:
+def combine(combiner: Region, first: Item, second: Item, context: GpuContext, alike: bool = False) -> Item:
     """With `alike`, nothing fuses into a multiply-add, so threads that combine the same two items get the same bits."""
     outer, context.may_fuse = context.may_fuse, context.may_fuse and not alike
     result = tuple(context.apply(combiner, [*first, *second]))
@@ -76,16 +71,20 @@ def combine(combiner: Region, first: Item, second: Item, context: Context, alike
     return result
 
 
-def _warp_wide_form(op: ops.Reduce) -> str | None:
-    """The form of `redux.sync`, which combines 32-bit integers over a whole warp in one instruction."""
-    dtype, name = op.inputs[0].dtype, _WARP_WIDE.get(only_formula(op.combiner))
-    if not name or len(op.inputs) > 1 or dtype not in (I32, U32, BOOL):
+def _over_whole_warp(op: ops.Reduce, row: Sequence[Item], context: GpuContext) -> list[Item] | None:
+    """None unless the target has one instruction for it."""
+    dtype, found = op.inputs[0].dtype, list[Item]()
+    if len(op.inputs) > 1 or dtype not in (I32, U32, BOOL):
         return None
-    return f"{name}.{'b' if name in ('and', 'or', 'xor') else 's' if dtype is I32 else 'u'}32"
+    for (x,) in row:
+        if (word := context.isa.reduce_warp(only_formula(op.combiner), Int.of(x), dtype is I32)) is None:
+            return None
+        found.append((word.to(dtype.bits).value,))
+    return found
 
 
 @emits(ops.Reduce)
-def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
+def _reduce(op: ops.Reduce, context: GpuContext) -> list[Registers]:
     rows, layout = Rows([x.dtype for x in op.inputs], context), context.layout(op.inputs[0])
     row: list[Item] = list(zip(*(context[x] for x in op.inputs)))
 
@@ -95,10 +94,9 @@ def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
 
     plan = plan_reduction(layout, op.axis)
     row = [tree([row[register] for register in group]) for group in plan.groups]
-    form = _warp_wide_form(op) if 1 << len(plan.lane_masks) == layout.lanes else None
-    if form:
-        row = [(Int(ptx.reduce_warp(form, Int.of(x).to(32).value)).to(op.results[0].dtype.bits).value,) for (x,) in row]
-    for mask in () if form else plan.lane_masks:
+    at_once = _over_whole_warp(op, row, context) if 1 << len(plan.lane_masks) == layout.lanes else None
+    row = at_once or row
+    for mask in () if at_once else plan.lane_masks:
         upper = FALSE if only_formula(op.combiner) in _COMMUTING else (context.role.thread & mask).differs(0)
         pairs = [(select(upper, b, a), select(upper, a, b)) for a, b in zip(row, rows.across_lanes(row, mask))]
         row = [combine(op.combiner, *pair, context, alike=True) for pair in pairs]
@@ -109,7 +107,7 @@ def _reduce(op: ops.Reduce, context: Context) -> list[Registers]:
 
 
 @emits(ops.Swap)
-def _swap(op: ops.Swap, context: Context) -> list[Registers]:
+def _swap(op: ops.Swap, context: GpuContext) -> list[Registers]:
     rows, layout, row = Rows([op.x.dtype], context), context.layout(op.x), [(x,) for x in context[op.x]]
     butterfly = plan_butterfly(layout, op.axis, op.step)
     if butterfly.thread_bit is not None and butterfly.gathering is None:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 
 from tilewright.lang.records import record
 from tilewright.layouts.moves import AxisLayout, Leg, Parcel
+from tilewright.lowering.backends.common.context import GpuContext, emits
+from tilewright.lowering.backends.common.conversions import shuffled
 from tilewright.lowering.backends.common.packing import pack, unpack
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, constant
-from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.context import Context, emits
-from tilewright.lowering.backends.nvidia.conversions import shuffled
 from tilewright.semantic.ir import ops
 
 
@@ -27,7 +26,7 @@ class _Delivery:
     """The registers of the result that it receives into."""
 
 
-def _relay(op: ops.Relays, deliveries: Sequence[_Delivery], result: Registers, context: Context) -> None:
+def _relay(op: ops.Relays, deliveries: Sequence[_Delivery], result: Registers, context: GpuContext) -> None:
     """Makes a delivery for each of the op's messages. A thread that receives nothing keeps what `result` has."""
     layout, dtype = context.layout(op.x), op.x.dtype
     messages, plan = op.messages(layout), context.lowered.exchanges.relay(op, layout)
@@ -45,13 +44,13 @@ def _relay(op: ops.Relays, deliveries: Sequence[_Delivery], result: Registers, c
         for parcel in parcels:
             delivery = deliveries[parcel.message]
             words = pack(delivery.values[parcel.registers], dtype)
-            ptx.store("shared", *cell(parcel, context.role.thread), words, delivery.sends & owns)
+            context.isa.store_shared(*cell(parcel, context.role.thread), words, delivery.sends & owns)
         context.sync()
         for parcel in parcels:
             delivery = deliveries[parcel.message]
             targets = delivery.targets[parcel.registers]
             kept = pack([result[register] for register in targets], dtype)
-            words = ptx.load("shared", *cell(parcel, delivery.sender), kept, delivery.receives)
+            words = context.isa.load_shared(*cell(parcel, delivery.sender), kept, delivery.receives)
             for register, x in zip(targets, unpack(words, dtype, len(targets))):
                 result[register] = x
 
@@ -62,7 +61,7 @@ def _thread_at(position: Int, along: AxisLayout, thread: Int) -> Int:
 
 
 @emits(ops.Pick)
-def _pick(op: ops.Pick, context: Context) -> list[Registers]:
+def _pick(op: ops.Pick, context: GpuContext) -> list[Registers]:
     """Every thread selects the registers that would be the row if it held it. Those that do hold it pass it on."""
     along, values, dtype = AxisLayout(context.layout(op.x), op.axis), context[op.x], op.x.dtype
     index, thread = context.scalar(op.index).to(32), context.role.thread
@@ -75,14 +74,14 @@ def _pick(op: ops.Pick, context: Context) -> list[Registers]:
         delivery = _Delivery(row, thread.equals(holder), TRUE, thread, range(len(row)))
         _relay(op, [delivery], row := [constant(0, dtype)] * len(row), context)
     elif along.by_threads:
-        row = shuffled(row, dtype, holder & along.layout.lanes - 1)
+        row = shuffled(row, dtype, holder & along.layout.lanes - 1, context.isa)
     held = context.layout(op.result).held
     found = dict(zip(sorted(held), row))
     return [[found[at] for at in held]]
 
 
 @emits(ops.Flip, ops.Shift)
-def _move(op: ops.Flip | ops.Shift, context: Context) -> list[Registers]:
+def _move(op: ops.Flip | ops.Shift, context: GpuContext) -> list[Registers]:
     """A thread whose partner is in another warp first takes a wrong element from its own. The relay replaces it."""
     along, values, thread = AxisLayout(context.layout(op.x), op.axis), context[op.x], context.role.thread
     legs, own = op.legs(along.layout), thread.mapped(along.steps)
@@ -106,7 +105,7 @@ def _move(op: ops.Flip | ops.Shift, context: Context) -> list[Registers]:
             {i for leg in legs if leg.across_lanes and leg.distance % period == distance for i in leg.sources}
         )
         lane = _thread_at(partner(distance), along, thread) & along.layout.lanes - 1
-        fetched[distance] = dict(zip(wanted, shuffled([values[i] for i in wanted], op.x.dtype, lane)))
+        fetched[distance] = dict(zip(wanted, shuffled([values[i] for i in wanted], op.x.dtype, lane, context.isa)))
     deliveries = []
     for leg in legs:
         sender = partner(leg.distance)

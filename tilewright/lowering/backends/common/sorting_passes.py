@@ -20,13 +20,12 @@ from tilewright.lang.records import record
 from tilewright.layouts.registers import REGISTER_BYTES, RegisterLayout
 from tilewright.layouts.shapes import log2, powers_below
 from tilewright.layouts.sorting import GROUP_BITS, SWIZZLE_ITEMS, Passes, comparators
+from tilewright.lowering.backends.common.comparators import order, padding
+from tilewright.lowering.backends.common.context import GpuContext
 from tilewright.lowering.backends.common.flow import repeat
 from tilewright.lowering.backends.common.positions import Positions
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Scalar
 from tilewright.lowering.backends.common.sort_items import Item
-from tilewright.lowering.backends.nvidia import ptx
-from tilewright.lowering.backends.nvidia.comparators import order, padding
-from tilewright.lowering.backends.nvidia.context import Context
 
 _GROUP = 1 << GROUP_BITS
 _CLEANING = [(i, i | bit) for bit in powers_below(_GROUP)[::-1] for i in range(_GROUP) if not i & bit]
@@ -34,7 +33,7 @@ _MERGING = [*((i, _GROUP - 1 - i) for i in range(_GROUP // 2)), *_CLEANING[_GROU
 
 
 def sort_in_passes(
-    items: Iterable[Item], plan: Passes, source: RegisterLayout, result: RegisterLayout, axis: int, context: Context
+    items: Iterable[Item], plan: Passes, source: RegisterLayout, result: RegisterLayout, axis: int, context: GpuContext
 ) -> Iterator[Item]:
     """Takes an item for each register of `source`, and yields one for each of `result`."""
     array, owns = _Array(plan, context.scratch(plan.scratch_bytes), context), context.owns(source)
@@ -74,7 +73,7 @@ class _Array:
 
     plan: Passes
     base: Int
-    context: Context
+    context: GpuContext
 
     def offsets(self, layout: RegisterLayout, axis: int) -> Iterator[Int]:
         positions = Positions(layout, self.context.role.thread)
@@ -96,11 +95,12 @@ class _Array:
 
     def store(self, offset: Int, item: Item, when: Int) -> None:
         for address, words, size_bytes in self._parts(offset):
-            ptx.store("shared", address, size_bytes, [word.value for word in item[words]], when)
+            self.context.isa.store_shared(address, size_bytes, [word.value for word in item[words]], when)
 
     def load(self, offset: Int, when: Int) -> Item:
         others = [word.value for word in padding(self.plan.words)]
-        parts = (ptx.load("shared", address, size, others[words], when) for address, words, size in self._parts(offset))
+        load = self.context.isa.load_shared
+        parts = (load(address, size, others[words], when) for address, words, size in self._parts(offset))
         return tuple(Int(word) for part in parts for word in part)
 
     def run_pass(self, pairs: Sequence[tuple[int, int]], shift: Int, gap: Int, reverses: bool = False) -> None:
@@ -123,7 +123,7 @@ class _Array:
             exists = [TRUE] * _GROUP
             if plan.extent < plan.padded:
                 exists = [((first ^ step) & plan.padded - 1).less(plan.extent) for step in steps]
-            order(items := [self.load(offset, when) for offset, when in zip(offsets, exists)], pairs)
+            order(items := [self.load(offset, when) for offset, when in zip(offsets, exists)], pairs, self.context.isa)
             for offset, item, when in zip(offsets, items, exists):
                 self.store(offset, item, when)
 
