@@ -23,7 +23,7 @@ SM_80 = Target(
     name="sm_80",
     capability=(8, 0),
     least_ptx=(7, 0),  # PTX, ".target"
-    features=frozenset(),
+    features=frozenset({Feature.PTX, Feature.ROLES, Feature.ASYNC_COPY, Feature.MBARRIERS}),
     lanes=32,
     warpgroup_warps=4,  # PTX, "Warpgroup"
     threads_per_block=1024,
@@ -41,6 +41,7 @@ SM_80 = Target(
     named_barriers=16,  # PTX, "bar, barrier"
     mbarrier_bytes=8,  # PTX, "Size and alignment of mbarrier object"
     mbarrier_count_limit=2**20 - 1,  # PTX, "Contents of the mbarrier object"
+    mma_dtypes=frozenset({"f16", "bf16", "f32", "f64", "i8", "u8"}),
     warp_mma=MMA,
     warpgroup_mma=WGMMA,
     timing=Timing(
@@ -48,11 +49,13 @@ SM_80 = Target(
     ),
 )
 SM_86 = replace(SM_80, name="sm_86", capability=(8, 6), least_ptx=(7, 1), shared_bytes=99 << 10)
-SM_89 = replace(SM_86, name="sm_89", capability=(8, 9), least_ptx=(7, 8), features=frozenset({Feature.FP8_CASTS}))
-_HOPPER = SM_89.features | {Feature.TMA, Feature.WGMMA, Feature.CLUSTERS, Feature.STMATRIX, Feature.SETMAXNREG}
+_ADA = SM_86.features | {Feature.FP8_CASTS}
+_WITH_FP8 = SM_80.mma_dtypes | {"f8e4m3", "f8e5m2"}
+SM_89 = replace(SM_86, name="sm_89", capability=(8, 9), least_ptx=(7, 8), features=_ADA, mma_dtypes=_WITH_FP8)
+_HOPPER = _ADA | {Feature.TMA, Feature.WGMMA, Feature.CLUSTERS, Feature.STMATRIX, Feature.SETMAXNREG}
 _BLACKWELL = _HOPPER - {Feature.WGMMA} | {Feature.TCGEN05}
 SM_90A = replace(
-    SM_80,
+    SM_89,
     name="sm_90a",
     capability=(9, 0),
     least_ptx=(8, 0),
@@ -69,5 +72,5 @@ SM_100A = replace(
     timing=replace(SM_90A.timing, mma_bytes_per_cycle=8192, mma_latency=128),
 )
 _CONSUMER_BLACKWELL = _HOPPER - {Feature.WGMMA, Feature.SETMAXNREG}
-SM_120 = replace(SM_86, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_CONSUMER_BLACKWELL)
+SM_120 = replace(SM_89, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_CONSUMER_BLACKWELL)
 CHIPS = (SM_80, SM_86, SM_89, SM_90A, SM_100A, SM_120)

@@ -21,6 +21,10 @@ class Feature(Enum):
     STMATRIX = "`stmatrix`"
     SETMAXNREG = "a register count for each role"
     FP8_CASTS = "fp8 conversions"
+    ASYNC_COPY = "`copy_async`"
+    MBARRIERS = "mbarriers"
+    ROLES = "roles"
+    PTX = "PTX"
 
 
 @record
@@ -86,6 +90,8 @@ class Target:
     mbarrier_count_limit: int
     """The most arrivals, and the most bytes, that one phase of an mbarrier can expect."""
 
+    mma_dtypes: frozenset[str]
+    """The names of the operand dtypes that `mma` takes. `f32` stands for tf32."""
     warp_mma: MmaShape
     warpgroup_mma: MmaShape
     timing: Timing

@@ -43,7 +43,9 @@ StagedOperands = dict[tuple[ops.Dot, int], View]
 
 def operand_dtype(op: ops.Dot, operand: Value, target: Target) -> DType:
     """fp8 is widened to `f16`, which is exact, unless the `dot` allows for the fewer bits in which fp8 MMAs add."""
-    is_native = op.fast and target.has(Feature.FP8_CASTS) and op.a.shape[-1] % target.warp_mma.depth_bytes == 0
+    is_native = (
+        op.fast and operand.dtype.name in target.mma_dtypes and op.a.shape[-1] % target.warp_mma.depth_bytes == 0
+    )
     return F16 if operand.dtype.is_fp8 and not (is_native or op.is_scaled) else operand.dtype
 
 
@@ -54,6 +56,7 @@ def _acc_dtype(dtype: DType) -> DType:
 def suits_tensor_cores(op: ops.Dot, target: Target, by_warp: bool = False) -> bool:
     (a, b), (rows, columns) = (operand_dtype(op, x, target) for x in (op.a, op.b)), op.acc.shape[-2:]
     suits = fits_tensor_cores(a, b, _acc_dtype(op.acc.dtype), by_warp) and (a is not F32 or op.tf32)
+    suits = suits and {a.name, b.name} <= target.mma_dtypes
     return suits and target.warp_mma.divides(rows, columns, op.a.shape[-1] * a.bytes)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from math import prod
@@ -20,7 +20,7 @@ from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.ops import Role
 from tilewright.semantic.ir.program import Parameter, Requirement
 from tilewright.semantic.ir.size_expressions import Expression
-from tilewright.targets import DEFAULT_TARGET, Feature, Target, targets_with
+from tilewright.targets import DEFAULT_TARGET, TARGETS, Feature, Target
 
 _Op = TypeVar("_Op", bound=Op)
 
@@ -211,9 +211,13 @@ class Context(ABC):
         return self.limit_reached(message, help or "use `range` in place of `static_range` or recursion")
 
     def need(self, feature: Feature, what: str) -> None:
-        if self.target and not self.target.has(feature):
+        self.need_target(lambda target: target.has(feature), what)
+
+    def need_target(self, suits: Callable[[Target], bool], what: str, instead: str = "") -> None:
+        if self.target and not suits(self.target):
+            others = f"compile for one of {', '.join(name for name, target in TARGETS.items() if suits(target))}"
             message = f"{what} is not available on {self.target.name}"
-            raise self.error(Code.TARGET, message, help=f"compile for one of {', '.join(targets_with(feature))}")
+            raise self.error(Code.TARGET, message, help=f"{instead}, or {others}" if instead else others)
 
     def check_shape(self, shape: Shape, at: str | None = None) -> Shape:
         """Makes sure that a tile can have this shape."""

@@ -12,11 +12,13 @@ from tilewright.semantic.checker.context import Context, scoped
 from tilewright.semantic.checker.values import POISON, DeferredError, is_tile, spell
 from tilewright.semantic.ir.core import Region, Value
 from tilewright.semantic.ir.ops import Role, Specialize
+from tilewright.targets import Feature
 
 ROLE_SETTINGS = ("warps", "registers", "copies")
 
 
 def check_specialize(cx: Context, node: syntax.Specialize) -> None:
+    cx.need(Feature.ROLES, "`specialize`")
     if cx.role:
         message = f"`specialize` cannot stand inside role `{cx.role.name}`"
         raise cx.error(Code.ROLE, message, help="put all the roles side by side in one `specialize`")

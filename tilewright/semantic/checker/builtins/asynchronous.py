@@ -32,6 +32,7 @@ _MOST_IN_FLIGHT = 63
 @builtin()
 def mbarriers(cx: Context, n: object, count: object = 1) -> ViewRef:
     """A row of `n` barriers. Each completes a phase after `count` arrivals and its expected bytes."""
+    cx.need(Feature.MBARRIERS, "`mbarriers`")
     if cx.role or cx.loop_depth:
         where = f"role `{cx.role.name}`" if cx.role else "a loop"
         help = f"make them before {'`specialize`' if cx.role else 'the loop'}: the whole block sets them up, once"
@@ -163,6 +164,7 @@ def copy_async(cx: Context, buffer: object, view: object, mask: object = None, *
 
     `layout` says which thread copies what.
     """
+    cx.need(Feature.ASYNC_COPY, "`copy_async`")
     smem, gmem = _copy_views(cx, buffer, view, False, Code.SHAPE)
     if smem.peer:
         raise cx.error(Code.INSTRUCTION, "`copy_async` writes only this block's buffers", "buffer")
@@ -174,12 +176,14 @@ def copy_async(cx: Context, buffer: object, view: object, mask: object = None, *
 @builtin()
 def copy_commit(cx: Context) -> None:
     """Makes one group of the `copy_async`s since the last commit."""
+    cx.need(Feature.ASYNC_COPY, "`copy_commit`")
     cx.emit(ops.CopyCommit(span=cx.span))
 
 
 @builtin()
 def copy_wait(cx: Context, n: object = 0) -> None:
     """Waits for all but the last `n` committed groups."""
+    cx.need(Feature.ASYNC_COPY, "`copy_wait`")
     cx.emit(ops.CopyWait(static_int(cx, n, "n", 0, _MOST_IN_FLIGHT), span=cx.span))
 
 

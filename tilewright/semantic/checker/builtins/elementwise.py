@@ -30,6 +30,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BF16, BOOL, DTYPES, F16, F32, I8, U8, DType
 from tilewright.semantic.ir.formulas import Formula, Takes
 from tilewright.semantic.ir.ops import Elementwise, InlinePtx, Nibble, Unpack
+from tilewright.targets import Feature
 
 builtin = Section("Element by element")
 
@@ -232,6 +233,7 @@ def inline_ptx(
     dtype. A `bool` is a predicate. `dtype` is the result's, or a tuple for several; by default it is the first input's.
     `model` is a function of scalars that computes the same thing. The simulator runs it, and needs it.
     """
+    cx.need(Feature.PTX, "`inline_ptx`")
     if not isinstance(text, str) or not text.isascii():
         raise expected(cx, "a string of ASCII", text, "text")
     given = [numeric(cx, x) for x in (inputs[0] if len(inputs) == 1 and isinstance(inputs[0], tuple) else inputs)]

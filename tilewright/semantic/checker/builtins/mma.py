@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 
 from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Label, plural
@@ -23,7 +24,7 @@ from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import Dot, Elementwise, Mma, Wgmma, WgmmaWait
 from tilewright.semantic.ir.ops.mma import ACCUMULATORS, WARP_ACCUMULATORS, fits_tensor_cores
 from tilewright.semantic.ir.views import View
-from tilewright.targets import Feature
+from tilewright.targets import Feature, Target
 
 builtin = Section("Matrix multiplication")
 WARPGROUP = 4
@@ -135,6 +136,10 @@ def _scaled_dot(cx: Context, a: Value, b: Value, acc: object, a_scale: object, b
     return cx.emit(Dot(a, b, total, a_scale=left, b_scale=right, span=cx.span)).result
 
 
+def _multiplies(dtype: DType, target: Target) -> bool:
+    return dtype.name in target.mma_dtypes
+
+
 def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: object) -> Value:
     """Checks that the tensor cores take these operands, and returns the accumulator."""
     rows, columns = shape = mma_shape(cx, a.shape, b.shape, batches=False)
@@ -154,8 +159,9 @@ def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: 
             f"`{name}` needs M, N and K to be multiples of {unit}, and they are {rows}, {columns} and {a.shape[1]}"
         )
         raise cx.error(Code.INSTRUCTION, message, help="`dot` takes any extents")
-    if a.dtype.is_fp8:
-        cx.need(Feature.FP8_CASTS, f"`{name}` of fp8")
+    for dtype in (a.dtype, b.dtype):
+        what = f"`{name}` of {'fp8' if dtype.is_fp8 else f'`{dtype}`'}"
+        cx.need_target(partial(_multiplies, dtype), what, instead="use `dot`")
     return c
 
 
