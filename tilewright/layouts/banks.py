@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from tilewright.lang.records import record
+from tilewright.layouts.shapes import powers_below
 
 
 @record
@@ -14,6 +15,21 @@ class Banks:
 
     count: int
     width_bytes: int
+    has_ldmatrix: bool = True
+    wide_read_lanes: tuple[int, ...] = ()
+    """Where a wavefront of a 16-byte read does not serve consecutive lanes, the masks whose XORs it does serve."""
+    write_count: int = 0
+    """The number of banks for a write, if it is not `count`."""
+
+    @property
+    def for_writes(self) -> Banks:
+        return Banks(self.write_count or self.count, self.width_bytes, self.has_ldmatrix)
+
+    def lane_masks(self, width_bytes: int, lanes: int) -> Sequence[int]:
+        """The first wavefront serves the lanes that are XORs of these, if each accesses that many bytes."""
+        if self.wide_read_lanes and width_bytes << len(self.wide_read_lanes) == self.line_bytes:
+            return self.wide_read_lanes
+        return powers_below(min(lanes, self.line_bytes // max(self.width_bytes, width_bytes)))
 
     @property
     def line_bytes(self) -> int:

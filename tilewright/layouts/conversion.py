@@ -9,7 +9,7 @@ from math import prod
 
 from tilewright.lang.records import record
 from tilewright.layouts.banks import Banks
-from tilewright.layouts.gf2 import Subspace
+from tilewright.layouts.gf2 import Subspace, combine
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, coordinate_bits, is_power_of_two, linear_shape, log2
@@ -138,7 +138,8 @@ def through_shared(
     plans = []
     for shared in swizzles(old, new, element_bytes, banks):
         window = Window.whole(shared, element_bytes)
-        write, read = plan_shared_access(old, window, banks, stmatrix), plan_shared_access(new, window, banks, True)
+        write = plan_shared_access(old, window, banks.for_writes, stmatrix)
+        read = plan_shared_access(new, window, banks, True)
         plans.append(ThroughShared(old, new, window, write, read, rounds))
     return min(plans, key=lambda plan: plan.cost)
 
@@ -186,7 +187,9 @@ def swizzles(first: RegisterLayout, second: RegisterLayout, element_bytes: int, 
     runs = [common[:room]]
     for layout in (first, second):
         registers = common + [basis for basis in layout.register if basis not in common]
-        runs += [registers[:room], [*registers[:word], *layout.lane[:2]][:room], list(layout.lane[2:])[:room]]
+        runs.append(registers[:room])
+        if banks.has_ldmatrix:
+            runs += [[*registers[:word], *layout.lane[:2]][:room], list(layout.lane[2:])[:room]]
     packed = ([first.pack(basis) for basis in run] for run in dict.fromkeys(map(tuple, runs)))
     usable = [run for run in packed if all(map(is_power_of_two, run)) and len(set(run)) == len(run)]
     for run in usable or [[]]:
@@ -201,7 +204,10 @@ def _wavefronts(layout: RegisterLayout, run: list[int], element_bytes: int, bank
     """The bases that vary within one wavefront, for each instruction that could access the run."""
     lanes, registers = [layout.pack(basis) for basis in layout.lane], [layout.pack(b) for b in layout.register]
     vector = next((i for i, bit in enumerate(run) if bit not in registers), len(run))
-    options = [lanes[: min(log2(banks.count), log2(banks.line_bytes // element_bytes) - vector)]]
+    masks = dict.fromkeys(tuple(x.lane_masks(element_bytes << vector, layout.lanes)) for x in (banks, banks.for_writes))
+    options = [[combine(lanes, mask) for mask in each] for each in masks]
+    if not banks.has_ldmatrix:
+        return options
     if run[-2:] == lanes[:2]:
         options.append(lanes[2:])
     if run == lanes[2:]:

@@ -71,6 +71,15 @@ def coalesced(shape: Shape, warps: int, lanes: int, axis: int | None = None, vec
     return RegisterLayout.spread(shape, coordinate_bits(shape, order)[log2(vector) :], warps, lanes)
 
 
+def in_blocks(shape: Shape, warps: int, lanes: int, axis: int, vector: int, depth: int) -> RegisterLayout:
+    """For a matrix: like `coalesced`, but a thread also holds `depth` neighbours along the other axis, if it can."""
+    share = max(1, prod(linear_shape(shape)) // (lanes * warps))
+    vector = min(vector, linear_part(shape[axis]), share)
+    along, across = (coordinate_bits(shape, [each]) for each in (axis, 1 - axis))
+    kept = log2(min(depth, share // vector))
+    return RegisterLayout.spread(shape, [*along[log2(vector) :], *across[kept:]], warps, lanes)
+
+
 def coalesced_within_warps(layout: RegisterLayout, memory: Contiguity, cache: CacheLines) -> RegisterLayout | None:
     """A layout in which each warp keeps its elements, and its lanes cover one cache line of each of a few rows.
 

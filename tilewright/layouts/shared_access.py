@@ -11,14 +11,10 @@ from operator import or_
 
 from tilewright.lang.records import record
 from tilewright.layouts.banks import Banks
-from tilewright.layouts.gf2 import combinations
-from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
+from tilewright.layouts.gf2 import combinations, combine
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, log2, next_power_of_two, powers_below, unit, xor
-
-_MATRIX_BYTES = 8 * CHUNK_BYTES
-"""`ldmatrix` moves eight rows of 16 bytes in each wavefront (PTX manual, "ldmatrix")."""
 
 
 @record
@@ -112,8 +108,7 @@ def plan_shared_access(
     plans = [_vectors(layout, window, banks)]
     if broadcasts and window.element_bytes == 1 and (plan := _broadcasts(layout, window, banks)):
         plans.append(plan)
-    fits_chip = layout.lanes == WARP_LANES and banks.line_bytes == _MATRIX_BYTES
-    if matrices and fits_chip and layout.is_permutation and window.element_bytes <= REGISTER_BYTES:
+    if matrices and banks.has_ldmatrix and layout.is_permutation and window.element_bytes <= REGISTER_BYTES:
         plans += filter(None, (_matrices(layout, window, banks, transposed) for transposed in (False, True)))
     return min(plans, key=lambda plan: plan.cost)
 
@@ -125,12 +120,18 @@ def bank_conflicts(layout: RegisterLayout, shared: SharedLayout, element_bytes: 
 
 def first_wavefront(
     layout: RegisterLayout, shared: SharedLayout, element_bytes: int, banks: Banks
-) -> tuple[int, list[Coordinate]]:
-    """For a plain vector access: how many lanes one wavefront serves, and the elements that the first one reads."""
+) -> tuple[list[int], list[Coordinate]]:
+    """For a plain vector access: the lanes that the first wavefront serves, and the elements that they read."""
     plan = _vectors(layout, Window.whole(shared, element_bytes), banks)
-    lanes = layout.lanes * (1 + plan.conflicts) // plan.wavefronts
-    vectors = combinations(map(layout.pack, (*plan.group, *layout.lane[: log2(lanes)])))
-    return lanes, list(map(layout.unpack, vectors))
+    masks = banks.lane_masks(plan.width_bytes(element_bytes), layout.lanes)
+    vectors = combinations(map(layout.pack, (*plan.group, *lane_steps(layout, masks))))
+    return sorted(combinations(masks)), list(map(layout.unpack, vectors))
+
+
+def lane_steps(layout: RegisterLayout, masks: Sequence[int]) -> list[Coordinate]:
+    """For each mask, how the coordinates of two lanes differ if their numbers differ by it."""
+    lanes = [layout.pack(basis) for basis in layout.lane]
+    return [layout.unpack(combine(lanes, mask)) for mask in masks]
 
 
 def _is_run(layout: RegisterLayout, window: Window, run: Sequence[Coordinate]) -> bool:
@@ -168,10 +169,10 @@ def _longest_run(layout: RegisterLayout, window: Window, first: Bases = ()) -> B
 def _vectors(layout: RegisterLayout, window: Window, banks: Banks) -> SharedAccess:
     group = _longest_run(layout, window)
     width = max(banks.width_bytes, window.element_bytes << len(group))
-    lanes = min(layout.lanes, banks.line_bytes // width)
-    conflicts = _conflicts(layout, window, banks, layout.lane[: log2(lanes)], width)
+    masks = banks.lane_masks(width, layout.lanes)
+    conflicts = _conflicts(layout, window, banks, lane_steps(layout, masks), width)
     count = layout.size >> len(group)
-    wavefronts = layout.lanes // lanes * (1 + conflicts)
+    wavefronts = (layout.lanes >> len(masks)) * (1 + conflicts)
     return SharedAccess(Instruction.VECTOR, group, layout.lane, count, conflicts, wavefronts)
 
 
@@ -181,8 +182,8 @@ def _broadcasts(layout: RegisterLayout, window: Window, banks: Banks) -> SharedA
     if not layout.is_permutation or not (group := _longest_run(layout, window, quad)):
         return None
     addressed, width = (*[(0,) * len(layout.shape)] * len(quad), *layout.lane[2:]), REGISTER_BYTES << len(group)
-    # Where neighbouring lanes give one address, a wavefront serves twice as many of them.
-    lanes = min(layout.lanes, 2 * banks.line_bytes // width)
+    # Where neighbouring lanes give one address, NVIDIA's wavefront serves twice as many of them.
+    lanes = min(layout.lanes, (1 + banks.has_ldmatrix) * banks.line_bytes // width)
     conflicts = _conflicts(layout, window, banks, addressed[: log2(lanes)], width)
     wavefronts = layout.lanes // lanes * (1 + conflicts)
     return SharedAccess(Instruction.BROADCAST, group, addressed, layout.size >> len(group), conflicts, wavefronts)

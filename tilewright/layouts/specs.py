@@ -7,6 +7,7 @@ from dataclasses import fields
 from math import prod
 
 from tilewright.lang.records import record
+from tilewright.layouts.instructions.amd.fragments import MFMA_16, MFMA_32, MFMA_F64, WMMA, Fragment
 from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
 from tilewright.layouts.memory import CHUNK_BYTES, Padding, SharedLayout, hardware_atom, hardware_layout
 from tilewright.layouts.registers import Bases, RegisterLayout
@@ -235,19 +236,94 @@ class MmaLayout(RegisterSpec):
         return register + cursor.rest(shape, range(columns, -1, -1)), lane + warp
 
 
+class AmdAccumulator(RegisterSpec):
+    warps: Ints
+
+    @property
+    def fragment(self) -> Fragment:
+        raise NotImplementedError
+
+    @property
+    def lanes(self) -> int:
+        return self.fragment.lanes
+
+    @property
+    def rank(self) -> int:
+        return len(self.warps)
+
+    @property
+    def warp_order(self) -> Ints:
+        return tuple(reversed(range(self.rank)))
+
+    def in_batch(self, bases: Sequence[Coordinate]) -> list[Coordinate]:
+        return [(*[0] * (self.rank - 2), *basis) for basis in bases]
+
+    def _bases(self, shape: Shape) -> tuple[list[Coordinate], list[Coordinate]]:
+        cursor, fragment = _Cursor(self.rank), self.fragment
+        cursor.take_all([fragment.size] * self.rank, self.warp_order[:2])
+        threads = self.in_batch(fragment.lane) + cursor.take_all(self.warps, self.warp_order)
+        return self.in_batch(fragment.register) + cursor.rest(shape, self.warp_order), threads
+
+
+@record
+class MfmaLayout(AmdAccumulator):
+    """The accumulator of `mma` on CDNA 3 (version 3) or CDNA 4 (version 4)."""
+
+    version: int
+    warps: Ints
+    instr_shape: Ints
+    transposed: bool = False
+    element_bits: int = 32
+
+    def __post_init__(self) -> None:
+        _check_powers(warps=self.warps, instr_shape=self.instr_shape)
+        if self.version not in (3, 4) or self.rank not in (2, 3):
+            raise LayoutError("`mfma_layout` takes version 3 or 4, and two warp counts (or three, for a batch)")
+        if len(self.instr_shape) not in (2, 3) or self.instr_shape[:2] not in ((16, 16), (32, 32)):
+            raise LayoutError(f"`instr_shape` is [16, 16, k] or [32, 32, k], not {show(self.instr_shape)}")
+        if self.element_bits not in (32, 64) or (self.element_bits, self.instr_shape[0]) == (64, 32):
+            raise LayoutError("`element_bits` is 32, or 64 with an `instr_shape` of [16, 16, k]")
+
+    @property
+    def fragment(self) -> Fragment:
+        plain = MFMA_F64 if self.element_bits == 64 else MFMA_16 if self.instr_shape[0] == 16 else MFMA_32
+        return plain.flipped(self.transposed)
+
+
+@record
+class WmmaLayout(AmdAccumulator):
+    """The accumulator of `mma` on RDNA 3 (version 1) or RDNA 4 (version 2)."""
+
+    version: int
+    warps: Ints
+    transposed: bool = False
+
+    def __post_init__(self) -> None:
+        _check_powers(warps=self.warps)
+        if self.version not in WMMA or self.rank not in (2, 3):
+            raise LayoutError("`wmma_layout` takes version 1 or 2, and two warp counts (or three, for a batch)")
+
+    @property
+    def fragment(self) -> Fragment:
+        return WMMA[self.version].flipped(self.transposed)
+
+
 @record
 class DotOperand(RegisterSpec):
     """Operand `index` (0 is A, 1 is B) of an MMA into `parent`. Each thread holds `k_width` neighbours along K."""
 
-    parent: MmaLayout
+    parent: MmaLayout | AmdAccumulator
     index: int
     k_width: int
-    lanes = WARP_LANES
 
     def __post_init__(self) -> None:
         _check_powers(k_width=self.k_width)
         if self.index not in (0, 1):
             raise LayoutError(f"`index` is 0 or 1, not {self.index}")
+
+    @property
+    def lanes(self) -> int:
+        return self.parent.lanes
 
     @property
     def rank(self) -> int:
@@ -257,8 +333,13 @@ class DotOperand(RegisterSpec):
         mn_axis, k_axis = self.rank - 2 + self.index, self.rank - 1 - self.index
         cursor, warps = _Cursor(self.rank), self.parent.warps
         register = cursor.take(k_axis, self.k_width)
-        threads = cursor.take(k_axis, 4) + cursor.take(mn_axis, 8)
-        register += cursor.take(mn_axis, 2 - self.index) + cursor.take(k_axis, 2)
+        if isinstance(self.parent, MmaLayout):
+            threads = cursor.take(k_axis, 4) + cursor.take(mn_axis, 8)
+            register += cursor.take(mn_axis, 2 - self.index) + cursor.take(k_axis, 2)
+        else:
+            fragment = self.parent.fragment
+            threads = cursor.take(mn_axis, fragment.size) + cursor.take(k_axis, fragment.shares)
+            threads += [(0,) * self.rank] * fragment.repeats_operands
         for axis in self.parent.warp_order:
             threads += [(0,) * self.rank] * log2(warps[axis]) if axis == k_axis else cursor.take(axis, warps[axis])
         return register + cursor.rest(shape, (k_axis, mn_axis, *range(self.rank - 2))), threads
@@ -420,6 +501,8 @@ CONSTRUCTORS: dict[str, type[Spec]] = {
     "blocked": Blocked,
     "sliced": Sliced,
     "mma_layout": MmaLayout,
+    "mfma_layout": MfmaLayout,
+    "wmma_layout": WmmaLayout,
     "dot_operand": DotOperand,
     "linear": Linear,
     "swizzled": Swizzled,

@@ -7,13 +7,16 @@ from contextlib import suppress
 from functools import lru_cache
 from itertools import permutations, product
 
+from tilewright.layouts.instructions.amd.fragments import MatrixCores
 from tilewright.layouts.instructions.nvidia.fragments import ACCUMULATOR_LANES
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import Bases, RegisterLayout
-from tilewright.layouts.shapes import LayoutError, linear_part, powers_below
+from tilewright.layouts.shapes import LayoutError, linear_part, log2, powers_below
 from tilewright.layouts.specs import (
+    AmdAccumulator,
     Blocked,
     DotOperand,
+    MfmaLayout,
     MmaLayout,
     Nvmma,
     Padded,
@@ -21,6 +24,7 @@ from tilewright.layouts.specs import (
     SharedSpec,
     Sliced,
     Swizzled,
+    WmmaLayout,
 )
 
 _HIGHEST_RANK = 4
@@ -28,10 +32,11 @@ _HIGHEST_RANK = 4
 
 
 @lru_cache(maxsize=1024)
-def spell_registers(layout: RegisterLayout, version: int = 2) -> str:
+def spell_registers(layout: RegisterLayout, version: int | MatrixCores = 2) -> str:
     """A constructor call for the layout, up to the order of its registers, which costs nothing to change.
 
-    Many accumulators fit both `mma_layout` version 2 and version 3, and `version` says which to prefer.
+    Many accumulators fit both `mma_layout` version 2 and version 3, and `version` says which to prefer. For an
+    AMD chip it is the matrix cores instead.
     """
     wanted = layout.canonical()
     for guess in _register_guesses(wanted, version) if 0 < len(layout.shape) <= _HIGHEST_RANK else ():
@@ -50,17 +55,24 @@ def spell_shared(layout: SharedLayout, element_bytes: int) -> str:
     return str(layout)
 
 
-def _register_guesses(layout: RegisterLayout, version: int) -> Iterator[RegisterSpec]:
-    rank, parents = len(layout.shape), _accumulators(layout.warps, version)
+def _register_guesses(layout: RegisterLayout, version: int | MatrixCores) -> Iterator[RegisterSpec]:
+    rank = len(layout.shape)
+    parents = _accumulators(layout.warps, version) if isinstance(version, int) else []
+    amd = _amd_accumulators(layout.warps, version) if isinstance(version, MatrixCores) else []
     if rank == 2 and layout.lane[2:] in (tuple(ACCUMULATOR_LANES[2:]), ((0, 1), (0, 2), (0, 4)), ((0, 0),) * 3):
         width = linear_part(max(1, *layout.lane[0]))
         operands = [DotOperand(parent, index, width) for parent in parents for index in (0, 1)]
         # Replicas suggest an operand: an accumulator has them only if it is too small for its threads.
         yield from (*operands, *parents) if layout.replica_bits and 1 not in layout.shape else (*parents, *operands)
+    if amd and rank == 2:
+        operands = [
+            DotOperand(x, i, linear_part(max(1, *layout.lane[log2(x.fragment.size)]))) for x in amd for i in (0, 1)
+        ]
+        yield from (*operands, *amd) if layout.replica_bits and 1 not in layout.shape else (*amd, *operands)
     yield from _blocked(layout.threads, len(layout.lane))
     if not all(map(any, layout.threads)):
         if rank == 1:
-            yield from (Sliced(parent, dim) for parent in parents for dim in (1, 0))
+            yield from (Sliced(parent, dim) for parent in amd or parents for dim in (1, 0))
         for dim in reversed(range(rank + 1)):
             yield from (Sliced(parent, dim) for parent in _blocked(_unsliced(layout.threads, dim), len(layout.lane)))
 
@@ -70,6 +82,16 @@ def _accumulators(warps: int, version: int) -> list[MmaLayout]:
     found = [MmaLayout(2, split, (16, 8)) for split in splits]
     found += [MmaLayout(3, split, (16, width, 16)) for split in splits for width in powers_below(512, 8)]
     return sorted(found, key=lambda parent: parent.version != version)
+
+
+def _amd_accumulators(warps: int, cores: MatrixCores) -> list[AmdAccumulator]:
+    forms = list(product([(warps // across, across) for across in powers_below(2 * warps)], (True, False)))
+    if cores.kind == "wmma":
+        return [WmmaLayout(cores.version, *form) for form in forms]
+    shapes = (((16, 16), 32), ((32, 32), 32), ((16, 16), 64))
+    return [
+        MfmaLayout(cores.version, split, shape, flipped, bits) for shape, bits in shapes for split, flipped in forms
+    ]
 
 
 def _blocked(threads: Bases, lane_bits: int) -> Iterator[Blocked]:

@@ -15,12 +15,13 @@ from tilewright.lang.errors import CompileError, error
 from tilewright.lang.interrupts import import_whole
 from tilewright.lang.source import Source, Span
 from tilewright.layouts import shared_access
+from tilewright.layouts.banks import Banks
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.layouts.shapes import LayoutError, Shape, is_extent, show
 from tilewright.layouts.specs import Nvmma, RegisterSpec, SharedSpec, TmemSpec
 from tilewright.semantic.checker import evaluate_constant
-from tilewright.targets import DEFAULT_TARGET
+from tilewright.targets import DEFAULT_TARGET, TARGETS, usual_target
 
 if TYPE_CHECKING:
     from tilewright.layouts.pictures import Picture
@@ -55,14 +56,16 @@ class Layout:
         element_bits: int | None = None,
         thread: int | None = None,
         access: Layout | str | None = None,
+        target: str | None = None,
     ) -> Picture:
         """Draws which thread and register, or which bank, holds each element. The default shape is one whole pattern.
 
         `thread` marks what one thread holds. `access` marks what a tile in that layout asks of the banks at once.
+        `target` is the chip whose banks those are.
         """
         pictures = import_whole("tilewright.layouts.pictures")  # Most programs never draw.
         reader = layout(access) if isinstance(access, str) else access
-        banks = DEFAULT_TARGET.banks
+        banks = _banks_of(target, reader or self)
         extents = self._extents(pictures.usual_shape((reader or self).spec, banks) if shape is None else shape)
         bits = element_bits or (self.spec.element_bits if isinstance(self.spec, Nvmma) else 32)
         with _as_compile_error(self):
@@ -111,7 +114,9 @@ def layout(text: str) -> Layout:
     return Layout(value)
 
 
-def bank_conflicts(registers: Layout | str, shared: Layout | str, shape: Sequence[int], element_bits: int) -> int:
+def bank_conflicts(
+    registers: Layout | str, shared: Layout | str, shape: Sequence[int], element_bits: int, *, target: str | None = None
+) -> int:
     """The extra shared-memory passes needed to move a tile between the two layouts: 7 is an eight-way conflict."""
     registers, shared = (found if isinstance(found, Layout) else layout(found) for found in (registers, shared))
     tile, buffer = registers.bind(shape), shared.bind(shape)
@@ -120,7 +125,18 @@ def bank_conflicts(registers: Layout | str, shared: Layout | str, shape: Sequenc
             raise LayoutError("`bank_conflicts` takes a layout of registers, and then one of shared memory")
         if element_bits not in (8, 16, 32, 64):
             raise LayoutError(f"`element_bits` is 8, 16, 32 or 64, not {element_bits}")
-        return shared_access.bank_conflicts(tile, buffer, element_bits // 8, DEFAULT_TARGET.banks)
+        return shared_access.bank_conflicts(tile, buffer, element_bits // 8, _banks_of(target, registers))
+
+
+def _banks_of(target: str | None, access: Layout) -> Banks:
+    spec = access.spec if isinstance(access.spec, RegisterSpec) else None
+    with _as_compile_error(access):
+        if target is not None and target not in TARGETS:
+            raise LayoutError(f"unknown target `{target}`; the GPU targets are {', '.join(TARGETS)}")
+        chip = TARGETS[target] if target else usual_target(spec.lanes) if spec else DEFAULT_TARGET
+        if spec:
+            spec.check_lanes(chip.lanes)
+    return chip.banks
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from enum import Enum
 from tilewright.lang.records import record
 from tilewright.layouts.banks import Banks
 from tilewright.layouts.global_access import CacheLines
+from tilewright.layouts.instructions.amd.fragments import MatrixCores
 
 Version = tuple[int, int]
 
@@ -54,6 +55,16 @@ class Timing:
 
 
 @record
+class ComputeUnit:
+    """What an AMD chip has in place of a multiprocessor. The limits are for all the blocks that share one."""
+
+    architecture: str
+    matrix_cores: MatrixCores
+    most_warps: int
+    shared_bytes: int
+
+
+@record
 class Target:
     """A field that describes a `Feature` applies only if the chip has that feature."""
 
@@ -95,9 +106,27 @@ class Target:
     warp_mma: MmaShape
     warpgroup_mma: MmaShape
     timing: Timing
+    compute_unit: ComputeUnit | None = None
+    """Only AMD's chips have one. They have no `capability` and no PTX."""
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features
+
+    @property
+    def is_amd(self) -> bool:
+        return self.compute_unit is not None
+
+    @property
+    def matrix_cores(self) -> MatrixCores | None:
+        return self.compute_unit.matrix_cores if self.compute_unit else None
+
+    def occupancy(self, threads: int, registers: int, shared_bytes: int) -> int:
+        """For an AMD chip: how many warps of such a kernel fit on each SIMD. A compute unit takes whole blocks."""
+        assert (unit := self.compute_unit)
+        simds, warps, step = self.warpgroup_warps, threads // self.lanes, self.role_registers.step
+        by_registers = self.registers_per_block // self.warpgroup_threads // (-(-max(1, registers) // step) * step)
+        blocks = min(min(unit.most_warps, by_registers * simds) // warps, unit.shared_bytes // max(1, shared_bytes))
+        return -(-blocks * warps // simds)
 
     @property
     def warps_per_block(self) -> int:

@@ -11,6 +11,7 @@ import click
 
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.runtime import layout_values
+from tilewright.targets import TARGETS
 
 
 @click.command()
@@ -19,6 +20,7 @@ from tilewright.runtime import layout_values
 @click.option("--element-bits", type=click.Choice(["8", "16", "32", "64"]), help="In memory; by default 32.")
 @click.option("--thread", type=click.IntRange(min=0), help="Mark what this thread holds.")
 @click.option("--access", metavar="EXPR", help="Mark what a tile in this layout asks of the banks at once.")
+@click.option("--target", type=click.Choice(list(TARGETS)), help="The chip whose banks are shown.")
 @click.option("--color/--no-color", default=None, help="By default in a terminal, unless NO_COLOR is set.")
 @click.option("-o", "--output", metavar="FILE.svg", type=click.Path(dir_okay=False, path_type=Path))
 def layout(
@@ -27,6 +29,7 @@ def layout(
     element_bits: str | None,
     thread: int | None,
     access: str | None,
+    target: str | None,
     color: bool | None,
     output: Path | None,
 ) -> None:
@@ -38,7 +41,7 @@ def layout(
     if output and output.suffix.lower() != ".svg":
         raise click.UsageError(f"-o writes SVG, so name a file that ends in .svg, not {output}")
     written, bits = layout_values.layout(expression), int(element_bits) if element_bits else None
-    picture = written.draw(extents, element_bits=bits, thread=thread, access=access)
+    picture = written.draw(extents, element_bits=bits, thread=thread, access=access, target=target)
     if output:
         picture.save(output)
         return

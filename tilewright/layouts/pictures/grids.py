@@ -97,7 +97,9 @@ def of_shared(layout: SharedLayout, element_bytes: int, banks: Banks, access: Re
         marked[tuple(np.array(elements).T)] = True
         ways = banks.ways(addresses[marked].tolist())
         verdict = f"{ways}-way conflicts" if ways > 1 else "no conflict"
-        legend.append(f"Marked: what lanes 0-{lanes - 1} ask for at once, with {verdict}.")
+        firsts, lasts = ([x for x in lanes if x + step not in lanes] for step in (-1, 1))
+        runs = ", ".join(f"{first}-{last}" for first, last in zip(firsts, lasts))
+        legend.append(f"Marked: what lanes {runs} ask for at once, with {verdict}.")
     hues, key = _in_groups("banks", numbers, banks.count)
     return _grid(layout.shape, (numbers,), hues, np.ones_like(hues), addresses // CHUNK_BYTES, legend, key, marked)
 

@@ -231,7 +231,10 @@ class _DotExpansion:
         return result
 
     def _by_mma(self, a: Value | View, b: View, acc: Value) -> Value:
-        build, step = self.build, self.target.warp_mma.depth_bytes // a.dtype.bytes
+        build, step_bytes, cores = self.build, self.target.warp_mma.depth_bytes, self.target.matrix_cores
+        if cores and a.shape[1] * a.dtype.bytes % cores.vector_depth_bytes == 0:
+            step_bytes = max(step_bytes, cores.vector_depth_bytes)
+        step = step_bytes // a.dtype.bytes
         for k in range(0, a.shape[1], step):
             x = build.load(build.part(a, 1, k, step)) if isinstance(a, View) else build.slice(a, 1, k, step)
             y = build.load(build.part(b, 0, k, step))

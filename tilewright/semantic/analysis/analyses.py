@@ -58,6 +58,15 @@ class Analyses:
         return find_families(self)
 
     @cached_property
+    def depth_dimensions(self) -> dict[Value, int]:
+        """The buffers from which MMAs load their operands, each with its dimension that is K."""
+        mmas = (op for op in self.program.body.walk() if isinstance(op, ops.Mma))
+        loads = (
+            (1 - i, load) for op in mmas for i, x in enumerate((op.a, op.b)) if isinstance(load := x.producer, ops.Load)
+        )
+        return {load.view.memory: load.view.axes.index(k) for k, load in loads if k in load.view.axes}
+
+    @cached_property
     def _has_ordered_atomics(self) -> bool:
         return bool(tensor_orders(self.program.body))
 
@@ -66,7 +75,7 @@ class Analyses:
         _ = self.axis_info, self.families
 
     def invalidate(self) -> None:
-        for name in ("ranges", "axis_info", "varying", "families", "_has_ordered_atomics"):
+        for name in ("ranges", "axis_info", "varying", "families", "depth_dimensions", "_has_ordered_atomics"):
             vars(self).pop(name, None)
 
     def storage(self, tensor: Value) -> str:
@@ -151,6 +160,10 @@ class OpContext:
 
     def constancy(self, mask: Value | None, axis: int) -> int:
         return self.analyses.axis_info.along(mask, axis).constancy if mask else 1 << 30
+
+    def depth_axis(self, view: View) -> int | None:
+        dimension = self.analyses.depth_dimensions.get(view.memory)
+        return None if dimension is None else view.axes[dimension]
 
     def window(self, view: View) -> Window | None:
         layout = view.memory.shared_layout

@@ -28,6 +28,8 @@ class TensorSpecialization:
     """An earlier argument that is the very same view."""
     ascending: bool = True
     """Every stride is positive and under 2**40 bytes, as TMA needs."""
+    compact: bool = True
+    """No stride is negative, and it spans under 2**31 bytes, as AMD's buffer loads need. Other targets never ask."""
 
     @staticmethod
     def of(address: int, shape: Sequence[int], strides: Sequence[int], element_bytes: int) -> TensorSpecialization:
@@ -68,6 +70,11 @@ class Specialization:
 
     def __getitem__(self, name: str) -> TensorSpecialization:
         return dict(self.tensors)[name]
+
+
+def is_compact(shape: Sequence[int], strides: Sequence[int], element_bytes: int) -> bool:
+    reaches = [(extent - 1) * stride for extent, stride in zip(shape, strides)]
+    return min(reaches, default=0) >= 0 and (sum(reaches) + 1) * element_bytes < 1 << 31
 
 
 def pairable_axes(program: Program, grid: Sequence[int], strides_bytes: Iterable[int]) -> tuple[int, ...]:

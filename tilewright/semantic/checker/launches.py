@@ -73,11 +73,11 @@ def _grid(cx: Context, value: object, at: syntax.Node) -> tuple[Expression, Expr
 
 def _cluster(cx: Context, value: object) -> tuple[int, int, int]:
     x, y, z = sizes = [static_int(cx, item, "cluster") for item in _three(cx, value, "cluster")]
+    if prod(sizes) > 1:
+        cx.need(Feature.CLUSTERS, "a cluster")
     most = cx.chip.blocks_per_cluster
     if prod(sizes) > most or min(sizes) < 1:
         raise cx.error(Code.LAUNCH, f"a cluster has 1 to {most} blocks, and this is {spell(value)}")
-    if prod(sizes) > 1:
-        cx.need(Feature.CLUSTERS, "a cluster")
     return x, y, z
 
 

@@ -41,6 +41,7 @@ from tilewright.semantic.ir.views import View
 
 _WIDTHS = (128, 64, 32, CHUNK_BYTES)
 _DERIVED = 6
+"""How many derived swizzles are tried. Without `ldmatrix` there are few, and the hardware's suit less, so all are."""
 
 
 @record
@@ -137,7 +138,8 @@ def _candidates(buffer: ops.Shared, aliases: Sequence[ops.Alias], uses: Sequence
     if distinct := [layout for layout in dict.fromkeys(layouts) if layout.shape == layouts[0].shape]:
         leading = kind.shape[: len(kind.shape) - len(distinct[0].shape)]
         banks = own[0].context.target.banks
-        for slab in islice(swizzles(distinct[0], distinct[:2][-1], kind.dtype.bytes, banks), _DERIVED):
+        derived = swizzles(distinct[0], distinct[:2][-1], kind.dtype.bytes, banks)
+        for slab in islice(derived, _DERIVED if banks.has_ldmatrix else None):
             yield slab.stacked(leading)
 
 

@@ -41,6 +41,9 @@ class RuleContext(Protocol):
     def constancy(self, mask: Value | None, axis: int) -> int:
         """The length of the aligned runs along the axis in which a mask is sure not to change."""
 
+    def depth_axis(self, view: View) -> int | None:
+        """If MMAs load their operands from the view's buffer, the axis of the view that is their K."""
+
     def window(self, view: View) -> Window | None:
         """Where a view lies in its buffer. It is None for a gather, or while the buffer has no layout."""
 

@@ -14,6 +14,7 @@ from tilewright.semantic.checker.context import Context
 from tilewright.semantic.checker.values import TileType
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.ops import ConvertLayout
+from tilewright.targets import usual_target
 
 builtin = Section("Layouts")
 _LARGEST_ENTRY = 1 << 30
@@ -40,7 +41,7 @@ def _make(cx: Context, kind: type[specs.Spec], *fields: object) -> specs.Spec:
     with cx.layout_errors():
         spec = kind(*fields)
         if isinstance(spec, specs.RegisterSpec):
-            spec.check_lanes(cx.chip.lanes)
+            spec.check_lanes((cx.target or usual_target(spec.lanes)).lanes)
         return spec
 
 
@@ -67,10 +68,32 @@ def mma_layout(cx: Context, version: object, warps: object, instr_shape: object)
 
 
 @builtin()
+def mfma_layout(
+    cx: Context,
+    version: object,
+    warps: object,
+    instr_shape: object,
+    transposed: object = False,
+    element_bits: object = 32,
+) -> specs.Spec:
+    """The accumulator of `mma` on `gfx942` (version 3) or `gfx950` (version 4). `f64` needs `element_bits=64`."""
+    shapes = _ints(cx, warps, "warps"), _ints(cx, instr_shape, "instr_shape")
+    form = static_bool(cx, transposed, "transposed"), _int(cx, element_bits, "element_bits")
+    return _make(cx, specs.MfmaLayout, _int(cx, version, "version"), *shapes, *form)
+
+
+@builtin()
+def wmma_layout(cx: Context, version: object, warps: object, transposed: object = False) -> specs.Spec:
+    """The accumulator of `mma` on `gfx1100` (version 1) or `gfx1201` (version 2)."""
+    fields = _int(cx, version, "version"), _ints(cx, warps, "warps"), static_bool(cx, transposed, "transposed")
+    return _make(cx, specs.WmmaLayout, *fields)
+
+
+@builtin()
 def dot_operand(cx: Context, parent: object, index: object, k_width: object) -> specs.Spec:
     """Operand 0 or 1 of an MMA with the accumulator `parent`, with `k_width` consecutive elements in each thread."""
-    if not isinstance(parent, specs.MmaLayout):
-        raise expected(cx, "an `mma_layout`", parent, "parent")
+    if not isinstance(parent, specs.MmaLayout | specs.AmdAccumulator):
+        raise expected(cx, "an `mma_layout`, `mfma_layout` or `wmma_layout`", parent, "parent")
     return _make(cx, specs.DotOperand, parent, _int(cx, index, "index"), _int(cx, k_width, "k_width"))
 
 
@@ -141,4 +164,4 @@ def bank_conflicts(cx: Context, layout: object, shared: object, shape: object, e
         raise cx.error(Code.ARGUMENTS, "`element_bits` must be 8, 16, 32 or 64", "element_bits")
     extents = _shape(cx, shape)
     bound = tiles.register_layout(cx, layout, extents), tiles.shared_layout(cx, shared, extents, "shared")
-    return shared_access.bank_conflicts(*bound, bits // 8, cx.chip.banks)
+    return shared_access.bank_conflicts(*bound, bits // 8, (cx.target or usual_target(bound[0].lanes)).banks)

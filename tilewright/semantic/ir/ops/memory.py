@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import Enum
 
-from tilewright.layouts.global_access import Contiguity, access_cost, coalesced, coalesced_within_warps, vector_bases
+from tilewright.layouts.global_access import (
+    Contiguity,
+    access_cost,
+    coalesced,
+    coalesced_within_warps,
+    in_blocks,
+    vector_bases,
+)
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.overlap import can_plan, cost_of_each
 from tilewright.layouts.reduction import kept_together
@@ -28,6 +35,9 @@ SCOPES = ("block", "cluster", "gpu", "system")
 LOAD_CACHES = ("ca", "cg", "cs", "cv")
 STORE_CACHES = ("wb", "cg", "cs", "wt")
 EVICTIONS = ("first", "last", "normal", "no_allocate")
+_TRANSPOSED_BYTES = 8
+_OPERAND_READS = 16
+"""The cost of one run along K of a staged operand. It is written once, and read by several warps."""
 
 
 @op("shared", portable=True)
@@ -85,7 +95,7 @@ class Transfer(Ruled, Effectful, UsesShared):
         return False
 
     def shared_access(self, layout: RegisterLayout, window: Window, context: RuleContext) -> SharedAccess:
-        return plan_shared_access(layout, window, context.target.banks, self.can_use_matrices(context))
+        return plan_shared_access(layout, window, context.target.banks.for_writes, self.can_use_matrices(context))
 
     def global_cost(self, layout: RegisterLayout, memory: Contiguity, context: RuleContext) -> int:
         return access_cost(layout, memory, context.target.cache)
@@ -198,6 +208,18 @@ class Store(Transfer):
 
     def can_use_matrices(self, context: RuleContext) -> bool:
         return self.mask is None and self.view.peer is None and context.target.has(Feature.STMATRIX)
+
+    def options(self, known: Known, context: RuleContext) -> list[Option]:
+        """Without `ldmatrix`, an MMA's operand must lie along K in its buffer. So threads transpose small blocks."""
+        view, size = self.view, self.view.dtype.bytes
+        is_open = not (context.target.banks.has_ldmatrix or view.is_global or view.is_gather or context.window(view))
+        if not is_open or len(view.shape) != 2 or (k := context.depth_axis(view)) is None:
+            return super().options(known, context)
+        threads, run = (view.shape, context.warps, context.target.lanes), max(1, _TRANSPOSED_BYTES // size)
+        layouts = [*filter(None, known), coalesced(*threads, k, CHUNK_BYTES // size)]
+        layouts += [in_blocks(*threads, 1 - k, vector, run) for vector in powers_below(2 * CHUNK_BYTES // size)[::-1]]
+        costs = [_OPERAND_READS * x.size >> len(vector_bases(x, Contiguity(size, k, run))) for x in layouts]
+        return sorted((Option((x,) * len(known), cost) for x, cost in zip(layouts, costs)), key=lambda x: x.cost)
 
 
 class AtomicKind(Enum):

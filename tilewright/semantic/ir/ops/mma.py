@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from tilewright.layouts.instructions.nvidia import fragments
@@ -153,6 +153,19 @@ class Mma(_Instruction, traits.MultipliesInRegisters, traits.Differentiable):
         _verify_mma(self.a, self.b, self.acc, warpgroup=False)
 
     def options(self, known: Known, context: RuleContext) -> list[Option]:
+        depth, sizes = self.a.shape[1], (self.a.dtype.bytes, self.acc.dtype.bytes)
+        if cores := context.target.matrix_cores:
+            layouts = cores.layouts(known, self.acc.shape, depth, sizes, context.warps)
+        else:
+            layouts = self._of_tensor_cores(known, context)
+        options, weight = [], 1 if self.explicit or isinstance(self.a.producer, Load) else _COMPUTED_OPERAND_COST
+        for a, b, acc in layouts:
+            options.append(Option((a, b, acc, acc), acc.size * depth // 16 + (weight * a.size + b.size) // 2))
+        return sorted(options, key=lambda option: option.cost)
+
+    def _of_tensor_cores(
+        self, known: Known, context: RuleContext
+    ) -> Iterator[tuple[RegisterLayout, RegisterLayout, RegisterLayout]]:
         shape, depth = self.acc.shape, self.a.shape[1]
         accumulators = [x for x in known[2:] if x and fragments.is_accumulator(x, warpgroup=False)]
         accumulators += _accumulators_for(known[0], known[1], self.acc, warpgroup=False)
@@ -160,12 +173,10 @@ class Mma(_Instruction, traits.MultipliesInRegisters, traits.Differentiable):
         natural = fragments.natural_k_width(self.a.dtype.bytes)
         given = [max(layout.lane[0]) for layout in known[:2] if layout]
         widths = [natural, *(n for n in given if n in powers_below(linear_part(depth) // 2, natural))]
-        options, weight = [], 1 if self.explicit or isinstance(self.a.producer, Load) else _COMPUTED_OPERAND_COST
         for acc in dict.fromkeys(accumulators):
             for width in dict.fromkeys(widths):
                 a, b = (fragments.operand_layout(acc, index, depth, width) for index in (0, 1))
-                options.append(Option((a, b, acc, acc), acc.size * depth // 16 + (weight * a.size + b.size) // 2))
-        return sorted(options, key=lambda option: option.cost)
+                yield a, b, acc
 
     def derivative(self, d: Value, b: Algebra) -> traits.Gradients:
         return [*b.product_gradients(d, self.a, self.b, self.a.dtype is F32), d]

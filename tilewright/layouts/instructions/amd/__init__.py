@@ -1,0 +1,1 @@
+"""The layouts that AMD's matrix instructions demand."""
