@@ -9,14 +9,15 @@ from typing import Any
 import click
 
 from tilewright.lang.files import write_file
+from tilewright.lowering.pipeline import Options
 from tilewright.runtime.aot.specializations import usual_specialization
-from tilewright.runtime.builds.build import Build
+from tilewright.runtime.builds.build import AmdBuild, Build
 from tilewright.runtime.builds.cpu import HostBuild
-from tilewright.runtime.settings import CPU
+from tilewright.runtime.settings import CPU, Settings
 from tilewright.tools import options, shipping
 
-_STAGES = tuple(dict.fromkeys([*HostBuild.stages, *Build.stages, "c"]))
-_SUFFIXES = {f".{stage}": stage for stage in _STAGES} | {".ll": "llvm"}
+_STAGES = tuple(dict.fromkeys([*HostBuild.stages, *Build.stages, *AmdBuild.stages, "c"]))
+_SUFFIXES = {f".{stage}": stage for stage in _STAGES} | {".ll": "llvm", ".s": "asm"}
 _LIST = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
@@ -24,7 +25,9 @@ _LIST = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.argument("file", type=options.SOURCE)
 @options.common_options
 @options.debug_option
-@click.option("--emit", type=click.Choice(_STAGES), help="By default OUT's suffix, else ptx, or llvm for the CPU.")
+@click.option(
+    "--emit", type=click.Choice(_STAGES), help="By default OUT's suffix, else ptx, asm for AMD, or llvm for the CPU."
+)
 @click.option("--timings", is_flag=True, help="Print the time that each stage takes to standard error.")
 @click.option("-o", "--output", metavar="OUT", type=click.Path(dir_okay=False, allow_dash=True, path_type=Path))
 @click.option("--configs", metavar="LIST.json", type=_LIST, help="Write a bundle with a build for each entry.")
@@ -39,7 +42,7 @@ def build(
     **choices: Any,
 ) -> None:
     """Compile a kernel, for aligned, row-major tensors, or a list of configurations. Needs no GPU."""
-    stages, usual = (HostBuild.stages, "llvm") if choices["target"] == CPU else ((*Build.stages, "c"), "ptx")
+    stages, usual = _stages_of(choices["target"])
     if configs and choices["target"] == CPU:
         raise click.UsageError(f"--configs builds for GPUs, and not for `--target {CPU}`")
     if configs and not emit and (output is None or output.suffix not in _SUFFIXES):
@@ -49,14 +52,17 @@ def build(
         return
     stage = emit or _SUFFIXES.get(output.suffix if output else "", usual)
     if stage not in stages:
-        hint = f"it has {', '.join(stages)}" if choices["target"] == CPU else f"it needs `--target {CPU}`"
+        is_for_cpu = stage in HostBuild.stages and choices["target"] != CPU
+        hint = f"it needs `--target {CPU}`" if is_for_cpu else f"it has {', '.join(stages)}"
         raise click.UsageError(f"this target has no stage `{stage}`; {hint}")
     if output == Path("-"):
         output = None
     if output:
         options.check_not_input(output, [file, *([configs] if configs else [])])
-    elif stage == "cubin" and sys.stdout.isatty():
-        raise click.UsageError("a cubin is binary; name a file with -o, or pipe it")
+    elif stage in ("cubin", "hsaco") and sys.stdout.isatty():
+        raise click.UsageError(
+            f"a {'cubin' if stage == 'cubin' else 'code object'} is binary; name a file with -o, or pipe it"
+        )
     if symbol is not None and stage != "c":
         raise click.UsageError("--symbol goes with --emit c")
     compiled = shipping.configured(file, configs, **choices) if configs else built(file, **choices)
@@ -68,11 +74,26 @@ def build(
         shipping.write_c(compiled, output, symbol)
         return
     made = compiled.emit(stage)
+    if isinstance(compiled, AmdBuild) and stage in ("asm", "hsaco"):
+        click.echo(_resources(compiled), err=True)
     data = made if isinstance(made, bytes) else made.removesuffix("\n").encode() + b"\n"
     if output:
         write_file(output, data)
     else:
         click.echo(data, nl=False)
+
+
+def _stages_of(target: str | None) -> tuple[tuple[str, ...], str]:
+    """The target's stages, and the one that is emitted by default."""
+    if target == CPU:
+        return HostBuild.stages, "llvm"
+    is_amd = Settings.of(target, Options()).host_target().is_amd
+    return (AmdBuild.stages, "asm") if is_amd else ((*Build.stages, "c"), "ptx")
+
+
+def _resources(build: AmdBuild) -> str:
+    figures = f"{build.registers} VGPRs, {build.spilled_bytes:,} bytes spilled, {build.shared_bytes:,} bytes of LDS"
+    return f"{build.title}: {figures}, occupancy {build.occupancy} (waves on each SIMD)"
 
 
 def built(file: Path, name: str | None, defines: tuple[str, ...], **settings: Any) -> Build:

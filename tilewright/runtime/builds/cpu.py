@@ -14,8 +14,9 @@ from tilewright.lang.records import record
 from tilewright.lowering.backends.cpu import machine_code
 from tilewright.lowering.backends.cpu.plan import ENTRY, CpuProgram, find_obstacle, plan_cpu
 from tilewright.runtime.builds import cache
-from tilewright.runtime.builds.build import COMPILING, Build, load_toolchain
+from tilewright.runtime.builds.build import COMPILING, Build
 from tilewright.runtime.builds.cache import Binary
+from tilewright.runtime.builds.toolchains import load_toolchain
 from tilewright.runtime.devices.cpu import processor
 from tilewright.runtime.settings import CPU
 from tilewright.semantic.ir.printer import print_program

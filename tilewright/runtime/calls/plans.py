@@ -27,6 +27,7 @@ from tilewright.semantic.analysis.specialization import (
     SMALL,
     Specialization,
     TensorSpecialization,
+    is_compact,
     pairable_axes,
 )
 from tilewright.semantic.ir import numerics
@@ -34,6 +35,7 @@ from tilewright.semantic.ir.dtypes import I64
 from tilewright.semantic.ir.program import Parameter, Program
 from tilewright.semantic.ir.size_expressions import NUM_SMS, TypedNumber, evaluate, free_names
 from tilewright.semantic.ir.types import Tensor
+from tilewright.targets import Target
 
 Grid = tuple[int, int, int]
 _MAX_BYTES = 1 << 48
@@ -79,7 +81,7 @@ class Plan:
             return self.launched_grid(interface)
         cluster = self.program.cluster_size
         clusters = prod(self.grid) // cluster
-        rows = -(-clusters // (SMALL // cluster))
+        rows = -(-clusters // (_folded_width(self.program.target) // cluster))
         return -(-clusters // rows) * cluster, rows, 1
 
     def build(self, assemble: bool = False) -> Build:
@@ -139,7 +141,10 @@ def make_plan(instance: KernelInstance, call: Call, dimensions: Mapping[str, int
     operands = (x for name, x in tensors.items() if name not in written and (x.dtype.is_float or x.dtype.bytes == 1))
     strides = (step * x.dtype.bytes for x in operands for step in x.strides)
     specialization = Specialization(
-        tuple((name, _tensor_specialization(memory, same_as.get(name))) for name, memory in tensors.items()),
+        tuple(
+            (name, _tensor_specialization(memory, same_as.get(name), program.target))
+            for name, memory in tensors.items()
+        ),
         small=max(sizes) <= SMALL,
         folded=any(side > limit for side, limit in zip(grid, program.target.grid_limits)),
         pairable=pairable_axes(program, grid, strides),
@@ -195,11 +200,15 @@ def _tensor(
     return memory
 
 
+def _folded_width(target: Target) -> int:
+    return min(SMALL, target.grid_limits[0])
+
+
 def _grid(program: Program, names: Mapping[str, TypedNumber]) -> Grid:
     x, y, z = grid = tuple(int(evaluate(side, names)) for side in program.grid)
     if min(grid) < 0:
         raise LaunchError(f"the grid of `{program.name}` is {grid}, with a negative extent")
-    if x * y * z > (most := SMALL * program.target.grid_limits[1]):
+    if x * y * z > (most := _folded_width(program.target) * program.target.grid_limits[1]):
         raise LaunchError(f"the grid of `{program.name}` is {grid}, and a launch has at most {most:,} blocks")
     if 0 not in grid and any(side % size for side, size in zip(grid, program.cluster)):
         raise LaunchError(
@@ -208,10 +217,10 @@ def _grid(program: Program, names: Mapping[str, TypedNumber]) -> Grid:
     return x, y, z
 
 
-def _tensor_specialization(memory: ArrayInfo, same_as: str | None) -> TensorSpecialization:
+def _tensor_specialization(memory: ArrayInfo, same_as: str | None, target: Target) -> TensorSpecialization:
     if memory.is_empty:  # Nothing is addressed, so assume the best case, except for what the extent implies.
         last = len(memory.shape) - 1
         return TensorSpecialization(last, ALIGNED_BYTES, gcd(ALIGNED_BYTES, memory.shape[last] * memory.dtype.bytes))
-    return replace(
-        TensorSpecialization.of(memory.address, memory.shape, memory.strides, memory.dtype.bytes), same_as=same_as
-    )
+    found = TensorSpecialization.of(memory.address, memory.shape, memory.strides, memory.dtype.bytes)
+    compact = not target.is_amd or is_compact(memory.shape, memory.strides, memory.dtype.bytes)
+    return replace(found, same_as=same_as, compact=compact)

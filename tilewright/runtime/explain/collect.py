@@ -13,7 +13,7 @@ from tilewright.lang.source import Source
 from tilewright.layouts.tensor_memory import COLUMN_BYTES
 from tilewright.lowering.memory.allocation import Allocation
 from tilewright.lowering.pipeline import Lowered
-from tilewright.runtime.builds.build import Build
+from tilewright.runtime.builds.build import AmdBuild, Build
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.explain.notes import find_notes
 from tilewright.runtime.explain.report import (
@@ -36,7 +36,7 @@ _STATEMENT = re.compile(r"[^\s)\]]")
 def collect_report(build: Build, backward: Backward | None = None, more_notes: Iterable[Note] = ()) -> Report:
     (binary, problems), lowered = _assembled(build), build.lowered
     mma_version = 3 if any(isinstance(op, ops.Wgmma) for op in lowered.program.body.walk()) else 2
-    catalogue = Catalogue(mma_version, lowered.program.target.banks)
+    catalogue = Catalogue(lowered.program.target.matrix_cores or mma_version, lowered.program.target.banks)
     program = lowered.program
     by_line: dict[Source, dict[int, list[Note]]] = {program.span.source: {program.span.line: []}}
     for note in (*find_notes(lowered, build.instance.program, catalogue), *more_notes):
@@ -66,6 +66,7 @@ def collect_report(build: Build, backward: Backward | None = None, more_notes: I
         list(_memories(lowered)),
         problems,
         backward,
+        build.occupancy if binary and isinstance(build, AmdBuild) else None,
     )
 
 
@@ -76,7 +77,9 @@ def _assembled(build: Build) -> tuple[Binary | None, list[str]]:
     except CompileError:
         raise
     except Error as error:
-        return None, [f"there are no register counts and no PTX: {error}"]
+        return None, [
+            f"there are no register counts and no {'assembly' if isinstance(build, AmdBuild) else 'PTX'}: {error}"
+        ]
 
 
 def ptx_files(ptx: str, sources: Collection[Source]) -> dict[str, Source | None]:
@@ -91,11 +94,11 @@ def ptx_by_line(ptx: str, sources: Collection[Source]) -> dict[tuple[Source, int
     files = ptx_files(ptx, sources)
     found: dict[tuple[Source, int], list[str]] = defaultdict(list)
     current: list[str] = []
-    for line in map(str.strip, ptx.splitlines()):
+    for line in map(str.strip, ptx.partition(".amdgpu_metadata")[0].splitlines()):
         if location := re.match(r"\.loc\s+(\d+)\s+(\d+)\s+(\d+)", line):
             source, number, column = files.get(location[1]), int(location[2]), int(location[3])
             current = found[source, source.in_file(number, column)[0]] if source and number else []
-        elif line not in ("", "{", "}") and not line.startswith((".", "//", "$L__tmp", "$L__func")):
+        elif line not in ("", "{", "}") and not line.startswith((".", "//", ";", "$L__tmp", "$L__func")):
             current.append(re.sub(r"\s+", " ", line))
     return found
 

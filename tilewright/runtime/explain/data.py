@@ -18,6 +18,7 @@ def as_data(report: Report) -> dict[str, Any]:
         "threads": report.threads,
         "registers": report.registers,
         "spilled_bytes": report.spilled_bytes,
+        "occupancy": report.occupancy,
         "roles": list(map(asdict, report.roles)),
         "layouts": {shown.name: _layout(shown) for shown in report.layouts},
         "lines": list(map(_line, report.lines)),

@@ -9,6 +9,7 @@ from functools import cached_property
 from tilewright.lang.diagnostics import plural
 from tilewright.lang.source import Source, Span
 from tilewright.layouts.banks import Banks
+from tilewright.layouts.instructions.amd.fragments import MatrixCores
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.pictures import Bound, Picture, picture
 from tilewright.layouts.registers import RegisterLayout
@@ -39,7 +40,7 @@ class NamedLayout:
     name: str
     layout: Bound
     element_bytes: int
-    mma_version: int
+    mma_version: int | MatrixCores
     banks: Banks
 
     @cached_property
@@ -67,7 +68,7 @@ class NamedLayout:
 class Catalogue:
     """Numbers the layouts as they are met: L1, L2 in registers, S1 in shared memory and T1 in tensor memory."""
 
-    def __init__(self, mma_version: int, banks: Banks) -> None:
+    def __init__(self, mma_version: int | MatrixCores, banks: Banks) -> None:
         self._mma_version, self._banks = mma_version, banks
         self._known: dict[tuple[Bound, int], NamedLayout] = {}
 
@@ -206,6 +207,8 @@ class Report:
     warnings: list[str]
     backward: Backward | None = None
     """Only if it was asked for."""
+    occupancy: int | None = None
+    """Only for an AMD GPU."""
 
     @property
     def notes(self) -> list[Note]:
@@ -217,5 +220,6 @@ class Report:
         traded = " until the roles set their own limits" * self.trades_registers
         parts = [f"{self.threads} threads", *[f"{self.registers} registers each{traded}"] * bool(self.registers)]
         parts += [f"{self.spilled_bytes:,} bytes spilled by each"] if self.spilled_bytes else []
+        parts += [f"occupancy {self.occupancy} (waves on each SIMD)"] if self.occupancy else []
         parts += [f"{memory.used:,} {memory.unit} of {memory.title}" for memory in self.memories]
         return [*parts, plural(conversions, "layout conversion")]

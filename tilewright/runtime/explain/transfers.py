@@ -107,7 +107,8 @@ def _shared(op: Transfer, view: View, layout: RegisterLayout, context: OpContext
         return Note(NoteKind.SHARED, op.span, f"{subject}: {banks(plan)}", shown, figures, plan.conflicts > 0)
     note = Note(NoteKind.SHARED, op.span, f"{subject}: {how}, {banks(plan)}", shown, figures, plan.conflicts > 0)
     if plan.conflicts and plan.instruction is Instruction.VECTOR and (window := context.window(view)):
-        note.view = _conflict(window, layout, plan, context.target.banks)
+        rules = context.target.banks
+        note.view = _conflict(window, layout, plan, rules if isinstance(op, ops.Load) else rules.for_writes)
     return note
 
 

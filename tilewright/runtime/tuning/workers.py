@@ -20,6 +20,7 @@ from tilewright.lang.errors import Error
 from tilewright.lang.records import record
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.builds.build import Build, KernelInstance
+from tilewright.runtime.builds.isolation import start_python
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.program import Program
 
@@ -67,7 +68,7 @@ def compile_ahead(builds: Sequence[Build], advance: Callable[[], None]) -> None:
     try:
         with suppress(OSError):
             for _ in range(count):
-                workers.append(_start())
+                workers.append(start_python(__name__, subprocess.DEVNULL))
                 idle.put(workers[-1])
         for done in as_completed([pool.submit(run, build) for build in missing if workers]):
             done.result()
@@ -79,13 +80,6 @@ def compile_ahead(builds: Sequence[Build], advance: Callable[[], None]) -> None:
         for worker in workers:
             with suppress(OSError), worker:
                 pass
-
-
-def _start() -> subprocess.Popen[bytes]:
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(x or "." for x in sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
-    pipe = subprocess.PIPE
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
 
 
 def serve() -> None:

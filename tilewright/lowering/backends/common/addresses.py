@@ -34,8 +34,19 @@ So the loop tests a sign, and keeps no register for the index or its bounds test
 class TensorAccess:
     """A view of a tensor, as one thread sees it."""
 
-    def __init__(self, view: View, layout: RegisterLayout, context: GpuContext) -> None:
-        self._view, self._layout, self._context = view, layout, context
+    def __init__(
+        self,
+        view: View,
+        layout: RegisterLayout,
+        context: GpuContext,
+        in_offsets: bool = False,
+        may_look_back: bool = False,
+    ) -> None:
+        """With `in_offsets`, the tensor is `compact`, and an address is the low word of a distance from `base`.
+
+        The base is the window's origin, so that only it moves in a loop, unless that may lie before the tensor.
+        """
+        self._view, self._layout, self._context, self._in_offsets = view, layout, context, in_offsets
         self._positions = Positions(layout, context.role.thread)
         analyses, size = context.lowered.analyses, view.dtype.bytes
         name, self._unit = analyses.names[view.memory], analyses.tensors[view.memory].unit
@@ -43,7 +54,8 @@ class TensorAccess:
             Int(size, 64) if d == self._unit else context.slot(SlotKind.STRIDE, name, d) * size
             for d in range(len(view.indices))
         ]
-        self._start, self._whole = context.slot(SlotKind.POINTER, name), TRUE
+        pointer = context.slot(SlotKind.POINTER, name)
+        self._start, self._whole = pointer, TRUE
         self._edges: dict[int, tuple[Int | None, Int | None]] = {}
         moves = [view.is_gather and index.origin in analyses.varying for index in view.indices]
         self._invariant = {d for d, is_varying in enumerate(moves) if any(moves) and not is_varying}
@@ -64,6 +76,13 @@ class TensorAccess:
                     self._whole &= self._inside(d, context.scalar(index.origin))
                 else:
                     self._edges[d] = self._window_edges(d, view.shape[index.axis])
+        if in_offsets:
+            is_ahead = all(context.ranges[index.origin].low >= 0 for index in view.indices)
+            from_origin = is_ahead and not (may_look_back or view.is_gather)
+            self.base = self._start if from_origin else pointer
+            self._start = Int(0, 64) if from_origin else self._start - pointer
+            if not view.is_gather:
+                self._start, self._strides = self._start.to(32), [stride.to(32) for stride in self._strides]
         self._line, self._within = cache(self._line_address), cache(self._within_window)
 
     def _bounds(self, d: int) -> tuple[Int, Int]:
@@ -109,8 +128,8 @@ class TensorAccess:
         address = self._start if added is None else self._line(flipped, None)
         for d, axis in enumerate(self._view.axes):
             if axis is not None:
-                steps = self._positions.varying(axis, flipped[axis]).to(64) if added is None else Int(added[axis], 64)
-                address += steps * self._strides[d]
+                steps = self._positions.varying(axis, flipped[axis]) if added is None else Int(added[axis])
+                address += steps.to(address.bits) * self._strides[d]
         return address
 
     def element(self, register: int) -> tuple[Int, Int]:
@@ -129,8 +148,11 @@ class TensorAccess:
                     fixed, fixed_inside = fixed + offset, fixed_inside & holds
                 else:
                     moving, moving_inside = moving + offset, moving_inside & holds
-        address = address + (fixed_inside.choose(fixed, Int(_NOWHERE, 64)) + moving) + self._advance
-        if fixed_inside.known != 1:
+        if view.is_gather:
+            address = address + (fixed_inside.choose(fixed, Int(_NOWHERE, 64)) + moving) + self._advance
+        if fixed_inside.known != 1 and self._in_offsets:
+            inside &= fixed_inside
+        elif fixed_inside.known != 1:
             # One comparison tests the sign, and also the bounds that all the rows share.
             inside = (address >> 32).to(32).less(inside.choose(Int(1 << 31), Int(0)), signed=False)
         return address + (0 if along is None else added[along] * view.dtype.bytes), inside & moving_inside

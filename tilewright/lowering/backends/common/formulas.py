@@ -42,7 +42,7 @@ def only_formula(combiner: Region) -> Formula | None:
     return None
 
 
-def intrinsic(name: str, kind: ir.Type, *operands: Scalar) -> Scalar:
+def intrinsic(name: str, kind: ir.Type | None, *operands: Scalar) -> Scalar:
     return llvm.call_intrinsic(kind, f"llvm.{name}", operands, [], [])
 
 

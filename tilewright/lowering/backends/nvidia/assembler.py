@@ -18,8 +18,8 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import Diagnostic, Label
 from tilewright.lang.errors import Error, error
 from tilewright.lang.interrupts import import_whole
-from tilewright.lang.records import record
 from tilewright.lang.source import Span
+from tilewright.lowering.backends.common.assembled import Assembled, spill_warnings
 from tilewright.targets import Target, Version, dotted
 
 _SERIALIZED = "ptxas made the `wgmma`s wait for one another, so the kernel will be much slower than it reads"
@@ -32,17 +32,6 @@ _ELF_HEADER = struct.Struct("<32xQQ6xHHHH2x")
 _CANNOT_WRITE = re.compile(r"(?im)^ptxas fatal\s*: .*\b(outp\w*|temporary) file\b.*")
 LEAST_PTXAS = (13, 1)
 """13.0 is reported to miscompile a Hopper kernel. An older one is used only where there is no other."""
-
-
-@record
-class Assembled:
-    ptx: str
-    """The PTX, with the lowest `.version` that ptxas accepts for it."""
-    cubin: bytes
-    registers: int
-    """The registers of each thread at launch."""
-    warnings: tuple[Diagnostic, ...]
-    spilled_bytes: int
 
 
 @cache
@@ -105,7 +94,7 @@ def assemble(ptx: str, target: Target, span: Span) -> Assembled:
     found = _assemble(ptx, target.least_ptx, target, span)
     # Left to guess, ptxas may spill a few registers to fit one more block on an SM, though the kernel fits.
     if ".minnctapersm" not in ptx and any(warning.code is Code.SPILL for warning in found.warnings):
-        return _assemble(ptx, _versions(r"\.version", found.ptx)[0], target, span, "--minnctapersm=1")
+        return _assemble(ptx, _versions(r"\.version", found.assembly)[0], target, span, "--minnctapersm=1")
     return found
 
 
@@ -177,11 +166,7 @@ def _spilled_bytes(log: str) -> int:
 
 def warnings_in(log: str, span: Span) -> list[Diagnostic]:
     """Finds the spills and performance advisories in the log. ptxas exits with 0 after all of these."""
-    found = []
-    if spilled := _spilled_bytes(log):
-        message = f"the kernel does not fit in its registers, so each thread spills {spilled:,} bytes to slow memory"
-        advice = "use smaller tiles or more warps; if you wrote roles, one of them may need more `registers=`"
-        found.append(Diagnostic(Code.SPILL, message, Label(span), help=advice))
+    found = spill_warnings(_spilled_bytes(log), span)
     for code, text in dict(re.findall(r"\((C75\d\d)\) (.*)", log)).items():
         note = f"ptxas says ({code}): {re.sub(r' in (the )?function .*', '', text)}"
         message = _IGNORED if "setmaxnreg" in text else _SERIALIZED if re.search("(?i)gmma", text) else _ADVISED

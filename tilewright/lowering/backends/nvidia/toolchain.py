@@ -14,8 +14,9 @@ from tilewright.lang.codes import Code
 from tilewright.lang.errors import error
 from tilewright.lang.interrupts import uninterrupted
 from tilewright.lowering.backends.common import emitters
+from tilewright.lowering.backends.common.assembled import Assembled
 from tilewright.lowering.backends.nvidia import atomics, inline, mma, tcgen05, transfers
-from tilewright.lowering.backends.nvidia.assembler import Assembled, assemble, libdevice
+from tilewright.lowering.backends.nvidia.assembler import assemble, libdevice
 from tilewright.lowering.backends.nvidia.kernel import build_module
 from tilewright.lowering.pipeline import Lowered
 from tilewright.targets.nvidia import LEAST_DRIVER_PTX
@@ -84,7 +85,7 @@ class Compilation:
         program, wanted = self._lowered.program, self._lowered.roles.launch_registers
         assembled = assemble(ptx, program.target, program.span)
         honoured = not any("setmaxnreg" in note for warning in assembled.warnings for note in warning.notes)
-        if wanted and honoured and "setmaxnreg" in assembled.ptx and assembled.registers < wanted:
+        if wanted and honoured and "setmaxnreg" in assembled.assembly and assembled.registers < wanted:
             message = (
                 f"ptxas launches each thread with {assembled.registers} registers, and the roles count on {wanted}"
             )
@@ -93,7 +94,7 @@ class Compilation:
 
     @property
     def ptx(self) -> str:
-        return self.assembled.ptx
+        return self.assembled.assembly
 
 
 def _to_llvm_dialect(module: ir.Module) -> None:
