@@ -17,6 +17,9 @@ LOOP_SEEDS = sorted({*range(300 if THOROUGH else 50), *_RARE_REWRITES, *_NARROWE
 TENSOR_MEMORY_SEEDS = [70, 125, 169, 238, 257]
 """Loop seeds to try on sm_100a too. Few that have it as their own target give their MMAs a role, or a pair."""
 
+REGISTER_PREFETCH_SEEDS = range(150) if THOROUGH else [0, 1, 2, 4]
+"""Loop seeds to try on sm_75 too, which has no asynchronous copies."""
+
 SOFTMAX_SEEDS = [4, 39]
 """The first has small logits, and in the second some threads pass the limit of the folded exponent."""
 

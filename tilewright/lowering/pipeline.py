@@ -123,7 +123,8 @@ class Lowered:
     @property
     def is_bold(self) -> bool:
         """Whether more `Caution` would save registers, or MMAs in flight."""
-        costly = (Rewrite.OVERLAP, Rewrite.RESIDENT, Rewrite.EARLY_LOAD, Rewrite.EARLY_FRAGMENTS, Rewrite.EPILOGUE_LOAD)
+        early = (Rewrite.EARLY_LOAD, Rewrite.EARLY_FRAGMENTS, Rewrite.EPILOGUE_LOAD, Rewrite.REGISTER_PREFETCH)
+        costly = (Rewrite.OVERLAP, Rewrite.RESIDENT, *early)
         overlaps = any(step.in_flight > 1 for x in self.remarks for step in x.steps)
         return overlaps or self.program.blocks_per_sm > 1 or any(x.applied in costly for x in self.remarks)
 

@@ -26,6 +26,7 @@ class Rewrite(Enum):
     NARROWED_LOAD = auto()
     NARROWED_STORE = auto()
     PREFETCH = auto()
+    REGISTER_PREFETCH = auto()
     SINGLE_STAGE = auto()
     STAGED_ONCE = auto()
     MASK_PEELING = auto()

@@ -48,6 +48,16 @@ SM_80 = Target(
         2048, 32, special_function_cycles=8, shared_latency=30, global_latency=800, global_bytes_per_cycle=64
     ),
 )
+SM_75 = replace(
+    SM_80,
+    name="sm_75",
+    capability=(7, 5),
+    least_ptx=(6, 3),
+    features=SM_80.features - {Feature.ASYNC_COPY, Feature.MBARRIERS},
+    shared_bytes=64 << 10,
+    mma_dtypes=frozenset({"f16", "i8", "u8"}),
+    timing=replace(SM_80.timing, mma_bytes_per_cycle=1024, global_bytes_per_cycle=32),
+)
 SM_86 = replace(SM_80, name="sm_86", capability=(8, 6), least_ptx=(7, 1), shared_bytes=99 << 10)
 _ADA = SM_86.features | {Feature.FP8_CASTS}
 _WITH_FP8 = SM_80.mma_dtypes | {"f8e4m3", "f8e5m2"}
@@ -73,4 +83,4 @@ SM_100A = replace(
 )
 _CONSUMER_BLACKWELL = _HOPPER - {Feature.WGMMA, Feature.SETMAXNREG}
 SM_120 = replace(SM_89, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_CONSUMER_BLACKWELL)
-CHIPS = (SM_80, SM_86, SM_89, SM_90A, SM_100A, SM_120)
+CHIPS = (SM_75, SM_80, SM_86, SM_89, SM_90A, SM_100A, SM_120)

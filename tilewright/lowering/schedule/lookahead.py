@@ -18,6 +18,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.costs import Costs
 from tilewright.lowering.schedule.dependences import SharedState
+from tilewright.lowering.schedule.register_prefetch import is_refill
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Value, slice_within
@@ -92,7 +93,8 @@ def _multiplies(op: Op) -> bool:
 def _awaited_loads(loop: ops.Loop) -> list[ops.Load]:
     """The loads from tensors whose results the same iteration uses."""
     users = users_in(loop.body)
-    return [op for op in loop.body.ops if isinstance(op, ops.Load) and op.view.is_global and any(users[op.result])]
+    loads = [op for op in loop.body.ops if isinstance(op, ops.Load) and op.view.is_global]
+    return [op for op in loads if any(user and not is_refill(user) for user in users[op.result])]
 
 
 def _obstacle(loop: ops.Loop, direction: int, is_ordered: bool) -> str | None:

@@ -7,7 +7,8 @@
         copy(k + 2 * BK)                masked off past the end
 
 It serves the targets that have no asynchronous MMA, and the kernels that get no producer. Where only one stage fits,
-each iteration copies its own operands and waits for them, which still keeps them out of registers.
+each iteration copies its own operands and waits for them, which still keeps them out of registers. A target without
+`copy_async` gets the form in `register_prefetch.py`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.lowering.schedule.load_groups import StreamedLoad
 from tilewright.lowering.schedule.mma_selection import StagedOperands
+from tilewright.lowering.schedule.register_prefetch import prefetch_through_registers
 from tilewright.lowering.schedule.rings import read_from_slot, slot_of
 from tilewright.lowering.schedule.stages import BOOKKEEPING_BYTES
 from tilewright.lowering.schedule.streams import PipelineAnalysis
@@ -29,6 +31,7 @@ from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.types import Tile
+from tilewright.targets import Feature
 
 _USUAL_STAGES = 3
 _MOST_STAGES = 4
@@ -39,12 +42,15 @@ def prefetch_loops(
 ) -> StagedOperands | None:
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
     program, pipeline = analyses.program, PipelineAnalysis(analyses, caution, remarks, with_roles=False)
+    own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
+    room = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes
+    if not program.target.has(Feature.ASYNC_COPY):
+        return prefetch_through_registers(analyses, pipeline, room, remarks)
     loops: dict[ops.Loop, list[StreamedLoad]] = defaultdict(list)
     for group in pipeline.groups:
         if (loop := group.loop) and group.region is loop.body and counts_up(loop, analyses.ranges):
-            loops[loop] += [stream for stream in group.streams if _address_ops(stream, loop, pipeline) is not None]
-    own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
-    room, staged, done = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes, StagedOperands(), []
+            loops[loop] += [stream for stream in group.streams if pipeline.address_ops(stream, loop) is not None]
+    staged, done = StagedOperands(), []
     for loop, streams in loops.items():
         if not streams or any(isinstance(op, ops.Loop) and loops.get(op) for op in loop.body.walk()):
             continue  # Waits count the latest groups, so an inner loop's waits would also cover the outer's copies.
@@ -68,18 +74,11 @@ def prefetch_loops(
     return staged if done else None
 
 
-def _address_ops(stream: StreamedLoad, loop: ops.Loop, pipeline: PipelineAnalysis) -> list[Op] | None:
-    """The loop's ops that compute a load's indices and mask, or None if they depend on the iteration before."""
-    needed = pipeline.backward_slice(stream.load.operands)
-    found = [op for op in loop.body.ops if needed.intersection(op.results)]
-    return None if needed.intersection(loop.body.arguments[1:]) or any(op.regions for op in found) else found
-
-
 class _Prefetcher:
     def __init__(self, loop: ops.Loop, streams: list[StreamedLoad], stages: int, pipeline: PipelineAnalysis) -> None:
         self._loop, self._streams, self._stages = loop, streams, stages
         self._into_registers = {stream: pipeline.is_read_into_registers(stream) for stream in streams}
-        needed = {op for stream in streams for op in _address_ops(stream, loop, pipeline) or ()}
+        needed = {op for stream in streams for op in pipeline.address_ops(stream, loop) or ()}
         self._address_ops = [op for op in loop.body.ops if op in needed]
         self._rings: dict[StreamedLoad, Value] = {}
 

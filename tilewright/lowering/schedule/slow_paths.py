@@ -20,7 +20,7 @@ from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import formula_of
 from tilewright.semantic.ir.program import Program
 
-_PIPELINED = (Rewrite.TMA_LOAD, Rewrite.ASYNC_COPY, Rewrite.PREFETCH)
+_PIPELINED = (Rewrite.TMA_LOAD, Rewrite.ASYNC_COPY, Rewrite.PREFETCH, Rewrite.REGISTER_PREFETCH)
 
 
 def find_slow_paths(written: Program, lowered: Analyses, remarks: list[Remark]) -> list[Diagnostic]:

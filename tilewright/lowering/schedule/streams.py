@@ -112,6 +112,12 @@ class PipelineAnalysis:
                 wanted += self.sources.get(value, ())
         return found
 
+    def address_ops(self, stream: StreamedLoad, loop: ops.Loop) -> list[Op] | None:
+        """The loop's ops that compute a load's indices and mask, or None if they depend on the iteration before."""
+        needed = self.backward_slice(stream.load.operands)
+        found = [op for op in loop.body.ops if needed.intersection(op.results)]
+        return None if needed.intersection(loop.body.arguments[1:]) or any(op.regions for op in found) else found
+
     def _needs(self, load: ops.Load) -> list[Value]:
         return [load.result, *(value for outer in self.ancestors[load] for value in outer.controls)]
 
@@ -201,17 +207,18 @@ class PipelineAnalysis:
         loop, view, analyses = self.loop_of(load), load.view, self._analyses
         reason, column = None, self._column(load) if is_optional else None
         by_tma = view.is_global and bool(column or not why_not_tma(view, analyses))
+        is_copied, run_bytes = self.target.has(Feature.ASYNC_COPY), analyses.contiguity(view).vector * view.dtype.bytes
         if self._would_pass_acquire(load):
             reason = "it must wait for an acquire"
         elif not self.can_run_ahead(value for outer in self.ancestors[load] for value in outer.controls):
             reason = "a `break`, a bound or a branch around it depends on a `dot`, or on memory that the kernel writes"
         elif not self.can_run_ahead([load.result]):
             reason = "it depends on a `dot`, or on memory that the kernel writes"
-        elif repr(constant_of(load.other)) not in ("0", "0.0"):
+        elif is_copied and repr(constant_of(load.other)) not in ("0", "0.0"):
             reason = "asynchronous copies fill with zero, not with its `other`"
         elif loop and loop.stages == 1:
             reason = "its loop has `stages=1`"
-        elif analyses.contiguity(view).vector * view.dtype.bytes < 4 and not (self._with_roles and by_tma):
+        elif is_copied and run_bytes < 4 and not (self._with_roles and by_tma):
             reason = "its elements are not known to lie in aligned runs of 4 bytes"
         if reason:
             if view.is_global and not is_optional:
