@@ -82,6 +82,22 @@ def _small_mma(statement, threads, a, b, c):
     return columns(total.view(np.uint64))
 
 
+@ptx("mma.sync.aligned.m16n8k8.row.col.f32.f16", "mma.sync.aligned.m16n8k8.row.col.f16.f16")
+def _half_depth_mma(statement, threads, a, b, c):
+    """The fragments are the first halves of those of `m16n8k16`."""
+    require((len(a), len(b)) == (2, 1) and statement.parts[-4] == statement.parts[-1], "illegal", statement.name)
+    return _accumulated(_left(a, "f16") @ _right(b, "f16"), c, statement.parts[-1])
+
+
+@ptx("mma.sync.aligned.m8n8k16.row.col.s32")
+def _small_integer_mma(statement, threads, a, b, c):
+    """Lane `4 * g + t` holds elements `4 * t` to `4 * t + 3` of row `g` of A and of column `g` of B."""
+    require((len(a), len(b), len(c)) == (1, 1, 2), "illegal", statement.name)
+    left, right = (_held(x, name).reshape(-1, 8, 16) for x, name in zip((a, b), statement.parts[-3:]))
+    total = (left @ right.transpose(0, 2, 1)).reshape(-1, 2) + side_by_side(c).view(np.int32)
+    return columns(total.astype(np.int64).astype(np.uint32))
+
+
 def from_shared(descriptor, rows, name, transposed, threads, actor):
     """Those rows of the matrix that has M or N first and K second."""
     descriptor = uniform(descriptor, "a matrix descriptor")

@@ -108,6 +108,10 @@ class Target:
         return self.lanes * self.warpgroup_warps
 
     @property
+    def is_ampere_or_later(self) -> bool:
+        return self.capability >= (8, 0)
+
+    @property
     def is_hopper_or_later(self) -> bool:
         return self.capability >= (9, 0)
 

@@ -32,7 +32,7 @@ def cast(values: Sequence[Scalar], source: DType, dtype: DType, target: Target) 
     return [cast_one(x, source, dtype, _to_single) for x in values]
 
 
-def directed_cast(x: Scalar, source: DType, dtype: DType, formula: Formula) -> Scalar:
+def directed_cast(x: Scalar, source: DType, dtype: DType, formula: Formula, target: Target) -> Scalar:
     """A 16-bit float is reached through `f32`: rounding twice in one direction is the same as once."""
     mode, first = _MODES[formula], F64 if dtype is F64 else F32
     if source.bytes < F32.bytes:
@@ -41,12 +41,13 @@ def directed_cast(x: Scalar, source: DType, dtype: DType, formula: Formula) -> S
         x = ptx.compute(f"cvt.{mode}.{first}.{_ptx_name(source)}", type_of(first), x)
     if dtype is first:
         return x
-    if dtype is F16 or formula is Formula.CAST_TOWARD_ZERO:
+    if dtype is F16 or (formula is Formula.CAST_TOWARD_ZERO and target.is_ampere_or_later):
         return ptx.compute(f"cvt.{mode}.{dtype}.f32", type_of(dtype), x)
-    # Before sm_90, `cvt` cannot round `bf16` down or up. It is the high half of an `f32`, so a carry into that does.
+    # `cvt` has no `bf16` before sm_80, and cannot round it down or up before sm_90. It is the high half of an `f32`,
+    # so a carry into that rounds away from zero.
     word = Int(reinterpret(x, integer(32)))
     is_away = word.less(0) if formula is Formula.CAST_DOWN else ~word.less(0)
-    high = is_away.choose(word + 0xFFFF, word) >> 16
+    high = (word if formula is Formula.CAST_TOWARD_ZERO else is_away.choose(word + 0xFFFF, word)) >> 16
     return reinterpret(compare("UNE", x, x).choose(Int(0x7FFF), high).to(16).value, type_of(BF16))
 
 

@@ -65,7 +65,7 @@ class Ptx(Isa):
         return nvvm.shfl_sync(integer(32), Int(-1).value, word, lane.value, Int(self._target.lanes - 1).value, kind)
 
     def reduce_warp(self, formula: Formula | None, word: Int, signed: bool) -> Int | None:
-        if not (name := _WARP_WIDE.get(formula)):
+        if not (self._target.is_ampere_or_later and (name := _WARP_WIDE.get(formula))):
             return None
         kind = "b" if name in ("and", "or", "xor") else "s" if signed else "u"
         return Int(ptx.reduce_warp(f"{name}.{kind}32", word.to(32).value))
@@ -104,7 +104,7 @@ class Ptx(Isa):
         return casts.cast(values, source, dtype, self._target)
 
     def directed_cast(self, x: Scalar, source: DType, dtype: DType, formula: Formula) -> Scalar:
-        return casts.directed_cast(x, source, dtype, formula)
+        return casts.directed_cast(x, source, dtype, formula, self._target)
 
     def unpack_byte(self, byte: Scalar, format: ops.Nibble, dtype: DType) -> Registers:
         return widening.unpack_byte(byte, format, dtype)

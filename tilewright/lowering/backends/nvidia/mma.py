@@ -24,6 +24,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F16, F64, DType
 from tilewright.semantic.ir.ops.values import constant_of
 from tilewright.semantic.ir.views import View
+from tilewright.targets import Target
 
 _OPERAND_NAMES = {"f32": "tf32", "f8e4m3": "e4m3", "f8e5m2": "e5m2", "i8": "s8"}
 _ADDRESS_MASK = 0x3FFFF
@@ -52,21 +53,32 @@ def _fragments(operand: Value, index: int, context: Context) -> Callable[[int], 
     return at
 
 
+def _instruction_shape(dtype: DType, target: Target) -> tuple[int, int]:
+    """An instruction's rows, and how many make one step along K. The smaller ones take parts of the same fragments."""
+    if not target.is_ampere_or_later:
+        return 16 if dtype is F16 else 8, 2
+    return 8 if dtype is F64 and not target.is_hopper_or_later else 16, 1
+
+
+def _split(words: Registers, parts: int) -> list[Registers]:
+    size = len(words) // parts
+    return [words[start : start + size] for start in range(0, len(words), size)]
+
+
 @emits(ops.Mma)
 def _mma(op: ops.Mma, context: Context) -> list[Registers]:
     (total, operands), dtype, depth = _names(op), op.acc.dtype, K_BYTES // op.a.dtype.bytes
-    form = f"m16n8k{depth}.row.col.{total}.{operands}.{total}"
+    rows, steps = _instruction_shape(op.a.dtype, context.target)
+    form = f"m{rows}n8k{depth // steps}.row.col.{total}.{operands}.{total}"
     a, b, words = _fragments(op.a, 0, context), _fragments(op.b, 1, context), accumulator_words(context[op.acc], dtype)
     parts = fragments.plan_tiling(context.layout(op.acc), warpgroup=False).parts
     for step in range(op.a.shape[1] // depth):
         for (row, column), registers in parts:
             numbers = _word_numbers(registers, dtype)
-            left, right, sums = a(row)[step], b(column)[step], [words[i] for i in numbers]
-            if dtype is F64 and not context.target.is_hopper_or_later:  # It takes eight rows at a time.
-                halves = zip((left[:1], left[1:]), (sums[:2], sums[2:]))
-                sums = [x for rows, old in halves for x in ptx.mma(form.replace("m16", "m8"), rows, right, old)]
-            else:
-                sums = ptx.mma(form, left, right, sums)
+            sums = [words[i] for i in numbers]
+            for left, right in zip(_split(a(row)[step], steps), _split(b(column)[step], steps)):
+                halves = zip(_split(left, 16 // rows), _split(sums, 16 // rows))
+                sums = [x for part, old in halves for x in ptx.mma(form, part, right, old)]
             for number, x in zip(numbers, sums):
                 words[number] = x
     return [accumulator_elements(words, dtype)]

@@ -22,7 +22,7 @@ from tilewright.semantic.ir.ops.asynchronous import LEAST_ASYNC_BYTES
 
 
 def _hints(op: ops.Load | ops.Store, context: GpuContext) -> tuple[str, Int | None]:
-    """PTX takes a cache operator or a priority for L1, not both. L2 takes its priority as a policy."""
+    """PTX takes a cache operator or a priority for L1, not both. L2 takes its priority as a policy, from sm_80 on."""
     space = "global" + (f".{op.cache}" if op.cache else "")
     # A kernel that overlaps the previous one starts while that still writes, and ptxas may move `.nc` above the wait.
     may_skip_coherence = isinstance(op, ops.Load) and op.cache != "cv" and not context.lowered.interface.overlaps
@@ -30,7 +30,8 @@ def _hints(op: ops.Load | ops.Store, context: GpuContext) -> tuple[str, Int | No
         space += ".nc"
     if op.evict and not op.cache:
         space += ".L1::" + (op.evict if op.evict == "no_allocate" else f"evict_{op.evict}")
-    return space, ptx.eviction_policy(op.evict) if op.cache != "cv" else None
+    has_policy = op.cache != "cv" and context.target.is_ampere_or_later
+    return space, ptx.eviction_policy(op.evict) if has_policy else None
 
 
 class _Port(TensorPort):
