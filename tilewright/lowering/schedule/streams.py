@@ -207,7 +207,7 @@ class PipelineAnalysis:
         loop, view, analyses = self.loop_of(load), load.view, self._analyses
         reason, column = None, self._column(load) if is_optional else None
         by_tma = view.is_global and bool(column or not why_not_tma(view, analyses))
-        is_copied, run_bytes = self.target.has(Feature.ASYNC_COPY), analyses.contiguity(view).vector * view.dtype.bytes
+        is_copied, takes_any_run = self.target.has(Feature.ASYNC_COPY), self._with_roles and by_tma
         if self._would_pass_acquire(load):
             reason = "it must wait for an acquire"
         elif not self.can_run_ahead(value for outer in self.ancestors[load] for value in outer.controls):
@@ -218,7 +218,7 @@ class PipelineAnalysis:
             reason = "asynchronous copies fill with zero, not with its `other`"
         elif loop and loop.stages == 1:
             reason = "its loop has `stages=1`"
-        elif is_copied and run_bytes < 4 and not (self._with_roles and by_tma):
+        elif is_copied and analyses.contiguity(view).vector * view.dtype.bytes < 4 and not takes_any_run:
             reason = "its elements are not known to lie in aligned runs of 4 bytes"
         if reason:
             if view.is_global and not is_optional:
