@@ -63,6 +63,10 @@ class Isa(ABC):
     def unpack_byte(self, byte: Scalar, format: Nibble, dtype: DType) -> Registers:
         """Its two 4-bit numbers as `f16` or `bf16`, the low one first."""
 
+    def extreme(self, formula: Formula, a: Scalar, b: Scalar, dtype: DType) -> Scalar | None:
+        """The maximum or minimum of two floats, where the chip has a shorter form than LLVM's."""
+        return None
+
     @abstractmethod
     def approximate(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar:
         """A function of `f32` or `f64` for which LLVM has no exact instruction."""

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
+from tilewright.lowering.backends.common.formulas import compare
 from tilewright.lowering.backends.common.isa import Isa
-from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, integer, type_of
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, constant, integer, type_of
 from tilewright.lowering.backends.nvidia import casts, ptx, widening
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
@@ -108,6 +109,13 @@ class Ptx(Isa):
 
     def unpack_byte(self, byte: Scalar, format: ops.Nibble, dtype: DType) -> Registers:
         return widening.unpack_byte(byte, format, dtype)
+
+    def extreme(self, formula: Formula, a: Scalar, b: Scalar, dtype: DType) -> Scalar | None:
+        """Without `max.NaN`, LLVM takes six more instructions to order the two zeros, which `max` does already."""
+        if self._target.is_ampere_or_later or dtype is not F32:
+            return None
+        number = ptx.compute(f"{_WARP_WIDE[formula]}.f32", type_of(F32), a, b)
+        return compare("UNO", a, b).select(constant(float("nan"), F32), number)
 
     def approximate(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar:
         if dtype is F32 and formula in _APPROXIMATE_F32:
