@@ -98,7 +98,7 @@ def dot(
         x, y = (materialize(cx, adopt(cx, operand, dtype)) for operand in (x, y))
     x, y = (tiles.broadcast(cx, operand, shape[:-2] + operand.shape[-2:]) for operand in (x, y))
     chosen = precision is not None and choice(cx, precision, "precision", ("tf32", "tf32x3", "fast", "ieee", "f32"))
-    if chosen == "tf32x3" and x.dtype is F32:
+    if chosen == "tf32x3" and x.dtype is F32 and _multiplies(F32, cx.chip):
         product = _in_three_products(cx, x, y, total := _accumulator(cx, acc, F32, shape))
         exact = cx.emit(Dot(x, y, total, span=cx.span)).result
         return tiles.fix_layout(cx, with_gradient_of(cx, product, exact), layout)
