@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from mlir import ir
 from mlir.dialects import llvm, nvvm
 
+from tilewright.lowering.backends.common.formulas import compare
 from tilewright.lowering.backends.common.isa import Isa
-from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, integer, type_of
+from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, constant, integer, type_of
 from tilewright.lowering.backends.nvidia import casts, ptx, widening
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
@@ -65,7 +66,7 @@ class Ptx(Isa):
         return nvvm.shfl_sync(integer(32), Int(-1).value, word, lane.value, Int(self._target.lanes - 1).value, kind)
 
     def reduce_warp(self, formula: Formula | None, word: Int, signed: bool) -> Int | None:
-        if not (name := _WARP_WIDE.get(formula)):
+        if not (self._target.is_ampere_or_later and (name := _WARP_WIDE.get(formula))):
             return None
         kind = "b" if name in ("and", "or", "xor") else "s" if signed else "u"
         return Int(ptx.reduce_warp(f"{name}.{kind}32", word.to(32).value))
@@ -104,10 +105,17 @@ class Ptx(Isa):
         return casts.cast(values, source, dtype, self._target)
 
     def directed_cast(self, x: Scalar, source: DType, dtype: DType, formula: Formula) -> Scalar:
-        return casts.directed_cast(x, source, dtype, formula)
+        return casts.directed_cast(x, source, dtype, formula, self._target)
 
     def unpack_byte(self, byte: Scalar, format: ops.Nibble, dtype: DType) -> Registers:
         return widening.unpack_byte(byte, format, dtype)
+
+    def extreme(self, formula: Formula, a: Scalar, b: Scalar, dtype: DType) -> Scalar | None:
+        """Without `max.NaN`, LLVM takes six more instructions to order the two zeros, which `max` does already."""
+        if self._target.is_ampere_or_later or dtype is not F32:
+            return None
+        number = ptx.compute(f"{_WARP_WIDE[formula]}.f32", type_of(F32), a, b)
+        return compare("UNO", a, b).select(constant(float("nan"), F32), number)
 
     def approximate(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar:
         if dtype is F32 and formula in _APPROXIMATE_F32:
