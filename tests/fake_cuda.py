@@ -20,6 +20,7 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from tilewright.lowering.abi import Slot, SlotKind
+from tilewright.runtime import settings
 from tilewright.runtime.builds import build as builds
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.calls.plans import Plan
@@ -79,6 +80,7 @@ def install(monkeypatch, **features):
     monkeypatch.setattr(driver, "library", lambda: FakeLibrary(fake))
     monkeypatch.setattr(driver, "bindings", bindings)
     monkeypatch.setattr(driver, "device", device)
+    monkeypatch.setattr(settings, "_WARNED", threading.Lock())
     monkeypatch.setattr(inventory, "_listed", lambda: (("GPU-fake", fake.capability),))
     return fake
 

@@ -3,6 +3,8 @@
 Each accumulator of a thread is an engine, and so are its copies. An MMA comes after its own engine and the copies.
 """
 
+import re
+
 import numpy as np
 
 from emulator import floats
@@ -119,7 +121,8 @@ def _mma(statement, threads, acc, a, *others):
             left = issue.matrix(each, a, m, a_name, _field(descriptor, 15, 1))
         factors = [left, right]
         for i, (address, low) in enumerate(zip(scales, (29, 4))):
-            count = int(statement.parts[-1].removeprefix("scale_vec::")[0])
+            vector, block = re.fullmatch(r"scale_vec::(\d)X|block(\d+)", statement.parts[-1]).groups()
+            count = int(vector) if vector else left.shape[1] // int(block)
             scale_name = _SCALES.get((kind, count, _field(descriptor, 23, 1)))
             require(scale_name is not None, "illegal", f"the type of the scales of {statement.name}")
             found = issue.scales(each, address, len(factors[i]), _field(descriptor, low, 2), count, scale_name)

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+int stub_minor;
 int stub_num_sms, stub_major = 9, stub_has_context = 1, stub_rejects_cubins, stub_loads, stub_launches, stub_cooperative;
 int stub_slot_bytes[64]; /* set by the test, and ended by 0 */
 unsigned stub_sizes[7], stub_failed_site;
@@ -32,6 +33,7 @@ CUresult cuOccupancyMaxActiveClusters(int *count, CUfunction function, const CUl
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute name, CUdevice device) {
     *value = name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? stub_major : 0;
+    if (name == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = stub_minor;
     if (name == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) *value = stub_num_sms;
     return 0;
 }

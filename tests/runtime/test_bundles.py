@@ -135,6 +135,15 @@ def test_the_error_names_an_entry_that_would_serve(gpu, call):
     np.testing.assert_array_equal(found, tw.load("family.tile").shift(**arguments).to_numpy())
 
 
+def test_a_gpu_takes_the_entry_of_its_family(monkeypatch):
+    gpu, x = fake_cuda.install(monkeypatch, capability=(10, 3)), on_gpu(X)
+    entries = [{"BLOCK": 64, "$target": target} for target in ("sm_100a", "sm_110f", "sm_100f")]
+    bundled(*entries).shift(x, BLOCK=64)
+    assert gpu.launches[0].build.target == "sm_100f"
+    with pytest.raises(tw.LaunchError, match=r'cannot run it(.|\n)*"\$target": "sm_103a"'):
+        bundled(*entries[:2]).shift(x, BLOCK=64)
+
+
 def test_a_stated_specialization_of_the_grid_and_the_target(monkeypatch):
     gpu = fake_cuda.install(monkeypatch, capability=(8, 0))
     gpu.on_launch = lambda launch: None

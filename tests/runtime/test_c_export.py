@@ -140,6 +140,14 @@ def test_scalars_strides_and_the_same_view(both):
     assert "same view as `x`" in exported(x=x, by=1, bias=dense(F16, (100,), B), y=x._replace(address=C))
 
 
+def test_a_family_target_loads_only_in_its_family(tmp_path):
+    exported = Exported(kernels(target="sm_100f").blocks.build(), tmp_path)
+    for major, minor in (9, 0), (10, 1), (11, 0), (10, 3):
+        exported.number("major").value, exported.number("minor").value = major, minor
+        refusal = exported(x=dense(I32, (1,), A), a=1)
+        assert refusal is None if minor == 3 else f"compute capability {major}.{minor}" in refusal
+
+
 def test_loading(tmp_path):
     exported = Exported(kernels(target="sm_90a").blocks.build(), tmp_path)
     call = {"x": dense(I32, (1,), A), "a": 1}

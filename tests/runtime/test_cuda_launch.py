@@ -229,11 +229,9 @@ def test_ptx_serves_where_the_cubin_is_rejected(monkeypatch):
     np.testing.assert_array_equal(kernels().scale(on_gpu(X)).to_numpy(), 2 * X)
 
 
-@pytest.mark.parametrize("capability, target", [((8, 0), "sm_80"), ((8, 7), "sm_86"), ((10, 0), "sm_100a")])
-def test_the_target_follows_the_device(monkeypatch, capability, target):
-    gpu = fake_cuda.install(monkeypatch, capability=capability)
-    kernels().scale(on_gpu(X))
-    assert gpu.launches[0].build.target == kernels().scale.build().target == target
+@pytest.mark.parametrize("capability", [(8, 0), (10, 3)])
+def test_a_target_that_the_device_cannot_run_is_refused(monkeypatch, capability):
+    fake_cuda.install(monkeypatch, capability=capability)
     for other in ("sm_90a", "cpu"):
         with pytest.raises(tw.LaunchError, match=f"`{other}`.*cannot run"):
             kernels(target=other).scale(on_gpu(X))

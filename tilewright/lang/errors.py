@@ -44,7 +44,7 @@ class SimulationError(Error):
 
 
 class CompileWarning(UserWarning):
-    """The kernel is right, but slower than it reads: registers spilled, or MMAs were serialized."""
+    """The kernel is right, but slower than it reads: registers spilled, MMAs were serialized, or the GPU is unknown."""
 
 
 def error(

@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import threading
+from dataclasses import replace
+
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import Error, LaunchError
 from tilewright.lang.records import record
 from tilewright.lowering.pipeline import Options
+from tilewright.runtime.builds.build import warn
 from tilewright.runtime.devices.cuda import driver, inventory
-from tilewright.targets import DEFAULT_TARGET, TARGETS, Target
+from tilewright.targets import DEFAULT_TARGET, TARGETS, Target, Version, compatibility, dotted, nvidia
 
 CPU = "cpu"
 TARGET_NAMES = (*TARGETS, CPU)
+_WARNED = threading.Lock()
+"""Taken, and never released, by the thread that warns of an unknown GPU."""
 
 
 @record
@@ -30,17 +36,35 @@ class Settings:
         """The target for checking, building and simulating. No device has to support it, and this never starts CUDA."""
         if self.target is None:
             capability = inventory.first_capability() if device is None else driver.device(device).capability
-            return (capability and driver.best_target(capability)) or DEFAULT_TARGET
+            return _target_for(capability) if capability else DEFAULT_TARGET
         return DEFAULT_TARGET if self.target == CPU else TARGETS[self.target]
 
     def target_on(self, device: driver.Device) -> Target:
         if device.target is None:
-            raise LaunchError(f"{device} is too old: the oldest target is {next(iter(TARGETS))}")
+            raise LaunchError(f"{device} is too old: the oldest target is {nvidia.CHIPS[0].name}")
         if self.target is None:
-            return device.target
+            return _target_for(device.capability)
         if self.target == CPU or not device.runs(TARGETS[self.target]):
             raise LaunchError(
                 f"the module was loaded for the target `{self.target}`, which {device} cannot run; "
                 f"its own is `{device.target.name}`"
             )
         return TARGETS[self.target]
+
+
+def unknown_gpu(capability: Version) -> str | None:
+    """What to tell the user of a GPU that runs some target, but that this release does not know."""
+    if compatibility.is_known(capability) or not (target := compatibility.best_target(capability)):
+        return None
+    remedy = "driver 580 or later" if capability == compatibility.OUTSIDE_ITS_FAMILY else "a newer Tilewright"
+    return (
+        f"compute capability {dotted(capability)} is unknown, so kernels are compiled for {target.name}, "
+        f"the nearest target that it runs; {remedy} may make better use of this GPU"
+    )
+
+
+def _target_for(capability: Version) -> Target:
+    """A GPU that is too old for every target gets the default, for checking and simulating."""
+    if (text := unknown_gpu(capability)) and _WARNED.acquire(blocking=False):
+        warn(text)
+    return replace(compatibility.best_target(capability) or DEFAULT_TARGET, chosen_for=capability)

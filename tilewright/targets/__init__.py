@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
-from tilewright.targets import nvidia
+from collections.abc import Callable
+
+from tilewright.targets import compatibility, nvidia
 from tilewright.targets.target import Feature, Target, Version, dotted
 
-__all__ = ["DEFAULT_TARGET", "TARGETS", "Feature", "Target", "Version", "dotted", "targets_with"]
+__all__ = ["DEFAULT_TARGET", "TARGETS", "Feature", "Target", "Version", "advice_on_targets", "dotted"]
 
 TARGETS = {target.name: target for target in nvidia.CHIPS}
 DEFAULT_TARGET = TARGETS["sm_90a"]
 
 
-def targets_with(feature: Feature) -> list[str]:
-    return [name for name, target in TARGETS.items() if target.has(feature)]
+def advice_on_targets(lacking: Target, suits: Callable[[Target], bool], instead: str = "") -> str:
+    """The help for a kernel that needs what only some targets have. `instead` says how to do without it."""
+    gpu = lacking.chosen_for
+    suiting = [target for target in (nvidia.CHIPS if gpu else TARGETS.values()) if suits(target)]
+    names = [target.name for target in suiting if not gpu or compatibility.runs(gpu, target)]
+    if gpu and not names:
+        simulate = f", or simulate the kernel with `--target {suiting[0].name}`" if suiting else ""
+        instead = instead or "write it with plain `load`, `store` and `dot`"
+        return f"this GPU (compute capability {dotted(gpu)}) lacks the feature; {instead}{simulate}"
+    return f"{instead and f'{instead}, or '}compile for one of {', '.join(names)}"

@@ -49,11 +49,12 @@ SM_80 = Target(
     ),
 )
 SM_86 = replace(SM_80, name="sm_86", capability=(8, 6), least_ptx=(7, 1), shared_bytes=99 << 10)
+SM_87 = replace(SM_80, name="sm_87", capability=(8, 7), least_ptx=(7, 4))
 _ADA = SM_86.features | {Feature.FP8_CASTS}
 _WITH_FP8 = SM_80.mma_dtypes | {"f8e4m3", "f8e5m2"}
 SM_89 = replace(SM_86, name="sm_89", capability=(8, 9), least_ptx=(7, 8), features=_ADA, mma_dtypes=_WITH_FP8)
 _HOPPER = _ADA | {Feature.TMA, Feature.WGMMA, Feature.CLUSTERS, Feature.STMATRIX, Feature.SETMAXNREG}
-_BLACKWELL = _HOPPER - {Feature.WGMMA} | {Feature.TCGEN05}
+_BLACKWELL = _HOPPER - {Feature.WGMMA} | {Feature.TCGEN05, Feature.TCGEN05_INTEGERS}
 SM_90A = replace(
     SM_89,
     name="sm_90a",
@@ -71,6 +72,17 @@ SM_100A = replace(
     features=_BLACKWELL,
     timing=replace(SM_90A.timing, mma_bytes_per_cycle=8192, mma_latency=128),
 )
+SM_100F = replace(SM_100A, name="sm_100f", least_ptx=(8, 8), features=_BLACKWELL - {Feature.TCGEN05_INTEGERS})
+SM_103A = replace(SM_100F, name="sm_103a", capability=(10, 3))
+SM_103F = replace(SM_103A, name="sm_103f")
+SM_110A = replace(SM_100A, name="sm_110a", capability=(11, 0), least_ptx=(9, 0))
+SM_110F = replace(SM_110A, name="sm_110f", features=SM_100F.features)
 _CONSUMER_BLACKWELL = _HOPPER - {Feature.WGMMA, Feature.SETMAXNREG}
 SM_120 = replace(SM_89, name="sm_120", capability=(12, 0), least_ptx=(8, 7), features=_CONSUMER_BLACKWELL)
-CHIPS = (SM_80, SM_86, SM_89, SM_90A, SM_100A, SM_120)
+SM_120A = replace(SM_120, name="sm_120a", features=_CONSUMER_BLACKWELL | {Feature.SETMAXNREG})
+SM_120F = replace(SM_120A, name="sm_120f", least_ptx=(8, 8))
+SM_121A = replace(SM_120F, name="sm_121a", capability=(12, 1))
+SM_121F = replace(SM_121A, name="sm_121f")
+_WITH_TENSOR_MEMORY = (SM_100A, SM_100F, SM_103A, SM_103F, SM_110A, SM_110F)
+CHIPS = (SM_80, SM_86, SM_87, SM_89, SM_90A, *_WITH_TENSOR_MEMORY, SM_120, SM_120A, SM_120F, SM_121A, SM_121F)
+"""The oldest comes first. `compatibility.py` says which GPUs run each."""

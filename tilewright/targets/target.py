@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import field
 from enum import Enum
 
 from tilewright.lang.records import record
@@ -17,6 +18,7 @@ class Feature(Enum):
     TMA = "TMA"
     WGMMA = "`wgmma`"
     TCGEN05 = "tensor memory"
+    TCGEN05_INTEGERS = "`tcgen05_mma` of integers"
     CLUSTERS = "clusters"
     STMATRIX = "`stmatrix`"
     SETMAXNREG = "a register count for each role"
@@ -95,6 +97,9 @@ class Target:
     warp_mma: MmaShape
     warpgroup_mma: MmaShape
     timing: Timing
+
+    chosen_for: Version | None = field(default=None, compare=False)
+    """The compute capability of the GPU present, if the user left the target to it. Only advice depends on this."""
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features

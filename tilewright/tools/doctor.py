@@ -22,8 +22,9 @@ from tilewright.lang.errors import Error
 from tilewright.lowering.backends.nvidia import assembler
 from tilewright.runtime.builds import cache
 from tilewright.runtime.devices.cuda import driver
-from tilewright.targets import DEFAULT_TARGET, TARGETS, Version, dotted
-from tilewright.targets.nvidia import LEAST_CUDA, LEAST_DRIVER
+from tilewright.runtime.settings import unknown_gpu
+from tilewright.targets import DEFAULT_TARGET, Version, dotted
+from tilewright.targets.nvidia import CHIPS, LEAST_CUDA, LEAST_DRIVER
 from tilewright.tools import options
 
 _PROBE = "kernel probe() -> (y: i32[128]):\n    store(y, arange(128))\n"
@@ -47,7 +48,7 @@ class State(StrEnum):
     ABSENT = "absent"
     """The subject is missing, and Tilewright works without it."""
     DOUBTFUL = "warn"
-    """The subject is old: Tilewright works with it, and would be better with a newer one."""
+    """The subject is old or unknown: Tilewright works with it, but not at its best."""
     BROKEN = "ERROR"
 
 
@@ -183,11 +184,11 @@ def _gpus() -> Iterator[Finding]:
         for number in range(driver.device(0).call("cuDeviceGetCount")):
             device = driver.device(number)
             if device.target:
-                yield Finding(State.OK, "GPU", f"{device}: {device.num_sms} SMs, target {device.target.name}")
+                text = f"{device}: {device.num_sms} SMs, target {device.target.name}"
+                doubt = unknown_gpu(device.capability)
+                yield Finding(State.DOUBTFUL if doubt else State.OK, "GPU", text, doubt or "")
             else:
-                yield Finding(
-                    State.ABSENT, "GPU", f"{device} is too old", f"the oldest target is {next(iter(TARGETS))}"
-                )
+                yield Finding(State.ABSENT, "GPU", f"{device} is too old", f"the oldest target is {CHIPS[0].name}")
     except Error as error:
         yield Finding(State.BROKEN, "GPU", str(error), "see what `nvidia-smi` says")
 

@@ -18,7 +18,8 @@ from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
 from tilewright.runtime.settings import CPU, TARGET_NAMES
-from tilewright.targets import DEFAULT_TARGET, TARGETS, Version
+from tilewright.targets import DEFAULT_TARGET, TARGETS, Version, compatibility
+from tilewright.targets.nvidia import CHIPS
 
 Command = TypeVar("Command", bound=Callable[..., object])
 _Done = TypeVar("_Done")
@@ -160,10 +161,10 @@ def gpu_mismatch(kernel: Kernel) -> str | None:
     """The reason why the first GPU cannot run the chosen target, or any target. None if it can."""
     if kernel.settings.target == CPU or not driver.has_gpu():
         return None
-    device, target = driver.device(0), TARGETS[kernel.settings.target or next(iter(TARGETS))]
+    device, target = driver.device(0), TARGETS[kernel.settings.target or CHIPS[0].name]
     if device.runs(target):
         return None
-    if device.capability > target.capability:
+    if not compatibility.is_cuda(target) or device.capability > target.capability:
         return f"{device} cannot run {target.name}"
     return f"{device} is too old for {'' if kernel.settings.target else 'even '}{target.name}"
 
@@ -178,7 +179,7 @@ def with_fallback(kernel: Kernel, work: Callable[[Kernel], _Done]) -> _Done:
     except CompileError as error:
         if kernel.settings.target or not driver.has_gpu() or not (lack := _missing_feature(error)):
             raise
-        for target in sorted(TARGETS.values(), key=lambda target: target is not DEFAULT_TARGET):
+        for target in sorted(CHIPS, key=lambda target: target is not DEFAULT_TARGET):
             if driver.device(0).runs(target):
                 continue
             try:

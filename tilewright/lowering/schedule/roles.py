@@ -18,7 +18,7 @@ from tilewright.semantic.ir import ops, traits
 from tilewright.semantic.ir.core import Op, Region, Value, captured
 from tilewright.semantic.ir.ops.tcgen05 import Tcgen05
 from tilewright.semantic.ir.program import Program
-from tilewright.targets import Feature, Target, targets_with
+from tilewright.targets import Feature, Target, advice_on_targets
 
 BLOCK_BARRIER, OWN_BARRIER = 0, 1
 
@@ -87,7 +87,8 @@ def plan_roles(program: Program) -> RolePlan:
     if budgeted and not program.target.has(Feature.SETMAXNREG):
         role = next(role for role in budgeted[0].roles if role.registers)
         message = f"{program.target.name} cannot give each role its own `registers=`"
-        raise error(Code.TARGET, message, role.span, help=f"{' and '.join(targets_with(Feature.SETMAXNREG))} can")
+        advice = advice_on_targets(target, lambda other: other.has(Feature.SETMAXNREG), "remove `registers=`")
+        raise error(Code.TARGET, message, role.span, help=advice)
     if budgeted:
         plan.warps = _round_up(plan.warps, target.warpgroup_warps)
         most = min(target.registers_per_thread, target.registers_per_block // (target.lanes * plan.warps))

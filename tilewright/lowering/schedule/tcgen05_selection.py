@@ -33,8 +33,10 @@ def columns_of(shape: Shape, target: Target, element_bytes: int = COLUMN_BYTES) 
     return -(-columns * element_bytes * -(-rows // FULL_ROWS) // (COLUMN_BYTES * least)) * least
 
 
-def fits_tcgen05(shape: Shape, operands: DType, target: Target) -> bool:
-    """Whether `tcgen05_mma` takes an accumulator of this shape, and tensor memory holds it."""
+def fits_tcgen05(shape: Shape, operands: DType, target: Target, is_scaled: bool = False) -> bool:
+    """Whether `tcgen05_mma` takes these operands and an accumulator of this shape, and tensor memory holds it."""
+    if not (operands.is_float or is_scaled or target.has(Feature.TCGEN05_INTEGERS)):
+        return False
     if len(shape) != 2 or shape[0] % HALF_ROWS or not is_power_of_two(shape[0] // HALF_ROWS):
         return False
     return shape[1] % column_step(shape[0], operands) == 0 and columns_of(shape, target) <= target.tmem_columns
@@ -63,7 +65,7 @@ def takes_scales(program: Program, has_room: bool, remarks: list[Remark], dot: o
         reason = f"its rows and its columns must be powers of two from {FULL_ROWS} on"
     elif dot.a.shape[1] % (SCALE_BLOCK[1] * scaling.block_bytes):
         reason = f"it takes K in {SCALE_BLOCK[1] * scaling.block}s"
-    elif not has_room or not fits_tcgen05(dot.acc.shape, dot.a.dtype, program.target):
+    elif not has_room or not fits_tcgen05(dot.acc.shape, dot.a.dtype, program.target, is_scaled=True):
         reason = "its buffers do not fit in shared memory or in tensor memory"
     else:
         remarks.append(Remark(dot.span, "the tensor cores apply its block scales", Rewrite.NATIVE_SCALES))

@@ -20,7 +20,7 @@ from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.ops import Role
 from tilewright.semantic.ir.program import Parameter, Requirement
 from tilewright.semantic.ir.size_expressions import Expression
-from tilewright.targets import DEFAULT_TARGET, TARGETS, Feature, Target
+from tilewright.targets import DEFAULT_TARGET, Feature, Target, advice_on_targets
 
 _Op = TypeVar("_Op", bound=Op)
 
@@ -215,9 +215,8 @@ class Context(ABC):
 
     def need_target(self, suits: Callable[[Target], bool], what: str, instead: str = "") -> None:
         if self.target and not suits(self.target):
-            others = f"compile for one of {', '.join(name for name, target in TARGETS.items() if suits(target))}"
             message = f"{what} is not available on {self.target.name}"
-            raise self.error(Code.TARGET, message, help=f"{instead}, or {others}" if instead else others)
+            raise self.error(Code.TARGET, message, help=advice_on_targets(self.target, suits, instead))
 
     def check_shape(self, shape: Shape, at: str | None = None) -> Shape:
         """Makes sure that a tile can have this shape."""

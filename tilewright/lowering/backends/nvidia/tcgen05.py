@@ -29,6 +29,8 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.views import View
 
 _ADDRESS_MASK = 0x3FFFF
+_PTX_OF_BLOCK_SIZES = (8, 8)
+"""From this version on, `.block16` and `.block32` stand for `.scale_vec`, which the manual gives only to `sm_100a`."""
 
 
 @record
@@ -79,6 +81,9 @@ def _issue(context: Context, instructions: Callable[[], None]) -> None:
 def _mma(op: ops.Tcgen05Mma, context: Context) -> None:
     op_context, kind, depth = context.op_context, op.kind, K_BYTES // op.a.dtype.bytes
     parts = op.accumulator_plan(op_context.tmem_window(op.acc))
+    spelling = kind.spelling
+    if op.scaling and context.target.least_ptx >= _PTX_OF_BLOCK_SIZES:
+        spelling = f"{spelling.rpartition('.')[0]}.block{op.scaling.block}"
 
     def operand(index: int, view: View) -> _Operand:
         if view.in_tmem:
@@ -97,7 +102,7 @@ def _mma(op: ops.Tcgen05Mma, context: Context) -> None:
                 matrices = acc.at(corner), a.at((corner[0], k)), b.at((k, corner[1]))
                 factors = [x.at((start, scale)) for x, start in zip(scales, corner)]
                 adds = TRUE if step else context.scalar(op.use_acc)
-                ptx_tcgen05.mma(kind.spelling, op.pair, *matrices, descriptor, factors, adds)
+                ptx_tcgen05.mma(spelling, op.pair, *matrices, descriptor, factors, adds)
 
     _issue(context, instructions)
 

@@ -39,7 +39,7 @@ typedef struct {
 typedef struct {
     const char *symbol, *target;
     const unsigned char *cubin, *ptx;
-    int major, minor, exact;
+    int oldest, newest, excluded; /* the GPUs that run it, as 100 * major + minor of their compute capability */
     unsigned threads, shared_bytes;
     int cluster[3], resident, blocks_per_sm, small, folded;
     int pairable; /* a bit for each side of the grid that must be even */
@@ -369,8 +369,8 @@ TW_HELPER CUresult tw_load_here(const tw_build *build, tw_loaded *made) {
     TW_CALL(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device);
     TW_CALL(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device);
     TW_CALL(cuDeviceGetAttribute, &num_sms, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, device);
-    int newer = (major - build->major) * 100 + minor - build->minor;
-    if (newer < 0 || (newer > 0 && build->exact))
+    int capability = 100 * major + minor;
+    if (capability < build->oldest || capability > build->newest || capability == build->excluded)
         return tw_fail(CUDA_ERROR_NO_BINARY_FOR_GPU, "this build is for %s, and the GPU has compute capability %d.%d",
                        build->target, major, minor);
     /* The driver may be older than the assembler, or the device newer than the target. */

@@ -19,6 +19,7 @@ from tilewright.runtime.devices.cuda.driver import KEPT_SCRATCH_BYTES, OVERLAP_D
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.program import Parameter
 from tilewright.semantic.ir.size_expressions import NUM_SMS
+from tilewright.targets import Target, compatibility
 
 
 def source_text(build: Build, symbol: str) -> str:
@@ -35,6 +36,13 @@ def source_text(build: Build, symbol: str) -> str:
         f"{prototype(build.instance.program, symbol)} {{\n{body}}}\n",
     ]
     return "\n".join(parts)
+
+
+def _capabilities(target: Target) -> list[int]:
+    """The oldest and the newest GPU that run the target, and one between them that does not, as in `tw_build`."""
+    excluded = compatibility.OUTSIDE_ITS_FAMILY if compatibility.is_family(target) else (0, 0)
+    versions = target.capability, compatibility.newest_capability(target), excluded
+    return [100 * major + minor for major, minor in versions]
 
 
 class _Function:
@@ -56,8 +64,8 @@ class _Function:
     def tables(self) -> str:
         program, interface, specialization = self._program, self._interface, self._specialization
         target = program.target
-        fields = [string(interface.symbol), string(target.name), "tw_cubin", "tw_ptx", *target.capability]
-        fields += [target.name.endswith("a"), interface.threads, interface.shared_bytes, _braces(*program.cluster)]
+        fields = [string(interface.symbol), string(target.name), "tw_cubin", "tw_ptx", *_capabilities(target)]
+        fields += [interface.threads, interface.shared_bytes, _braces(*program.cluster)]
         fields += [program.resident, interface.blocks_per_sm, specialization.small, specialization.folded]
         fields += [
             sum(1 << axis for axis in specialization.pairable),

@@ -17,7 +17,7 @@ from tilewright.lowering.abi import TensorMap
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.devices.cuda.tensor_maps import Geometry
 from tilewright.semantic.ir.dtypes import DTYPES
-from tilewright.targets import TARGETS, Target
+from tilewright.targets import Target, compatibility
 from tilewright.targets.nvidia import TENSOR_MAP_BYTES
 
 _MAP_DTYPES = {
@@ -72,15 +72,6 @@ def is_started() -> bool:
         return False
 
 
-def best_target(capability: tuple[int, int]) -> Target | None:
-    return max((x for x in TARGETS.values() if _runs(capability, x)), key=lambda x: x.capability, default=None)
-
-
-def _runs(capability: tuple[int, int], target: Target) -> bool:
-    """Code for a target that ends in `a` runs on that architecture alone, and other code on all later ones."""
-    return target.capability == capability if target.name.endswith("a") else target.capability <= capability
-
-
 @cache
 def device(number: int) -> Device:
     if (cu := bindings()) is None:
@@ -100,7 +91,7 @@ class Device:
         self.num_sms = self.attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.can_overlap = self.call("cuDriverGetVersion") >= OVERLAP_DRIVER_VERSION
-        self.target = best_target(self.capability)
+        self.target = compatibility.best_target(self.capability)
         self.log_lock = threading.Lock()
         self.counters: dict[int, int] = {}
         """The address of each stream's counters: see `counters.py`."""
@@ -128,7 +119,7 @@ class Device:
         return self.call("cuDeviceGetAttribute", attribute, self._handle)
 
     def runs(self, target: Target) -> bool:
-        return _runs(self.capability, target)
+        return compatibility.runs(self.capability, target)
 
     @property
     def context(self) -> Any:

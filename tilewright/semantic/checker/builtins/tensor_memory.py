@@ -126,6 +126,9 @@ def tcgen05_mma(
         valid = ACCUMULATORS.get(x.dtype)
         help = f"accumulate `{x.dtype}` in {either(valid)}" if valid else f"it takes two of {either([*ACCUMULATORS])}"
         raise cx.error(Code.INSTRUCTION, message, help=help)
+    if not scales and not x.dtype.is_float:
+        what = f"`tcgen05_mma` of `{x.dtype}`"
+        cx.need_target(lambda target: target.has(Feature.TCGEN05_INTEGERS), what, instead="use `dot`")
     row_step = FULL_ROWS if scales or paired or x.in_tmem else HALF_ROWS
     steps = row_step, column_step(rows, x.dtype, bool(scales), paired), K_BYTES // x.dtype.bytes
     if any(extent % step for extent, step in zip((*shape, x.shape[1]), steps)):
