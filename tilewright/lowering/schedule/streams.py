@@ -153,6 +153,8 @@ class PipelineAnalysis:
             return (
                 f"it takes {program.target.warpgroup_warps} to {_MOST_WARPS} warps, and the kernel has {program.warps}"
             )
+        if self.target.has(Feature.TCGEN05) and not self.target.has(Feature.TCGEN05_INTEGERS):
+            suiting += f"; on {self.target.name} it takes no integers"
         return None if any(runs_asynchronously(dot, program) for dot in dots) else f"no `dot` suits {suiting}"
 
     def _operand_loads(self, dots: list[ops.Dot]) -> list[ops.Load]:
