@@ -5,10 +5,13 @@ from __future__ import annotations
 from tilewright.lang.errors import LaunchError
 from tilewright.runtime.devices.cuda.driver import Device
 from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.dtypes import F64
 from tilewright.semantic.ir.program import Program
 
-_TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
-"""The FLOPs of one SM in a cycle, for dense 16-bit inputs. For other capabilities they differ from card to card."""
+_TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
+"""The FLOPs of one SM in a cycle, for dense 16-bit inputs. For other capabilities they vary by card, or are unknown."""
+_SLOW_INTEGERS = {(10, 3)}
+"""These multiply integers and `f64` at a small fraction of the rate that their widths suggest."""
 _FP64_LANES = {(8, 0): 32, (9, 0): 64, (10, 0): 64}
 
 
@@ -34,8 +37,10 @@ def bytes_per_second(device: Device) -> float:
 
 
 def flops_per_second(device: Device, lowered: Program) -> float:
-    """The tensor cores' peak at the highest clock, for the kernel's widest inputs. It is 0 if the kernel has no MMA."""
-    mmas = (op for op in lowered.body.walk() if isinstance(op, (ops.Mma, ops.Wgmma, ops.Tcgen05Mma)))
+    """The tensor cores' peak at the highest clock, for the kernel's widest inputs; 0 with no MMA, or if unknown."""
+    mmas = [op for op in lowered.body.walk() if isinstance(op, (ops.Mma, ops.Wgmma, ops.Tcgen05Mma))]
+    if device.capability in _SLOW_INTEGERS and any(not op.acc.dtype.is_float or op.acc.dtype is F64 for op in mmas):
+        return 0
     if not (widest := max((op.a.dtype.bytes for op in mmas), default=0)):
         return 0
     return tensor_flops_per_cycle(device) * 2 / widest * device.num_sms * cycles_per_second(device)
