@@ -30,7 +30,8 @@ def test_no_module_holds_a_number_of_the_chip_as_a_global():
 
 def test_every_field_is_read():
     text = "".join(GENERIC.values())
-    assert not [each.name for each in fields(Target) if f".{each.name}" not in text and each.name != "features"]
+    unread = {each.name for each in fields(Target) if f".{each.name}" not in text}
+    assert unread <= {"features", "chosen_for"}, "only `targets/` itself reads these two"
 
 
 def test_a_layout_is_held_to_the_lanes_of_the_chip():
