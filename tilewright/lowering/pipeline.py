@@ -180,7 +180,8 @@ def lower(
     check_protocol(program)
     remarks = list[Remark]()
     if caution.effect:
-        text = f"this schedule {caution.effect}, since ptxas spilled, serialized or refused a bolder one"
+        trouble = "LLVM spilled" if program.target.is_amd else "ptxas spilled, serialized or refused"
+        text = f"this schedule {caution.effect}, since {trouble} a bolder one"
         remarks.append(Remark(program.span, text))
     if caution is Caution.NO_WGMMA:
         program = _with_mma_alone(program)

@@ -24,11 +24,18 @@ from tilewright.semantic.ir.ops.values import constant_of, formula_of
 
 
 def peel_masked_iterations(analyses: Analyses, remarks: list[Remark]) -> bool:
+    def multiplies(body: Region) -> bool:
+        """Arithmetic is what holds up asynchronous MMAs, and AMD's. Beside NVIDIA's `mma`, registers are scarcer."""
+        by_warps = analyses.program.target.is_amd and any(
+            isinstance(x, ops.Mma) and not x.explicit for x in body.walk()
+        )
+        return by_warps or has_chosen_mmas(body)
+
     def peel(op: Op, build: Builder) -> list[Value] | None:
         if not isinstance(op, ops.Loop) or not (comparisons := list(filter(_orders_integer_tiles, op.body.ops))):
             return None
         nested = [inner for inner in op.body.walk() if isinstance(inner, ops.Loop)]
-        if not has_chosen_mmas(op.body) or any(has_chosen_mmas(inner.body) for inner in nested):
+        if not multiplies(op.body) or any(multiplies(inner.body) for inner in nested):
             return None
         if nested or not (op.stop and is_counted(op, analyses.ranges)):
             why = "it holds another loop" if nested else f"it may leave early or count down, or {NEAR_OVERFLOW}"

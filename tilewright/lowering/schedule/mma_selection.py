@@ -36,6 +36,8 @@ from tilewright.semantic.ir.views import View
 from tilewright.targets import Feature, Target
 
 _LARGEST_BATCH = 16
+_RESIDENT_BYTES = 128
+"""For each thread."""
 _FMA_PER_ITERATION, _MOST_UNROLLED = 2048, 32
 StagedOperands = dict[tuple[ops.Dot, int], View]
 """Where pipelining has put operand 0 or 1 of a `dot` in shared memory."""
@@ -97,6 +99,7 @@ def select_mmas(
     computed, early = _computed_tiles(program.body), dict[Op, list[Op]]()
     hoisted: dict[tuple[Value, DType], View] = {}
     resident = resident_operands(program, caution) if program.blocks_per_sm and warpgroups else set()
+    resident |= _held_in_registers(program, caution)
     has_tensor_memory = may_use_tensor_memory(program)
 
     def operand(op: ops.Dot, index: int, builder: Builder) -> Value | View:
@@ -105,7 +108,7 @@ def select_mmas(
             return view
         made, dtype = value.producer, operand_dtype(op, value, target)
         outside = made and op_contexts[made].loops < op_context.loops and op_contexts[made].role is op_context.role
-        stays = index == 0 and op in resident and value in computed
+        stays = index == 0 and op in resident and (value in computed or target.is_amd)
         if stays:
             remarks.append(Remark(op.span, "its left operand stays in registers throughout the loop", Rewrite.RESIDENT))
         if made and outside and not stays and len(value.shape) == 2 and 2 * value.type.bytes <= staging_bytes:
@@ -122,8 +125,9 @@ def select_mmas(
         if not isinstance(op, ops.Dot):
             return None
         tensor_cores, warps = suits_tensor_cores(op, target, by_warp=f64_mmas), op_contexts[op].warps
+        in_registers = op.a in computed or (op in resident and target.is_amd)
         by_warpgroups = warpgroups and suits_tensor_cores(op, target)
-        expansion = _DotExpansion(builder, target, warps, by_warpgroups, staging_bytes, tensor_cores, op.a in computed)
+        expansion = _DotExpansion(builder, target, warps, by_warpgroups, staging_bytes, tensor_cores, in_registers)
         a, b, acc = operand(op, 0, builder), operand(op, 1, builder), builder.cast(op.acc, _acc_dtype(op.acc.dtype))
         if op.a_scale and op.b_scale:
             left, right = expansion.in_shared(a), expansion.in_shared(b)
@@ -139,6 +143,22 @@ def select_mmas(
     if staged:
         remove_dead(program.body, also=(ops.Load,))
     return changed
+
+
+def _held_in_registers(program: Program, caution: Caution) -> set[ops.Dot]:
+    """The `dot`s of loops whose left operand does not change, and is small, on a chip with more registers than LDS."""
+    target, found = program.target, set[ops.Dot]()
+    if caution or not (cores := target.matrix_cores):
+        return found
+    threads = program.warps * target.lanes // (1 + cores.fragments(F32.bytes)[0].repeats_operands)
+    for loop in (op for op in program.body.walk() if isinstance(op, ops.Loop)):
+        inside = loop.body.local_values()
+        dots = [op for op in loop.body.ops if isinstance(op, ops.Dot) and op.a not in inside and len(op.a.shape) == 2]
+        dots = [op for op in dots if suits_tensor_cores(op, target) and operand_dtype(op, op.a, target) is op.a.dtype]
+        dots = [op for op in dots if linear_part(op.a.shape[0]) >= target.warp_mma.rows * program.warps]
+        if sum(x.type.bytes for x in {op.a for op in dots}) <= threads * _RESIDENT_BYTES:
+            found.update(dots)
+    return found
 
 
 def _computed_tiles(body: Region) -> set[Value]:

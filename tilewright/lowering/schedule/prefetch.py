@@ -45,7 +45,7 @@ def prefetch_loops(
     own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
     room = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes
     if not program.target.has(Feature.ASYNC_COPY):
-        return prefetch_through_registers(analyses, pipeline, room, remarks)
+        return prefetch_through_registers(analyses, pipeline, room + BOOKKEEPING_BYTES, remarks)  # It has no barriers.
     loops: dict[ops.Loop, list[StreamedLoad]] = defaultdict(list)
     for group in pipeline.groups:
         if (loop := group.loop) and group.region is loop.body and counts_up(loop, analyses.ranges):

@@ -52,7 +52,7 @@ def prefetch_through_registers(
     for loop, streams in loops.items():
         size, direction = sum(x.load.result.type.bytes for x in streams), direction_of(loop, analyses.ranges)
         obstacles = {
-            "the next iteration's operands would take registers that ptxas needs": bool(pipeline.caution),
+            "the next iteration's operands would take too many registers": bool(pipeline.caution),
             "it may leave early": constant_of(loop.leave) is not False,
             NO_DIRECTION: not direction,
             "its operands would wait in registers throughout an inner loop": any(
