@@ -17,7 +17,7 @@ from tilewright.lowering.backends.nvidia import assembler, toolchain
 from tilewright.lowering.pipeline import lower
 from tilewright.lowering.remarks import Rewrite
 from tilewright.lowering.schedule import candidates
-from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.caution import Caution, nvidia_levels
 from tilewright.semantic.ir import ops
 
 CASES = {case.name: case for case in all_cases()}
@@ -251,7 +251,7 @@ def test_a_rewrite_that_was_given_up_leaves_no_claim():
 
 def test_each_caution_holds_more_back():
     built = build(scheduled.ATTENTION)
-    found = [lower(built.instance.program, built.specialization, caution=caution) for caution in Caution]
+    found = [lower(built.instance.program, built.specialization, caution=caution) for caution in nvidia_levels()]
     assert [list(map(steps, mma_loops(x))) for x in found] == [["RR1*0*"], ["RR1*0*"], ["SR1*0*"], ["S0*R0"], []]
 
 

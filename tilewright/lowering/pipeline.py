@@ -33,7 +33,7 @@ from tilewright.lowering.memory.conversions import ListedConversion, check_trivi
 from tilewright.lowering.memory.exchanges import Exchanges
 from tilewright.lowering.memory.overlaps import PooledLoad, plan_overlaps
 from tilewright.lowering.remarks import Remark, Rewrite
-from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.caution import Caution, why_not_more_warps
 from tilewright.lowering.schedule.coarsening import Coarsening, find_coarsening, has_small_tiles
 from tilewright.lowering.schedule.commits import commit_mmas
 from tilewright.lowering.schedule.epilogue_loads import start_epilogue_loads
@@ -185,8 +185,11 @@ def lower(
         remarks.append(Remark(program.span, text))
     if caution is Caution.NO_WGMMA:
         program = _with_mma_alone(program)
-    held_back = Caution.NONE if caution is Caution.ONE_TILE else caution
-    request = _Request(program, specialization, options or Options(), held_back, may_coarsen=not caution)
+    if caution.warp_factor > 1:
+        program = replace(program, warps=program.warps * caution.warp_factor)
+    elif caution and program.target.is_amd and (reason := why_not_more_warps(program)):
+        remarks.append(Remark(program.span, f"the kernel is not given more warps: {reason}"))
+    request = _Request(program, specialization, options or Options(), caution.held_back, may_coarsen=not caution)
     lowered = _with_retreats(request, remarks)
     lowered.program.notes += find_slow_paths(program, lowered.analyses, lowered.remarks)
     return lowered

@@ -18,7 +18,7 @@ from tilewright.lang.interrupts import import_whole
 from tilewright.lang.source import GRADIENT, TEXT
 from tilewright.lowering.pipeline import Lowered, Options, coarsening_of, lower
 from tilewright.lowering.remarks import Rewrite
-from tilewright.lowering.schedule.caution import Caution
+from tilewright.lowering.schedule.caution import Caution, amd_levels, nvidia_levels
 from tilewright.lowering.schedule.coarsening import Coarsening
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds import cache
@@ -221,7 +221,7 @@ class Build:
         The flag says whether to warn of a spill. A small one that the compiler chose is nothing for the user to mend.
         """
         tried, lowered = dict[Caution, Any](), self._lowered_with(Caution.NONE)
-        for caution in Caution if self._may_relower else [Caution.NONE]:
+        for caution in nvidia_levels() if self._may_relower else [Caution.NONE]:
             if caution is Caution.ONE_TILE and not lowered.is_coarsened:
                 continue
             try:
@@ -229,7 +229,7 @@ class Build:
                 made = tried[caution] = self._compilation_with(caution).assembled
             except CompileError:
                 chose_mmas = has_chosen_mmas(lowered.program.body)
-                if not tried and not (chose_mmas and self._may_relower and caution < max(Caution)):
+                if not tried and not (chose_mmas and self._may_relower and caution < Caution.NO_WGMMA):
                     raise
                 if tried:
                     break
@@ -270,6 +270,21 @@ class AmdBuild(Build):
     @staticmethod
     def _toolchain() -> Any:
         return import_whole("tilewright.runtime.builds.isolation")
+
+    def _assemble_best(self) -> tuple[Caution, Any, bool]:
+        """Keeps the first schedule that does not spill, or else the one that spills least."""
+        tried = dict[Caution, Any]()
+        for caution in amd_levels(self.instance.program) if self._may_relower else [Caution.NONE]:
+            try:
+                tried[caution] = self._compilation_with(caution).assembled
+            except CompileError:  # More warps may need more shared memory, or a conversion that strict mode forbids.
+                if not tried:
+                    raise
+                continue
+            if not tried[caution].spilled_bytes:
+                break
+        best = min(tried, key=lambda caution: tried[caution].spilled_bytes)
+        return best, tried[best], True
 
     @property
     def asm(self) -> str:
