@@ -96,6 +96,8 @@ class Lowered:
     remarks: list[Remark]
     interface: Interface
     resources: OpResources
+    caution: Caution
+    """What the passes saw."""
     probes: ProbePlan | None = None
     """Set in a build that is instrumented for profiling."""
     marks_sectors: bool = False
@@ -166,6 +168,7 @@ class _Budget:
 
 _Pipelining = Callable[[Analyses, int, Caution, list[Remark]], StagedOperands | None]
 _BUDGETS = (_Budget(96 << 10, SCRATCH_BYTES), _Budget(24 << 10, 8 << 10), _Budget(4 << 10, 1 << 10))
+_SMALL_CHIP_BUDGET = _Budget(40 << 10, 16 << 10)
 _PIPELINED_BUDGETS = (
     _Budget(96 << 10, 16 << 10),
     _Budget(96 << 10, 1 << 10),  # With so little scratch, a conversion within warps takes shuffles and none of it.
@@ -253,7 +256,8 @@ def _within_budget(request: _Request, remarks: list[Remark]) -> Lowered:
     for rewrite in with_roles * program.has_dots + [prefetch_loops] * (program.has_dots or has_stages):
         if lowered := _pipelined(rewrite, request, remarks):
             return lowered
-    for budget in _BUDGETS:
+    is_small = program.target.shared_bytes < _BUDGETS[0].staging
+    for budget in (_BUDGETS[0], *[_SMALL_CHIP_BUDGET] * is_small, *_BUDGETS[1:]):
         try:
             analyses = _prepare(request, found := list(remarks))
             return _finish(analyses, request, budget, StagedOperands(), found)
@@ -328,7 +332,7 @@ def _finish(
         lambda: overlaps and keep_in_tensor_memory(body, remarks),
         lambda: overlaps and schedule_mmas(analyses, caution, remarks),
         lambda: commit_mmas(program),
-        lambda: peel_masked_iterations(analyses, remarks),
+        lambda: not (caution and program.target.is_amd) and peel_masked_iterations(analyses, remarks),
         lambda: scale_maxima_once(body, remarks),
         lambda: share_extremes(body, remarks),
         lambda: unroll_loops(analyses, remarks),
@@ -360,9 +364,8 @@ def _finish(
     fusion, turns = plan_fusion(body, remarks), plan_turns(program, memory, remarks)
     pooled = plan_overlaps(analyses, remarks)
     remarks = list(dict.fromkeys(remarks))
-    return Lowered(
-        analyses, options, roles, exchanges, memory, fusion, turns, pooled, conversions, remarks, interface, resources
-    )
+    plans = roles, exchanges, memory, fusion, turns, pooled
+    return Lowered(analyses, options, *plans, conversions, remarks, interface, resources, caution)
 
 
 def _check_tile_sizes(program: Program) -> None:

@@ -288,7 +288,9 @@ class AmdBuild(Build):
 
     @property
     def asm(self) -> str:
-        return self.binary.ptx
+        caution = Caution(self.binary.caution)
+        with COMPILING:
+            return self._compilation_with(caution).asm
 
     @property
     def hsaco(self) -> bytes:

@@ -100,6 +100,10 @@ class Compilation:
         return _ask(self._lowered, "llvm")
 
     @cached_property
+    def asm(self) -> str:
+        return _ask(self._lowered, "asm")
+
+    @cached_property
     def assembled(self) -> Assembled:
         return _ask(self._lowered, "assembled")
 

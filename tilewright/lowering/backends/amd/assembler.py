@@ -34,14 +34,20 @@ def toolchain_version() -> str:
 
 
 def assemble(text: str, target: Target, span: Span) -> Assembled:
-    assembly, relocatable = _generate(text, target)
-    code = _link(relocatable)
+    """Leaves the assembly empty. LLVM would generate all the code a second time for it, and a launch needs none."""
+    machine, module = _optimized(text, target)
+    code = _link(machine.emit_object(module))
     notes = metadata(code)
     spilled = notes[".private_segment_fixed_size"]
-    return Assembled(assembly, code, notes[".vgpr_count"], tuple(spill_warnings(spilled, span)), spilled)
+    return Assembled("", code, notes[".vgpr_count"], tuple(spill_warnings(spilled, span)), spilled)
 
 
-def _generate(text: str, target: Target) -> tuple[str, bytes]:
+def assembly_of(text: str, target: Target) -> str:
+    machine, module = _optimized(text, target)
+    return machine.emit_assembly(module)
+
+
+def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     llvm = import_whole("llvmlite.binding")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -53,7 +59,7 @@ def _generate(text: str, target: Target) -> tuple[str, bytes]:
     module.verify()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
     builder.getModulePassManager().run(module, builder)
-    return machine.emit_assembly(module.clone()), machine.emit_object(module)  # Emitting changes a module.
+    return machine, module
 
 
 def _link(relocatable: bytes) -> bytes:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+
+from mlir.dialects import llvm
 
 from tilewright.lowering.backends.amd.intrinsics import amdgcn, fence
 from tilewright.lowering.backends.amd.isa import Amdgcn
-from tilewright.lowering.backends.common.context import GPU_HANDLERS, GpuContext
+from tilewright.lowering.backends.common.context import GPU_HANDLERS, GpuContext, ThreadContext
+from tilewright.lowering.backends.common.scalars import Int
 from tilewright.semantic.ir.effects import Access, effects_of
+from tilewright.semantic.ir.ops import Loop
 from tilewright.semantic.ir.ops.memory import tensor_orders
 
 HANDLERS = GPU_HANDLERS.new_child()
@@ -20,6 +24,17 @@ emits = HANDLERS.register
 class Context(GpuContext):
     handlers = HANDLERS
     isa: Amdgcn
+
+    def thread_in_iteration(self, loop: Loop) -> ThreadContext:
+        """LLVM hoists every address and mask that it can out of a loop, and then spills them.
+
+        It cannot hoist what derives from a thread index that passes through empty assembly in each iteration.
+        """
+        if not self.lowered.caution:
+            return self.role
+        thread = self.role.thread.value
+        pinned = Int(llvm.inline_asm(thread.type, [thread], "", "=v,0", has_side_effects=True))
+        return replace(self.role, thread=pinned & self.lowered.interface.threads - 1)
 
     def sync(self) -> None:
         if self.role.partition.warps == 1:

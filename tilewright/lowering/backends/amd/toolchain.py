@@ -13,7 +13,7 @@ from mlir.passmanager import PassManager
 
 from tilewright.lang.interrupts import uninterrupted
 from tilewright.lowering.backends.amd import atomics, mma, transfers
-from tilewright.lowering.backends.amd.assembler import assemble
+from tilewright.lowering.backends.amd.assembler import assemble, assembly_of
 from tilewright.lowering.backends.amd.kernel import build_module
 from tilewright.lowering.backends.common import emitters
 from tilewright.lowering.backends.common.assembled import Assembled
@@ -50,6 +50,10 @@ class Compilation:
         PassManager.parse(f"builtin.module({_TO_LLVM})", module.context).run(module.operation)
         with module.context:
             return str(llvm.translate_module_to_llvmir(module.operation))
+
+    @cached_property
+    def asm(self) -> str:
+        return assembly_of(self.llvm, self._lowered.program.target)
 
     @cached_property
     def assembled(self) -> Assembled:

@@ -11,7 +11,7 @@ from tilewright.lang.source import Span
 @record
 class Assembled:
     assembly: str
-    """AMD's assembly, or PTX with the lowest `.version` that ptxas accepts for it."""
+    """PTX, with the lowest `.version` that ptxas accepts for it. For AMD it is empty."""
     code: bytes
     """A code object or a cubin."""
     registers: int
