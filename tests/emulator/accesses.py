@@ -75,6 +75,9 @@ def _pieces(statement, threads, addresses):
 
 @ptx("ldmatrix.sync.aligned.m8n8")
 def _load_matrices(statement, threads, addresses):
+    """On sm_75, the lanes that name no row must hold valid addresses too."""
+    named = addresses.reshape(-1, LANES)[:, : 8 * len(statement.targets)]
+    require(np.isin(addresses, named), "address", "an idle lane of `ldmatrix` has an address of its own")
     places, actor = _pieces(statement, threads, addresses)
     data = threads.read("shared", places, _piece_bytes(statement), actor)
     return columns(data.reshape(len(threads), -1).view(np.uint32))

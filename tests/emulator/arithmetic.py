@@ -52,6 +52,8 @@ def _compare_integers(op):
 def _compare_floats(op):
     names = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true"
     name = names.split()[op.attribute("predicate").value]
+    if name == "uno":
+        return lambda a, b: np.isnan(a) | np.isnan(b)
     require(hasattr(operator, name[1:]), "unmodelled", f"the comparison {name}")
     compare = getattr(operator, name[1:])
     return lambda a, b: np.where(np.isnan(a) | np.isnan(b), name[0] == "u", compare(a, b))

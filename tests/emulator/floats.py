@@ -25,7 +25,7 @@ def rounded(x, dtype):
     return (x.astype(np.float32) if x.itemsize <= 2 else x).astype(dtype)
 
 
-def fma(a, b, c):
+def fma(a, b, c, mode=None):
     if a.itemsize == 8:
         return np.array([_fma_of_doubles(*row) for row in zip(a.tolist(), b.tolist(), c.tolist())])
     product, addend = a.astype(np.float64) * b.astype(np.float64), c.astype(np.float64)
@@ -33,7 +33,8 @@ def fma(a, b, c):
     part = total - product
     error = (product - (total - part)) + (addend - part)
     to_odd = np.isfinite(total) & (error != 0) & (bits_of(total) & 1 == 0)
-    return rounded(np.where(to_odd, np.nextafter(total, error * np.inf), total), a.dtype)
+    total = np.where(to_odd, np.nextafter(total, error * np.inf), total)
+    return directed(total, a.dtype, mode) if mode else rounded(total, a.dtype)
 
 
 def _fma_of_doubles(a, b, c):

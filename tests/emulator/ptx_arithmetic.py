@@ -83,6 +83,11 @@ def _of_one_type(statement, threads, *sources):
     return _apply(_OF_ONE_TYPE[statement.parts[0]], statement, threads, sources)
 
 
+@ptx("fma.rm.f32", "fma.rp.f32")
+def _directed_fma(statement, threads, *sources):
+    return [floats.fma(*(_as(x, FLOATS["f32"], threads) for x in sources), statement.parts[1])]
+
+
 @ptx("mul", "mad")
 def _multiply(statement, threads, *sources):
     if not (part := statement.one_of("lo", "hi", "wide")):

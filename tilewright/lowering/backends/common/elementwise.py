@@ -147,8 +147,7 @@ def _exceeds(x: Scalar, limit: float) -> Int:
 def of_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, context: GpuContext) -> Scalar:
     if formula in _FUSING:
         return _FUSING[formula](*inputs, fastmath=arith.FastMathFlags.contract if context.may_fuse else None)
-    is_extreme = formula in (Formula.MAXIMUM, Formula.MINIMUM)
-    if is_extreme and (found := context.isa.extreme(formula, inputs[0], inputs[1], dtype)) is not None:
+    if (found := context.isa.of_floats(formula, inputs, dtype)) is not None:
         return found
     if formula in _FLOAT_OPS:
         return _FLOAT_OPS[formula](*inputs)

@@ -63,8 +63,8 @@ class Isa(ABC):
     def unpack_byte(self, byte: Scalar, format: Nibble, dtype: DType) -> Registers:
         """Its two 4-bit numbers as `f16` or `bf16`, the low one first."""
 
-    def extreme(self, formula: Formula, a: Scalar, b: Scalar, dtype: DType) -> Scalar | None:
-        """The maximum or minimum of two floats, where the chip has a shorter form than LLVM's."""
+    def of_floats(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar | None:
+        """None unless LLVM's own form is slow or inexact on this chip. The inputs of an `fma` may be pairs."""
         return None
 
     @abstractmethod

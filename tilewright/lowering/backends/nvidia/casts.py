@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.lowering.backends.common.casts import cast_one, decode_fp8, encode_fp8, widens_in_pairs
 from tilewright.lowering.backends.common.formulas import compare
-from tilewright.lowering.backends.common.packing import pack, reinterpret, unpack
+from tilewright.lowering.backends.common.packing import elements_of, pack, reinterpret, unpack, vector_of
 from tilewright.lowering.backends.common.scalars import Int, Scalar, integer, type_of
 from tilewright.lowering.backends.nvidia import ptx
 from tilewright.lowering.backends.nvidia.widening import widen_bytes
@@ -59,8 +59,19 @@ def _to_single(x: Scalar, source: DType) -> Scalar:
     """Converts to `f32`. An inexact result is rounded to odd, so that rounding it again does no harm."""
     if source is F32 or source.bytes < F32.bytes:
         return cast_one(x, source, F32, _to_single)
-    down, up = (ptx.compute(f"cvt.{mode}.f32.{_ptx_name(source)}", type_of(F32), x) for mode in ("rm", "rp"))
+    return _rounded_to_odd(f"cvt.%s.f32.{_ptx_name(source)}", x)
+
+
+def _rounded_to_odd(instruction: str, *inputs: Scalar) -> Scalar:
+    down, up = (ptx.compute(instruction % mode, type_of(F32), *inputs) for mode in ("rm", "rp"))
     return Int(reinterpret(down, integer(32))).to(1).select(down, up)
+
+
+def fma_through_f32(inputs: Sequence[Scalar]) -> Scalar:
+    """The `fma` of `bf16` numbers or pairs. Where the chip has none, LLVM's would round to nearest twice."""
+    if inputs[0].type != type_of(BF16):
+        return vector_of([fma_through_f32(row) for row in zip(*map(elements_of, inputs))])
+    return cast_one(_rounded_to_odd("fma.%s.f32", *(_to_single(x, BF16) for x in inputs)), F32, BF16, _to_single)
 
 
 def _pairs(values: Sequence[Scalar]) -> list[tuple[Scalar, Scalar]]:

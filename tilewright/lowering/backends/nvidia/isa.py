@@ -110,12 +110,14 @@ class Ptx(Isa):
     def unpack_byte(self, byte: Scalar, format: ops.Nibble, dtype: DType) -> Registers:
         return widening.unpack_byte(byte, format, dtype)
 
-    def extreme(self, formula: Formula, a: Scalar, b: Scalar, dtype: DType) -> Scalar | None:
-        """Without `max.NaN`, LLVM takes six more instructions to order the two zeros, which `max` does already."""
-        if self._target.is_ampere_or_later or dtype is not F32:
+    def of_floats(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar | None:
+        if self._target.is_ampere_or_later:
             return None
-        number = ptx.compute(f"{_WARP_WIDE[formula]}.f32", type_of(F32), a, b)
-        return compare("UNO", a, b).select(constant(float("nan"), F32), number)
+        if dtype is F32 and formula in (Formula.MAXIMUM, Formula.MINIMUM):
+            # Without `max.NaN`, LLVM takes six more instructions to order the two zeros, which `max` does already.
+            number = ptx.compute(f"{_WARP_WIDE[formula]}.f32", type_of(F32), *inputs)
+            return compare("UNO", *inputs).select(constant(float("nan"), F32), number)
+        return casts.fma_through_f32(inputs) if dtype is BF16 and formula is Formula.FMA else None
 
     def approximate(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar:
         if dtype is F32 and formula in _APPROXIMATE_F32:
