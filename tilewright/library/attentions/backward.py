@@ -48,14 +48,14 @@ def plan_backward(plan: Plan, problem: Problem, seed: Scalar, views: Mapping[str
         launch(plan, "gradients.add_shares", {}, known)
     if dbias := known["dbias"]:
         whole = reshaped(dbias, *(1,) * (4 - len(dbias.shape)), *dbias.shape)
-        sides = full_precision.bias_tiles(problem) if problem.is_f32_on_gpu else {}
+        sides = full_precision.bias_tiles(problem) if problem.lacks_mma or problem.has_scant_memory else {}
         launch(plan, "gradients.for_bias", problem.statics | sides, known | {"dbias": whole})
     if known["dsinks"]:
         launch(plan, "gradients.for_sinks", {}, known)
 
 
 def _statistics(plan: Plan, problem: Problem, known: Values) -> None:
-    sides = full_precision.renormalize_tiles(problem) if problem.is_f32_on_gpu else {"BM": SLAB}
+    sides = full_precision.renormalize_tiles(problem) if problem.lacks_mma else {"BM": SLAB}
     (batch, heads), tiles = problem.q.shape[:2], problem.tiles(problem.q, sides["BM"])
     blocks = min(tiles, -(-2 * problem.machine.num_sms // max(batch * heads, 1)))
     rules = {name: problem.statics[name] for name in ("FOLDED", "CAPPED")}

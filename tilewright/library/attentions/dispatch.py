@@ -129,9 +129,11 @@ def _hopper(problem: Problem) -> Hopper:
 def _plain(problem: Problem) -> Plain:
     if problem.machine.is_cpu:
         return cpu.PLAIN
-    if problem.is_f32_on_gpu:
+    if problem.lacks_mma:
         return full_precision.plain(problem)
     size, target = problem.head_size, problem.machine.target
+    if size > 128 and problem.has_scant_memory:
+        return Plain(64, 16, 8 if problem.score_mods else 4)
     if size > 128:
         return Plain(queries=128 if target.has(Feature.WGMMA) else 64, keys=32)
     return Plain(keys=32 if problem.score_mods or problem.is_cramped else 64)
@@ -142,8 +144,10 @@ def _decode(problem: Problem, rows: int) -> Decode:
         return cpu.decode(problem, rows)
     blocks = max(problem.sequences * problem.k.shape[1], 1)
     splits = max(1, min(2 * problem.machine.num_sms // blocks, problem.typical_keys // _MIN_SPLIT_KEYS))
-    if problem.is_f32_on_gpu:
+    if problem.lacks_mma:
         return full_precision.decode(problem, rows, splits)
+    if problem.head_size > 128 and problem.has_scant_memory and rows > 16:
+        return Decode(splits, SLAB, keys=16)
     return Decode(splits, 16 if rows <= 16 else SLAB, keys=32 if problem.head_size > 128 or problem.is_cramped else 64)
 
 
@@ -181,7 +185,7 @@ def _forward(problem: Problem, asked: Forward | None) -> tuple[Forward, str]:
         if obstacle and not isinstance(asked, Plain):
             raise LaunchError(f"{asked} cannot run this call: {obstacle}")
         return asked, "the call asks for it"
-    if rows <= (full_precision.most_decode_rows(problem) if problem.is_f32_on_gpu else SLAB) and not problem.packed:
+    if rows <= (full_precision.most_decode_rows(problem) if problem.lacks_mma else SLAB) and not problem.packed:
         return _decode(problem, rows), f"the {rows} queries that share each head of keys fit in one tile"
     if obstacle:
         return _plain(problem), obstacle
@@ -199,18 +203,20 @@ def _for_wide_heads(problem: Problem, is_tight: bool) -> PlainBackward:
 def plain_backward(problem: Problem) -> PlainBackward:
     if problem.machine.is_cpu:
         return cpu.BACKWARD
-    if problem.is_f32_on_gpu:
+    if problem.lacks_mma:
         return full_precision.backward(problem)
     by_tma = not _why_not_hopper(problem)
     has_mods = bool(problem.options.dropout), bool(problem.views.keys() & {"bias", "mask", "slopes"})
     if problem.head_size > 128 and by_tma and not (all(has_mods) or (problem.packed and problem.head_size > 192)):
         return _for_wide_heads(problem, any(has_mods))
     if problem.head_size > 128:
-        return PlainBackward(own=32, step=16 if problem.packed or all(has_mods) else 32)
+        return PlainBackward(own=32, step=16 if problem.packed or all(has_mods) or problem.has_scant_memory else 32)
     by_threads = problem.packed or not all(suits_tma(x.info) for x in (problem.q, problem.k, problem.v))
     if problem.packed and by_tma and not problem.score_mods:
         return PlainBackward(64, 64, 4) if problem.head_size > 64 else PlainBackward(step=64)
     target = problem.machine.target
+    if problem.has_scant_memory and (by_threads or problem.head_size > 64):
+        return PlainBackward(own=64, step=16 if problem.score_mods or by_threads else 32)
     if by_threads and (problem.head_size > 64 or problem.score_mods or target.has(Feature.TCGEN05)):
         return PlainBackward(own=64, warps=4)  # Beside two warpgroups, copying threads have too few registers.
     if target.has(Feature.TCGEN05) and problem.head_size > 64 and "mask" in problem.views:

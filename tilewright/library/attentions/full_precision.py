@@ -1,4 +1,7 @@
-"""The plain kernels' tiles for `f32` on a GPU. Its products are multiply-adds, with all operands in shared memory."""
+"""The plain kernels' tiles for `f32`, and for any dtype that a GPU has no MMA for.
+
+Their products are multiply-adds in `f32`, with all operands in shared memory.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,14 @@ def most_decode_rows(problem: Problem) -> int:
     return SLAB if problem.head_size <= 128 else 16
 
 
+def _rows_within(problem: Problem, kilobytes: int) -> int:
+    """How many queries or keys to take, up to 64, for a tile of that size."""
+    return min(SLAB, (kilobytes << 10) // (next_power_of_two(problem.head_size) * problem.q.dtype.bytes))
+
+
 def plain(problem: Problem) -> Plain:
+    if problem.has_scant_memory:
+        return Plain(_rows_within(problem, 16), min(32, _rows_within(problem, 16)))
     size = problem.head_size
     return Plain(64, 64) if size <= 64 else Plain(64, 32) if size <= 128 else Plain(32, 32)
 
@@ -25,6 +35,8 @@ def decode(problem: Problem, rows: int, splits: int) -> Decode:
 
 
 def backward(problem: Problem) -> PlainBackward:
+    if problem.has_scant_memory:
+        return PlainBackward(min(32, _rows_within(problem, 16)), min(32, _rows_within(problem, 8)))
     if problem.head_size > 128:
         return PlainBackward(16, 16)
     tiles = PlainBackward(64, 64) if problem.head_size <= 64 else PlainBackward(32, 32 if problem.is_cramped else 64)

@@ -25,6 +25,8 @@ UNBOUNDED = 1 << 29
 """Every sequence is shorter than this, so that sums of three positions fit in `i32`."""
 _ROOMY_BYTES = 128 << 10
 """With less shared memory than this, the stages of 64 wide keys and values do not fit beside the queries."""
+_SCANT_BYTES = 64 << 10
+"""With no more than this, the widest heads need smaller tiles again."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +62,14 @@ class Problem:
         return self.head_size > 64 and self.machine.target.shared_bytes < _ROOMY_BYTES
 
     @property
-    def is_f32_on_gpu(self) -> bool:
-        return self.q.dtype is F32 and not self.machine.is_cpu
+    def has_scant_memory(self) -> bool:
+        return self.machine.target.shared_bytes <= _SCANT_BYTES
+
+    @property
+    def lacks_mma(self) -> bool:
+        """Whether a GPU takes the products as multiply-adds. fp8 is multiplied as `f16`."""
+        dtype = F16 if self.q.dtype.is_fp8 else self.q.dtype
+        return not self.machine.is_cpu and (dtype is F32 or dtype.name not in self.machine.target.mma_dtypes)
 
     @property
     def folded(self) -> bool:

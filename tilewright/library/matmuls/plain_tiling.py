@@ -9,7 +9,7 @@ from tilewright.library.common.operands import TargetMachine
 from tilewright.library.matmuls.problems import Gemm, contiguous_axis, takes_bulk_stores
 from tilewright.library.matmuls.tiling import cdiv
 from tilewright.semantic.ir.dtypes import BF16, F32
-from tilewright.targets import Feature
+from tilewright.targets import Feature, Target
 
 WORTH_A_COPY = 128
 """An operand is copied for TMA if each of its elements is used this often, or if it is the much smaller one."""
@@ -108,10 +108,16 @@ def for_any(gemm: Gemm, machine: TargetMachine) -> PlainTiling:
     if size == 4:
         tiling = PlainTiling(64 if m > 16 else 16, 128 if n > 64 else 64, 32 if along_k else 16, 4)
     elif size == 2 and min(m, n) > 64 and batch * m * n >= 128 * 128 * machine.num_sms:
-        tiling = PlainTiling(128, 128, 32, 8)
+        tiling = PlainTiling(128, 128, 32, 4 if _needs_two_blocks(gemm, machine.target) else 8)
     else:
         tiling = PlainTiling(64, 64, 64 // size, 4)
     return _best_split(tiling, gemm.sizes, machine.num_sms, resident=2 if size == 4 and along_k else 3)
+
+
+def _needs_two_blocks(gemm: Gemm, target: Target) -> bool:
+    """A block that refills its one stage leaves the tensor cores to another, for which 8 warps leave no registers."""
+    is_aligned = all(map(contiguous_axis, (gemm.a, gemm.b)))
+    return is_aligned and gemm.a.dtype.name in target.mma_dtypes and not target.has(Feature.ASYNC_COPY)
 
 
 def _best_split(tiling: PlainTiling, sizes: Shape, places: int, resident: int = 1) -> PlainTiling:
