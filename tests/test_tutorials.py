@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from sampling import THOROUGH
 
 nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
 FOLDER = Path(__file__).parents[1] / "tutorials"
@@ -33,6 +34,31 @@ def test_it_runs_with_pictures_and_no_warning(path, tmp_path, monkeypatch):
     if os.environ.get("TILEWRIGHT_REFRESH"):
         notebook.metadata.language_info = {"name": "python"}
         nbformat.write(notebook, path)
+
+
+ON_A_T4 = f"""
+import sys, pytest
+sys.path.append({str(Path(__file__).parent)!r})
+import fake_cuda
+from tilewright.runtime.builds.build import Build
+compile_for_real = Build._read_or_compile
+fake = fake_cuda.install(pytest.MonkeyPatch(), capability=(7, 5), shared_bytes=64 << 10)
+made_up = Build._read_or_compile
+Build._read_or_compile = lambda build: (compile_for_real(build), made_up(build))[1]
+"""
+
+
+@pytest.mark.only_if(holds=lambda number: THOROUGH or number == 6)
+@pytest.mark.parametrize("number", range(1, 9))
+def test_on_a_t4_only_what_needs_more_is_simulated(number, tmp_path, monkeypatch):
+    """The last two notebooks start other processes, which the stand-in driver does not reach."""
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+    notebook, needs_more = nbformat.read(next(FOLDER.glob(f"{number}-*")), 4), number in (6, 8)
+    launched = f"assert {{x.build.target for x in fake.launches}} == {set() if needs_more else {'sm_75'}}"
+    notebook.cells = [nbformat.v4.new_code_cell(ON_A_T4), *notebook.cells, nbformat.v4.new_code_cell(launched)]
+    nbclient.execute(notebook, cwd=str(FOLDER), timeout=300)
+    text = "".join(output.get("text", "") for output in outputs(notebook))
+    assert ("is not available on sm_75" in text) == needs_more and "CompileWarning" not in text
 
 
 @each_notebook

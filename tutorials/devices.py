@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from tilewright import CompileError
+from tilewright.lang.codes import Code
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 
 
-def has_gpu(needs: str | None = None) -> bool:
-    """With `needs`, only a GPU of that target counts."""
-    target = driver.device(0).target if driver.has_gpu() else None
-    return target is not None and needs in (None, target.name)
+def has_gpu() -> bool:
+    return driver.has_gpu() and driver.device(0).target is not None
 
 
 def put(array: np.ndarray) -> np.ndarray | DeviceArray:
@@ -27,7 +27,12 @@ def get(array: np.ndarray | DeviceArray) -> np.ndarray:
 
 
 def run(kernel: Kernel, *arrays: np.ndarray, **named: object) -> np.ndarray:
-    """For a kernel with a target of its own: on the GPU if that is the one here, and otherwise in the simulator."""
-    if has_gpu(kernel.settings.target):
-        return get(kernel(*map(put, arrays), **named))
+    """For a kernel with a target of its own: on the GPU here if that has all it needs, and otherwise simulated."""
+    if driver.has_gpu() and (target := driver.device(0).target):
+        try:
+            return get(kernel.for_target(target.name)(*map(put, arrays), **named))
+        except CompileError as error:
+            if (refusal := error.diagnostics[0]).code is not Code.TARGET:
+                raise
+            print(f"`{kernel.name}` is simulated for {kernel.settings.target}: {refusal.message}.")
     return kernel.simulate(*arrays, **named)
