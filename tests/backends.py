@@ -153,10 +153,11 @@ def emulate(plan, lowered, arrays, samples=None):
         device_log.report(lambda at, size: log[at : at + size].tobytes(), interface.sites, plan.grid)
 
 
-def on_gpu(case, arguments):
+def on_gpu(case, arguments, target=None):
     """Also checks that the bytes between and before the elements that may be written are left alone."""
-    device, kernel = driver.device(0), kernel_of(case.source, case.kernel, None)
-    plan = kernel.plan(kernel.header.classify((), arguments | case.statics), device.target, device.num_sms)
+    device, kernel = driver.device(0), kernel_of(case.source, case.kernel, target)
+    chosen = kernel.settings.target_on(device)
+    plan = kernel.plan(kernel.header.classify((), arguments | case.statics), chosen, device.num_sms)
     arrays = {name: array for name, array in _tensors(plan, arguments).items() if name not in plan.scratch}
     memory, copies, views = GlobalMemory(arrays, plan.written), {}, {}
     for name, array in arrays.items():

@@ -15,13 +15,16 @@ _TCGEN05 = ("matmul_blackwell*",)
 _TMA_OR_CLUSTERS = ("tma[-_]*", "ring_*", "add_three_*", "std-ring-fill-*", "wait-and-*", "peer_*", "multicast")
 _SETMAXNREG = ("role-registers-*",)
 _FP8_MMA = ("mma-f8*",)
+_AMPERE_MMA = ("mma-bf16-*", "mma-f32-*", "mma-f64-*")
 _CP_ASYNC = ("matmul_async*", "gather_ring", "std-ring-copy-*", "copy-before-roles-*")
 _ROLES = ("language-roles-share-scalars", "moves-in-roles", "std-ring-publish-*")
 _PRINT_OR_SYNC = ("talkative", "grid_sync", "scaled-with-a-barrier")
+_AFTER_AMPERE = _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _FP8_MMA
 
 _REFUSED = {
     "cpu": {Code.TARGET: _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _CP_ASYNC + _ROLES + _PRINT_OR_SYNC},
-    "sm_80": {Code.TARGET: _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _FP8_MMA},
+    "sm_75": {Code.TARGET: _AFTER_AMPERE + _AMPERE_MMA + _CP_ASYNC + ("std-ring-publish-*",)},
+    "sm_80": {Code.TARGET: _AFTER_AMPERE},
     "sm_90a": {Code.TARGET: _TCGEN05},
     "sm_100a": {Code.TARGET: _WGMMA},
     "sm_120": {Code.TARGET: _WGMMA + _TCGEN05},

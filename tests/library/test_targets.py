@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from attention_model import BF16, E4M3, Call, check
 from cases import EXAMPLES
+from sampling import THOROUGH
 
 import tilewright as tw
 from tilewright import library
@@ -15,7 +16,8 @@ from tilewright.runtime.settings import Settings
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import TARGETS
 
-OTHERS = ("sm_80", "sm_86", "sm_100a", "sm_120")
+OTHERS = ("sm_75",) * THOROUGH + ("sm_80", "sm_86", "sm_100a", "sm_120")
+"""A sample for `sm_75` is in `test_turing_library.py`."""
 UNCHECKED = {"conv2d", "rotary", "matmul_int4", "matmul_mxfp4"}
 """Their cases are in `cases.applications` and `cases.block_scales`."""
 EXPLICIT = {
@@ -98,13 +100,16 @@ def test_every_example_has_a_case():
 def test_example(target, file, kernel):
     arguments, wanted = CASES[file, kernel]
 
-    def run():
-        return example(file, target)[kernel](*arguments)
+    tiles = {"BM": 64, "BN": 32} if (file, target) == ("attention", "sm_75") else {}  # Its own would spill.
+    needs = "sm_80" if (file, target) == ("matmul_async", "sm_75") else EXPLICIT.get(file, target)
 
-    if EXPLICIT.get(file, target) == target:
+    def run():
+        return example(file, target)[kernel](*arguments, **tiles)
+
+    if needs == target:
         assert_close(run(), wanted)
     else:
-        with pytest.raises(tw.CompileError, match=rf"(?s)E0401.*{EXPLICIT[file]}"):
+        with pytest.raises(tw.CompileError, match=rf"(?s)E0401.*{needs}"):
             run()
 
 

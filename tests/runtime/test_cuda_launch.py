@@ -240,7 +240,7 @@ def test_the_target_follows_the_device(monkeypatch, capability, target):
 
 
 def test_a_device_that_is_too_old_or_too_small_says_so(monkeypatch):
-    fake_cuda.install(monkeypatch, capability=(7, 5))
+    fake_cuda.install(monkeypatch, capability=(7, 0))
     with pytest.raises(tw.LaunchError, match="too old"):
         kernels().scale(on_gpu(X))
     fake_cuda.install(monkeypatch, shared_bytes=1024)

@@ -18,11 +18,11 @@ SOURCES |= {
     for source in re.findall(r'tw.compile\("""(.*?)"""', path.read_text(), re.DOTALL)
 }
 KERNELS = [(file, name) for file, source in SOURCES.items() for name in re.findall(r"^kernel (\w+)", source, re.M)]
-TARGETS = ("sm_80", "sm_90a", "sm_100a", "sm_120")
+TARGETS = ("sm_75", "sm_80", "sm_90a", "sm_100a", "sm_120")
 
 
 def is_sampled(file, name, target):
-    return target == target_of(SOURCES[file]) or in_sample(f"{file} {name} {target}", 3)
+    return target == target_of(SOURCES[file]) or in_sample(f"{file} {name} {target}", 8 if target == "sm_75" else 3)
 
 
 @pytest.mark.only_if(holds=is_sampled)

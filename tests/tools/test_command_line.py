@@ -204,8 +204,8 @@ finally:
 @pytest.mark.parametrize(
     ("capability", "option", "words"),
     [
-        ((7, 5), "", "is too old for even sm_80"),
-        ((7, 0), "--target sm_80", "is too old for sm_80"),
+        ((7, 0), "", "is too old for even sm_75"),
+        ((7, 5), "--target sm_80", "is too old for sm_80"),
         ((8, 6), "--target sm_90a", "is too old for sm_90a"),
         ((12, 0), "--target sm_90a", "cannot run sm_90a"),
     ],

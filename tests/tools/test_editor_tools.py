@@ -118,7 +118,7 @@ def test_doctor_survives_a_trial_that_fails_or_dies():
     ("machine", "status", "words"),
     [
         ({}, 0, r"ok +GPU +cuda:1 .* target sm_90a"),
-        ({"capability": (7, 5)}, 0, "is too old"),
+        ({"capability": (7, 0)}, 0, "is too old"),
         ({"version": 12_000}, 0, r"ok +driver +supports CUDA 12.0; it compiles each kernel's PTX(?s:.*)ok +GPU"),
         ({"version": 11_080}, 1, r"supports CUDA 11.8, and kernels need 12.0\s+install driver 525 or later"),
         ({"status": 100}, 0, "the driver sees none"),

@@ -7,7 +7,7 @@ from tilewright.runtime.devices.cuda.driver import Device
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.program import Program
 
-_TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
+_TENSOR_FLOPS = {(7, 5): 1024, (8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
 """The FLOPs of one SM in a cycle, for dense 16-bit inputs. For other capabilities they differ from card to card."""
 _FP64_LANES = {(8, 0): 32, (9, 0): 64, (10, 0): 64}
 
@@ -19,7 +19,7 @@ def tensor_flops_per_cycle(device: Device) -> int:
 
 def lanes_per_cycle(capability: tuple[int, int]) -> dict[str, int]:
     """The results that each unit of an SM gives in a cycle (CUDA C++ Programming Guide, "Arithmetic Instructions")."""
-    floats = {"fp32": 64 if capability == (8, 0) else 128, "fp64": _FP64_LANES.get(capability, 2)}
+    floats = {"fp32": 64 if capability <= (8, 0) else 128, "fp64": _FP64_LANES.get(capability, 2)}
     return {"issue": 128, **floats, "integer": 64, "special": 16}
 
 
