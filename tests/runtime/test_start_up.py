@@ -25,6 +25,12 @@ def test_tables_of_another_grammar_are_not_used(monkeypatch, tmp_path):
     assert tables.shipped_parser(parser._Indenter()) is None
 
 
+def test_damaged_tables_are_not_used(monkeypatch, tmp_path):
+    (cut := tmp_path / "tables").write_bytes(tables._TABLES.read_bytes()[:1000])
+    monkeypatch.setattr(tables, "_TABLES", cut)
+    assert tables.shipped_parser(parser._Indenter()) is None
+
+
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=str)
 def test_dtypes_state_what_numpy_does(dtype):
     assert (dtype.bytes, dtype.numpy_name) == (dtype.numpy.itemsize, dtype.numpy.name)

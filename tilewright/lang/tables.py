@@ -1,4 +1,4 @@
-"""The parser's tables. They take longer to compute than all the rest of `tile check`, so they ship as JSON.
+"""The parser's tables. They take longer to compute than all the rest of `tile check`, so they ship with it.
 
 After editing `grammar.lark`, call `write_tables()`. Until then they are computed in every process.
 """
@@ -15,8 +15,9 @@ from typing import Any
 from lark import Lark, LarkError
 from lark.grammar import Rule
 from lark.lexer import TerminalDef
+from lark.parsers.lalr_analysis import Shift
 
-_GRAMMAR, _TABLES = Path(__file__).with_name("grammar.lark"), Path(__file__).with_name("tables.json")
+_GRAMMAR, _TABLES = Path(__file__).with_name("grammar.lark"), Path(__file__).with_name("tables.json.zlib")
 _OPTIONS: dict[str, Any] = {"parser": "lalr", "propagate_positions": True, "start": ["start", "test", "statements"]}
 ALWAYS_ACCEPTED = ("_NL",)
 
@@ -27,8 +28,8 @@ def computed_parser(postlex: Any) -> Lark:
 
 def shipped_parser(postlex: Any) -> Lark | None:
     """None if the tables are of another grammar, or this release of lark cannot read them."""
-    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, LarkError):
-        stored = json.loads(_TABLES.read_bytes())
+    with suppress(OSError, ValueError, LookupError, TypeError, AttributeError, LarkError, zlib.error):
+        stored = json.loads(zlib.decompress(_TABLES.read_bytes()))
         if stored["grammar"] == _checksum():
             data, actions = stored["data"], stored["actions"]
             rows = (dict(zip(tokens, map(actions.__getitem__, chosen))) for tokens, chosen in stored["rows"])
@@ -39,7 +40,9 @@ def shipped_parser(postlex: Any) -> Lark | None:
 
 def write_tables() -> None:
     """In the form of lark's own stand-alone parsers, with each distinct action written once."""
-    data, memo = computed_parser(SimpleNamespace(always_accept=ALWAYS_ACCEPTED)).memo_serialize([TerminalDef, Rule])
+    parser = computed_parser(SimpleNamespace(always_accept=ALWAYS_ACCEPTED))
+    _renumber(parser.parser.parser._parse_table)
+    data, memo = parser.memo_serialize([TerminalDef, Rule])
     data["options"] = _OPTIONS | {"lexer": "contextual"}
     table, actions = data["parser"]["parser"], dict[str, int]()
     rows = [
@@ -49,7 +52,25 @@ def write_tables() -> None:
     table["tokens"] = _listed(table["tokens"])
     stored = {"grammar": _checksum(), "data": data, "memo": _listed(memo), "rows": rows}
     stored["actions"] = list(map(json.loads, actions))
-    _TABLES.write_text(json.dumps(stored, separators=(",", ":")) + "\n", encoding="utf-8")
+    _TABLES.write_bytes(zlib.compress(json.dumps(stored, separators=(",", ":")).encode(), 9))
+
+
+def _renumber(table: Any) -> None:
+    """Numbers the states breadth first. Lark's order differs from run to run, and compresses less well."""
+    order = [table.start_states[start] for start in _OPTIONS["start"]]
+    for state in order:
+        shifted = [to for _, (action, to) in sorted(table.states[state].items()) if action is Shift]
+        order += [to for to in shifted if to not in order]
+    table.states = {
+        number: {
+            token: (action, order.index(to) if action is Shift else to)
+            for token, (action, to) in sorted(table.states[state].items())
+        }
+        for number, state in enumerate(order)
+    }
+    for ends in (table.start_states, table.end_states):
+        numbered = {start: order.index(ends.pop(start)) for start in _OPTIONS["start"]}
+        ends.update(numbered)
 
 
 def _listed(numbered: dict[int, object]) -> list[object]:
