@@ -5,4 +5,4 @@ A folder named after a release's commit holds its records. `record.py` writes it
 
 from pathlib import Path
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json.gz"))

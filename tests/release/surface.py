@@ -7,6 +7,7 @@ A later version is compatible if it still has every name and every property. It 
 
 import dataclasses
 import enum
+import gzip
 import inspect
 import json
 import re
@@ -185,9 +186,9 @@ PARTS = {"names": names, "commands": commands, "error_codes": error_codes, "json
 
 
 def write():
-    """Writes `surface.json` in the current folder, with a line for each name."""
+    """Writes `surface.json.gz` in the current folder, with a line for each name for `zgrep`."""
     parts = []
     for part, describe in PARTS.items():
         lines = [f"  {json.dumps(name)}: {json.dumps(found)}" for name, found in describe().items()]
         parts.append(f' "{part}": {{\n' + ",\n".join(lines) + "\n }")
-    Path("surface.json").write_text("{\n" + ",\n".join(parts) + "\n}\n")
+    Path("surface.json.gz").write_bytes(gzip.compress(("{\n" + ",\n".join(parts) + "\n}\n").encode(), mtime=0))

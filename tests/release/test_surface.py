@@ -1,5 +1,6 @@
 """Every name, parameter, flag, error code and `--json` key of each release is still there."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -31,7 +32,8 @@ def test_the_first_release_is_recorded():
 def test_nothing_is_lost(part):
     current = surface.PARTS[part]()
     for release in RELEASES:
-        assert lost(json.loads((release / "surface.json").read_text())[part], current) == {}, release.name
+        recorded = json.loads(gzip.decompress((release / "surface.json.gz").read_bytes()))
+        assert lost(recorded[part], current) == {}, release.name
 
 
 @pytest.mark.parametrize(
