@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
-from lark import Lark, Token, UnexpectedCharacters, UnexpectedToken
+from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedToken
 
 from tilewright.lang import limits, syntax
 from tilewright.lang.codes import Code
@@ -19,6 +19,8 @@ from tilewright.lang.tree_builder import TreeBuilder
 
 _DECLARATION = re.compile(r"^(?:kernel|fn|const|struct|import|from) ", re.MULTILINE)
 _CLOSERS = {"(": ")", "[": "]"}
+_LONGEST_KEPT = 30_000
+"""In characters. A tree takes far more memory than its text."""
 _TOKEN_NAMES = {
     "_NL": "the end of the line",
     "$END": "the end of the file",
@@ -136,6 +138,12 @@ def _parser() -> Lark:
     return shipped_parser(_Indenter()) or computed_parser(_Indenter())
 
 
+@lru_cache(16)
+def _kept_tree(text: str, start: str) -> Tree[Token]:
+    """A file is parsed for each target, and for each module that imports it. Builders only read lark's tree."""
+    return _parser().parse(text, start=start)
+
+
 def _parse(source: Source, offset: int, start: str, builder: type[TreeBuilder] = TreeBuilder) -> Any:
     text = source.text.rstrip() if start == "test" else source.text[offset:] + "\n"
 
@@ -144,7 +152,7 @@ def _parse(source: Source, offset: int, start: str, builder: type[TreeBuilder] =
         return Span(source, at, at + length)
 
     try:
-        tree = _parser().parse(text, start=start)
+        tree = _kept_tree(text, start) if len(text) <= _LONGEST_KEPT else _parser().parse(text, start=start)
     except _IndenterError as caught:
         code, message, at, length = caught.args
         raise error(code, message, span(at, length)) from None
