@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import product
 from typing import Any
@@ -169,6 +169,7 @@ class _Runs:
         values.update({value: int(self.dimensions[name]) for name, value in self.program.dimensions.items()})
         _run_blocks(launch, self.steps, values)
         _check_results(self.program, values)
+        _forget_accesses(values.values())
 
 
 def _run_blocks(launch: LaunchState, steps: Sequence[Step], values: dict[Value, Any]) -> None:
@@ -262,9 +263,16 @@ def _retire(block: Block) -> None:
             advice = f"wait for phase {tick - 1} first, with `wait({barrier}, {(tick - 1) % 2})`"
             labels = [label(site, "nothing waits for this")]
             raise sim_error("barrier", message, labels, notes=[barrier.state()], help=advice)
+    _forget_accesses(block.memory.values())
     block.memory.clear()
     for agent in block.agents.values():
         agent.values, agent.clock = {}, {}
+
+
+def _forget_accesses(items: Iterable[object]) -> None:
+    for item in items:
+        if isinstance(item, Memory) and item.storage.shadow:
+            item.storage.shadow.forget()
 
 
 def _check_results(program: Program, values: dict[Value, Any]) -> None:

@@ -92,6 +92,11 @@ class Shadow:
     def blank(self) -> Shadow:
         return Shadow(self._labels.size, written=False)
 
+    def forget(self) -> None:
+        """Ends its use. Its records lead back to it, and the garbage collector would be slow to free them."""
+        self._cells.clear()
+        self._windows.clear()
+
     def record(self, access: AccessRecord, clock: Clock) -> tuple[AccessRecord | None, bool]:
         """Returns an earlier access that races with this one, if any, and whether all its elements had been written."""
         key, mode, written = access.window.key, access.mode, True
@@ -127,13 +132,21 @@ class Shadow:
         found = labels[index]
         if not found.size:
             return []
-        if (first := int(found.min())) == found.max():
-            cells = [self._part(self._cells[first], found.size)]
+        flat, last_label = found.reshape(-1), self._last_label
+        (changes,) = (flat[1:] != flat[:-1]).nonzero()
+        if not changes.size:
+            cells = [self._part(self._cells[int(flat[0])], flat.size)]
             labels[index] = cells[0].label
         else:
-            distinct, inverse, counts = np.unique(found, return_inverse=True, return_counts=True)
-            cells = [self._part(self._cells[old], count) for old, count in zip(distinct.tolist(), counts.tolist())]
-            labels[index] = np.array([cell.label for cell in cells])[inverse].reshape(found.shape)
+            # Neighbours mostly share a label, so there are far fewer runs to sort than elements.
+            edges = np.concatenate(([0], changes + 1, [flat.size]))
+            runs, lengths = flat[edges[:-1]], edges[1:] - edges[:-1]
+            distinct = np.array(sorted(set(runs.tolist())))
+            inverse = distinct.searchsorted(runs)
+            counts = np.bincount(inverse, lengths).tolist()
+            cells = [self._part(self._cells[old], int(count)) for old, count in zip(distinct.tolist(), counts)]
+            if self._last_label != last_label:
+                labels[index] = np.array([cell.label for cell in cells])[inverse].repeat(lengths).reshape(found.shape)
         if window.key is not None:
             self._windows[window.key] = cells
         return cells
