@@ -2,7 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: install demo test lint
+.PHONY: install demo test lint suite
 
 install: .venv/installed
 
@@ -19,7 +19,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+test: lint suite
+
 # Many tests start a process, and under PYTHONDONTWRITEBYTECODE each would compile the package again.
-test: lint
+suite: install
 	$(BIN)/python -m compileall -q tilewright
 	$(BIN)/pytest -q -n auto --dist loadfile
