@@ -5,13 +5,18 @@ import os
 
 import pytest
 import skips
+from sampling import THOROUGH
 
 # The simulator's matmuls are small, and on a busy machine BLAS's threads make them several times slower.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # JAX would take three quarters of the GPU's memory from the other tests.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# The compiler makes many small objects that stay. Looking for garbage after each 700 takes a sixth of the suite's time.
-gc.set_threshold(50_000)
+if not THOROUGH:
+    # XLA's own ops are only the reference, and it compiles each of them on first use.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "true")
+# Most of what a test makes lives until it ends, so garbage is looked for between tests, and seldom within one.
+gc.set_threshold(1_000_000, 100)
+_YOUNG_OBJECTS, _YOUNG_COLLECTIONS = 50_000, 50
 
 with contextlib.suppress(ImportError):  # the GPU tests need no Hypothesis, and run on machines without it
     from hypothesis import HealthCheck, settings
@@ -62,6 +67,12 @@ def pytest_make_collect_report():
     return fail_unlisted_skip((yield))
 
 
+def pytest_runtest_logfinish():
+    objects, collections, _ = gc.get_count()
+    if objects > _YOUNG_OBJECTS:
+        gc.collect(1 if collections >= _YOUNG_COLLECTIONS else 0)
+
+
 @pytest.fixture(scope="module", autouse=True)
 def earlier_objects_are_frozen():
     """A full collection would walk PyTorch, JAX and every cached build, and stall some test for seconds."""
@@ -76,3 +87,13 @@ def private_cache(tmp_path_factory):
         # torch would run code that it cached for the vector width of another CPU, and corrupt the heap.
         patch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path_factory.mktemp("inductor")))
         yield
+
+
+@pytest.fixture(scope="module")
+def unoptimized_native_code():
+    """For tests of what surrounds a kernel. The kernels that other modules share are dropped afterwards."""
+    from native_code import forget_library, unoptimized
+
+    with unoptimized():
+        yield
+    forget_library()

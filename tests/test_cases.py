@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 from backends import build_of, emulated, kernel_of, native, on_gpu, plan_of, simulated_both_ways
 from cases import all_cases
+from native_code import unoptimized
 from refusals import assert_refused, refusal
 from sampling import in_sample
 
@@ -18,7 +19,7 @@ def case(request):
 
 
 def is_sampled(case, target):
-    return target == "sm_90a" or in_sample(f"{case.name} {target}", 3)
+    return target == "sm_90a" or in_sample(f"{case.name} {target}", 6)
 
 
 def is_sampled_for_ptxas(case, target):
@@ -50,8 +51,11 @@ def test_native(case):
         assert_refused(
             code, lambda: kernel_of(case.source, case.kernel, "cpu").build(**case.arguments(), **case.statics)
         )
-    else:
+    elif in_sample(f"{case.name} native", 8):
         case.check(native)
+    else:
+        with unoptimized():
+            case.check(native)
 
 
 @pytest.mark.only_if(holds=is_sampled)

@@ -13,6 +13,7 @@ from functions import FUNCTIONS, module
 import tilewright as tw
 from tilewright import library
 
+pytestmark = pytest.mark.usefixtures("unoptimized_native_code")
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
 each = pytest.mark.parametrize("name", FUNCTIONS)

@@ -9,7 +9,10 @@ import tilewright as tw
 
 torch = pytest.importorskip("torch")
 each = pytest.mark.parametrize("name", FUNCTIONS)
-pytestmark = pytest.mark.filterwarnings("error::tilewright.CompileWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::tilewright.CompileWarning"),
+    pytest.mark.usefixtures("unoptimized_native_code"),
+]
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -9,6 +9,7 @@ from test_in_jax import device  # noqa: F401
 
 import tilewright as tw
 
+pytestmark = pytest.mark.usefixtures("unoptimized_native_code")
 jax = pytest.importorskip("jax")
 jnp, close = jax.numpy, partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-5)
 X, W = np.linspace(-1, 1, 8, dtype="f4"), np.linspace(1, 2, 8, dtype="f4")

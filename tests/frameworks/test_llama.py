@@ -9,13 +9,17 @@ from functools import wraps
 import pytest
 from cases import EXAMPLES
 from distributed import torchrun
+from native_code import unoptimized
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 sys.path.append(str(EXAMPLES))
 SWAPS = {name: importlib.import_module(name).swap for name in ("llama", "llama_rotary")}
 examples = pytest.mark.parametrize("example", SWAPS)
-pytestmark = pytest.mark.filterwarnings("error::tilewright.CompileWarning")
+pytestmark = [
+    pytest.mark.filterwarnings("error::tilewright.CompileWarning"),
+    pytest.mark.usefixtures("unoptimized_native_code"),
+]
 devices = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
 
@@ -178,4 +182,5 @@ def sharded_steps():
 
 
 if __name__ == "__main__":
-    sharded_steps()
+    with unoptimized():  # so that it finds the kernels of the tests above in the cache
+        sharded_steps()

@@ -14,6 +14,7 @@ from tilewright.library.attentions.keywords import OPTION_KINDS
 from tilewright.library.common.kinds import choice_of
 from tilewright.library.tiling import Pair
 
+pytestmark = pytest.mark.usefixtures("unoptimized_native_code")
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 ACTIVATIONS = {None: lambda z: z, "relu": F.relu, "gelu": F.gelu, "silu": F.silu}

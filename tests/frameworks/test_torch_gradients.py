@@ -10,6 +10,7 @@ from functions import TRAINED, recurrent, trained
 import tilewright as tw
 from tilewright.runtime.gradients import Gradient
 
+pytestmark = pytest.mark.usefixtures("unoptimized_native_code")
 torch = pytest.importorskip("torch")
 close, grad = torch.testing.assert_close, torch.autograd.grad
 WAYS = {

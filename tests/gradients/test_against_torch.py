@@ -9,6 +9,7 @@ from sampling import in_sample
 import tilewright as tw
 from tilewright.runtime.gradients import gradient_of
 
+pytestmark = pytest.mark.usefixtures("unoptimized_native_code")
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
 BF16, F16, F32, F64, INF = torch.bfloat16, torch.float16, torch.float32, torch.float64, float("inf")

@@ -8,29 +8,41 @@ import numpy as np
 import pytest
 from attention_model import BF16, OPTIONS, Call, assert_as_good, check, kept, reference, starts_of, with_options
 from backends import build_of, emulate
+from sampling import THOROUGH, in_sample
 
 import tilewright as tw
 from tilewright.library import attention, attention_backward, explain_attention
 from tilewright.library.attentions import Decode, Hopper, HopperBackward, Plain, PlainBackward
 from tilewright.library.common import operands
-from tilewright.simulator import NUM_SMS
+from tilewright.simulator import NUM_SMS, launch
 from tilewright.targets import TARGETS
 
 EXCLUSIVE = [*combinations(("f16", "f32", "fp8"), 2), ("top_left", "bottom_right"), ("table", "pointers")]
 PAIRS = [pair for pair in combinations(OPTIONS, 2) if pair not in EXCLUSIVE]
 PLAIN = {"choice": Plain(), "backward_choice": PlainBackward()}
+ALWAYS_REORDERED = r"several_jobs|many_options|each_option.*(deterministic|packed)"
 
 
 @pytest.fixture
 def launched(monkeypatch, request):
-    """Assembling every variant would take minutes. The GPU's tests do so, and here only those with head sizes."""
+    """Assembling every variant would take minutes. The GPU's tests do so, and here only those with head sizes.
+
+    The other orders in which blocks may draw their jobs take several runs more, so only a sample of tests tries them.
+    """
     run_on_host, assembles = tw.Kernel.run_on_host, "v_size" in request.fixturenames
+    if not (re.search(ALWAYS_REORDERED, request.node.name) or in_sample(request.node.name, 6)):
+        monkeypatch.setattr(launch, "_try_other_orders", lambda runs, initial: None)
 
     def checked(kernel, call, checks):
         run_on_host(kernel, call, checks=True)
         assert not assembles or kernel.build(**call.values).cubin
 
     monkeypatch.setattr(tw.Kernel, "run_on_host", checked)
+
+
+def is_wanted(place, is_sampled):
+    """A GPU runs the whole of a table."""
+    return THOROUGH or is_sampled or place.__name__ == "Gpu"
 
 
 def normal(*shape, seed=0):
@@ -101,6 +113,7 @@ def test_the_forward_tiles_suit_the_lengths_and_the_number_of_jobs(run, batch, l
     check(run, Call((min(length, 400),), (length,), 1, 1, size, keywords={"choice": choice}))
 
 
+@pytest.mark.only_if(holds=lambda run, options, shares, **_: is_wanted(run, ("packed" in options) == (shares == 2)))
 @pytest.mark.parametrize("choice", [HopperBackward(), PlainBackward()], ids=lambda x: type(x).__name__)
 @pytest.mark.parametrize("options", [("top_left",), ("packed", "f16", "v_size", "deterministic")], ids="+".join)
 @pytest.mark.parametrize(("shares", "size"), [(2, 64), (4, 128)])
@@ -159,6 +172,7 @@ def test_a_backward_choice_that_does_not_suit_is_refused(as_on_hopper, choice, m
         explain_attention(q, k, k, q_starts=starts, k_starts=starts, backward_choice=choice)
 
 
+@pytest.mark.only_if(holds=lambda run, size, options: is_wanted(run, (size == 256) == (len(options) == 1)))
 @pytest.mark.parametrize(
     "options", [("softcap", "grouped"), ("dropout",), ("packed",), ("bias", "dropout")], ids="+".join
 )
