@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlir.dialects import llvm
+from mlir.dialects import arith, llvm
 
 from tilewright.lowering.backends.amd import casts, functions, intrinsics
 from tilewright.lowering.backends.amd.intrinsics import CONSTANT_SPACE, advanced, amdgcn, global_pointer
+from tilewright.lowering.backends.common.formulas import sum_to_odd
 from tilewright.lowering.backends.common.isa import Isa
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar, integer
 from tilewright.semantic.ir.core import Value
-from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.dtypes import BF16, F64, DType
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import Nibble
 from tilewright.targets import Target
@@ -77,6 +78,13 @@ class Amdgcn(Isa):
 
     def unpack_byte(self, byte: Scalar, format: Nibble, dtype: DType) -> Registers:
         return [casts.widen_nibble(Int.of(byte).to(32) >> start & 0xF, format, dtype) for start in (0, 4)]
+
+    def of_floats(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar | None:
+        """No chip has an `fma` of `bf16`, and LLVM's would round twice."""
+        if formula is not Formula.FMA or dtype is not BF16:
+            return None
+        a, b, c = (casts.cast(x, BF16, F64) for x in inputs)
+        return casts.cast(sum_to_odd(arith.mulf(a, b), c), F64, BF16)
 
     def approximate(self, formula: Formula, inputs: Sequence[Scalar], dtype: DType) -> Scalar:
         return functions.approximate(formula, inputs, dtype)

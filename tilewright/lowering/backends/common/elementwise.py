@@ -97,7 +97,9 @@ def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: G
         def apply(row: Sequence[Scalar]) -> Scalar:
             return _FUSING[formula](*row) if unfused else of_floats(formula, row, source, context)
 
-        return _keeping_pairs(apply, rows) if formula in _PACKED else list(map(apply, rows))
+        return (
+            _keeping_pairs(apply, rows) if formula in _PACKED and context.isa.computes_pairs else list(map(apply, rows))
+        )
     result = context.ranges[op.result]
     if narrow and result.is_narrow and formula not in _WIDTH_MATTERS:
         found = [of_integers(formula, [Int.of(x).to(32) for x in row], I32, context.isa, ranges) for row in rows]

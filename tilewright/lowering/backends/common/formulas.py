@@ -12,11 +12,11 @@ from mlir import ir
 from mlir.dialects import arith, llvm
 
 from tilewright.layouts.shapes import is_power_of_two, log2
-from tilewright.lowering.backends.common.scalars import FALSE, Int, Scalar, type_of
+from tilewright.lowering.backends.common.scalars import FALSE, Int, Scalar, constant, integer, type_of
 from tilewright.semantic.analysis.ranges import Range
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Region
-from tilewright.semantic.ir.dtypes import BOOL, DType
+from tilewright.semantic.ir.dtypes import BOOL, F64, DType
 from tilewright.semantic.ir.formulas import Formula
 
 FLOAT_PREDICATES = {
@@ -49,6 +49,16 @@ def intrinsic(name: str, kind: ir.Type | None, *operands: Scalar) -> Scalar:
 def compare(predicate: str, a: Scalar, b: Scalar) -> Int:
     """Compares floats by one of LLVM's `fcmp` predicates."""
     return Int(arith.cmpf(getattr(arith.CmpFPredicate, predicate), a, b), 1)
+
+
+def sum_to_odd(a: Scalar, b: Scalar) -> Scalar:
+    """Adds two `f64`, rounding to odd. `lost` is the exact rounding error, or NaN if the sum is not finite."""
+    total = arith.addf(a, b)
+    taken = arith.subf(total, a)
+    lost = arith.addf(arith.subf(a, arith.subf(total, taken)), arith.subf(b, taken))
+    word, lost_bits = (Int.of(arith.bitcast(integer(64), x)) for x in (total, lost))
+    odd = word - ((word ^ lost_bits) >> 63) | 1
+    return compare("ONE", lost, constant(0, F64)).select(arith.bitcast(total.type, odd.value), total)
 
 
 def cast_integer(x: Scalar, source: DType, dtype: DType) -> Scalar:

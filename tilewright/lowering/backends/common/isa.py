@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tilewright.lowering.backends.common.scalars import TRUE, Int, Registers, Scalar
 from tilewright.semantic.ir.core import Value
@@ -14,6 +15,9 @@ from tilewright.semantic.ir.ops import Nibble
 
 class Isa(ABC):
     """Shared addresses have 32 bits, and global ones 64. Only the threads for which `when` holds take part."""
+
+    computes_pairs: ClassVar[bool] = False
+    """Whether two 16-bit floats that were computed as a vector should go on as one."""
 
     @abstractmethod
     def block_index(self, axis: int) -> Int:

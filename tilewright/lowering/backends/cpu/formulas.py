@@ -11,14 +11,12 @@ from typing import Any
 from mlir.dialects import arith
 from mlir.dialects import math as maths
 
-from tilewright.lowering.backends.common.formulas import FLOAT_PREDICATES, compare, integer_arithmetic
+from tilewright.lowering.backends.common.formulas import FLOAT_PREDICATES, compare, integer_arithmetic, sum_to_odd
 from tilewright.lowering.backends.common.scalars import Int, Scalar
 from tilewright.lowering.backends.cpu.approximations import APPROXIMATIONS, NEAR_ZERO
 from tilewright.lowering.backends.cpu.numbers import (
     bitcast,
-    bits_of,
     cast,
-    constant,
     directed_cast,
     held_type,
     is_narrow,
@@ -76,19 +74,9 @@ def _of_narrow_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, 
         return (Int.of(inputs[0]) ^ sign if formula is Formula.NEG else Int.of(inputs[0]) & sign - 1).value
     if formula is Formula.FMA:
         a, b, c = (cast(x, dtype, F64, cpu) for x in inputs)
-        return cast(_sum_to_odd(arith.mulf(a, b), c), F64, dtype, cpu)
+        return cast(sum_to_odd(arith.mulf(a, b), c), F64, dtype, cpu)
     found = apply(formula, [cast(x, dtype, F32, cpu) for x in inputs], F32, F32, cpu)
     return found if formula in FLOAT_PREDICATES else cast(found, F32, dtype, cpu)
-
-
-def _sum_to_odd(a: Scalar, b: Scalar) -> Scalar:
-    """Adds two `f64`, rounding to odd. `lost` is the exact rounding error, or NaN if the sum is not finite."""
-    total = arith.addf(a, b)
-    taken = arith.subf(total, a)
-    lost = arith.addf(arith.subf(a, arith.subf(total, taken)), arith.subf(b, taken))
-    word = bits_of(total)
-    odd = word - ((word ^ bits_of(lost)) >> 63) | 1
-    return compare("ONE", lost, constant(0, F64)).select(bitcast(odd.value, total.type), total)
 
 
 def _of_integers(formula: Formula, inputs: Sequence[Int], dtype: DType) -> Int:

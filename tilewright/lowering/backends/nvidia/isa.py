@@ -48,6 +48,8 @@ def _is_wgmma_result(value: Value) -> bool:
 
 
 class Ptx(Isa):
+    computes_pairs = True
+
     def __init__(self, target: Target, device: ir.Block) -> None:
         self._target, self._device = target, device
         self.library_calls = set[str]()

@@ -14,6 +14,7 @@ from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import DType
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops import Arange, Position, Quantity
+from tilewright.targets import Target
 
 builtin = Section("Making tiles, and the block's position")
 
@@ -100,6 +101,25 @@ def num_programs(cx: Context, axis: object = 0) -> Value:
 def num_sms(cx: Context) -> Value:
     """How many multiprocessors the device has. `launch` and `require` may use it."""
     return _position(cx, Quantity.NUM_SMS)
+
+
+def _target_of(cx: Context, name: str) -> Target:
+    if cx.target is None:
+        message = f"`{name}` depends on the target, which is known only in a kernel's body"
+        raise cx.error(Code.MISPLACED, message, help="compute the value there, or in a function that the body calls")
+    return cx.target
+
+
+@builtin()
+def warp_size(cx: Context) -> int:
+    """The lanes of the target's warp, at compile time: 64 on `gfx942` and `gfx950`, and otherwise 32."""
+    return _target_of(cx, "warp_size").lanes
+
+
+@builtin()
+def shared_limit(cx: Context) -> int:
+    """The bytes of shared memory that a block may have on the target, at compile time. Use it to size tiles."""
+    return _target_of(cx, "shared_limit").shared_bytes
 
 
 @builtin()
