@@ -33,7 +33,7 @@ def test_sampled(n):
 
 
 def test_only_the_listed_reasons_may_skip(tmp_path):
-    for name in ("conftest.py", "skips.py"):
+    for name in ("conftest.py", "sampling.py", "skips.py"):
         shutil.copy(Path(__file__).with_name(name), tmp_path)
     (tmp_path / "test_a.py").write_text(IN_TESTS)
     (tmp_path / "test_b.py").write_text("import pytest\npytest.importorskip('a_module_that_moved')\n")
