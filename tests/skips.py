@@ -13,7 +13,7 @@ NO_CHROMIUM = "needs Chromium on the PATH"
 NO_JAX_FOR_GPU = "needs JAX with its GPU back end"
 NO_GLUON_CASES = "needs the optional file of answers recorded from Gluon"
 
-OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclient", "pygls")
+OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclient", "pygls", "triton")
 """For `pytest.importorskip`. A machine that runs only the GPU tests may lack any of them."""
 
 ALLOWED = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
 from math import prod
 
 from tilewright.lang.records import record
@@ -49,13 +50,14 @@ def access_cost(layout: RegisterLayout, memory: Contiguity, cache: CacheLines) -
     return instructions * (4 + sum(touched(layout, memory, cache.sector_bytes, cache.line_bytes)))
 
 
-def touched(layout: RegisterLayout, memory: Contiguity, *sizes_bytes: int) -> list[int]:
+@lru_cache(maxsize=4096)
+def touched(layout: RegisterLayout, memory: Contiguity, *sizes_bytes: int) -> tuple[int, ...]:
     """For each size, how many aligned segments of that size one instruction of a warp touches."""
     starts = [layout.unpack(vector) for vector in combinations(map(layout.pack, layout.lane))]
-    return [
+    return tuple(
         len({tuple(x // span if axis == memory.axis else x for axis, x in enumerate(at)) for at in starts})
         for span in (size // memory.element_bytes for size in sizes_bytes)
-    ]
+    )
 
 
 def coalesced(shape: Shape, warps: int, lanes: int, axis: int | None = None, vector: int = 1) -> RegisterLayout:

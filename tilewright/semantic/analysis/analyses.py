@@ -67,6 +67,11 @@ class Analyses:
         return {load.view.memory: load.view.axes.index(k) for k, load in loads if k in load.view.axes}
 
     @cached_property
+    def reduces_products(self) -> bool:
+        loops = (op for op in self.program.body.walk() if isinstance(op, ops.Loop))
+        return any({ops.Mma, ops.Reduce} <= set(map(type, loop.body.ops)) for loop in loops)
+
+    @cached_property
     def _has_ordered_atomics(self) -> bool:
         return bool(tensor_orders(self.program.body))
 
@@ -75,8 +80,9 @@ class Analyses:
         _ = self.axis_info, self.families
 
     def invalidate(self) -> None:
-        for name in ("ranges", "axis_info", "varying", "families", "depth_dimensions", "_has_ordered_atomics"):
-            vars(self).pop(name, None)
+        for name, member in vars(Analyses).items():
+            if isinstance(member, cached_property):
+                vars(self).pop(name, None)
 
     def storage(self, tensor: Value) -> str:
         """One name for all the arguments that are the same view."""
@@ -144,6 +150,10 @@ class OpContext:
     def weight(self) -> int:
         """A guess at how often the op runs."""
         return 16 ** min(self.loops, 4)
+
+    @property
+    def reduces_products(self) -> bool:
+        return self.analyses.reduces_products
 
     def inside(self, role: ops.Role) -> OpContext:
         return replace(self, warps=role.warps or self.warps, role=role)

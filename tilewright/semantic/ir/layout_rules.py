@@ -29,6 +29,10 @@ class RuleContext(Protocol):
     @property
     def target(self) -> Target: ...
 
+    @property
+    def reduces_products(self) -> bool:
+        """Whether a loop of the kernel has both MMAs and reductions, as attention's does."""
+
     def default_layout(self, shape: Shape) -> RegisterLayout:
         """The coalesced row-major layout, for a tile that nothing else constrains."""
 

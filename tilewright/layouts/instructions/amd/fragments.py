@@ -108,7 +108,7 @@ class MatrixCores:
     version: int
 
     def fragments(self, acc_bytes: int) -> list[Fragment]:
-        """The first is for accumulators that the compiler lays out: AMD finds 16x16 MFMAs faster than 32x32 ones."""
+        """The first is the usual one: AMD's tuning guide finds 16x16 MFMAs faster than 32x32 ones in a matmul."""
         plain = [WMMA[self.version]] if self.kind == "wmma" else [MFMA_F64] if acc_bytes == 8 else [MFMA_16, MFMA_32]
         return [fragment.flipped(transposed) for fragment in plain for transposed in (True, False)]
 
@@ -121,11 +121,18 @@ class MatrixCores:
         return CHUNK_BYTES * self.fragments(4)[0].shares
 
     def layouts(
-        self, known: Sequence[RegisterLayout | None], shape: Shape, depth: int, sizes: tuple[int, int], warps: int
+        self,
+        known: Sequence[RegisterLayout | None],
+        shape: Shape,
+        depth: int,
+        sizes: tuple[int, int],
+        warps: int,
+        is_reduced: bool,
     ) -> Iterator[tuple[RegisterLayout, RegisterLayout, RegisterLayout]]:
         """Layouts of A, B and the accumulator that go together. `sizes` has an operand's bytes and the accumulator's.
 
-        A lane may hold any positions along K, if it holds the same of both operands.
+        A lane may hold any positions along K, if it holds the same of both operands. Where rows are reduced, a
+        32x32 fragment is offered first, as it spreads a row over two lanes and not four.
         """
         (a, b, *sums), fragments = known, self.fragments(sizes[1])
         found = [(x, acc) for acc in sums for x in fragments if acc and x.is_accumulator(acc)]
@@ -134,6 +141,14 @@ class MatrixCores:
             is_asked = any(x and x.lane[log2(fragment.size) - 1][i] for i, x in enumerate((a, b)))
             if (fragment is fragments[0] or is_asked) and (acc := fragment.accumulator_for(a, b, shape)):
                 found.append((fragment, acc))
+        large = MFMA_32.flipped()
+        if (
+            is_reduced
+            and large in fragments
+            and linear_part(shape[0]) >= large.size * warps
+            and shape[1] % large.size == 0
+        ):
+            found += [(large, acc) for acc in large.accumulators(shape, warps) if not any(at[1] for at in acc.warp)]
         found += [(fragments[0], acc) for acc in fragments[0].accumulators(shape, warps)]
         for fragment, acc in dict.fromkeys(found):
             most = linear_part(depth) // fragment.shares

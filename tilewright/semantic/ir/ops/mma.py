@@ -155,7 +155,7 @@ class Mma(_Instruction, traits.MultipliesInRegisters, traits.Differentiable):
     def options(self, known: Known, context: RuleContext) -> list[Option]:
         depth, sizes = self.a.shape[1], (self.a.dtype.bytes, self.acc.dtype.bytes)
         if cores := context.target.matrix_cores:
-            layouts = cores.layouts(known, self.acc.shape, depth, sizes, context.warps)
+            layouts = cores.layouts(known, self.acc.shape, depth, sizes, context.warps, context.reduces_products)
         else:
             layouts = self._of_tensor_cores(known, context)
         options, weight = [], 1 if self.explicit or isinstance(self.a.producer, Load) else _COMPUTED_OPERAND_COST
