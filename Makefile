@@ -2,7 +2,7 @@ PYTHON ?= python3
 EXTRAS ?= dev
 BIN := .venv/bin
 
-.PHONY: install demo test lint suite
+.PHONY: install demo test test-gpu lint suite
 
 install: .venv/installed
 
@@ -25,3 +25,6 @@ test: lint suite
 suite: install
 	$(BIN)/python -m compileall -q tilewright
 	$(BIN)/pytest -q -n auto --dist loadfile
+
+test-gpu: install
+	$(BIN)/pytest -q -n auto -m gpu

@@ -216,7 +216,8 @@ def plain_backward(problem: Problem) -> PlainBackward:
         return PlainBackward(64, 64, 4) if problem.head_size > 64 else PlainBackward(step=64)
     target = problem.machine.target
     if problem.has_scant_memory and (by_threads or problem.head_size > 64):
-        return PlainBackward(own=64, step=16 if problem.score_mods or by_threads else 32)
+        is_tight = problem.score_mods or by_threads or problem.repeats_operands
+        return PlainBackward(own=64, step=16 if is_tight else 32)
     if by_threads and (problem.head_size > 64 or problem.score_mods or target.has(Feature.TCGEN05)):
         return PlainBackward(own=64, warps=4)  # Beside two warpgroups, copying threads have too few registers.
     if target.has(Feature.TCGEN05) and problem.head_size > 64 and "mask" in problem.views:

@@ -66,6 +66,12 @@ class Problem:
         return self.machine.target.shared_bytes <= _SCANT_BYTES
 
     @property
+    def repeats_operands(self) -> bool:
+        """Whether both halves of a warp hold an MMA's operands, which then take twice the registers."""
+        cores = self.machine.target.matrix_cores
+        return cores is not None and cores.repeats_operands
+
+    @property
     def lacks_mma(self) -> bool:
         """Whether a GPU takes the products as multiply-adds. fp8 is multiplied as `f16`."""
         dtype = F16 if self.q.dtype.is_fp8 else self.q.dtype

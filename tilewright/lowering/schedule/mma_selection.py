@@ -150,7 +150,7 @@ def _held_in_registers(program: Program, caution: Caution) -> set[ops.Dot]:
     target, found = program.target, set[ops.Dot]()
     if caution or not (cores := target.matrix_cores):
         return found
-    threads = program.warps * target.lanes // (1 + cores.fragments(F32.bytes)[0].repeats_operands)
+    threads = program.warps * target.lanes // (1 + cores.repeats_operands)
     for loop in (op for op in program.body.walk() if isinstance(op, ops.Loop)):
         inside = loop.body.local_values()
         dots = [op for op in loop.body.ops if isinstance(op, ops.Dot) and op.a not in inside and len(op.a.shape) == 2]

@@ -23,7 +23,7 @@ from tilewright.lowering.remarks import Remark, Rewrite
 from tilewright.lowering.schedule.load_groups import StreamedLoad
 from tilewright.lowering.schedule.mma_selection import StagedOperands
 from tilewright.lowering.schedule.rings import read_from_slot
-from tilewright.lowering.schedule.streams import PipelineAnalysis
+from tilewright.lowering.schedule.streams import PipelineAnalysis, asks_for_stages
 from tilewright.semantic.analysis.analyses import Analyses
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
@@ -52,7 +52,8 @@ def prefetch_through_registers(
     for loop, streams in loops.items():
         size, direction = sum(x.load.result.type.bytes for x in streams), direction_of(loop, analyses.ranges)
         obstacles = {
-            "the next iteration's operands would take too many registers": bool(pipeline.caution),
+            "the next iteration's operands would take too many registers": bool(pipeline.caution)
+            and not asks_for_stages(loop),
             "it may leave early": constant_of(loop.leave) is not False,
             NO_DIRECTION: not direction,
             "its operands would wait in registers throughout an inner loop": any(

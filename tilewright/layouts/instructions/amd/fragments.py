@@ -16,7 +16,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.lang.records import record
 from tilewright.layouts.memory import CHUNK_BYTES
-from tilewright.layouts.registers import Bases, RegisterLayout
+from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, linear_part, log2, powers_below
 
 
@@ -116,9 +116,13 @@ class MatrixCores:
         return next(x for x in self.fragments(acc_bytes) if x.is_accumulator(accumulator))
 
     @property
+    def repeats_operands(self) -> bool:
+        return self.fragments(REGISTER_BYTES)[0].repeats_operands
+
+    @property
     def vector_depth_bytes(self) -> int:
         """How much of K gives each lane a whole vector."""
-        return CHUNK_BYTES * self.fragments(4)[0].shares
+        return CHUNK_BYTES * self.fragments(REGISTER_BYTES)[0].shares
 
     def layouts(
         self,
