@@ -33,21 +33,21 @@ def toolchain_version() -> str:
         raise Error(f"building for an AMD GPU needs {error.name}; run `pip install 'tilewright[amd]'`") from None
 
 
-def assemble(text: str, target: Target, span: Span) -> Assembled:
+def assemble(text: str, target: Target, unrolls: bool, span: Span) -> Assembled:
     """Leaves the assembly empty. LLVM would generate all the code a second time for it, and a launch needs none."""
-    machine, module = _optimized(text, target)
+    machine, module = _optimized(text, target, unrolls)
     code = _link(machine.emit_object(module))
     notes = metadata(code)
     spilled = notes[".private_segment_fixed_size"]
     return Assembled("", code, notes[".vgpr_count"], tuple(spill_warnings(spilled, span)), spilled)
 
 
-def assembly_of(text: str, target: Target) -> str:
-    machine, module = _optimized(text, target)
+def assembly_of(text: str, target: Target, unrolls: bool) -> str:
+    machine, module = _optimized(text, target, unrolls)
     return machine.emit_assembly(module)
 
 
-def _optimized(text: str, target: Target) -> tuple[Any, Any]:
+def _optimized(text: str, target: Target, unrolls: bool) -> tuple[Any, Any]:
     llvm = import_whole("llvmlite.binding")
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
@@ -57,7 +57,9 @@ def _optimized(text: str, target: Target) -> tuple[Any, Any]:
     module = llvm.parse_assembly(f'target datalayout = "{machine.target_data}"\ntarget triple = "{_TRIPLE}"\n{text}')
     module.link_in(llvm.parse_assembly(_VERSION_FLAG))
     module.verify()
-    builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    tuning = llvm.create_pipeline_tuning_options(speed_level=3)
+    tuning.loop_unrolling = unrolls
+    builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
     return machine, module
 

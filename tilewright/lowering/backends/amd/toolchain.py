@@ -31,6 +31,7 @@ _TO_LLVM = (
 class Compilation:
     def __init__(self, lowered: Lowered) -> None:
         self._lowered = lowered
+        self._settings = lowered.program.target, not lowered.caution  # A loop that LLVM unrolls takes more registers.
 
     @uninterrupted()
     def module(self) -> ir.Module:
@@ -53,8 +54,8 @@ class Compilation:
 
     @cached_property
     def asm(self) -> str:
-        return assembly_of(self.llvm, self._lowered.program.target)
+        return assembly_of(self.llvm, *self._settings)
 
     @cached_property
     def assembled(self) -> Assembled:
-        return assemble(self.llvm, self._lowered.program.target, self._lowered.program.span)
+        return assemble(self.llvm, *self._settings, self._lowered.program.span)
