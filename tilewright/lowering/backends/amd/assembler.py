@@ -38,7 +38,8 @@ def assemble(text: str, target: Target, unrolls: bool, span: Span) -> Assembled:
     machine, module = _optimized(text, target, unrolls)
     code = _link(machine.emit_object(module))
     notes = metadata(code)
-    spilled = notes[".private_segment_fixed_size"]
+    # Scalar registers spill into the lanes of a vector one. LLVM then still reserves memory, which nothing uses.
+    spilled = notes[".private_segment_fixed_size"] if notes[".vgpr_spill_count"] else 0
     return Assembled("", code, notes[".vgpr_count"], tuple(spill_warnings(spilled, span)), spilled)
 
 
