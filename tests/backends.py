@@ -12,11 +12,13 @@ from math import prod
 import numpy as np
 from cases import assert_close
 from emulator import GlobalMemory, Launch, decode
+from emulator.amd import decode as decode_amd
 from emulator.tma import TensorMap
 from numpy.lib.array_utils import byte_bounds
 
 import tilewright as tw
 from tilewright.lowering.abi import LOG_BYTES, SlotKind
+from tilewright.lowering.backends.amd import toolchain as amd
 from tilewright.lowering.backends.cpu.plan import find_obstacle
 from tilewright.lowering.backends.nvidia.toolchain import Compilation
 from tilewright.lowering.probes.placement import instrument, marking_sectors
@@ -143,7 +145,7 @@ def emulate(plan, lowered, arrays, samples=None):
     copies = tuple(warp for team in lowered.roles.partitions.values() for warp in team.span[team.warps :: team.warps])
     copies += tuple(range(4, lowered.program.warps, 4)) if lowered.turns.body else ()
     scatters = any(isinstance(op, ops.Store) and op.view.is_gather for op in lowered.program.body.walk())
-    kernel, sizes = decode(Compilation(lowered).module()[0]), (interface.threads, interface.shared_bytes)
+    kernel, sizes = _decoded(lowered), (interface.threads, interface.shared_bytes)
     Launch(kernel, plan.cuda_grid(interface), *sizes, parameters, memory, maps, copies, scatters).run()
     _copy_back(memory, plan, arrays)
     if samples is not None:
@@ -151,6 +153,12 @@ def emulate(plan, lowered, arrays, samples=None):
     if interface.sites:
         log = memory[_LOG].view(np.uint8)
         device_log.report(lambda at, size: log[at : at + size].tobytes(), interface.sites, plan.grid)
+
+
+def _decoded(lowered):
+    if (target := lowered.program.target).is_amd:
+        return decode_amd(amd.Compilation(lowered).module(), target.name)
+    return decode(Compilation(lowered).module()[0])
 
 
 def on_gpu(case, arguments):

@@ -1,7 +1,7 @@
 """Runs the emitted MLIR on NumPy, across all the threads of a block, so that the emitter is tested without a GPU.
 
-Instructions are modelled from the PTX manual. Nothing here uses the compiler's layouts or numerics, so the two can
-disagree. Missing synchronization is found with vector clocks, whatever order the threads happen to run in.
+Instructions are modelled from the PTX manual, and in `amd/` from AMD's. Nothing here uses the compiler's layouts or
+numerics, so the two can disagree. Vector clocks find missing synchronization, whatever order the threads run in.
 """
 
 from emulator import (  # noqa: F401

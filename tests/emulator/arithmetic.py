@@ -104,6 +104,8 @@ def _intrinsic(op):
         "trunc": np.trunc,
         "roundeven": np.rint,
         "sqrt": np.sqrt,
+        "copysign": np.copysign,
+        "ldexp": lambda x, power: np.ldexp(x, signed(power)),
         "ctpop": lambda x: np.bitwise_count(x).astype(x.dtype),
         "fptosi.sat": lambda x: bits_of(floats.saturated(x, SIGNED[op.types[0].itemsize])),
         "fptoui.sat": lambda x: floats.saturated(x, op.types[0]),

@@ -66,7 +66,7 @@ def _acquire(statement, threads, addresses):
                 threads.clocks.acquire(threads.ids[chosen], released[address])
 
 
-def _poll(threads):
+def poll(threads):
     op = threads.block.running
     return Blocked(what=lambda: f"{threads} poll memory that nothing changes, in {op}", polls=True)
 
@@ -87,13 +87,13 @@ def _atomic(statement, threads, addresses, *operands):
     old, changed = update(threads, space, places, operation, [x.ravel() for x in elements], actor)
     _release(statement, threads, addresses)
     if statement.targets and not changed:
-        yield _poll(threads)
+        yield poll(threads)
     return columns(old.reshape(len(addresses), count).view(words[0].dtype))
 
 
 def load(statement, threads, addresses):
     dtype = statement.types[-1]
-    yield _poll(threads)
+    yield poll(threads)
     _acquire(statement, threads, addresses)
     return [threads.read(space_of(statement), addresses, dtype.itemsize, access=Access.PEEK).view(dtype)[:, 0]]
 

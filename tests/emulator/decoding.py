@@ -56,6 +56,11 @@ class Kernel:
     body: Region = None
     statements: list = field(default_factory=list)
     """Of all its inline PTX."""
+    lanes: int = 32
+    chip: Any = None
+    """Only for AMD's, as are the smallest access to LDS and the size that the module declares for it."""
+    cell_bytes: int | None = None
+    static_bytes: int | None = None
 
     def uses(self, prefix):
         return [statement for statement in self.statements if statement.name.startswith(prefix)]
@@ -68,7 +73,7 @@ def decode(module):
     cluster = tuple(attributes["nvvm.cluster_dim"]) if "nvvm.cluster_dim" in attributes else (1, 1, 1)
     registers = attributes["nvvm.maxnreg"].value if "nvvm.maxnreg" in attributes else None
     kernel = Kernel(module, cluster, attributes["nvvm.maxntid"][0], registers)
-    kernel.body = _Decoder(kernel).region(function.regions[0])
+    kernel.body = Decoder(kernel).region(function.regions[0])
     return kernel
 
 
@@ -99,9 +104,9 @@ def _contraction(source):
     return None
 
 
-class _Decoder:
+class Decoder:
     def __init__(self, kernel):
-        self._kernel, self._numbers, self._types = kernel, {}, {}
+        self.kernel, self._numbers, self._types = kernel, {}, {}
 
     def region(self, region):
         if not len(region.blocks):
@@ -116,17 +121,22 @@ class _Decoder:
     def _define(self, values):
         return [self._numbers.setdefault(value, len(self._numbers)) for value in values]
 
-    def _type(self, kind):
+    def type_of(self, kind):
         if kind not in self._types:
             is_vector = isinstance(kind, ir.VectorType)
-            found = (kind.shape[0], self._type(kind.element_type)) if is_vector else MLIR_TYPES.get(str(kind))
+            found = (kind.shape[0], self.type_of(kind.element_type)) if is_vector else MLIR_TYPES.get(str(kind))
             self._types[kind] = found
         return self._types[kind]
 
     def _op(self, source):
         results = list(source.results)
-        operands, types = [self._numbers[x] for x in source.operands], [self._type(x.type) for x in results]
+        operands, types = [self._numbers[x] for x in source.operands], [self.type_of(x.type) for x in results]
         op = Op(source.name, operands, self._define(results), types, source)
+        self.prepare(op)
+        return op
+
+    def prepare(self, op):
+        source, types = op.source, op.types
         if fused := _contraction(source):
             op.operands, op.compute = [self._numbers[x] for x in fused[0]], fused[1]
         elif op.name in PURE:
@@ -137,7 +147,6 @@ class _Decoder:
             op.detail = np.array(number % (1 << 64) if is_integer else number).astype(types[0])
         elif op.name == "llvm.inline_asm":
             op.detail = parse(op.attribute("asm_string").value, op.attribute("constraints").value)
-            self._kernel.statements += op.detail.statements
+            self.kernel.statements += op.detail.statements
         elif op.name.startswith("scf."):
             op.regions = [self.region(region) for region in source.regions]
-        return op

@@ -12,17 +12,21 @@ from emulator.faults import Fault, require, uniform
 from emulator.ptx_text import SPECIAL_REGISTERS
 from emulator.values import GUARDED, Pending, bits_of, merged, plain
 
-NVVM = {}
-"""Each takes the op, the threads and the operands."""
+MODELS = {}
+"""By the name of an op. Each takes the op, the threads and the operands."""
 _PTX = {}
 
 
-def nvvm(*names):
-    def register(model):
-        NVVM.update((f"nvvm.{name}", model) for name in names)
-        return model
+def model(*names):
+    def register(function):
+        MODELS.update(dict.fromkeys(names, function))
+        return function
 
     return register
+
+
+def nvvm(*names):
+    return model(*(f"nvvm.{name}" for name in names))
 
 
 def ptx(*prefixes):

@@ -9,7 +9,7 @@ from types import GeneratorType
 import numpy as np
 
 from emulator.faults import Fault, require
-from emulator.instructions import NVVM, run_text
+from emulator.instructions import MODELS, run_text
 from emulator.scheduler import Blocked
 from emulator.values import GUARDED, Pending, Poisoned, merged, plain, poisoned
 
@@ -23,7 +23,8 @@ class Strand(dict):
         self.threads, self._outer, self._chosen = threads, outer, chosen
 
     def __missing__(self, number):
-        self[number] = self._outer[number][self._chosen]
+        x = self._outer[number]
+        self[number] = [part[self._chosen] for part in x] if type(x) is list else x[self._chosen]
         return self[number]
 
     def part(self, chosen):
@@ -83,11 +84,11 @@ def _run_op(op, strand, operands):
         case "scf.while":
             return _loop(op, strand, operands)
         case "llvm.mlir.poison":
-            return [[None] * op.types[0][0]]
+            return [[None] * op.types[0][0] if isinstance(op.types[0], tuple) else None]
         case "llvm.mlir.addressof":
             return [np.full(len(strand.threads), strand.threads.block.shared.base, np.uint64)]
-    require(op.name in NVVM, "unmodelled", f"the op {op.name}")
-    return NVVM[op.name](op, strand.threads, *plain(operands))
+    require(op.name in MODELS, "unmodelled", f"the op {op.name}")
+    return MODELS[op.name](op, strand.threads, *plain(operands))
 
 
 def _inline(op, threads, operands):
@@ -103,9 +104,14 @@ def _branch(op, strand, condition):
     if condition.all() or not condition.any():
         return (yield from run_region(op.regions[0 if condition[0] else 1], strand))
     sides, scheduler = (condition, ~condition), strand.threads.block.scheduler
-    tasks = [scheduler.start(run_region(region, strand.part(side))) for region, side in zip(op.regions, sides)]
-    yield Blocked(lambda: all(task.finished for task in tasks))
-    return [merged(len(condition), list(zip(sides, pair))) for pair in zip(*(task.result for task in tasks))]
+    runs = [run_region(region, strand.part(side)) for region, side in zip(op.regions, sides)]
+    if strand.threads.block.cluster.launch.kernel.chip:  # On AMD's chips, one side ends before the other starts.
+        results = [(yield from runs[0]), (yield from runs[1])]
+    else:
+        tasks = list(map(scheduler.start, runs))
+        yield Blocked(lambda: all(task.finished for task in tasks))
+        results = [task.result for task in tasks]
+    return [merged(len(condition), list(zip(sides, pair))) for pair in zip(*results)]
 
 
 def _loop(op, strand, carried):
@@ -113,6 +119,7 @@ def _loop(op, strand, carried):
     count = len(strand.threads)
     active, left = np.arange(count), []
     for _ in range(MOST_ITERATIONS):
+        strand.threads.block.storing = None
         go, *carried = yield from run_region(before, strand, carried)
         if not plain([go])[0].any():
             if not left:

@@ -35,12 +35,13 @@ class Launch:
 
     @cached_property
     def cell_bytes(self):
-        return least_shared_bytes(self.kernel)
+        return self.kernel.cell_bytes or least_shared_bytes(self.kernel)
 
     def run(self):
         shape = self.kernel.cluster
         require(self.threads <= min(1024, self.kernel.most_threads), "illegal", f"a block of {self.threads} threads")
         require(all(side % n == 0 for side, n in zip(self.grid, shape)), "illegal", "clusters do not fill the grid")
+        require(self.shared_bytes <= (self.kernel.static_bytes or self.shared_bytes), "illegal", "too little LDS")
         scheduler = Scheduler(any("%globaltimer" in statement.sources for statement in self.kernel.statements))
         corners, running = _points(self.grid, shape), []
 

@@ -53,6 +53,8 @@ class Block:
         self.tensor_memory, self.tensor_engines = None, {}
         self.named = defaultdict(lambda: np.full(launch.threads, 0xDEADBEEF, np.uint32))
         self.running, self.store_began = None, 0
+        self.orders, self.storing = None, None
+        """On AMD's chips: the order of the accesses to each memory, and the source position of the latest store."""
 
     def exit(self):
         require(self.tensor_memory is None, "illegal", "a block exits with tensor memory still allocated")
@@ -83,11 +85,15 @@ class Threads:
         who = f"thread {first}" if first == last else f"{len(self)} threads from {first} to {last}"
         return f"{who} of block {self.block.position}"
 
+    @property
+    def lanes(self):
+        return self.block.cluster.launch.kernel.lanes
+
     @cached_property
     def warps(self):
         """Their numbers, for an instruction that all the lanes of a warp must run together."""
-        warps = np.unique(self.numbers // LANES)
-        require(len(self) == LANES * len(warps), "illegal", "only some lanes of a warp run an aligned instruction")
+        warps = np.unique(self.numbers // self.lanes)
+        require(len(self) == self.lanes * len(warps), "illegal", "only some lanes of a warp run an aligned instruction")
         return warps
 
     def split(self, keys):
