@@ -10,6 +10,7 @@ from itertools import count
 from math import prod
 
 from fuzz import arrays, exact, spellings
+from tilewright.targets import TARGETS
 
 INTEGERS, FLOATS = list(exact.INTEGERS), exact.ARITHMETIC_FLOATS
 NUMBERS = [*INTEGERS, "i32", "i32", "i64", *FLOATS, *FLOATS, "f32"]
@@ -82,8 +83,8 @@ class Memory:
 
 
 class Draft:
-    def __init__(self, random):
-        self.random, self._numbers = random, count()
+    def __init__(self, random, target):
+        self.random, self._numbers, self.chip = random, count(), TARGETS[target]
         self.warps = random.choice([1, 2, 4, 4, 4, 8])
         self.grid = random.choice([(1,), (1,), (2,), (3,), (2, 2), (1, 2, 1)])
         self.blocks = prod(self.grid)
@@ -114,7 +115,8 @@ class Draft:
         return spellings.fits(shape, self.warps)
 
     def layout(self, shape, probability=0.3):
-        return spellings.register_layout(self.random, shape, self.warps) if shape and self.chance(probability) else None
+        is_fixed = shape and self.chance(probability)
+        return spellings.register_layout(self.random, shape, self.warps, self.chip) if is_fixed else None
 
     def define(self, *terms):
         """Several terms are the results of one call, whose text the first has."""

@@ -124,10 +124,12 @@ def _specialize(d):
 
 _STEPS = tile_steps.STEPS | memory_steps.STEPS | product_steps.STEPS
 _CONTROL = {_branch: 6, _for: 7, _while: 3, _specialize: 3}
+_NVIDIA_ONLY = {memory_steps.copy_async, memory_steps.tma, product_steps.wgmma, _specialize}
 
 
 def _step(d):
     steps = _STEPS | (_CONTROL if d.depth < _DEEPEST + d.in_role and d.values else {})
+    steps = {step: weight for step, weight in steps.items() if not (d.chip.is_amd and step in _NVIDIA_ONLY)}
     d.random.choices(list(steps), list(steps.values()))[0](d)
 
 
@@ -147,14 +149,15 @@ class RandomKernel:
             arrays = model.run(self.source, draft.grid, draft.sizes, arguments)
             return {name: arrays[name] for name in draft.outputs}
 
-        return Case(f"seed_{self.seed}", self.source, inputs, reference)
+        return Case(f"seed_{self.seed}", self.source, inputs, reference, target=draft.chip.name)
 
     def tolerance(self, name):
         return 0
 
 
-def random_kernel(seed):
-    d = Draft(Random(seed))
+def random_kernel(seed, target="sm_90a"):
+    """On an AMD chip a seed gives another kernel, in that chip's layouts and instructions."""
+    d = Draft(Random(seed), target)
     for _ in range(d.random.randint(2, 5)):
         _step(d)
     d.define(operands.index(d, 3, large=0.3))

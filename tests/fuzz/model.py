@@ -13,7 +13,7 @@ from fuzz.model_tiles import BUILTINS, Tile, Type, as_array, builtin, dot, is_wi
 
 _OUTSIDE = -1
 _WITHOUT_EFFECT = """blocked sliced mma_layout dot_operand linear swizzled nvmma padded shared_linear
-    copy_commit copy_wait copy_arrive arrive expect wait tma_store_wait wgmma_wait"""
+    mfma_layout wmma_layout copy_commit copy_wait copy_arrive arrive expect wait tma_store_wait wgmma_wait"""
 
 
 @dataclass(frozen=True)

@@ -54,19 +54,38 @@ def dot(d):
     d.define(Term(text, total, (*batch, m, n), object() if layout else FREE))
 
 
+def _amd_mma(d):
+    dtypes = sorted(d.chip.mma_dtypes)
+    dtype, (m, n) = d.pick(dtypes), d.pick([(16, 16), (16, 48), (32, 16), (32, 32), *[(64, 32)] * (d.warps > 1)])
+    k = 256 // exact.width(dtype) * d.pick([1, 2, 3, 4] if m * n <= 512 else [1, 2])
+    other = second if (second := _other_dtype(d, dtype)) in dtypes else dtype
+    a, b = _operand(d, dtype, (m, k)).detached(), _operand(d, other, (k, n)).detached()
+    total, acc = _accumulator(d, dtype, (m, n), halves=True)
+    if d.chance(0.6):
+        sizes = (16,) if dtype == "f64" or (m | n) % 32 else (16, 32)
+        parent = spellings.accumulator(d.random, d.warps, d.chip, sizes, max(32, exact.width(dtype)))
+        width = d.pick(spellings.powers_below(min(32, spellings.linear_part(k) // 2)))
+        a, b = (
+            replace(x, text=f"convert_layout({x}, dot_operand({parent}, {i}, {width}))") for i, x in enumerate((a, b))
+        )
+    d.define(Term(f"mma({a}, {b}{options(acc=acc)})", total, (m, n), object()))
+
+
 def mma(d):
+    if d.chip.is_amd:
+        return _amd_mma(d)
     dtype = d.pick([*_ON_TENSOR_CORES, "f64"])
     m, n = d.pick([(16, 8), (16, 24), (32, 16), (48, 8), *[(32, 32), (64, 16)] * (d.warps > 1)])
     k = 256 // exact.width(dtype) * d.pick([1, 1, 2, 3] if m * n <= 256 else [1])
     a, b = _operand(d, dtype, (m, k)).detached(), _operand(d, _other_dtype(d, dtype), (k, n)).detached()
     total, acc = _accumulator(d, dtype, (m, n), halves=True)
     if d.chance(0.4):
-        parent = f"mma_layout(2, {list(spellings.factored(d.random, d.warps, 2))}, [16, 8])"
+        parent = spellings.accumulator(d.random, d.warps, d.chip)
         width = max(1, 32 // exact.width(dtype)) * d.pick([1, 2] if k * exact.width(dtype) % 512 == 0 else [1])
         a, b = (
             replace(x, text=f"convert_layout({x}, dot_operand({parent}, {i}, {width}))") for i, x in enumerate((a, b))
         )
-    d.define(Term(f"mma({a}, {b}{options(acc=acc)})", total, (m, n), object()))
+    return d.define(Term(f"mma({a}, {b}{options(acc=acc)})", total, (m, n), object()))
 
 
 def _staged(d, dtype, shape, summed):

@@ -31,7 +31,7 @@ from fuzz.coverage import REWRITES, rewrites_of  # noqa: E402
 from fuzz.gradients import gradient_kernel  # noqa: E402
 from fuzz.trials import BACKENDS, OK, Outcome  # noqa: E402
 
-GENERATORS = {**trials.GENERATORS, "gradients": lambda seed, backend: gradient_kernel(seed)}
+GENERATORS = [*trials.GENERATORS, "gradients"]
 
 _HARMLESS = (OK, "mismatch", "refused", "given up")
 """The outcomes that leave a CUDA context usable."""
@@ -46,10 +46,9 @@ def trials_of(options):
 
 
 def kernel_of(seed, options):
-    kernel = GENERATORS[options.generator](seed, options.backend)
-    if options.target:
-        kernel.draft.target = options.target
-    return kernel
+    if options.generator == "gradients":
+        return gradient_kernel(seed)
+    return trials.kernel_for(options.generator, seed, options.backend, options.target)
 
 
 def serve(connection, options):
@@ -108,7 +107,7 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--generator", choices=GENERATORS, default="ops")
     parser.add_argument("--backend", choices=BACKENDS, default="simulator")
-    parser.add_argument("--target", help="one target for all the kernels of a generator of loops")
+    parser.add_argument("--target", help="one target for all the kernels, such as gfx942; `gradients` has none")
     parser.add_argument("--start", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--jobs", type=int, default=1)

@@ -3,6 +3,7 @@
 from math import prod
 
 from fuzz import exact
+from tilewright.targets import TARGETS
 
 MOST_REGISTERS = 24
 """For one tile in one thread. Compile time grows with it."""
@@ -44,26 +45,28 @@ def shape(random, warps, rank=None):
             return found
 
 
-def register_layout(random, shape, warps):
+def register_layout(random, shape, warps, chip=TARGETS["sm_90a"]):
     repeats = prod(shape) // linear_part(prod(shape))
-    most = max(2 * MOST_REGISTERS, repeats, prod(shape) // (32 * warps))
+    most = max(2 * MOST_REGISTERS, repeats, prod(shape) // (chip.lanes * warps))
     while True:
-        text, size = random.choice([_blocked, _blocked, _sliced, _linear, _linear, _fragment])(random, shape, warps)
+        spell = random.choice([_blocked, _blocked, _sliced, _linear, _linear, _fragment])
+        text, size = spell(random, shape, warps, chip)
         if text and size * repeats <= most:
             return text
 
 
-def _blocked(random, shape, warps):
+def _blocked(random, shape, warps, chip):
     """Each returns the text, and how many registers one repeat takes."""
-    per_thread, lanes, groups = (factored(random, n, len(shape)) for n in (random.choice([1, 2, 4, 8]), 32, warps))
+    counts = random.choice([1, 2, 4, 8]), chip.lanes, warps
+    per_thread, lanes, groups = (factored(random, n, len(shape)) for n in counts)
     order = random.sample(range(len(shape)), len(shape))
     size = prod(max(min(a, n), n // (b * c)) for n, a, b, c in zip(map(linear_part, shape), per_thread, lanes, groups))
     return f"blocked({list(per_thread)}, {list(lanes)}, {list(groups)}, {order})", size
 
 
-def _sliced(random, shape, warps):
+def _sliced(random, shape, warps, chip):
     axis = random.randint(0, len(shape))
-    parent, size = _blocked(random, (*shape[:axis], 1, *shape[axis:]), warps)
+    parent, size = _blocked(random, (*shape[:axis], 1, *shape[axis:]), warps, chip)
     return f"sliced({parent}, {axis})", size
 
 
@@ -81,20 +84,32 @@ def _mix(random, bases):
         bases[i] = [a ^ b for a, b in zip(bases[i], bases[j])]
 
 
-def _linear(random, shape, warps):
-    threads, bases = 4 + warps.bit_length(), _bits(shape, range(len(shape)))
+def _linear(random, shape, warps, chip):
+    lanes = len(powers_below(chip.lanes))
+    threads, bases = lanes + len(powers_below(warps)), _bits(shape, range(len(shape)))
     random.shuffle(bases)
     for _ in range(max(threads - len(bases), random.choice([0, 0, 1, 2]))):
         bases.insert(random.randint(0, min(len(bases), threads - 1)), [0] * len(shape))
     if random.random() < 0.4:
         _mix(random, bases)
-    return f"linear({bases[threads:]}, {bases[:5]}, {bases[5:threads]})", 1 << len(bases) - threads
+    return f"linear({bases[threads:]}, {bases[:lanes]}, {bases[lanes:threads]})", 1 << len(bases) - threads
 
 
-def _fragment(random, shape, warps):
+def accumulator(random, warps, chip, sizes=(16, 32), bits=32):
+    """One that the chip's `mma` takes. An MFMA's side is one of the `sizes`."""
+    split, cores = list(factored(random, warps, 2)), chip.matrix_cores
+    if not cores:
+        return f"mma_layout(2, {split}, [16, 8])"
+    transposed = random.random() < 0.5
+    if cores.kind == "wmma":
+        return f"wmma_layout({cores.version}, {split}, {transposed})"
+    return f"mfma_layout({cores.version}, {split}, {[random.choice(sizes)] * 2}, {transposed}, {bits})"
+
+
+def _fragment(random, shape, warps, chip):
     if len(shape) != 2:
         return None, 0
-    parent, size = f"mma_layout(2, {list(factored(random, warps, 2))}, [16, 8])", linear_part(prod(shape))
+    parent, size = accumulator(random, warps, chip), linear_part(prod(shape))
     size //= min(8, linear_part(min(shape))) * 2
     operand = f"dot_operand({parent}, {random.randrange(2)}, {random.choice([1, 2, 4])})"
     return random.choice([parent, operand]), size

@@ -249,9 +249,10 @@ def sort(d):
         y = tile(d, d.pick(DTYPES), x.shape)
         d.define(x.but(f"sort(({x}, {y}){named})", small=x.small), y.moved("", x.shape))
     elif kind == "topk" and k == 2:  # It asserts that the result keeps its input's layout.
-        x, layout = tile(d, x.dtype, (8 * d.warps, 32)), f"blocked([1, 4], [8, 4], [{d.warps}, 1], [1, 0])"
+        rows = d.chip.lanes // 4
+        x, layout = tile(d, x.dtype, (rows * d.warps, 32)), f"blocked([1, 4], [{rows}, 4], [{d.warps}, 1], [1, 0])"
         text = f"convert_layout(topk(convert_layout({x}, {layout}), 16, axis=1), {layout}, assert_trivial=True)"
-        d.define(Term(text, x.dtype, (8 * d.warps, 16), object()))
+        d.define(Term(text, x.dtype, (rows * d.warps, 16), object()))
     elif kind == "topk":
         d.define(x.moved(f"topk({x}, {k}{named})", with_extent(k)))
     else:

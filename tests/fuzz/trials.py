@@ -33,8 +33,8 @@ def emulated(case, arguments):
 
 
 def assembled(case, arguments):
-    """Through LLVM and ptxas, with the simulator's results."""
-    assert backends.build_of(backends.plan_of(case, arguments, case.target)).cubin
+    """Through LLVM and ptxas, or on to an AMD code object, with the simulator's results."""
+    assert backends.build_of(backends.plan_of(case, arguments, case.target)).binary.cubin
     return backends.simulated(case, arguments)
 
 
@@ -64,6 +64,14 @@ GENERATORS = {
     "neighbours": lambda seed, backend: neighbours_kernel(seed, large=backend == "gpu"),
     "scales": lambda seed, backend: scales_kernel(seed, large=backend == "gpu"),
 }
+
+
+def kernel_for(generator, seed, backend, target=None):
+    if generator == "ops":
+        return random_kernel(seed, target or "sm_90a")
+    kernel = GENERATORS[generator](seed, backend)
+    kernel.draft.target = target or kernel.draft.target
+    return kernel
 
 
 @dataclass(frozen=True)
