@@ -97,7 +97,9 @@ def _compute(op: ops.Elementwise, rows: Sequence[tuple[Scalar, ...]], context: G
         def apply(row: Sequence[Scalar]) -> Scalar:
             return _FUSING[formula](*row) if unfused else of_floats(formula, row, source, context)
 
-        return _keeping_pairs(apply, rows) if formula in _PACKED else list(map(apply, rows))
+        return (
+            _keeping_pairs(apply, rows) if formula in _PACKED and context.isa.computes_pairs else list(map(apply, rows))
+        )
     result = context.ranges[op.result]
     if narrow and result.is_narrow and formula not in _WIDTH_MATTERS:
         found = [of_integers(formula, [Int.of(x).to(32) for x in row], I32, context.isa, ranges) for row in rows]
@@ -147,8 +149,7 @@ def _exceeds(x: Scalar, limit: float) -> Int:
 def of_floats(formula: Formula, inputs: Sequence[Scalar], dtype: DType, context: GpuContext) -> Scalar:
     if formula in _FUSING:
         return _FUSING[formula](*inputs, fastmath=arith.FastMathFlags.contract if context.may_fuse else None)
-    is_extreme = formula in (Formula.MAXIMUM, Formula.MINIMUM)
-    if is_extreme and (found := context.isa.extreme(formula, inputs[0], inputs[1], dtype)) is not None:
+    if (found := context.isa.of_floats(formula, inputs, dtype)) is not None:
         return found
     if formula in _FLOAT_OPS:
         return _FLOAT_OPS[formula](*inputs)
