@@ -165,6 +165,7 @@ PURE = {
     "arith.truncf": lambda op: lambda x: floats.rounded(x, op.types[0]),
     "arith.uitofp": lambda op: lambda x: floats.rounded(x, op.types[0]),
     "arith.sitofp": lambda op: lambda x: floats.rounded(signed(x), op.types[0]),
+    "arith.bitcast": _bitcast,
     "llvm.bitcast": _bitcast,
     "llvm.ptrtoint": lambda op: lambda x: x.astype(op.types[0]),
     "llvm.insertelement": _same(_insert),

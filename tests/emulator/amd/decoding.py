@@ -52,8 +52,12 @@ class _Decoder(Decoder):
                 require(op.detail in self.kernel.chip.products, "illegal", f"the chip has no `{op.detail}`")
         elif op.name in _POINTERS or op.name == "llvm.fence":
             op.detail = self._memory(op)
+        elif op.name == "llvm.inline_asm":
+            form = op.attribute("asm_string").value, op.attribute("constraints").value
+            require(form == ("", "=v,0"), "illegal", "assembly that does more than pass a register on")
+            op.name, op.compute = "empty assembly", lambda x: x
         else:
-            require(not op.name.startswith(("nvvm.", "llvm.inline_asm")), "illegal", f"`{op.name}` on an AMD chip")
+            require(not op.name.startswith("nvvm."), "illegal", f"`{op.name}` on an AMD chip")
             require(op.name != "llvm.call", "illegal", "a call, with no library to link")
             super().prepare(op)
 
