@@ -20,6 +20,9 @@ _CP_ASYNC = ("matmul_async*", "gather_ring", "std-ring-copy-*", "copy-before-rol
 _ROLES = ("language-roles-share-scalars", "moves-in-roles", "std-ring-publish-*")
 _PRINT_OR_SYNC = ("talkative", "grid_sync", "scaled-with-a-barrier")
 _AFTER_AMPERE = _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _FP8_MMA
+_ON_AMD = _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _CP_ASYNC + _ROLES + ("tiles-packed",)
+_RDNA = {Code.INSTRUCTION: ("mma-f16-f16-32x24x32-*",)}
+_CDNA = _RDNA | {Code.LAUNCH: ("sort-*-w32",), Code.LAYOUT: ("tiles-layouts",)}
 
 _REFUSED = {
     "cpu": {Code.TARGET: _WGMMA + _TCGEN05 + _TMA_OR_CLUSTERS + _SETMAXNREG + _CP_ASYNC + _ROLES + _PRINT_OR_SYNC},
@@ -28,6 +31,10 @@ _REFUSED = {
     "sm_90a": {Code.TARGET: _TCGEN05},
     "sm_100a": {Code.TARGET: _WGMMA},
     "sm_120": {Code.TARGET: _WGMMA + _TCGEN05},
+    "gfx942": _CDNA | {Code.TARGET: _ON_AMD + _FP8_MMA},
+    "gfx950": _CDNA | {Code.TARGET: _ON_AMD},
+    "gfx1100": _RDNA | {Code.TARGET: (*_ON_AMD, *_FP8_MMA, "mma-f32-*")},
+    "gfx1201": _RDNA | {Code.TARGET: (*_ON_AMD, "mma-f32-*")},
 }
 
 
