@@ -11,6 +11,7 @@ from fuzz.loops.scales import scales_kernel
 from fuzz.loops.schedules import schedule_kernel
 from fuzz.seeds import (
     LOOP_SEEDS,
+    MORE_WARPS_SCHEDULES,
     NEIGHBOURS_SEEDS,
     OP_SEEDS,
     REGISTER_PREFETCH_SEEDS,
@@ -29,6 +30,7 @@ KERNELS = {
     **{f"loops {seed} on sm_100a": partial(loop_kernel, seed, target="sm_100a") for seed in TENSOR_MEMORY_SEEDS},
     **{f"loops {x} on sm_75": partial(loop_kernel, x, target="sm_75") for x in REGISTER_PREFETCH_SEEDS},
     **{f"schedules {x} on sm_100a": partial(schedule_kernel, x, target="sm_100a") for x in TENSOR_MEMORY_SCHEDULES},
+    **{f"schedules {x} on gfx1201": partial(schedule_kernel, x, target="gfx1201") for x in MORE_WARPS_SCHEDULES},
     **{f"softmax {seed}": partial(softmax_kernel, seed) for seed in SOFTMAX_SEEDS},
     **{f"schedules {seed}": partial(schedule_kernel, seed) for seed in SCHEDULE_SEEDS},
     **{f"neighbours {seed}": partial(neighbours_kernel, seed) for seed in NEIGHBOURS_SEEDS},

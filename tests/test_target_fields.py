@@ -39,7 +39,9 @@ def test_a_layout_is_held_to_the_lanes_of_the_chip():
     wide.check_lanes(64)
     assert (wide.bind((256,)).lanes, wide.bind((256,)).warps) == (64, 2)
     with pytest.raises(tw.CompileError, match="makes 64 lanes; a warp has 32"):
-        tw.layout(str(wide))
+        tw.bank_conflicts(str(wide), "swizzled(1, 1, 1, [0])", [256], 32, target="sm_90a")
+    with pytest.raises(tw.CompileError, match="makes 16 lanes; a warp has 32"):
+        tw.layout("blocked([2], [16], [2], [0])")
     with pytest.raises(LayoutError, match="has 32 lanes; a warp has 64"):
         MmaLayout(2, (1, 1), (16, 8)).check_lanes(64)
 

@@ -32,6 +32,7 @@ _ANALYSES = {
     "find_slow_paths",
     "has_small_tiles",
     "why_not_jammable",
+    "why_not_more_warps",
     "plan_turns",
     "synchronizes_itself",
     "has_synchronous_copies",
@@ -84,7 +85,7 @@ def recording():
 
     def lower(program, specialization, options, caution=Caution.NONE):
         lowered = pipeline.lower(program, specialization, options, caution)
-        if caution and program.has_dots and program.target.has(Feature.WGMMA):
+        if caution and program.has_dots and (program.target.has(Feature.WGMMA) or caution.warp_factor > 1):
             reached.add(f"Caution.{caution.name}")
         reached.update(changed_by[lowered.program.body], _evident_in(lowered))
         return lowered

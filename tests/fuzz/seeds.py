@@ -40,5 +40,8 @@ SCHEDULE_SEEDS = sorted({*range(300 if THOROUGH else 20), *_RARE_SCHEDULES, 29, 
 TENSOR_MEMORY_SCHEDULES = [0, 10, 14, 100, 101, 102]
 """Schedule seeds to try on sm_100a too."""
 
+MORE_WARPS_SCHEDULES = [7, 8, 29]
+"""Schedule seeds to try on gfx1201 too, where their `Caution` multiplies the warps."""
+
 GPU_SCHEDULE_SEEDS = [7, 8, 13, 29, 43, 50, 66, *_RARE_SCHEDULES]
 """Between them they reach the scheduler's rewrites on Hopper."""

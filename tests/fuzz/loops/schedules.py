@@ -8,6 +8,7 @@ from fuzz.loops.control import condition, looked_up, perhaps_leave
 from fuzz.loops.draft import Draft, Window
 from fuzz.loops.kernels import LoopKernel, prologue
 from tilewright.lowering.schedule.caution import Caution
+from tilewright.targets import TARGETS
 
 _ROWS_BY_WARPS = {4: [64, 64, 64, 128], 8: [128, 128, 128, 64], 16: [256, 256, 128]}
 _GRIDS = [(1, 1, 1), (2, 1, 1), (3, 1, 1), (2, 2, 1), (5, 1, 1), (1, 3, 2), (3, 1, 3), (2, 5, 1), (1, 2, 5), (13, 1, 1)]
@@ -170,6 +171,10 @@ def schedule_kernel(seed, large=False, target=None):
     d = GraphDraft(seed, large)
     d.target = target or d.target
     levels = Caution.FEWER_REGISTERS, Caution.SERIAL, Caution.NO_WGMMA
+    if TARGETS[d.target].is_amd:
+        spread = Caution.MORE_WARPS, Caution.MORE_WARPS_FEWER_REGISTERS, Caution.MOST_WARPS
+        most = TARGETS[d.target].warps_per_block // d.warps
+        levels = [level if level.warp_factor <= most else levels[0] for level in spread]
     caution = {7: levels[0], 8: levels[1], 9: levels[seed // 10 % 3]}.get(seed % 10, Caution.NONE)
     d.write(f"# Caution.{caution.name}")  # This also gives each level an entry of its own in the build cache.
     if any_schedule := seed >= 100 and seed // 10 % 2 == 0:

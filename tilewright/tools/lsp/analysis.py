@@ -42,6 +42,10 @@ class Occurrence:
         layouts = self.instance.layouts
         return list(dict.fromkeys(x for value in self.values for x in layouts.of(value))) if layouts else []
 
+    def spelled(self, lowered: Value) -> str:
+        assert self.instance.layouts
+        return self.instance.layouts.spelled(lowered)
+
 
 @dataclass
 class Analysis:

@@ -11,7 +11,6 @@ from tilewright.semantic.checker.statements import assigned_by
 from tilewright.semantic.checker.values import Builtin, Function, Method, Namespace, Struct, ViewRef, describe, is_tile
 from tilewright.semantic.ir.core import Value
 from tilewright.tools.lsp.analysis import Analysis, Occurrence
-from tilewright.tools.lsp.inferred import spelled
 from tilewright.tools.lsp.symbols import Cursor, documentation, heading
 
 _MAX_SHOWN = 4
@@ -50,7 +49,7 @@ def _has_own_layout(value: object) -> bool:
 
 def _typed(seen: Occurrence) -> list[str]:
     """Each distinct type, with its layout if lowering got that far."""
-    found = [f"{_type(value)} @ {spelled(value)}" for value in seen.lowered()]
+    found = [f"{_type(value)} @ {seen.spelled(value)}" for value in seen.lowered()]
     plain = (value.memory if isinstance(value, ViewRef) else value for value in seen.values)
     return list(dict.fromkeys(found or (_type(value) for value in plain if isinstance(value, Value))))
 
@@ -65,7 +64,7 @@ def _described(name: str, seen: Occurrence) -> list[str]:
     else:
         kinds = list(dict.fromkeys(map(describe, seen.values)))
         parts = [f"`{name}` is {', or '.join(kinds[:_MAX_SHOWN])}{', and so on' * (len(kinds) > _MAX_SHOWN)}."]
-        parts += [_code(f"{_type(value)} @ {spelled(value)}") for value in seen.lowered()[:1]]
+        parts += [_code(f"{_type(value)} @ {seen.spelled(value)}") for value in seen.lowered()[:1]]
     for value in seen.lowered()[:1]:
         if value.layout:
             parts.append(f"Each thread holds {plural(value.layout.size, 'element')}.")

@@ -17,6 +17,7 @@ from tilewright.semantic.ir.program import Program
 
 class InferredLayouts:
     def __init__(self, program: Program) -> None:
+        self._matrix_cores = program.target.matrix_cores
         self._made_at: dict[Span, list[Value]] = defaultdict(list)
         self._carried: dict[str | None, list[Value]] = defaultdict(list)
         for op in program.body.walk():
@@ -37,12 +38,11 @@ class InferredLayouts:
         same_op = [x for x in named or near if type(x.producer) is type(value.producer) and x.type == value.type]
         return same_op or named or [x for x in near if x.type == value.type][-1:]
 
-
-def spelled(value: Value) -> str:
-    if value.shared_layout:
-        return spell_shared(value.shared_layout, value.dtype.bytes)
-    assert value.layout
-    return spell_registers(value.layout)
+    def spelled(self, value: Value) -> str:
+        if value.shared_layout:
+            return spell_shared(value.shared_layout, value.dtype.bytes)
+        assert value.layout
+        return spell_registers(value.layout, self._matrix_cores or 2)
 
 
 def _has_layout(value: Value) -> bool:
