@@ -152,7 +152,7 @@ SOFTMAX, MATMUL = "softmax-f32-3x1000", "matmul-f16-33x47x51"
     ("chip", "name", "pattern", "replacement"),
     [
         pytest.param("gfx942", SOFTMAX, r'(bpermute"\()%\d+', r"\1%c0_i32", id="bpermute"),
-        pytest.param("gfx1100", SOFTMAX, f"constant {16 << 10 | 31} :", f"constant {8 << 10 | 31} :", id="swizzle"),
+        pytest.param("gfx1100", SOFTMAX, r'(bpermute"\()%\d+', r"\1%c0_i32", id="the other row"),
         pytest.param("gfx1201", SOFTMAX, f"constant {0b10_11_00_01} :", f"constant {0b11_10_01_00} :", id="dpp"),
         pytest.param("gfx950", MATMUL, r'(mfma\S+"\()(%\d+), (%\d+)', r"\1\3, \2", id="mfma"),
         pytest.param("gfx1201", MATMUL, r'(wmma\S+"\()(%\d+), (%\d+)', r"\1\3, \2", id="wmma"),

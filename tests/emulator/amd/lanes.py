@@ -41,15 +41,6 @@ def _permute(op, threads, addresses, x):
     return _from_lanes(threads, x, (addresses >> 2) % threads.lanes)
 
 
-@model("amdgcn.ds.swizzle")
-def _swizzle(op, threads, x, pattern):
-    """In each 32 lanes, the source is the lane's number with three masks applied."""
-    pattern, lane = uniform(pattern, "a pattern"), threads.numbers % threads.lanes
-    require(pattern < 1 << 15, "unmodelled", "a swizzle that is not by masks")
-    kept, added, flipped = (pattern >> at & 31 for at in (0, 5, 10))
-    return _from_lanes(threads, x, lane & 32 | (lane & kept | added) ^ flipped)
-
-
 @model("amdgcn.update.dpp")
 def _data_parallel_move(op, threads, old, x, control, rows, banks, gives_zero):
     """A row is 16 lanes. In these patterns every lane has a source, so `old` is never used."""

@@ -13,6 +13,7 @@ from tilewright.lowering.backends.common.packing import elements_of, reinterpret
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, integer
 
 GLOBAL_SPACE, SHARED_SPACE, CONSTANT_SPACE, BUFFER_SPACE = 1, 3, 4, 8
+ROW_LANES = 16
 _ROW_ROTATE_8, _ROW_MIRROR, _HALF_ROW_MIRROR = 0x128, 0x140, 0x141
 _ALL_ROWS = _ALL_BANKS = 0xF
 
@@ -80,15 +81,13 @@ def from_lane(word: Scalar, lane: Int) -> Scalar:
     return amdgcn("ds.bpermute", integer(32), lane << 2, word)
 
 
-def across_half_warp(word: Scalar, mask: int) -> Scalar:
-    """The word of this lane XOR a mask below 32. Within a row of 16 lanes, DPP moves it with no trip through LDS."""
-    if mask >= 16:
-        return amdgcn("ds.swizzle", integer(32), word, Int(mask << 10 | 0x1F))
+def within_row(word: Scalar, mask: int) -> Scalar:
+    """The word of this lane XOR a mask below `ROW_LANES`, which DPP moves with no trip through LDS."""
     if mask == 8:
         return _dpp(word, _ROW_ROTATE_8)
     if mask >= 4:
         control, flipped = (_ROW_MIRROR, 15) if mask >= 8 else (_HALF_ROW_MIRROR, 7)
-        return across_half_warp(_dpp(word, control), mask ^ flipped)
+        return within_row(_dpp(word, control), mask ^ flipped)
     return _dpp(word, sum((lane ^ mask) << 2 * lane for lane in range(4))) if mask else word
 
 

@@ -33,8 +33,8 @@ class Amdgcn(Isa):
         return Int(llvm.load(integer(32), advanced(hidden, Int(4 * axis)), alignment=4))
 
     def shuffle(self, word: Scalar, lane: Int, butterfly: bool = False) -> Scalar:
-        if butterfly and lane.known is not None and lane.known < 32:
-            return intrinsics.across_half_warp(word, lane.known)
+        if butterfly and lane.known is not None and lane.known < intrinsics.ROW_LANES:
+            return intrinsics.within_row(word, lane.known)
         return intrinsics.from_lane(word, (self._thread ^ lane if butterfly else lane) & self._target.lanes - 1)
 
     def shared_pointer(self, address: Int) -> Scalar:
