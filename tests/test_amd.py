@@ -86,6 +86,16 @@ def test_each_way_to_avoid_a_spill(name, chip):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
+def test_no_zero_is_added_to_a_product_that_is_rounded_to_f16(chip):
+    """That would make -0 positive. LLVM does it while choosing instructions, which the emulator does not see."""
+    signature = "(x: &f32[512], h: &f16[512], q: &u8[256]) -> (y: f16[3, 512])"
+    values = "(load(x) * 3).to(f16)", "div_approx(load(h), load(h) + 1)", "unpack_fp4(load(q), f16)"
+    lines = (f"store(y[{i}, :], {value})" for i, value in enumerate(values))
+    case = kernel(chip, signature, *lines, x=np.ones(512, "f4"), h=np.ones(512, "f2"), q=np.ones(256, "u1"))
+    assert not re.findall(r"v_fma_mix\w+ .*, 0\b", backends.plan_of(case, case.arguments(), chip).build().asm)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
 def test_refusals(chip):
     for name, case in CASES[chip].items():
         if (code := refusal(name, chip)) and has_turn(name, chip):

@@ -106,6 +106,7 @@ def _intrinsic(op):
         "trunc": np.trunc,
         "roundeven": np.rint,
         "sqrt": np.sqrt,
+        "arithmetic.fence": lambda x: x,
         "copysign": np.copysign,
         "ldexp": lambda x, power: np.ldexp(x, signed(power)),
         "ctpop": lambda x: np.bitwise_count(x).astype(x.dtype),

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from mlir import ir
 from mlir.dialects import arith
 
 from tilewright.lowering.backends.common.casts import cast_one, decode_fp8, encode_fp8
-from tilewright.lowering.backends.common.formulas import compare
+from tilewright.lowering.backends.common.formulas import compare, intrinsic
 from tilewright.lowering.backends.common.packing import reinterpret
 from tilewright.lowering.backends.common.scalars import Int, Scalar, constant, integer, type_of
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, F64, DType
@@ -44,6 +45,21 @@ def widen_nibble(nibble: Int, format: Nibble, dtype: DType) -> Scalar:
         return _exactly(arith.mulf(tiny, constant(2.0**126, F32)), dtype)
     number = (nibble ^ 8) - 8 if format is Nibble.INT4 else nibble
     return _exactly(arith.sitofp(type_of(F32), number.value), dtype)
+
+
+def fence_narrowings(module: ir.Module) -> None:
+    """LLVM 22 turns an `f32` product that is rounded to `f16` into `v_fma_mixlo_f16 a, b, 0`, which makes -0 positive.
+
+    A fence hides the product, and is no instruction. Turning the feature `fma-mix-insts` off crashes LLVM on RDNA.
+    """
+
+    def fence(op: ir.Operation) -> ir.WalkResult:
+        if op.name == "arith.truncf" and isinstance(op.result.type, ir.F16Type):
+            with ir.InsertionPoint(op), op.location:
+                op.operands[0] = intrinsic("arithmetic.fence", op.operands[0].type, op.operands[0])
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(fence)
 
 
 def _exactly(single: Scalar, dtype: DType) -> Scalar:

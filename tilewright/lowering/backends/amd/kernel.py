@@ -7,6 +7,7 @@ from mlir.dialects import llvm
 
 from tilewright.layouts.memory import CHUNK_BYTES
 from tilewright.layouts.shapes import log2
+from tilewright.lowering.backends.amd.casts import fence_narrowings
 from tilewright.lowering.backends.amd.context import Context
 from tilewright.lowering.backends.amd.intrinsics import SHARED_SPACE, amdgcn, uniform
 from tilewright.lowering.backends.amd.isa import Amdgcn
@@ -34,6 +35,7 @@ def build_module(lowered: Lowered) -> ir.Module:
             context = _enter(lowered, entry)
             branch(is_in_grid(context), lambda: context.emit_body(lowered.program.body))
             llvm.ReturnOp()
+    fence_narrowings(module)
     module.operation.verify()
     return module
 
