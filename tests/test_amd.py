@@ -96,6 +96,15 @@ def test_no_zero_is_added_to_a_product_that_is_rounded_to_f16(chip):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
+def test_no_load_sinks_past_a_barrier(chip):
+    """A branch lies between this loop's second barrier and the products of what it read before that."""
+    case = CASES[chip]["exact-dot-float64-ieee-8x64x8x4-CC"]
+    blocks = re.split(r"\.LBB\w+:|s_c?branch", backends.plan_of(case, case.arguments(), chip).build().asm)
+    assert any(re.search("ds_(read|load)", block) for block in blocks)
+    assert not any(re.search("ds_(read|load)", block.split("s_barrier")[-1]) for block in blocks)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
 def test_refusals(chip):
     for name, case in CASES[chip].items():
         if (code := refusal(name, chip)) and has_turn(name, chip):

@@ -54,8 +54,11 @@ class _Decoder(Decoder):
             op.detail = self._memory(op)
         elif op.name == "llvm.inline_asm":
             form = op.attribute("asm_string").value, op.attribute("constraints").value
-            require(form == ("", "=v,0"), "illegal", "assembly that does more than pass a register on")
-            op.name, op.compute = "empty assembly", lambda x: x
+            require(form in (("", "=v,0"), ("", "~{memory}")), "illegal", "assembly that is not empty")
+            if form[1] == "=v,0":
+                op.name, op.compute = "empty assembly", lambda x: x
+            else:
+                op.name = "memory clobber"
         else:
             require(not op.name.startswith("nvvm."), "illegal", f"`{op.name}` on an AMD chip")
             require(op.name != "llvm.call", "illegal", "a call, with no library to link")

@@ -91,3 +91,9 @@ def after_atomic(how, threads, addresses):
         for address, chosen in threads.split(addresses):
             clock = order.clocks.release(threads.ids[chosen])
             order.at_addresses[address] = np.maximum(order.at_addresses.get(address, 0), clock)
+
+
+@model("memory clobber")
+def _clobber(op, threads):
+    """Only LLVM heeds it."""
+    return []

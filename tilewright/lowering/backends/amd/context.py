@@ -47,7 +47,11 @@ class Context(GpuContext):
         self._barrier("wave.barrier", "wavefront")
 
     def _barrier(self, name: str, scope: str) -> None:
-        """The instruction alone orders no memory."""
+        """The instruction alone orders no memory.
+
+        Nor do fences keep LLVM 22 from sinking a load into a later basic block. Only what may store does.
+        """
+        llvm.inline_asm(None, [], "", "~{memory}", has_side_effects=True)
         fence("release", scope, not self._shares_global_memory)
         amdgcn(name, None)
         fence("acquire", scope, not self._shares_global_memory)
