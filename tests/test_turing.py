@@ -53,7 +53,10 @@ OWN = [
     product(bfloat16, "f32", scale=2.0**100),
     Case("turing-fma-rounds-once", FMA, lambda _: {"x": _TIES}, lambda x: 1.5 + np.array([1, 5]) * 2**-7),
 ]
-each_case = pytest.mark.parametrize("case", OWN + all_cases(), ids=lambda case: case.name)
+TOO_SLOW = "topk-f32-16384-16384-down-passes-w4"
+"""Its row alone takes 64 KB. For this target it becomes 3 MB of PTX, which is too slow to assemble."""
+CASES = OWN + [case for case in all_cases() if case.name != TOO_SLOW]
+each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 
 
 @pytest.mark.only_if(holds=lambda case: case.name.startswith("turing") or in_sample(f"{case.name} {TARGET}", 50))
