@@ -15,7 +15,7 @@ def install(monkeypatch, **features):
 
     def compiled(build):
         binary = really_compile(build)
-        fake.builds[binary.cubin] = build
+        fake.builds[binary.code] = build
         return binary
 
     def run(launch):

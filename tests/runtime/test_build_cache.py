@@ -77,7 +77,7 @@ def test_every_write_keeps_the_bound_and_clears_dead_drafts(folder, monkeypatch)
     dead, live = (folder / f"{KEY}.build.{name}.draft" for name in ("dead", "live"))
     dead.touch(), live.touch(), os.utime(dead, (0, 0))
     for number in range(6):
-        cache.write(cache.digest_of(number), replace(BINARY, cubin=bytes(300_000)))
+        cache.write(cache.digest_of(number), replace(BINARY, code=bytes(300_000)))
     assert len(cache.entries()) == 3 and live.exists() and not dead.exists()
 
 

@@ -145,12 +145,12 @@ class Build:
     @property
     def ptx(self) -> str:
         self._require("ptx")
-        return self.binary.ptx
+        return self.binary.assembly
 
     @property
     def cubin(self) -> bytes:
         self._require("cubin")
-        return self.binary.cubin
+        return self.binary.code
 
     @property
     def registers(self) -> int:
@@ -273,11 +273,11 @@ class AmdBuild(Build):
 
     @property
     def asm(self) -> str:
-        return self.binary.ptx
+        return self.binary.assembly
 
     @property
     def hsaco(self) -> bytes:
-        return self.binary.cubin
+        return self.binary.code
 
     @property
     def occupancy(self) -> int:

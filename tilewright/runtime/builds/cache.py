@@ -1,7 +1,7 @@
 """The on-disk cache of compiled kernels. Any failure to read or write it counts as a cache miss.
 
 An entry is one file: `MAGIC`, the SHA-256 of the key and the rest, a line of JSON, and the machine code: a cubin,
-or an object file for the CPU.
+a code object, or an object file for the CPU.
 """
 
 from __future__ import annotations
@@ -39,8 +39,9 @@ class Binary:
     """The machine code of a build, and everything needed to launch it."""
 
     interface: Interface
-    ptx: str
-    cubin: bytes
+    assembly: str
+    code: bytes
+    """A cubin, or an AMD code object."""
     registers: int
     warnings: tuple[str, ...]
     caution: int = 0
@@ -92,10 +93,10 @@ def write_entry(key: str, fields: dict[str, Any], code: bytes) -> None:
 def read(key: str) -> Binary | None:
     if not (entry := read_entry(key)):
         return None
-    fields, cubin = entry
+    fields, code = entry
     try:
         figures = fields["registers"], tuple(fields["warnings"]), fields["caution"], fields["spilled_bytes"]
-        return Binary(interface_from_json(fields), fields["ptx"], cubin, *figures)
+        return Binary(interface_from_json(fields), fields["assembly"], code, *figures)
     except Error as error:
         warnings.warn(f"compiling again, because {error}", RuntimeWarning, stacklevel=1)
         return None
@@ -104,8 +105,8 @@ def read(key: str) -> Binary | None:
 
 
 def write(key: str, binary: Binary) -> None:
-    fields = {name: getattr(binary, name) for name in ("ptx", "registers", "warnings", "caution", "spilled_bytes")}
-    write_entry(key, interface_to_json(binary.interface) | fields, binary.cubin)
+    fields = {name: getattr(binary, name) for name in ("assembly", "registers", "warnings", "caution", "spilled_bytes")}
+    write_entry(key, interface_to_json(binary.interface) | fields, binary.code)
 
 
 def replace_file(path: Path, data: bytes) -> None:

@@ -44,7 +44,7 @@ def collect_report(build: Build, backward: Backward | None = None, more_notes: I
     for op in program.body.walk():  # A function of scalars has no notes, and still has PTX.
         span = op.span.in_user_code()
         by_line.setdefault(span.source, {}).setdefault(span.line, [])
-    ptx = ptx_by_line(binary.ptx, by_line) if binary else {}
+    ptx = ptx_by_line(binary.assembly, by_line) if binary else {}
     lines = [
         Line(source, number, _condensed(noted.get(number, [])), ptx.get((source, number), []))
         for source, noted in by_line.items()

@@ -29,8 +29,8 @@ def source_text(build: Build, symbol: str) -> str:
     parts = [
         header_text(build, symbol),
         files(__package__).joinpath("launcher.c").read_text(encoding="ascii"),
-        byte_array("tw_cubin", binary.cubin) + "\n",
-        byte_array("tw_ptx", binary.ptx.encode() + b"\0") + "\n",
+        byte_array("tw_cubin", binary.code) + "\n",
+        byte_array("tw_ptx", binary.assembly.encode() + b"\0") + "\n",
         function.tables(),
         f"const char *{symbol}_error(void) {{ return tw_message; }}\n",
         f"{prototype(build.instance.program, symbol)} {{\n{body}}}\n",

@@ -166,15 +166,15 @@ class Device:
     def function(self, binary: Binary) -> Any:
         """Loads the kernel. It is never unloaded, since a captured graph may outlive the caller."""
         with self._lock:
-            if binary.cubin not in self._functions:
+            if binary.code not in self._functions:
                 with self._outside_capture():
-                    self._functions[binary.cubin] = self._load(binary)
-            return self._functions[binary.cubin]
+                    self._functions[binary.code] = self._load(binary)
+            return self._functions[binary.code]
 
     def _load(self, binary: Binary) -> Any:
-        status, module = self.cu.cuModuleLoadData(binary.cubin)
+        status, module = self.cu.cuModuleLoadData(binary.code)
         if status:  # the driver is older than the assembler, or the device newer than the target
-            module = self.call("cuModuleLoadData", binary.ptx.encode() + b"\0")
+            module = self.call("cuModuleLoadData", binary.assembly.encode() + b"\0")
         function = self.call("cuModuleGetFunction", module, binary.interface.symbol.encode())
         max_shared = self.cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         self.call("cuFuncSetAttribute", function, max_shared, binary.interface.shared_bytes)
