@@ -12,7 +12,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 M, N, K = 384, 520, 200
 

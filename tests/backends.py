@@ -22,8 +22,9 @@ from tilewright.lowering.backends.nvidia.toolchain import Compilation
 from tilewright.lowering.probes.placement import instrument, marking_sectors
 from tilewright.lowering.probes.plan import BUFFER, Tactics, marks_parameter
 from tilewright.runtime.devices.cpu import processor
-from tilewright.runtime.devices.cuda import device_log, driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices.gpu import device_log
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.profiling.samples import Selection
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DTYPES

@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.library import expressions
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 
 def as_for_a_gpu(text, **values):

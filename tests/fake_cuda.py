@@ -24,10 +24,11 @@ from tilewright.runtime import settings
 from tilewright.runtime.builds import build as builds
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.calls.plans import Plan
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.cuda import driver, inventory
 from tilewright.runtime.devices.cuda import launch as cuda_launch
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.devices.cuda.parameter_block import ParameterBlock
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.frameworks import libraries, pytorch
 from tilewright.simulator import NUM_SMS, simulate
 
@@ -73,8 +74,9 @@ def install(monkeypatch, **features):
         return fake
 
     def device(number):
-        return devices.get(number) or devices.setdefault(number, driver.Device(bindings(), number))
+        return devices.get(number) or devices.setdefault(number, driver.CudaDevice(bindings(), number))
 
+    monkeypatch.setattr(vendors, "_chosen", vendors.CUDA)
     monkeypatch.setattr(cuda_launch, "ParameterBlock", block)
     monkeypatch.setattr(builds.Build, "_read_or_compile", compiled)
     monkeypatch.setattr(driver, "library", lambda: FakeLibrary(fake))
@@ -457,7 +459,7 @@ def view_at(address, dtype, shape, strides):
     return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "typestr": f"<u{size}", **fields})).view(dtype)
 
 
-def install_cupy(monkeypatch, stream):
+def install_cupy(monkeypatch, stream, is_hip=False):
     """As much of CuPy as the runtime uses. `cupy.asarray` copies, and an array's `inner` is a `DeviceArray`."""
 
     class ndarray:
@@ -476,6 +478,7 @@ def install_cupy(monkeypatch, stream):
         return array
 
     cuda = SimpleNamespace(Device=nullcontext, get_current_stream=lambda device: SimpleNamespace(ptr=stream))
+    cuda.runtime = SimpleNamespace(is_hip=is_hip)
     vars(cupy := ModuleType("cupy")).update(ndarray=ndarray, asarray=asarray, cuda=cuda)
     monkeypatch.setitem(sys.modules, "cupy", cupy)
     monkeypatch.setattr(libraries, "_cupy", cache(libraries.CuPy))

@@ -9,7 +9,7 @@ from backends import emulated, kernel_of, on_gpu, plan_of, simulated
 from cases import Case
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.semantic.ir.dtypes import BF16
 from tilewright.targets import TARGETS
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 
 

@@ -18,8 +18,8 @@ from tilewright.library.sums import functions as totals
 from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.calls.launch_plans import COUNTER_BYTES, COUNTERS
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.counters import SPARE_BYTES
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.counters import SPARE_BYTES
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.semantic.ir.dtypes import I32
 
 

@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 SOURCE = Path(__file__).with_suffix(".tile").read_text()
 HEAVY_BLOCK = 77

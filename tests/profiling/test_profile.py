@@ -14,8 +14,9 @@ from click.testing import CliRunner
 from planted import line_of, matrices, ones
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda import driver, inventory, launch
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import driver, inventory
+from tilewright.runtime.devices.gpu import launch
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.profiling import recorder
 from tilewright.tools.cli import tile
 

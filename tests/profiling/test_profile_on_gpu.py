@@ -13,8 +13,8 @@ from test_profile import COUNTING
 
 import tilewright as tw
 from tilewright.lowering.probes.plan import Tactics
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.profiling.builds import instrumented_build
 from tilewright.runtime.profiling.samples import Selection

@@ -20,7 +20,7 @@ import tilewright as tw
 from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.aot.bundles import archive
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.tools.cli import tile
 
 STORED = Path(__file__).with_name("version1.twb")

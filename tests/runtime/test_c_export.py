@@ -20,7 +20,7 @@ from tilewright.runtime.aot.bundles.configs import read_config
 from tilewright.runtime.builds import build as builds
 from tilewright.runtime.calls.overlap import check_overlaps
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BF16, F16, F32, I32, U8

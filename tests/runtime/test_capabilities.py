@@ -11,7 +11,7 @@ from kernel_texts import kernels
 
 import tilewright as tw
 from tilewright.runtime.devices.cuda import driver, peaks
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.targets import TARGETS, compatibility, nvidia
 
 X = np.arange(300, dtype=np.float32)

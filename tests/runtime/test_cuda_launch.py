@@ -12,8 +12,8 @@ from kernel_texts import kernel_of, kernels, view
 
 import tilewright as tw
 from tilewright.lowering.abi import LOG_ENTRIES, LOG_ENTRY, LOG_HEADER, Site, SiteKind, SlotKind
-from tilewright.runtime.devices.cuda import device_log
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu import device_log
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.simulator import NUM_SMS
 
 X = np.arange(300, dtype=np.float32)

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from exported import Exported
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.dtypes import I32
 from tilewright.tools.cli import tile

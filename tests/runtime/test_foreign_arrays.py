@@ -12,7 +12,7 @@ from kernel_texts import kernels, view
 
 import tilewright as tw
 from tilewright import library
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.frameworks.arrays import NUMPY
 from tilewright.semantic.ir.dtypes import DTYPES

@@ -9,7 +9,7 @@ from kernel_texts import kernel_of, kernels
 
 import tilewright as tw
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 pytestmark = pytest.mark.gpu
 X = np.arange(300, dtype=np.float32)

@@ -15,7 +15,7 @@ import tilewright as tw
 from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.aot.bundles.configs import read_config
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.runtime.profiling.footprint import Marks
 from tilewright.semantic.ir.dtypes import I32

@@ -16,7 +16,7 @@ from tilewright import library
 from tilewright.library import expressions
 from tilewright.runtime.bounded_cache import BoundedCache, MemoCache
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 torch = pytest.importorskip("torch")
 X = np.arange(8, dtype=np.float32)

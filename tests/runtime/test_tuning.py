@@ -14,7 +14,7 @@ import tilewright as tw
 from tilewright.lang.codes import Code
 from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.tuning import workers
 from tilewright.runtime.tuning.comparison import difference
 from tilewright.semantic.ir.dtypes import BF16

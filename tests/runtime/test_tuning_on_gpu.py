@@ -9,7 +9,7 @@ import pytest
 from kernel_texts import TUNED, kernel_of
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 pytestmark = pytest.mark.gpu
 
@@ -26,7 +26,7 @@ def test_doubling_in_place_gives_two_and_a_later_process_has_the_winner():
     assert (x.to_numpy() == 2).all() and found.winner == {"BLOCK": 1024}
     code = f"""
 import numpy, tilewright
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 print(tilewright.compile({TUNED!r}).double.build(DeviceArray.of(numpy.ones(1 << 22, "f4"))).title)
 """
     root = Path(__file__).parents[2]

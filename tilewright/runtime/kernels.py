@@ -17,9 +17,12 @@ from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.fast_paths import MISS
 from tilewright.runtime.calls.launchers import Launcher
 from tilewright.runtime.calls.plans import Plan, make_plan, planning_names
-from tilewright.runtime.devices.cuda import driver, inventory
-from tilewright.runtime.devices.cuda.launch import CudaLaunch
-from tilewright.runtime.devices.cuda.streams import current_streams
+from tilewright.runtime.devices import vendors
+from tilewright.runtime.devices.cuda.driver import CudaDevice
+from tilewright.runtime.devices.gpu.device import Device
+from tilewright.runtime.devices.gpu.launch import GpuLaunch
+from tilewright.runtime.devices.gpu.streams import current_streams
+from tilewright.runtime.devices.launching import new_launch
 from tilewright.runtime.devices.simulation import run_simulated
 from tilewright.runtime.frameworks.arrays import host_view
 from tilewright.runtime.settings import CPU, Settings
@@ -89,7 +92,7 @@ class Kernel(Launcher):
             _ = build.plan  # Report the program's errors now, rather than when an attribute is read.
             return build
         if is_complete:
-            num_sms = _NOMINAL_SMS if call.device is None else driver.device(call.device).num_sms
+            num_sms = _NOMINAL_SMS if call.device is None else vendors.device(call.device).num_sms
             return self._tuned(call, lambda call: self.plan(call, target, num_sms).build())
         build = self.instance(self.header.bind(call, sample=True), target).build()
         _ = build.lowered  # Report the program's errors now, rather than when an attribute is read.
@@ -122,6 +125,8 @@ class Kernel(Launcher):
             return found
         call = self.header.classify(arguments, named)
         device = self._gpu_for(call, "profiling needs to run")
+        if not isinstance(device, CudaDevice):
+            raise LaunchError(f"profiling needs an NVIDIA GPU, and this is {device}; `tile bench` times a kernel there")
         plan = partial(self.plan, target=self.settings.target_on(device), num_sms=device.num_sms)
 
         def prepared(call: Call) -> tuple[Call, Plan]:
@@ -133,14 +138,14 @@ class Kernel(Launcher):
 
     def num_sms_for(self, program: Program, device: int | None) -> int:
         """What `num_sms()` is in a call."""
-        return self._host.num_sms_for(program) if device is None else driver.device(device).num_sms
+        return self._host.num_sms_for(program) if device is None else vendors.device(device).num_sms
 
-    def _gpu_for(self, call: Call, purpose: str) -> driver.Device:
+    def _gpu_for(self, call: Call, purpose: str) -> Device:
         if call.device is None:
             why = "its tensors are on the CPU" if call.tensors else "it has no tensor there; pass a result's buffer"
-            why = why if inventory.first_capability() else "there is none here"
+            why = why if vendors.chip_of(None) else "there is none here"
             raise LaunchError(f"{purpose} `{self.name}` on a GPU, and {why}")
-        return driver.device(call.device)
+        return vendors.device(call.device)
 
     def torch_op(
         self, name: str | None = None, /, *, backward: Callable[..., Any] | None = None, **statics: object
@@ -152,7 +157,7 @@ class Kernel(Launcher):
         make_op = import_whole("tilewright.runtime.frameworks.torch_ops").make_op
         return make_op(self, self.definition, (self._sources, self.settings), name, backward, statics)
 
-    def _case(self, call: Call, device: driver.Device) -> Case:
+    def _case(self, call: Call, device: Device) -> Case:
         inputs = {name: memory for name, memory in call.tensors.items() if name not in self.header.results}
         pinned = {name for candidate in self.candidates for name in candidate if name in call.statics}
         target = self.settings.host_target(device.number).name
@@ -162,7 +167,7 @@ class Kernel(Launcher):
         """Applies `make` to the call, adding the tuned parameters if there are any and the call passes none of them."""
         if call.device is None or not self._winners:
             return make(call)
-        winner = self._winners.get(self._case(call, driver.device(call.device)))
+        winner = self._winners.get(self._case(call, vendors.device(call.device)))
         if not winner or not call.statics.keys().isdisjoint(winner):
             return make(call)
         try:
@@ -195,7 +200,7 @@ class Kernel(Launcher):
             return launch.run(call)
         planned = plan(simulator.NUM_SMS)
         if call.device is not None:  # Two libraries may share memory, and it is copied through only one of them.
-            for stream in current_streams(device := driver.device(call.device), call.libraries.values()):
+            for stream in current_streams(device := vendors.device(call.device), call.libraries.values()):
                 device.wait(stream)
         call.mark_written(planned.written)
         return run_simulated(planned, call, checks, trace, as_written)
@@ -228,10 +233,10 @@ class Kernel(Launcher):
         named |= call.scalars | dict(zip((x for x in call.values if x in call.scalars), values[len(named) :]))
         self.run_on_host(self.header.classify((), named | call.statics | call.dimensions), checks=checks)
 
-    def _prepare(self, device: driver.Device, call: Call) -> CudaLaunch:
+    def _prepare(self, device: Device, call: Call) -> GpuLaunch:
         return self._tuned(call, partial(self._prepare_as_given, device))
 
-    def _prepare_as_given(self, device: driver.Device, call: Call) -> CudaLaunch:
+    def _prepare_as_given(self, device: Device, call: Call) -> GpuLaunch:
         plan = self.plan(call, self.settings.target_on(device), device.num_sms)
         self._free_scalars -= planning_names(plan.program)
-        return CudaLaunch(plan, device, call)
+        return new_launch(plan, device, call)

@@ -10,8 +10,10 @@ from tilewright.lang.errors import Error, LaunchError
 from tilewright.lang.records import record
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.builds.build import warn
-from tilewright.runtime.devices.cuda import driver, inventory
-from tilewright.targets import DEFAULT_TARGET, TARGETS, Target, Version, compatibility, dotted, nvidia
+from tilewright.runtime.devices import vendors
+from tilewright.runtime.devices.cuda.driver import CudaDevice
+from tilewright.runtime.devices.gpu.device import Device
+from tilewright.targets import DEFAULT_TARGET, TARGETS, Target, Version, amd, compatibility, dotted, nvidia
 
 CPU = "cpu"
 TARGET_NAMES = (*TARGETS, CPU)
@@ -33,23 +35,29 @@ class Settings:
         return Settings(target, options)
 
     def host_target(self, device: int | None = None) -> Target:
-        """The target for checking, building and simulating. No device has to support it, and this never starts CUDA."""
+        """The target for checking, building and simulating. No device has to support it, and this starts no driver."""
         if self.target is None:
-            capability = inventory.first_capability() if device is None else driver.device(device).capability
-            return _target_for(capability) if capability else DEFAULT_TARGET
+            return _target_for(chip) if (chip := vendors.chip_of(device)) else DEFAULT_TARGET
         return DEFAULT_TARGET if self.target == CPU else TARGETS[self.target]
 
-    def target_on(self, device: driver.Device) -> Target:
+    def target_on(self, device: Device) -> Target:
         if device.target is None:
-            raise LaunchError(f"{device} is too old: the oldest target is {nvidia.CHIPS[0].name}")
+            raise LaunchError(unsupported_gpu(device))
         if self.target is None:
-            return _target_for(device.capability)
+            return _target_for(device.chip)
         if self.target == CPU or not device.runs(TARGETS[self.target]):
             raise LaunchError(
                 f"the module was loaded for the target `{self.target}`, which {device} cannot run; "
                 f"its own is `{device.target.name}`"
             )
         return TARGETS[self.target]
+
+
+def unsupported_gpu(device: Device) -> str:
+    """What to tell the user of a GPU that runs no target."""
+    if isinstance(device, CudaDevice):
+        return f"{device} is too old: the oldest target is {nvidia.CHIPS[0].name}"
+    return f"{device} is not supported: AMD's targets are {', '.join(chip.name for chip in amd.CHIPS)}"
 
 
 def unknown_gpu(capability: Version) -> str | None:
@@ -63,8 +71,10 @@ def unknown_gpu(capability: Version) -> str | None:
     )
 
 
-def _target_for(capability: Version) -> Target:
-    """A GPU that is too old for every target gets the default, for checking and simulating."""
-    if (text := unknown_gpu(capability)) and _WARNED.acquire(blocking=False):
+def _target_for(chip: Version | str) -> Target:
+    """A GPU that runs no target gets the default, for checking and simulating."""
+    if isinstance(chip, str):
+        return replace(TARGETS[chip], chosen_for=chip) if chip in TARGETS else DEFAULT_TARGET
+    if (text := unknown_gpu(chip)) and _WARNED.acquire(blocking=False):
         warn(text)
-    return replace(compatibility.best_target(capability) or DEFAULT_TARGET, chosen_for=capability)
+    return replace(compatibility.best_target(chip) or DEFAULT_TARGET, chosen_for=chip)

@@ -21,10 +21,14 @@ def usual_target(lanes: int) -> Target:
 def advice_on_targets(lacking: Target, suits: Callable[[Target], bool], instead: str = "") -> str:
     """The help for a kernel that needs what only some targets have. `instead` says how to do without it."""
     gpu = lacking.chosen_for
-    suiting = [target for target in (nvidia.CHIPS if gpu else TARGETS.values()) if suits(target)]
-    names = [target.name for target in suiting if not gpu or compatibility.runs(gpu, target)]
+    suiting = [target for target in (nvidia.CHIPS if isinstance(gpu, tuple) else TARGETS.values()) if suits(target)]
+    if isinstance(gpu, str):
+        names = [target.name for target in suiting if target.name == gpu]
+    else:
+        names = [target.name for target in suiting if not gpu or compatibility.runs(gpu, target)]
     if gpu and not names:
         simulate = f", or simulate the kernel with `--target {suiting[0].name}`" if suiting else ""
         instead = instead or "write it with plain `load`, `store` and `dot`"
-        return f"this GPU (compute capability {dotted(gpu)}) lacks the feature; {instead}{simulate}"
+        chip = gpu if isinstance(gpu, str) else f"compute capability {dotted(gpu)}"
+        return f"this GPU ({chip}) lacks the feature; {instead}{simulate}"
     return f"{instead and f'{instead}, or '}compile for one of {', '.join(names)}"

@@ -111,8 +111,8 @@ class Target:
     compute_unit: ComputeUnit | None = None
     """Only AMD's chips have one. They have no `capability` and no PTX."""
 
-    chosen_for: Version | None = field(default=None, compare=False)
-    """The compute capability of the GPU present, if the user left the target to it. Only advice depends on this."""
+    chosen_for: Version | str | None = field(default=None, compare=False)
+    """The compute capability or AMD's name of the GPU present, if the user left the target to it. Only for advice."""
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features

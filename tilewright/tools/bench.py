@@ -20,8 +20,9 @@ import numpy as np
 from tilewright import api
 from tilewright.lang.errors import CompileError, Error
 from tilewright.lang.files import write_file
-from tilewright.runtime.devices.cuda import driver, peaks
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.cuda import peaks
+from tilewright.runtime.devices.cuda.driver import CudaDevice
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.tuning import timing
 from tilewright.semantic.checker import evaluate_constant
@@ -163,9 +164,9 @@ def _measure(
     if options.uses_gpu(kernel):
         flush = DeviceArray(U8, (timing.FLUSH_BYTES,))
         times = timing.device_seconds(lambda: kernel(**call), repeats or 50, flush.device, flush.memory.address)
-        device = driver.device(0)
-        fastest = peaks.flops_per_second(device, kernel.build(**call).lowered.program) if flops else 0
-        limits = peaks.bytes_per_second(device), fastest
+        if isinstance(device := flush.device, CudaDevice):
+            fastest = peaks.flops_per_second(device, kernel.build(**call).lowered.program) if flops else 0
+            limits = peaks.bytes_per_second(device), fastest
     else:
         times = timing.host_seconds(lambda: kernel(**call), repeats or 3)
     tensors = sum(x.nbytes for x in call.values() if isinstance(x, np.ndarray | DeviceArray))

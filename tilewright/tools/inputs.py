@@ -15,7 +15,7 @@ from tilewright import simulator
 from tilewright.lang.errors import Error, LaunchError
 from tilewright.layouts.shapes import Shape, show
 from tilewright.runtime.calls.scalars import checked_scalar
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.ir import numerics
 from tilewright.semantic.ir.dtypes import BOOL, F64, I64, DType
@@ -58,7 +58,7 @@ def gather(kernel: Kernel, given: dict[str, str], defines: dict[str, str], seed:
     for note in program.notes:
         click.echo(note, err=True)
     sizes: dict[str, TypedNumber] = {name: (size, I64) for name, size in binding.dimensions.items()}
-    sizes[NUM_SMS] = driver.device(0).num_sms if options.uses_gpu(kernel) else simulator.NUM_SMS, I64
+    sizes[NUM_SMS] = vendors.device(0).num_sms if options.uses_gpu(kernel) else simulator.NUM_SMS, I64
     for parameter in sorted(program.parameters, key=lambda parameter: not parameter.value.is_scalar):
         name, dtype = parameter.name, parameter.value.dtype
         if name in random and name not in values:

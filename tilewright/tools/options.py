@@ -14,10 +14,11 @@ from tilewright.lang.codes import Code
 from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.lang.files import write_file
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
-from tilewright.runtime.settings import CPU, TARGET_NAMES
+from tilewright.runtime.settings import CPU, TARGET_NAMES, unsupported_gpu
 from tilewright.targets import DEFAULT_TARGET, TARGETS, Version, compatibility
 from tilewright.targets.nvidia import CHIPS
 
@@ -148,20 +149,25 @@ def driver_cuda() -> Version | None:
 
 
 def uses_gpu(kernel: Kernel) -> bool:
-    return kernel.settings.target != CPU and driver.has_gpu() and not gpu_mismatch(kernel)
+    return kernel.settings.target != CPU and vendors.has_gpu() and not gpu_mismatch(kernel)
 
 
 def require_gpu(kernel: Kernel, purpose: str) -> None:
     if not uses_gpu(kernel):
-        why = gpu_mismatch(kernel) or ("the target is `cpu`" if driver.has_gpu() else "there is none here")
+        why = gpu_mismatch(kernel) or ("the target is `cpu`" if vendors.has_gpu() else "there is none here")
         raise LaunchError(f"{purpose} `{kernel.name}` on a GPU, and {why}")
 
 
 def gpu_mismatch(kernel: Kernel) -> str | None:
     """The reason why the first GPU cannot run the chosen target, or any target. None if it can."""
-    if kernel.settings.target == CPU or not driver.has_gpu():
+    if kernel.settings.target == CPU or not vendors.has_gpu():
         return None
-    device, target = driver.device(0), TARGETS[kernel.settings.target or CHIPS[0].name]
+    if not isinstance(device := vendors.device(0), driver.CudaDevice):
+        if device.target is None:
+            return unsupported_gpu(device)
+        name = kernel.settings.target or device.target.name
+        return None if device.runs(TARGETS[name]) else f"{device} cannot run {name}"
+    target = TARGETS[kernel.settings.target or CHIPS[0].name]
     if device.runs(target):
         return None
     if not compatibility.is_cuda(target) or device.capability > target.capability:
@@ -177,10 +183,10 @@ def with_fallback(kernel: Kernel, work: Callable[[Kernel], _Done]) -> _Done:
     try:
         return work(kernel)
     except CompileError as error:
-        if kernel.settings.target or not driver.has_gpu() or not (lack := _missing_feature(error)):
+        if kernel.settings.target or not vendors.has_gpu() or not (lack := _missing_feature(error)):
             raise
         for target in sorted(CHIPS, key=lambda target: target is not DEFAULT_TARGET):
-            if driver.device(0).runs(target):
+            if vendors.device(0).runs(target):
                 continue
             try:
                 done = work(kernel.for_target(target.name))

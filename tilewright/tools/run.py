@@ -13,8 +13,8 @@ import numpy as np
 from tilewright import api
 from tilewright.lang.files import write_file, write_files
 from tilewright.layouts.shapes import show
-from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices import vendors
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 from tilewright.semantic.ir.dtypes import FROM_NUMPY
 from tilewright.tools import npy, options
@@ -98,11 +98,11 @@ def placed(kernel: Kernel, inputs: Inputs) -> tuple[str, dict[str, object]]:
     copies = {name: DeviceArray.of(x, 0, name) for name, x in inputs.values.items() if isinstance(x, np.ndarray)}
     if not copies:  # only a tensor can take a call to the GPU, so a result stands in
         call = kernel.header.classify((), inputs.values)
-        plan = kernel.plan(call, kernel.settings.host_target(), driver.device(0).num_sms)
+        plan = kernel.plan(call, kernel.settings.host_target(), vendors.device(0).num_sms)
         copies = {
             name: DeviceArray(info.dtype, info.shape) for name, info in plan.tensors.items() if name in plan.results
         }
-    return f"on {driver.device(0)}" if copies else "on the CPU", inputs.values | copies
+    return f"on {vendors.device(0)}" if copies else "on the CPU", inputs.values | copies
 
 
 def _simulate(kernel: Kernel, call: Mapping[str, object], trace: Path | None) -> object:

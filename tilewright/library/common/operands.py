@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape, show
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.runtime.frameworks.libraries import dtype_of
 from tilewright.semantic.ir.dtypes import DTYPES, DType
@@ -34,7 +34,7 @@ HOST = TargetMachine(DEFAULT_TARGET, NUM_SMS, is_cpu=True)
 def machine_of(device: int | None) -> TargetMachine:
     if device is None:
         return HOST
-    found = driver.device(device)
+    found = vendors.device(device)
     return TargetMachine(found.target or DEFAULT_TARGET, found.num_sms)
 
 

@@ -6,9 +6,9 @@ import inspect
 import threading
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -23,7 +23,7 @@ from tilewright.lowering.schedule.coarsening import Coarsening
 from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.builds import cache
 from tilewright.runtime.builds.cache import Binary
-from tilewright.runtime.builds.toolchains import load_toolchain
+from tilewright.runtime.builds.toolchains import compiles_apart, load_toolchain
 from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.ops.mma import has_chosen_mmas
 from tilewright.semantic.ir.program import Program
@@ -64,7 +64,7 @@ class Build:
 
     stages: ClassVar[tuple[str, ...]] = ("ir", "mlir", "llvm", "ptx", "cubin")
     _may_relower: ClassVar[bool] = True
-    _assembler: ClassVar[str] = "tilewright.lowering.backends.nvidia.assembler"
+    _backend: ClassVar[str] = "tilewright.lowering.backends.nvidia"
 
     def __init__(self, instance: KernelInstance, specialization: Specialization, binary: Binary | None = None) -> None:
         self.instance, self.specialization, self._binary = instance, specialization, binary
@@ -101,17 +101,18 @@ class Build:
 
     def _steps(self) -> Iterator[str]:
         """Runs each stage in turn, and yields its name when it is done."""
-        toolchain = self._toolchain()
+        compilation = self._toolchain()
         yield "imports"
-        made = toolchain.Compilation(
-            lower(self.instance.program, self.specialization, self.instance.options, self._caution)
-        )
+        made = compilation(lower(self.instance.program, self.specialization, self.instance.options, self._caution))
         yield "ir"
         yield from (stage for stage, _ in made.steps())
 
-    @staticmethod
-    def _toolchain() -> Any:
-        return load_toolchain("tilewright.lowering.backends.nvidia.toolchain")
+    def _toolchain(self) -> Callable[[Lowered], Any]:
+        """The class of a compilation."""
+        name = f"{self._backend}.toolchain"
+        if self.instance.program.target.is_amd or compiles_apart():
+            return partial(import_whole("tilewright.runtime.builds.isolation").Compilation, name, self.stages[-1])
+        return load_toolchain(name).Compilation
 
     @property
     def lowered(self) -> Lowered:
@@ -187,7 +188,7 @@ class Build:
 
     @property
     def _key(self) -> str:
-        version = import_whole(self._assembler).toolchain_version()
+        version = import_whole(f"{self._backend}.assembler").toolchain_version()
         return cache.key_of(self.instance.identity, self.specialization, self.target, self.instance.options, version)
 
     @property
@@ -257,7 +258,7 @@ class Build:
     def _compilation_with(self, caution: Caution) -> Any:
         if caution not in self._compilations:
             lowered = self._lowered_with(caution)
-            self._compilations[caution] = self._toolchain().Compilation(lowered)
+            self._compilations[caution] = self._toolchain()(lowered)
         return self._compilations[caution]
 
 
@@ -265,11 +266,7 @@ class AmdBuild(Build):
     """A build for an AMD GPU. `asm` is text, and `hsaco` is the bytes of a code object."""
 
     stages = ("ir", "mlir", "llvm", "asm", "hsaco")
-    _assembler = "tilewright.lowering.backends.amd.assembler"
-
-    @staticmethod
-    def _toolchain() -> Any:
-        return import_whole("tilewright.runtime.builds.isolation")
+    _backend = "tilewright.lowering.backends.amd"
 
     @property
     def asm(self) -> str:

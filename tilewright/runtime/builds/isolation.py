@@ -1,7 +1,7 @@
-"""Runs AMD's toolchain in a worker process, which stays for the next kernel.
+"""Runs a toolchain in a worker process, which stays for the next kernel.
 
-The process that launches must not load MLIR, whose LLVM aborts beside HIP's own. And the LLVM that generates the code
-ends its process on any error.
+AMD's always runs there, since the LLVM that generates its code ends the process on any error. The others do where HIP
+may be loaded: see `coexistence.py`.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
 from typing import Any
@@ -31,6 +31,10 @@ def start_python(module: str, errors: Any) -> subprocess.Popen[bytes]:
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment)
 
 
+class _WorkerDied(Error):
+    """Its text is the last that the worker wrote."""
+
+
 class _Worker:
     def __init__(self) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -41,8 +45,8 @@ class _Worker:
     def is_running(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, lowered: Lowered, stage: str) -> Any:
-        requests, answers, request = self._process.stdin, self._process.stdout, pickle.dumps((lowered, stage))
+    def ask(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+        requests, answers, request = self._process.stdin, self._process.stdout, pickle.dumps((function, arguments))
         assert requests and answers
         try:
             requests.write(request)
@@ -53,11 +57,8 @@ class _Worker:
             lines = self._errors.read().decode(errors="replace").splitlines()[-8:]
             self.stop()
             if not lines:
-                raise Error("the process that compiles for AMD's GPUs was stopped before it had finished") from None
-            notes, advice = ["\n".join(lines)], "this is a bug in Tilewright"
-            raise error(
-                Code.ASSEMBLER, "LLVM rejected the kernel", lowered.program.span, notes=notes, help=advice
-            ) from None
+                raise Error("the process that compiles was stopped before it had finished") from None
+            raise _WorkerDied("\n".join(lines)) from None
         except BaseException:  # Its answer would be taken for the next kernel's.
             self.stop()
             raise
@@ -79,32 +80,44 @@ def _worker_of(process_id: int) -> _Worker:
     return _Worker()
 
 
-def _ask(lowered: Lowered, stage: str) -> Any:
+def in_worker(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a module's function there. Callers take turns, by the lock that is held while compiling."""
     if not _worker_of(os.getpid()).is_running:
         _worker_of.cache_clear()
-    return _worker_of(os.getpid()).ask(lowered, stage)
+    return _worker_of(os.getpid()).ask(function, arguments)
 
 
 class Compilation:
-    """The stages of AMD's toolchain. Callers take turns, by the lock that is held while compiling."""
+    """The stages of a GPU's toolchain, which is the name of a module. `last` names the stage of its machine code."""
 
-    def __init__(self, lowered: Lowered) -> None:
-        self._lowered = lowered
+    def __init__(self, toolchain: str, last: str, lowered: Lowered) -> None:
+        self._toolchain, self._last, self._lowered = toolchain, last, lowered
 
     @cached_property
     def mlir(self) -> str:
-        return _ask(self._lowered, "mlir")
+        return self._ask("mlir")
 
     @cached_property
     def llvm(self) -> str:
-        return _ask(self._lowered, "llvm")
+        return self._ask("llvm")
 
     @cached_property
     def assembled(self) -> Assembled:
-        return _ask(self._lowered, "assembled")
+        return self._ask("assembled")
 
     def steps(self) -> Iterator[tuple[str, object]]:
-        yield "hsaco", self.assembled
+        yield self._last, self.assembled
+
+    def _ask(self, stage: str) -> Any:
+        try:
+            return in_worker(_stage_of, self._toolchain, self._lowered, stage)
+        except _WorkerDied as death:
+            span, advice = self._lowered.program.span, "this is a bug in Tilewright"
+            raise error(Code.ASSEMBLER, "LLVM rejected the kernel", span, notes=[str(death)], help=advice) from None
+
+
+def _stage_of(toolchain: str, lowered: Lowered, stage: str) -> Any:
+    return getattr(load_toolchain(toolchain).Compilation(lowered), stage)
 
 
 def serve() -> None:
@@ -112,9 +125,9 @@ def serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
-        lowered, stage = pickle.load(sys.stdin.buffer)
+        function, arguments = pickle.load(sys.stdin.buffer)
         try:
-            answer = getattr(load_toolchain("tilewright.lowering.backends.amd.toolchain").Compilation(lowered), stage)
+            answer = function(*arguments)
         except Error as failure:
             answer = failure
         pickle.dump(answer, answers)

@@ -8,6 +8,10 @@ from tilewright.lang.errors import Error
 from tilewright.lang.interrupts import import_whole
 
 
+def compiles_apart() -> bool:
+    return import_whole("tilewright.runtime.builds.coexistence").compiles_apart()
+
+
 def load_toolchain(name: str) -> Any:
     try:
         return import_whole(name)

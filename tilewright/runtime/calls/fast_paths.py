@@ -20,7 +20,7 @@ from typing import Any
 
 from tilewright.runtime.calls.codegen import FunctionBuilder
 from tilewright.runtime.calls.scalars import python_number
-from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.devices.gpu.launch import GpuLaunch
 
 FastPath = Callable[[Sequence[Any], Mapping[str, Any]], Any]
 """Takes the positional and the named arguments, and returns the results or `MISS`."""
@@ -32,7 +32,7 @@ def value_key(value: object) -> Hashable:
     return type(value), value if (number := python_number(value)) is None else repr(number)
 
 
-def make_fast_path(launch: CudaLaunch, values: Sequence[Any], count: int, free: Set[str], narrow: bool) -> FastPath:
+def make_fast_path(launch: GpuLaunch, values: Sequence[Any], count: int, free: Set[str], narrow: bool) -> FastPath:
     """`values` are the arguments of a matching call, `count` of them positional. `free` scalars may have any value.
 
     For `narrow`, see `DeviceLibrary.matcher`.

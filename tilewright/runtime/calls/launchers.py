@@ -23,8 +23,9 @@ from tilewright.runtime.bounded_cache import BoundedCache
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.fast_paths import MISS, FastPath, make_fast_path, value_key
 from tilewright.runtime.calls.plans import Plan
-from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.devices import vendors
+from tilewright.runtime.devices.gpu.device import Device
+from tilewright.runtime.devices.gpu.launch import GpuLaunch
 from tilewright.runtime.frameworks.libraries import FINGERPRINTS, is_foreign, needs_torch, with_borrowed
 from tilewright.runtime.tracing import is_for_jax
 
@@ -38,7 +39,7 @@ _FAST_PATHS = 4
 
 @dataclass
 class _Prepared:
-    launch: CudaLaunch
+    launch: GpuLaunch
     fast_path: FastPath | None = None
 
 
@@ -60,7 +61,7 @@ class Launcher(ABC):
         """The scalars that no grid, extent or requirement has used so far. Fingerprints leave them out."""
 
     @abstractmethod
-    def _prepare(self, device: driver.Device, call: Call) -> CudaLaunch: ...
+    def _prepare(self, device: Device, call: Call) -> GpuLaunch: ...
 
     def _run_on_cpu(self, call: Call) -> Any:
         raise self._only_on_gpu()
@@ -78,13 +79,13 @@ class Launcher(ABC):
         """The plan with which the call would run, for tensors that have no memory yet."""
         if call.device is None:
             return self._plan_on_cpu(call)
-        return self._prepare(driver.device(call.device), call).plan
+        return self._prepare(vendors.device(call.device), call).plan
 
     def launch_at(self, call: Call, simulated: bool) -> Callable[..., None]:
         """Prepares one step of a launch plan: see `Launchable`."""
         if call.device is None:
             return self._launch_on_cpu(call, simulated)
-        return self._prepare(driver.device(call.device), call).at
+        return self._prepare(vendors.device(call.device), call).at
 
     def _forget_launches(self) -> None:
         self._launches, self._fast_paths, self.tunings = BoundedCache(_MAX_LAUNCHES), (), self.tunings + 1
@@ -140,7 +141,7 @@ class Launcher(ABC):
             call = self.header.classify(arguments, named)
             if call.device is None:
                 return self._run_on_cpu(call)
-            known = _Prepared(self._prepare(driver.device(call.device), call))
+            known = _Prepared(self._prepare(vendors.device(call.device), call))
             key, addresses = self._fingerprint(values, count, named)
             self._launches.add(key, known)
         else:

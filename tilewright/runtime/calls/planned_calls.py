@@ -16,10 +16,11 @@ from tilewright.runtime.calls.fast_paths import MISS
 from tilewright.runtime.calls.launch_plans import COUNTER_BYTES, LaunchPlan
 from tilewright.runtime.calls.overlap import check_apart, near_distances
 from tilewright.runtime.calls.workspaces import Workspace
-from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.counters import SPARE_BYTES, cleared_counters, shared_counters
-from tilewright.runtime.devices.cuda.scratch import ScratchMemory
-from tilewright.runtime.devices.cuda.streams import MixedStreams
+from tilewright.runtime.devices import vendors
+from tilewright.runtime.devices.gpu.counters import SPARE_BYTES, cleared_counters, shared_counters
+from tilewright.runtime.devices.gpu.device import Device
+from tilewright.runtime.devices.gpu.streams import MixedStreams
+from tilewright.runtime.devices.launching import scratch_memory
 from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, DeviceLibrary, Library
 from tilewright.semantic.analysis.specialization import ALIGNED_BYTES
 from tilewright.semantic.ir.dtypes import U8
@@ -46,7 +47,7 @@ def runner(call: PlannedCall, libraries: Mapping[str, Library]) -> Run:
     code.add(f"[{', '.join(variable.values())}] = arrays")
     addresses = _read_addresses(code, call, libraries, variable)
     others = {name: x for name, x in libraries.items() if isinstance(x, DeviceLibrary)}
-    device = None if plan.device is None else driver.device(plan.device)
+    device = None if plan.device is None else vendors.device(plan.device)
     if mixed := device and len(set(others.values())) > 1 and constant(MixedStreams(device, others, ())):
         code.add(f"pairs = {mixed}.pairs()")
     returned = list[str]()
@@ -106,7 +107,7 @@ def _check_apart(first: str, a: ArrayInfo, second: str, b: ArrayInfo, written: S
 
 
 def _launch_on_gpu(
-    code: FunctionBuilder, plan: LaunchPlan, device: driver.Device, library: DeviceLibrary, launches: Sequence[str]
+    code: FunctionBuilder, plan: LaunchPlan, device: Device, library: DeviceLibrary, launches: Sequence[str]
 ) -> None:
     """Gives the launches their workspace, `b0`, and their counters, `b1`."""
     constant = code.constant
@@ -118,7 +119,7 @@ def _launch_on_gpu(
             code.add(f"space = {constant(library.allocator(U8, (size_bytes,), device.number))}()")
             code.add(f"b0 = {constant(library.address_getter())}(space)", *lines)
         else:
-            memory = ScratchMemory(Workspace({}, size_bytes, ()), device)
+            memory = scratch_memory(Workspace({}, size_bytes, ()), device)
             code.add(f"b0 = {constant(memory.allocate)}(stream)")
             with code.block("try:"):
                 code.add(*lines)

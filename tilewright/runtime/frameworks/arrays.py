@@ -25,7 +25,7 @@ class ArrayInfo(NamedTuple):
     """In elements. The stride of an axis of extent 1 is 0, and so is every stride of an empty tensor."""
     address: int
     device: int | None
-    """The number of a CUDA device, or None for the host."""
+    """The number of a GPU, or None for the host."""
     writable: bool = True
 
     @staticmethod

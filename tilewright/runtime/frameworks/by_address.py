@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary, host_view
 
 
@@ -17,18 +17,16 @@ class ByAddress(DeviceLibrary):
         if memory.device is None or memory.is_empty or len(set(data)) > 1 or not _is_dense(memory):
             self.assign(array, value)
             return
-        (low, high), device = memory.byte_range, driver.device(memory.device)
+        (low, high), device = memory.byte_range, vendors.device(memory.device)
         with device.current():
-            device.call(
-                "cuMemsetD8Async", memory.address + low, data[0], high - low, self.stream_getter()(memory.device)
-            )
+            device.memset(memory.address + low, data[0], high - low, self.stream_getter()(memory.device))
 
     def to_numpy(self, array: Any) -> np.ndarray:
         if (memory := self.memory("the array", array)).is_empty:
             return np.empty(memory.shape, memory.dtype.numpy)
         if memory.device is None:
             return host_view(memory, array)
-        (low, high), device = memory.byte_range, driver.device(memory.device)
+        (low, high), device = memory.byte_range, vendors.device(memory.device)
         device.wait(self.stream_getter()(memory.device))
         with device.current():
             data = device.read(memory.address + low, high - low)
@@ -39,12 +37,12 @@ class ByAddress(DeviceLibrary):
             self.to_numpy(array)[...] = values
             return
         low, high = memory.byte_range
-        data, device = np.empty(high - low, np.uint8), driver.device(memory.device)
+        data, device = np.empty(high - low, np.uint8), vendors.device(memory.device)
         host_view(memory._replace(address=data.ctypes.data - low, writable=True), data)[...] = values
         device.wait(self.stream_getter()(memory.device))
         with device.current():
             for start, size in _runs(memory):  # The gaps between runs may belong to another array.
-                device.call("cuMemcpyHtoD", memory.address + low + start, data.ctypes.data + start, size)
+                device.write(memory.address + low + start, data.ctypes.data + start, size)
         device.wait(0)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.frameworks.arrays import ArrayInfo, strided_info
 from tilewright.runtime.frameworks.by_address import ByAddress
 from tilewright.semantic.ir.dtypes import DType
@@ -21,6 +21,7 @@ class CuPy(ByAddress):
     """Its pool would give a captured graph's workspace to others, so that comes from the driver."""
 
     def __init__(self, cupy: Any) -> None:
+        vendors.claim(vendors.HIP if cupy.cuda.runtime.is_hip else vendors.CUDA, "a CuPy array")
         self._cupy = cupy
 
     def memory(self, name: str, array: Any) -> ArrayInfo:
@@ -58,4 +59,4 @@ class CuPy(ByAddress):
             with self._cupy.cuda.Device(device):
                 return allocate()
 
-        return allocate if driver.device(device or 0).is_only_gpu else on_device
+        return allocate if vendors.device(device or 0).is_only_gpu else on_device

@@ -15,10 +15,12 @@ from tilewright.lang.errors import LaunchError
 from tilewright.runtime.frameworks.arrays import ArrayInfo, host_view, unsupported_dtype
 from tilewright.semantic.ir.dtypes import BF16, BOOL, DTYPES, F8E4M3, F8E5M2, UNSIGNED_OF_BYTES, DType
 
-CPU, CUDA = 1, 2
+CPU, CUDA, ROCM = 1, 2, 10
 LEGACY_STREAM = 1
 """The legacy default stream. DLPack and `__cuda_array_interface__` both forbid 0, as it could mean either default."""
-_ON_HOST, _ON_DEVICE = (CPU, 3), (CUDA, 13)
+DEFAULT_STREAMS = {CUDA: LEGACY_STREAM, ROCM: 0}
+"""On ROCm it is the other way round: the default stream is 0, and 1 is forbidden."""
+_ON_HOST, _ON_DEVICE = (CPU, 3, 11), (CUDA, 13, ROCM)
 """DLPack device types. Pinned memory counts as host memory, and managed memory as device memory."""
 _READ_ONLY, _IS_COPIED = 1, 2
 _SPECIAL_CODES = {BF16: 4, BOOL: 6, F8E4M3: 10, F8E5M2: 12}
@@ -66,13 +68,15 @@ class Imported(NamedTuple):
 def device_of(name: str, array: Any) -> int | None:
     kind, number = array.__dlpack_device__()
     if kind not in (*_ON_HOST, *_ON_DEVICE):
-        raise LaunchError(f"`{name}` is on a device of DLPack type {int(kind)}, and kernels run on CUDA or the CPU")
+        raise LaunchError(
+            f"`{name}` is on a device of DLPack type {int(kind)}, and kernels run on CUDA, ROCm or the CPU"
+        )
     return int(number) if kind in _ON_DEVICE else None
 
 
 def import_array(name: str, array: Any, device: int | None, stream: int) -> Imported:
     """Borrows an array. Its library makes `stream` wait for any pending work on it."""
-    on = {} if device is None else {"stream": stream or LEGACY_STREAM}
+    on = {} if device is None else {"stream": stream}
     try:
         capsule = array.__dlpack__(**on, max_version=(1, 1), copy=False)
     except TypeError:  # a producer from before version 1
@@ -87,7 +91,9 @@ def import_array(name: str, array: Any, device: int | None, stream: int) -> Impo
     return Imported(memory, capsule, flags is not None)
 
 
-def export_array(memory: ArrayInfo, owner: object, max_version: tuple[int, int] | None) -> object:
+def export_array(
+    memory: ArrayInfo, owner: object, max_version: tuple[int, int] | None, device_type: int = CUDA
+) -> object:
     """Exports through NumPy, whose capsule has a native deleter that releases `owner`. NumPy never reads the data."""
     bits: DType = UNSIGNED_OF_BYTES[memory.dtype.bytes]
     dummy: np.ndarray = host_view(memory._replace(dtype=bits), owner)
@@ -97,7 +103,7 @@ def export_array(memory: ArrayInfo, owner: object, max_version: tuple[int, int] 
         capsule = dummy.__dlpack__()
     tensor, _ = _open("the array", capsule)
     tensor.code = _CODES[memory.dtype]
-    tensor.device_type, tensor.device_id = (CPU, 0) if memory.device is None else (CUDA, memory.device)
+    tensor.device_type, tensor.device_id = (CPU, 0) if memory.device is None else (device_type, memory.device)
     return capsule
 
 

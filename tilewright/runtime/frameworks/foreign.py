@@ -19,9 +19,10 @@ import numpy as np
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
 from tilewright.runtime.bounded_cache import BoundedCache
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
-from tilewright.runtime.devices.cuda.streams import current_streams, is_captured
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.streams import current_streams, is_captured
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.frameworks.arrays import (
     NUMPY,
@@ -63,7 +64,7 @@ def run_borrowing(
     adapters = {name: _adapter_for(name, array) for name, array in tensors.items()}
     awaited = {adapter.device: name for name, adapter in adapters.items() if adapter.device is not None}
     for number, name in awaited.items():
-        device = driver.device(number)
+        device = vendors.device(number)
         if any(is_captured(device, stream) for stream in current_streams(device, [*libraries, *adapters.values()])):
             raise LaunchError(
                 f"a call with `{name}` waits for its kernel, so it cannot be captured in a CUDA graph; convert "
@@ -76,16 +77,16 @@ def run_borrowing(
         raise LaunchError(f"`{name}` is written by the kernel, and its library exports it as read-only")
     results = run(borrowed)
     for number in awaited:
-        driver.device(number).wait(0)
+        vendors.device(number).wait(0)
     return tuple(map(_unwrapped, results)) if isinstance(results, tuple) else _unwrapped(results)
 
 
 class Foreign(ByAddress):
     """The arrays of one namespace on one device. With no namespace, results are NumPy's or the runtime's own."""
 
-    def __init__(self, namespace: Any, device: int | None, place: object) -> None:
-        """`place` is the device as the namespace knows it."""
-        self._namespace, self.device, self._place = namespace, device, place
+    def __init__(self, namespace: Any, device: int | None, place: object, stream: int) -> None:
+        """`place` is the device as the namespace knows it, and `stream` is DLPack's number for its default stream."""
+        self._namespace, self.device, self._place, self._stream = namespace, device, place, stream
         package = getattr(namespace, "__name__", "").partition(".")[0]
         self.is_immutable = package in _IMMUTABLE
 
@@ -93,7 +94,7 @@ class Foreign(ByAddress):
         capsule = None
         try:
             if hasattr(array, "__dlpack__"):
-                memory, capsule, has_flags = dlpack.import_array(name, array, self.device, 0)
+                memory, capsule, has_flags = dlpack.import_array(name, array, self.device, self._stream)
                 if not has_flags and self.device is not None:
                     memory = memory._replace(writable=_interface_says_writable(array))
             else:
@@ -163,12 +164,17 @@ def _adapter_for(name: str, array: Any) -> Foreign:
         if hasattr(array, "__dlpack__"):
             device, where = dlpack.device_of(name, array), tuple(array.__dlpack_device__())
         else:
-            where = (device := _device_of(array.__cuda_array_interface__["data"][0]),)
+            where = (device := _device_of(name, array.__cuda_array_interface__["data"][0]),)
         namespace = array.__array_namespace__() if hasattr(array, "__array_namespace__") else None
     except _EXPORT_ERRORS as error:
         raise _export_error(name, error) from error
     key = id(namespace), where
-    return _ADAPTERS.get(key) or _ADAPTERS.add(key, Foreign(namespace, device, getattr(array, "device", None)))
+    if known := _ADAPTERS.get(key):
+        return known
+    kind = dlpack.ROCM if len(where) == 2 and where[0] == dlpack.ROCM else dlpack.CUDA
+    if device is not None:
+        vendors.claim(vendors.HIP if kind == dlpack.ROCM else vendors.CUDA, f"`{name}`")
+    return _ADAPTERS.add(key, Foreign(namespace, device, getattr(array, "device", None), dlpack.DEFAULT_STREAMS[kind]))
 
 
 def _export_error(name: str, error: Exception) -> LaunchError:
@@ -176,8 +182,10 @@ def _export_error(name: str, error: Exception) -> LaunchError:
     return LaunchError(f"`{name}` cannot be shared by its library ({type(error).__name__}: {reason})")
 
 
-def _device_of(address: int) -> int:
+def _device_of(name: str, address: int) -> int:
     """The GPU of an address, which `__cuda_array_interface__` omits. An empty array counts as being on the first."""
+    if vendors.current() is vendors.HIP:
+        raise LaunchError(f"`{name}` has only `__cuda_array_interface__`, and an array on an AMD GPU needs DLPack")
     first = driver.device(0)
     if first.is_only_gpu or not address:
         return 0

@@ -21,8 +21,9 @@ from tilewright.runtime.calls.execution import Execute, executable
 from tilewright.runtime.calls.fast_paths import value_key
 from tilewright.runtime.calls.planned_calls import PlannedCall
 from tilewright.runtime.calls.scalars import kind_of, python_number
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.counters import cleared_counters, shared_counters
+from tilewright.runtime.devices.gpu.counters import cleared_counters, shared_counters
 from tilewright.runtime.frameworks import xla_ffi
 from tilewright.runtime.frameworks.arrays import ArrayInfo, host_view, immutable, made_up_address, unsupported_dtype
 from tilewright.runtime.tracing import is_ref
@@ -161,6 +162,8 @@ class CustomCall:
         scalars: Mapping[str, Any],
     ) -> None:
         """`identity` tells the call from all others by its `repr`. The `scalars` that are numbers are built in."""
+        if device is not None and vendors.current() is vendors.HIP:
+            raise LaunchError("a kernel cannot be a custom call of JAX on an AMD GPU; pass PyTorch's or CuPy's arrays")
         self._plan_for, self.planned = plan_for, plan_for(device)
         self._scalars = [None if isinstance(x, jax.Array) else x for x in scalars.values()]
         self._operand_scalars = [

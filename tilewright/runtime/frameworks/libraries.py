@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.lang.interrupts import import_whole
-from tilewright.runtime.devices.cuda.device_arrays import DEVICE_ARRAYS, DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DEVICE_ARRAYS, DeviceArray
 from tilewright.runtime.frameworks.arrays import NUMPY, DeviceLibrary, Fingerprint, Library
 from tilewright.runtime.frameworks.cupy_arrays import CuPy
 from tilewright.runtime.frameworks.pytorch import PyTorch

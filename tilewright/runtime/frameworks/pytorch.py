@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
 from tilewright.runtime.calls.codegen import inlined
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary, unsupported_dtype
 from tilewright.semantic.ir.dtypes import DTYPES, DType
 
@@ -21,6 +22,7 @@ class PyTorch(DeviceLibrary):
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
+        self._vendor = vendors.HIP if torch.version.hip else vendors.CUDA  # ROCm's build calls its GPUs `cuda` too.
         # torch spells each dtype as NumPy and ml_dtypes do. Older releases lack some.
         self._native = {d: getattr(torch, d.numpy_name) for d in DTYPES.values() if hasattr(torch, d.numpy_name)}
         self.dtypes: dict[Any, DType] = {native: dtype for dtype, native in self._native.items()}
@@ -46,6 +48,8 @@ class PyTorch(DeviceLibrary):
         if not address and array.numel():
             raise LaunchError(f"`{name}` is a tensor with no memory behind it")
         device = array.device.index if array.device.type == "cuda" else None
+        if device is not None:
+            vendors.claim(self._vendor, f"`{name}`")
         return ArrayInfo.of(dtype, tuple(array.shape), tuple(array.stride()), address, device)
 
     def fingerprint(self, array: Any, addresses: list[int]) -> Hashable:

@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.lowering.probes.plan import marks_parameter
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.calls.plans import Plan
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.driver import CudaDevice
 from tilewright.runtime.tuning.scratch import overlapping_regions
 
 _CHUNK_BYTES = 64 << 20
@@ -39,6 +39,6 @@ class Marks:
     def parameters(self, address: int) -> dict[str, np.ndarray]:
         return {name: np.array(address + offset, np.uint64) for name, offset in self._offsets.items()}
 
-    def marked_bytes(self, device: Device, address: int) -> int:
+    def marked_bytes(self, device: CudaDevice, address: int) -> int:
         chunks = ((at, min(_CHUNK_BYTES, self.size_bytes - at)) for at in range(0, self.size_bytes, _CHUNK_BYTES))
         return self._sector_bytes * sum(int(np.count_nonzero(device.read(address + at, size))) for at, size in chunks)

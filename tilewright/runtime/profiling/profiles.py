@@ -10,7 +10,7 @@ import click
 from tilewright.runtime.builds.build import Build
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.plans import Plan
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.driver import CudaDevice
 from tilewright.runtime.explain.collect import collect_report
 from tilewright.runtime.explain.page import as_page
 from tilewright.runtime.profiling.data import as_data
@@ -53,5 +53,5 @@ class Profile:
         )
 
 
-def take_profile(header: Header, device: Device, call: Call, plan: Plan) -> Profile:
+def take_profile(header: Header, device: CudaDevice, call: Call, plan: Plan) -> Profile:
     return Profile(record(header, device, call, plan), plan.build())

@@ -15,9 +15,9 @@ from tilewright.runtime.builds.build import Build
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.plans import Plan
 from tilewright.runtime.devices.cuda import peaks
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.driver import CudaDevice
 from tilewright.runtime.devices.cuda.launch import CudaLaunch
-from tilewright.runtime.devices.cuda.streams import current_streams
+from tilewright.runtime.devices.gpu.streams import current_streams
 from tilewright.runtime.frameworks.arrays import DeviceLibrary
 from tilewright.runtime.profiling.builds import footprint_build, instrumented_build
 from tilewright.runtime.profiling.footprint import Marks
@@ -42,7 +42,7 @@ _MOST_BLOCKS = 1 << 31
 _LONGEST_BLOCK_NS = 10**9
 
 
-def record(header: Header, device: Device, call: Call, plan: Plan) -> Recording:
+def record(header: Header, device: CudaDevice, call: Call, plan: Plan) -> Recording:
     name = plan.program.name
     if plan.is_empty:
         raise LaunchError(f"`{name}` has an empty grid for these arguments, so there is nothing to profile")
@@ -58,7 +58,7 @@ def record(header: Header, device: Device, call: Call, plan: Plan) -> Recording:
 
 
 class _Recorder:
-    def __init__(self, header: Header, device: Device, call: Call, plan: Plan) -> None:
+    def __init__(self, header: Header, device: CudaDevice, call: Call, plan: Plan) -> None:
         self._device, self._scratch = device, Scratch(call, plan, device)
         self._call = header.classify((), self._scratch.values)
         allocated = tuple(name for name in plan.allocated if name not in self._call.tensors)  # empty, or `scratch`

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.runtime.calls.arguments import Call
 from tilewright.runtime.calls.plans import Plan
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.gpu.device import Device
 from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary
 from tilewright.semantic.ir.dtypes import U8
 
@@ -68,12 +68,12 @@ class Scratch:
         """Restores the copies. New results are zeroed, so that elements which no candidate writes compare equal."""
         for address, source, size_bytes in self._copies:
             if source is None:
-                self._device.call("cuMemsetD8Async", address, 0, size_bytes, self.stream)
+                self._device.memset(address, 0, size_bytes, self.stream)
             else:
-                self._device.call("cuMemcpyDtoDAsync", address, source, size_bytes, self.stream)
+                self._device.copy(address, source, size_bytes, self.stream)
 
     def outputs(self) -> dict[str, np.ndarray]:
-        self._device.call("cuStreamSynchronize", self.stream)
+        self._device.synchronize(self.stream)
         return {name: self._read(self._placed[name]) for name in self._written}
 
     def _read(self, memory: ArrayInfo) -> np.ndarray:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.gpu.device import Device
 
 FLUSH_BYTES = 256 << 20
 _HEAD_START = 16
@@ -21,21 +22,17 @@ def device_seconds(
     prepare: Callable[[], object] = lambda: None,
 ) -> list[float]:
     """The GPU time of each of `repeats` calls. Before each, `prepare` runs and a write of `FLUSH_BYTES` flushes L2."""
-    with device.current():
-        events = [[device.call("cuEventCreate", 0) for _ in range(2)] for _ in range(repeats)]
-        try:
-            for repeat, (start, end) in enumerate(events):
-                prepare()
-                for _ in range(1 if repeat else _HEAD_START):
-                    device.call("cuMemsetD8Async", flush_address, 0, FLUSH_BYTES, stream)
-                device.call("cuEventRecord", start, stream)
-                call()
-                device.call("cuEventRecord", end, stream)
-            device.call("cuCtxSynchronize")
-            return [device.call("cuEventElapsedTime", start, end) / 1e3 for start, end in events]
-        finally:
-            for event in (event for pair in events for event in pair):
-                device.cu.cuEventDestroy(event)
+    with device.current(), ExitStack() as stack:
+        events = [[stack.enter_context(device.timing_event()) for _ in range(2)] for _ in range(repeats)]
+        for repeat, (start, end) in enumerate(events):
+            prepare()
+            for _ in range(1 if repeat else _HEAD_START):
+                device.memset(flush_address, 0, FLUSH_BYTES, stream)
+            device.record(start, stream)
+            call()
+            device.record(end, stream)
+        device.synchronize_all()
+        return [device.seconds_between(start, end) for start, end in events]
 
 
 def host_seconds(call: Callable[[], object], repeats: int) -> list[float]:

@@ -13,9 +13,9 @@ import numpy as np
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.plans import Plan
-from tilewright.runtime.devices.cuda.driver import Device
-from tilewright.runtime.devices.cuda.launch import CudaLaunch
-from tilewright.runtime.devices.cuda.streams import current_streams
+from tilewright.runtime.devices.gpu.device import Device
+from tilewright.runtime.devices.gpu.streams import current_streams
+from tilewright.runtime.devices.launching import new_launch
 from tilewright.runtime.tuning.comparison import difference
 from tilewright.runtime.tuning.progress import progress
 from tilewright.runtime.tuning.reports import format_candidate
@@ -93,12 +93,12 @@ class Tuner:
                 scratch.reset()
                 with self._trying(trial.candidate):
                     plan = self._plan(call.with_statics(trial.candidate))
-                    launch = CudaLaunch(plan, self._device, call, private=plan.written)
+                    launch = new_launch(plan, self._device, call, private=plan.written)
                     trial.run = partial(launch.run, *call.values.values(), *(x.address for x in call.tensors.values()))
                     trial.run()
                 try:
                     outputs = scratch.outputs()
-                except LaunchError as error:  # The CUDA context is lost, so no other candidate can run.
+                except LaunchError as error:  # The GPU's context is lost, so no other candidate can run.
                     raise LaunchError(
                         f"`{self._name}` faulted with {format_candidate(trial.candidate)}: {error}"
                     ) from None

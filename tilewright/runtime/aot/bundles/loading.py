@@ -13,8 +13,9 @@ from tilewright.runtime.builds.cache import digest_of
 from tilewright.runtime.calls.arguments import Call, Header
 from tilewright.runtime.calls.launchers import Launcher
 from tilewright.runtime.calls.plans import planning_names
-from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.launch import CudaLaunch
+from tilewright.runtime.devices.gpu.device import Device
+from tilewright.runtime.devices.gpu.launch import GpuLaunch
+from tilewright.runtime.devices.launching import new_launch
 from tilewright.runtime.modules import Module
 
 _MAX_REASONS = 12
@@ -69,7 +70,7 @@ class BundledKernel(Launcher):
             raise AttributeError(f"a bundle holds only machine code, and `{name}` needs the `.tile` file")
         raise AttributeError(name)
 
-    def _prepare(self, device: driver.Device, call: Call) -> CudaLaunch:
+    def _prepare(self, device: Device, call: Call) -> GpuLaunch:
         reasons, advice = list[str](), None
         for entry in self._entries:
             plan = None
@@ -81,7 +82,7 @@ class BundledKernel(Launcher):
                 if missing := entry.missing_statics(call, plan):
                     passed = ", ".join(f"{name}={entry.program.statics[name]}" for name in missing)
                     raise LaunchError(f"it serves this call only if that passes {passed}")
-                return CudaLaunch(specialized, device, call)
+                return new_launch(specialized, device, call)
             except LaunchError as error:
                 reason = str(error).partition("\n")[0]
                 reasons.append(f"entry {entry.number}, {entry.stored.title}: {reason}")
@@ -93,7 +94,7 @@ class BundledKernel(Launcher):
         lines = [f"no entry of {self._path} serves this call of `{self.header}`", *reasons]
         raise LaunchError("\n  ".join(lines) + f"\nhelp: {advice}")
 
-    def _fallback_advice(self, call: Call, device: driver.Device) -> str:
+    def _fallback_advice(self, call: Call, device: Device) -> str:
         """Advice for when no entry has the call's parameters. Without the source, the call may not even be valid."""
         config: dict[str, object] = {}
         for entry in self._entries[:1]:
@@ -102,5 +103,5 @@ class BundledKernel(Launcher):
         config |= {name: {} for name in call.tensors if name not in (*self.header.required, *self.header.results)}
         return f"if the arguments are right, add this entry, and build it again: {self._config_json(config, device)}"
 
-    def _config_json(self, config: dict[str, object], device: driver.Device) -> str:
+    def _config_json(self, config: dict[str, object], device: Device) -> str:
         return json.dumps({"$kernel": self.name, **config} | ({"$target": device.target.name} if device.target else {}))

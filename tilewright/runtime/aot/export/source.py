@@ -15,7 +15,8 @@ from tilewright.runtime.aot.export.expressions import Statements
 from tilewright.runtime.aot.export.header import dimension_sources, header_text, prototype
 from tilewright.runtime.aot.export.scratch import ScratchCode
 from tilewright.runtime.builds.build import Build
-from tilewright.runtime.devices.cuda.driver import KEPT_SCRATCH_BYTES, OVERLAP_DRIVER_VERSION, map_names
+from tilewright.runtime.devices.cuda.driver import OVERLAP_DRIVER_VERSION, map_names
+from tilewright.runtime.devices.gpu.device import KEPT_SCRATCH_BYTES
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.program import Parameter
 from tilewright.semantic.ir.size_expressions import NUM_SMS

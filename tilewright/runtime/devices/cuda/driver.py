@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -16,6 +15,8 @@ from tilewright.lang.interrupts import import_whole
 from tilewright.lowering.abi import TensorMap
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.devices.cuda.tensor_maps import Geometry
+from tilewright.runtime.devices.gpu.device import KEPT_SCRATCH_BYTES, Device
+from tilewright.runtime.frameworks import dlpack
 from tilewright.semantic.ir.dtypes import DTYPES
 from tilewright.targets import Target, compatibility
 from tilewright.targets.nvidia import TENSOR_MAP_BYTES
@@ -31,8 +32,6 @@ _MAP_DTYPES = {
 """Tensor maps describe any other dtype as an unsigned integer of the same width."""
 OVERLAP_DRIVER_VERSION = 12030
 """CUDA 12.3, the first whose graphs have an edge for a programmatic dependency. Before it, no launch overlaps."""
-KEPT_SCRATCH_BYTES = 256 << 20
-"""What the pool of scratch memory keeps when a stream is synchronized. Mapping memory again is slow."""
 
 
 def map_names(tensor_map: TensorMap) -> tuple[str, str]:
@@ -73,33 +72,29 @@ def is_started() -> bool:
 
 
 @cache
-def device(number: int) -> Device:
+def device(number: int) -> CudaDevice:
     if (cu := bindings()) is None:
         raise LaunchError("there is no GPU to run on: the NVIDIA driver or the `cuda-bindings` package did not load")
-    return Device(cu, number)
+    return CudaDevice(cu, number)
 
 
-class Device:
-    """One GPU. Driver calls need its context: wrap them in `with device.current()`, unless the method does that."""
+class CudaDevice(Device):
+    dlpack_type = dlpack.CUDA
 
     def __init__(self, cu: Any, number: int) -> None:
-        self.cu, self.native, self.number = cu, library(), number
+        super().__init__(number)
+        self.cu, self.native = cu, library()
         self._handle = self.call("cuDeviceGet", number)
-        self.name: str = self.call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
+        self.name = self.call("cuDeviceGetName", 256, self._handle).partition(b"\0")[0].decode()
         self.capability = self.attribute("COMPUTE_CAPABILITY_MAJOR"), self.attribute("COMPUTE_CAPABILITY_MINOR")
+        self.chip = self.capability
         self.is_only_gpu = self.call("cuDeviceGetCount") == 1
         self.num_sms = self.attribute("MULTIPROCESSOR_COUNT")
         self.shared_bytes = self.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         self.can_overlap = self.call("cuDriverGetVersion") >= OVERLAP_DRIVER_VERSION
         self.target = compatibility.best_target(self.capability)
-        self.log_lock = threading.Lock()
-        self.counters: dict[int, int] = {}
-        """The address of each stream's counters: see `counters.py`."""
-        self._lock = threading.RLock()
         self._context: Any = None
         self._pool: Any = None
-        self._functions: dict[bytes, Any] = {}
-        self._reserved: dict[str, int] = {}
 
     def __str__(self) -> str:
         return f"cuda:{self.number} ({self.name}, compute capability {self.capability[0]}.{self.capability[1]})"
@@ -155,21 +150,12 @@ class Device:
 
     @contextmanager
     def _outside_capture(self) -> Iterator[None]:
-        """Lets this thread allocate memory and load modules during a graph capture, which CUDA forbids by default."""
         relaxed = self.cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
         before = self.call("cuThreadExchangeStreamCaptureMode", relaxed)
         try:
             yield
         finally:
             self.cu.cuThreadExchangeStreamCaptureMode(before)
-
-    def function(self, binary: Binary) -> Any:
-        """Loads the kernel. It is never unloaded, since a captured graph may outlive the caller."""
-        with self._lock:
-            if binary.code not in self._functions:
-                with self._outside_capture():
-                    self._functions[binary.code] = self._load(binary)
-            return self._functions[binary.code]
 
     def _load(self, binary: Binary) -> Any:
         status, module = self.cu.cuModuleLoadData(binary.code)
@@ -180,15 +166,7 @@ class Device:
         self.call("cuFuncSetAttribute", function, max_shared, binary.interface.shared_bytes)
         return function
 
-    def reserved(self, purpose: str, size_bytes: int) -> int:
-        """The address of a buffer that is allocated on first use and never freed."""
-        with self._lock:
-            if purpose not in self._reserved:
-                self._reserved[purpose] = self.allocate(size_bytes)
-            return self._reserved[purpose]
-
     def resident_blocks(self, function: Any, threads: int, shared_bytes: int, cluster: tuple[int, int, int]) -> int:
-        """How many blocks can be resident on the device at once."""
         if cluster == (1, 1, 1):
             per_sm = self.call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared_bytes)
             return per_sm * self.num_sms
@@ -202,7 +180,6 @@ class Device:
         return bool(self.call("cuStreamIsCapturing", stream))
 
     def order(self, earlier: int, later: int) -> None:
-        """Makes future work in the stream `later` wait for all the work queued in `earlier` so far."""
         with self.current():
             event = self.call("cuEventCreate", int(self.cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
             try:
@@ -211,12 +188,10 @@ class Device:
             finally:
                 self.cu.cuEventDestroy(event)
 
-    def wait(self, stream: int) -> None:
-        with self.current():
-            self.call("cuStreamSynchronize", stream)
+    def synchronize(self, stream: int) -> None:
+        self.call("cuStreamSynchronize", stream)
 
     def allocate(self, size_bytes: int) -> int:
-        """Allocates device memory without invalidating a graph capture in any stream."""
         with self.current(), self._outside_capture():
             return int(self.call("cuMemAlloc", size_bytes))
 
@@ -233,6 +208,32 @@ class Device:
         if size_bytes:
             self.call("cuMemcpyDtoH", data.ctypes.data, address, size_bytes)
         return data
+
+    def write(self, address: int, host_address: int, size_bytes: int) -> None:
+        self.call("cuMemcpyHtoD", address, host_address, size_bytes)
+
+    def copy(self, address: int, source: int, size_bytes: int, stream: int) -> None:
+        self.call("cuMemcpyDtoDAsync", address, source, size_bytes, stream)
+
+    def memset(self, address: int, byte: int, size_bytes: int, stream: int) -> None:
+        self.call("cuMemsetD8Async", address, byte, size_bytes, stream)
+
+    @contextmanager
+    def timing_event(self) -> Iterator[Any]:
+        event = self.call("cuEventCreate", 0)
+        try:
+            yield event
+        finally:
+            self.cu.cuEventDestroy(event)
+
+    def record(self, event: Any, stream: int) -> None:
+        self.call("cuEventRecord", event, stream)
+
+    def synchronize_all(self) -> None:
+        self.call("cuCtxSynchronize")
+
+    def seconds_between(self, start: Any, end: Any) -> float:
+        return self.call("cuEventElapsedTime", start, end) / 1e3
 
     def map_encoder(self, tensor_map: TensorMap, geometry: Geometry) -> Callable[[int], bytes]:
         """A function that takes a tensor's address and returns the bytes of its tensor map."""

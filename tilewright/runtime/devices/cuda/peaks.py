@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tilewright.lang.errors import LaunchError
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.driver import CudaDevice
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import F64
 from tilewright.semantic.ir.program import Program
@@ -15,7 +15,7 @@ _SLOW_INTEGERS = {(10, 3)}
 _FP64_LANES = {(8, 0): 32, (9, 0): 64, (10, 0): 64}
 
 
-def tensor_flops_per_cycle(device: Device) -> int:
+def tensor_flops_per_cycle(device: CudaDevice) -> int:
     """Of one SM, for dense 16-bit inputs. It is 0 where it is unknown."""
     return _TENSOR_FLOPS.get(device.capability, 0)
 
@@ -26,17 +26,17 @@ def lanes_per_cycle(capability: tuple[int, int]) -> dict[str, int]:
     return {"issue": 128, **floats, "integer": 64, "special": 16}
 
 
-def cycles_per_second(device: Device) -> float:
+def cycles_per_second(device: CudaDevice) -> float:
     """The highest clock of the SMs. It is 0 where the driver does not say."""
     return 1e3 * _attribute(device, "CLOCK_RATE")
 
 
-def bytes_per_second(device: Device) -> float:
+def bytes_per_second(device: CudaDevice) -> float:
     """Peak memory bandwidth, with data on both edges of the clock. It is 0 where the driver does not say."""
     return 2e3 * _attribute(device, "MEMORY_CLOCK_RATE") * _attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8
 
 
-def flops_per_second(device: Device, lowered: Program) -> float:
+def flops_per_second(device: CudaDevice, lowered: Program) -> float:
     """The tensor cores' peak at the highest clock, for the kernel's widest inputs; 0 with no MMA, or if unknown."""
     mmas = [op for op in lowered.body.walk() if isinstance(op, (ops.Mma, ops.Wgmma, ops.Tcgen05Mma))]
     if device.capability in _SLOW_INTEGERS and any(not op.acc.dtype.is_float or op.acc.dtype is F64 for op in mmas):
@@ -46,7 +46,7 @@ def flops_per_second(device: Device, lowered: Program) -> float:
     return tensor_flops_per_cycle(device) * 2 / widest * device.num_sms * cycles_per_second(device)
 
 
-def _attribute(device: Device, name: str) -> int:
+def _attribute(device: CudaDevice, name: str) -> int:
     try:
         return device.attribute(name)
     except LaunchError:

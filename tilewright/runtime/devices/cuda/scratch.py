@@ -1,18 +1,15 @@
-"""The memory of a launch's scratch tensors. Each launch has its own, which lives in the order of its stream.
-
-So launches on several streams or threads share nothing, and a captured launch takes memory that belongs to its graph.
-"""
+"""Scratch memory from a stream-ordered pool of CUDA."""
 
 from __future__ import annotations
 
 from typing import Any
 
 from tilewright.runtime.calls.workspaces import Workspace
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.cuda.driver import CudaDevice
 
 
-class ScratchMemory:
-    def __init__(self, workspace: Workspace, device: Device) -> None:
+class CudaScratch:
+    def __init__(self, workspace: Workspace, device: CudaDevice) -> None:
         self._workspace, self._device, self._context = workspace, device, int(device.context)
         self._memsets: list[tuple[str, int, tuple[int, ...]]] = []
         """The driver's function, the offset, and the arguments between the address and the stream."""
@@ -24,7 +21,6 @@ class ScratchMemory:
                 self._memsets.append(("cuMemsetD2D32Async", at + 4, (8, int.from_bytes(high, "little"), 1, size // 8)))
 
     def allocate(self, stream: int) -> int:
-        """For an array library whose own allocator does not follow the stream."""
         device = self._device
         return int(self._call("cuMemAllocFromPoolAsync", self._workspace.size_bytes, device.scratch_pool, stream))
 

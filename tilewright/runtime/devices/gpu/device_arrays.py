@@ -12,7 +12,8 @@ import numpy as np
 
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
+from tilewright.runtime.devices.gpu.device import Device
 from tilewright.runtime.frameworks import dlpack
 from tilewright.runtime.frameworks.arrays import NUMPY, ArrayInfo, DeviceLibrary
 from tilewright.semantic.ir.dtypes import DType
@@ -22,7 +23,7 @@ class DeviceArray:
     """A row-major array in GPU memory, which is used on the default stream."""
 
     def __init__(self, dtype: DType, shape: Shape, device: int = 0) -> None:
-        self.device, self.nbytes = driver.device(device), prod(shape) * dtype.bytes
+        self.device, self.nbytes = vendors.device(device), prod(shape) * dtype.bytes
         address = self.device.allocate(max(1, self.nbytes))
         weakref.finalize(self, _free, self.device, address).atexit = False
         self.owner: DeviceArray | None = None
@@ -42,7 +43,7 @@ class DeviceArray:
         dense = np.ascontiguousarray(np.broadcast_to(values, self.memory.shape), self.memory.dtype.numpy)
         if self.nbytes:
             with self.device.current():
-                self.device.call("cuMemcpyHtoD", self.memory.address, dense.ctypes.data, self.nbytes)
+                self.device.write(self.memory.address, dense.ctypes.data, self.nbytes)
 
     def to_numpy(self) -> np.ndarray:
         with self.device.current():
@@ -52,6 +53,8 @@ class DeviceArray:
     @property
     def __cuda_array_interface__(self) -> dict[str, object]:
         dtype, shape, strides, address, *_ = self.memory
+        if self.device.dlpack_type != dlpack.CUDA:
+            raise AttributeError("the interface is for CUDA's memory; use DLPack")
         if dtype.numpy.isbuiltin != 1:
             raise AttributeError(f"the interface has no name for `{dtype}`; use DLPack")
         steps = None if self.memory == ArrayInfo.row_major(dtype, shape, self.device.number, address) else strides
@@ -59,7 +62,7 @@ class DeviceArray:
         return {**fields, "strides": steps and tuple(dtype.bytes * x for x in steps), "version": 3, "stream": 1}
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return dlpack.CUDA, self.device.number
+        return self.device.dlpack_type, self.device.number
 
     def __dlpack__(
         self,
@@ -73,12 +76,12 @@ class DeviceArray:
             raise BufferError(
                 "this array can be exported only without a copy, on its own device; `to_numpy()` gives a copy"
             )
-        if stream not in (None, -1, dlpack.LEGACY_STREAM):
+        if stream not in (None, -1, dlpack.DEFAULT_STREAMS[self.device.dlpack_type]):
             self.device.wait(0)
-        return dlpack.export_array(self.memory, self, max_version)
+        return dlpack.export_array(self.memory, self, max_version, self.device.dlpack_type)
 
 
-def _free(device: driver.Device, address: int) -> None:
+def _free(device: Device, address: int) -> None:
     with suppress(LaunchError):  # The context is lost, and its memory with it.
         device.free(address)
 
@@ -116,7 +119,7 @@ class DeviceArrays(DeviceLibrary):
             array.assign(value)
         elif array.nbytes:
             with array.device.current():
-                array.device.call("cuMemsetD8Async", array.memory.address, data[0], array.nbytes, 0)
+                array.device.memset(array.memory.address, data[0], array.nbytes, 0)
 
     def to_numpy(self, array: DeviceArray) -> np.ndarray:
         return array.to_numpy()

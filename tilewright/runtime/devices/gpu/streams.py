@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping
 
 from tilewright.lang.errors import LaunchError
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.gpu.device import Device
 from tilewright.runtime.frameworks.arrays import DeviceLibrary, Library
 from tilewright.runtime.frameworks.dlpack import LEGACY_STREAM
 

@@ -8,12 +8,12 @@ The shared sets come from the driver, since a graph's pool may hold nothing that
 from __future__ import annotations
 
 from tilewright.runtime.calls.launch_plans import COUNTER_BYTES
-from tilewright.runtime.devices.cuda.driver import Device
+from tilewright.runtime.devices.gpu.device import Device
 
 SPARE_BYTES = 8192
 """What follows a shared set. Only a plan of one launch may use it: between two, another thread could overwrite it."""
 _PER_THREAD_STREAM = 2
-"""CUDA's per-thread default stream: one handle that names a different stream in each thread."""
+"""The per-thread default stream of CUDA and HIP: one handle that names a different stream in each thread."""
 
 
 def shared_counters(device: Device, stream: int) -> int:
@@ -28,5 +28,5 @@ def shared_counters(device: Device, stream: int) -> int:
 
 def cleared_counters(device: Device, address: int, stream: int) -> int:
     with device.current():
-        device.call("cuMemsetD8Async", address, 0, COUNTER_BYTES, stream)
+        device.memset(address, 0, COUNTER_BYTES, stream)
     return address

@@ -1,0 +1,1 @@
+"""AMD GPUs, through HIP's runtime library."""
