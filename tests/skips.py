@@ -7,8 +7,11 @@ target refuses, as `refusals.py` does.
 NO_GPU = "needs a GPU"
 NO_HOPPER = "needs a Hopper GPU"
 NO_SM_100A = "needs an sm_100a GPU"
+NO_NVIDIA = "needs an NVIDIA GPU"
+NOT_ALONE = "on an AMD GPU, needs a run of `pytest -m gpu` by itself"
 NO_FULL_DEVICE = "needs /dev/full"
 
+NO_HIP = "needs HIP's headers or library, as in ROCM_PATH"
 NO_CHROMIUM = "needs Chromium on the PATH"
 NO_JAX_FOR_GPU = "needs JAX with its GPU back end"
 NO_GLUON_CASES = "needs the optional file of answers recorded from Gluon"
@@ -18,5 +21,6 @@ OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclie
 
 ALLOWED = {
     *(NO_GPU, NO_HOPPER, NO_SM_100A, NO_FULL_DEVICE, NO_CHROMIUM, NO_JAX_FOR_GPU, NO_GLUON_CASES),
+    *(NO_HIP, NO_NVIDIA, NOT_ALONE),
     *(f"could not import '{name}': No module named '{name}'" for name in OPTIONAL_PACKAGES),
 }

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 
 
 def has_gpu(needs: str | None = None) -> bool:
     """With `needs`, only a GPU of that target counts."""
-    target = driver.device(0).target if driver.has_gpu() else None
+    target = vendors.device(0).target if vendors.has_gpu() else None
     return target is not None and needs in (None, target.name)
 
 

@@ -17,7 +17,7 @@ from tilewright.lowering.backends.nvidia import assembler, toolchain
 from tilewright.lowering.pipeline import lower
 from tilewright.lowering.remarks import Rewrite
 from tilewright.lowering.schedule import candidates
-from tilewright.lowering.schedule.caution import Caution, nvidia_levels
+from tilewright.lowering.schedule.caution import nvidia_levels
 from tilewright.semantic.ir import ops
 
 CASES = {case.name: case for case in all_cases()}

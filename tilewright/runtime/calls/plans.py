@@ -142,8 +142,7 @@ def make_plan(instance: KernelInstance, call: Call, dimensions: Mapping[str, int
     strides = (step * x.dtype.bytes for x in operands for step in x.strides)
     specialization = Specialization(
         tuple(
-            (name, _tensor_specialization(memory, same_as.get(name), program.target))
-            for name, memory in tensors.items()
+            (name, tensor_specialization(memory, same_as.get(name), program.target)) for name, memory in tensors.items()
         ),
         small=max(sizes) <= SMALL,
         folded=any(side > limit for side, limit in zip(grid, program.target.grid_limits)),
@@ -217,7 +216,7 @@ def _grid(program: Program, names: Mapping[str, TypedNumber]) -> Grid:
     return x, y, z
 
 
-def _tensor_specialization(memory: ArrayInfo, same_as: str | None, target: Target) -> TensorSpecialization:
+def tensor_specialization(memory: ArrayInfo, same_as: str | None, target: Target) -> TensorSpecialization:
     if memory.is_empty:  # Nothing is addressed, so assume the best case, except for what the extent implies.
         last = len(memory.shape) - 1
         return TensorSpecialization(last, ALIGNED_BYTES, gcd(ALIGNED_BYTES, memory.shape[last] * memory.dtype.bytes))

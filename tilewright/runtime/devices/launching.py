@@ -21,4 +21,6 @@ def new_launch(plan: Plan, device: Device, call: Call, private: Set[str] = froze
 
 
 def scratch_memory(workspace: Workspace, device: Device) -> ScratchMemory:
-    return (CudaScratch if isinstance(device, CudaDevice) else hip("scratch").HipScratch)(workspace, device)
+    if isinstance(device, CudaDevice):
+        return CudaScratch(workspace, device)
+    return hip("scratch").HipScratch(workspace, device)

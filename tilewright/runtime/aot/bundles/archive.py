@@ -21,6 +21,11 @@ def file_name(data: bytes, suffix: str) -> str:
     return f"{hashlib.sha256(data).hexdigest()}.{suffix}"
 
 
+def code_parts(entry: Mapping[str, Any]) -> tuple[str, ...]:
+    """The fields that name an entry's files, machine code first. HIP has no use for assembly."""
+    return ("hsaco",) if "hsaco" in entry else ("cubin", "ptx")
+
+
 def pack(kernels: Mapping[str, Any], code: Mapping[str, bytes]) -> bytes:
     """Returns the bundle's bytes. The same content always gives the same bytes."""
     manifest = json.dumps({"format": FORMAT, "version": VERSION, "kernels": kernels}, allow_nan=False).encode()
@@ -65,7 +70,7 @@ def unpack(data: bytes, path: str) -> tuple[dict[str, Any], dict[str, bytes]]:
             entries = [entry for kernel in manifest["kernels"].values() for entry in kernel["entries"]]
             for entry in entries if version == 1 else ():
                 _upgrade_from_version_1(entry)
-            code = {entry[part]: archive.read(entry[part]) for entry in entries for part in ("cubin", "ptx")}
+            code = {entry[part]: archive.read(entry[part]) for entry in entries for part in code_parts(entry)}
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, ValueError, RuntimeError) as error:
         raise damaged(path, error) from None
     for name, content in code.items():

@@ -24,10 +24,10 @@ from tilewright.runtime.modules import Module
 from tilewright.semantic.analysis.specialization import ALIGNED_BYTES, Specialization, TensorSpecialization
 from tilewright.semantic.checker.signature import Binding
 from tilewright.semantic.ir.program import Parameter, Program
-from tilewright.targets import TARGETS
+from tilewright.targets import TARGETS, Target
 
 _SETTINGS = ("$kernel", "$target", "$free", "$large", "$folded")
-_TENSOR_KEYS = ("contiguous", "alignment", "multiple_of", "any_strides", "same_as")
+_TENSOR_KEYS = ("contiguous", "alignment", "multiple_of", "any_strides", "compact", "same_as")
 
 
 @record
@@ -89,8 +89,8 @@ def _one_of(name: object, known: Collection[str], what: str) -> str:
     return name
 
 
-def _flag(fields: Mapping[str, object], key: str) -> bool:
-    if not isinstance(value := fields.get(key, False), bool):
+def _flag(fields: Mapping[str, object], key: str, default: bool = False) -> bool:
+    if not isinstance(value := fields.get(key, default), bool):
         raise Error(f"`{key}` is true or false, not {json.dumps(value)}")
     return value
 
@@ -105,12 +105,13 @@ def _specialization(program: Program, stated: Mapping[str, object]) -> Specializ
             _one_of(key, _TENSOR_KEYS, f"an assumption about `{name}`")
         if parameters[name].is_scratch and not fields.keys().isdisjoint(("same_as", "contiguous", "any_strides")):
             raise Error(
-                f"`{name}` is a scratch tensor, which is row-major, and takes only `alignment` and `multiple_of`"
+                f"`{name}` is a scratch tensor, which is row-major, "
+                "and takes only `alignment`, `multiple_of` and `compact`"
             )
         if parameters[name].is_scratch and not fields:
             continue
         if "same_as" not in fields:
-            tensors[name] = _tensor_specialization(parameters[name], fields)
+            tensors[name] = _tensor_specialization(parameters[name], fields, program.target)
             continue
         alias = _one_of(fields["same_as"], list(tensors)[:at], f"a tensor before `{name}`")
         first, second = parameters[alias].value, parameters[name].value
@@ -122,7 +123,7 @@ def _specialization(program: Program, stated: Mapping[str, object]) -> Specializ
     return Specialization(tuple(tensors.items()))
 
 
-def _tensor_specialization(tensor: Parameter, fields: Mapping[str, object]) -> TensorSpecialization:
+def _tensor_specialization(tensor: Parameter, fields: Mapping[str, object], target: Target) -> TensorSpecialization:
     rank, size = len(tensor.extents), tensor.value.dtype.bytes
 
     def number(key: str, default: int | None, allowed: Collection[int | None]) -> Any:
@@ -138,4 +139,6 @@ def _tensor_specialization(tensor: Parameter, fields: Mapping[str, object]) -> T
     powers = [1 << bit for bit in range(ALIGNED_BYTES.bit_length())]
     aligned = number("alignment", most, [x for x in powers if x >= size])
     multiple = number("multiple_of", min(aligned, most) // size, [x for x in powers if x * size <= most])
-    return TensorSpecialization(unit, aligned, multiple * size, ascending=not _flag(fields, "any_strides"))
+    ascending = not _flag(fields, "any_strides")
+    compact = _flag(fields, "compact", ascending) or not target.is_amd
+    return TensorSpecialization(unit, aligned, multiple * size, ascending=ascending, compact=compact)

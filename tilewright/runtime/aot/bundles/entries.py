@@ -15,13 +15,14 @@ import numpy as np
 from tilewright.lang.errors import LaunchError
 from tilewright.lang.source import Source, Span
 from tilewright.lowering.pipeline import Options
+from tilewright.runtime.aot.bundles.archive import code_parts
 from tilewright.runtime.aot.bundles.sizes import dimensions_of
 from tilewright.runtime.aot.specializations import usual_specialization
-from tilewright.runtime.builds.build import Build, KernelInstance
+from tilewright.runtime.builds.build import Build, KernelInstance, build_class
 from tilewright.runtime.builds.cache import Binary
 from tilewright.runtime.builds.interfaces import interface_from_json
 from tilewright.runtime.calls.arguments import Call
-from tilewright.runtime.calls.plans import Plan, make_plan
+from tilewright.runtime.calls.plans import Plan, make_plan, tensor_specialization
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.analysis.specialization import Specialization, TensorSpecialization
 from tilewright.semantic.ir.core import Region, Value
@@ -31,7 +32,7 @@ from tilewright.semantic.ir.program import Parameter, Program, Requirement
 from tilewright.semantic.ir.size_expressions import Apply, evaluate, free_names
 from tilewright.semantic.ir.tma import STRIDE_LIMIT_BYTES
 from tilewright.semantic.ir.types import DYNAMIC, Tensor, Tile
-from tilewright.targets import TARGETS
+from tilewright.targets import TARGETS, Target
 
 
 class BundleEntry(KernelInstance):
@@ -41,11 +42,15 @@ class BundleEntry(KernelInstance):
         """`kinds` has the kernel's arguments by name."""
         self.number: int = fields["number"]
         self._statics: dict[str, Any] = fields["statics"]
-        super().__init__(_program(name, fields, kinds), Options(), fields["cubin"])
-        tensors = tuple((x["name"], _assumed(x)) for x in fields["parameters"] if "extents" in x)
+        machine_code, *assembly = (fields[part] for part in code_parts(fields))
+        super().__init__(program := _program(name, fields, kinds), Options(), machine_code)
+        tensors = tuple((x["name"], _assumed(x, program.target)) for x in fields["parameters"] if "extents" in x)
         self._optional = [name for name, kind in kinds.items() if kind["kind"] == "tensor" and not kind["required"]]
-        binary = Binary(interface_from_json(fields), code[fields["ptx"]].decode(), code[fields["cubin"]], 0, ())
-        self.stored = Build(self, Specialization(tensors, fields["small"], fields["folded"]), binary)
+        binary = Binary(
+            interface_from_json(fields), "".join(code[x].decode() for x in assembly), code[machine_code], 0, ()
+        )
+        specialization = Specialization(tensors, fields["small"], fields["folded"])
+        self.stored = build_class(program.target)(self, specialization, binary)
 
     def build(self, specialization: Specialization | None = None) -> Build:
         return self.stored
@@ -79,7 +84,7 @@ class BundleEntry(KernelInstance):
         if specialization.small and not plan.specialization.small:
             raise LaunchError("it takes sizes up to 2**30")
         if plan.specialization.folded and not specialization.folded:
-            raise LaunchError(f"the grid {plan.grid} is past CUDA's limits")
+            raise LaunchError(f"the grid {plan.grid} is past the GPU's limits")
         for name, assumed in specialization.tensors:
             if needed := _mismatch(assumed, plan.tensors[name], plan.specialization[name]):
                 raise LaunchError(f"it needs `{name}` {needed}")
@@ -105,11 +110,12 @@ class BundleEntry(KernelInstance):
                 config |= {x: sizes[x] for x in free_names(_expression(static["implied"])) if x in sizes}
         return config
 
-    def matching_config(self, plan: Plan) -> dict[str, object]:
-        """A configuration with this entry's parameters that would match the plan's tensors."""
+    def matching_config(self, plan: Plan, target: Target) -> dict[str, object]:
+        """A configuration with this entry's parameters that would match the plan's tensors, if built for `target`."""
         config: dict[str, object] = {name: _expression(x["values"][0]) for name, x in self._statics.items()}
         for name, usual in usual_specialization(self.program).tensors:
-            found, size = plan.specialization[name], plan.tensors[name].dtype.bytes
+            found = tensor_specialization(plan.tensors[name], plan.specialization[name].same_as, target)
+            size = plan.tensors[name].dtype.bytes
             fields: dict[str, object] = {}
             if found.same_as:
                 fields = {"same_as": found.same_as}
@@ -118,14 +124,19 @@ class BundleEntry(KernelInstance):
                 fields["multiple_of"] = found.extent_bytes // size
                 if not found.ascending:
                     fields["any_strides"] = True
+                if not found.compact:
+                    fields["compact"] = False
             if fields or name in self._optional:
                 config[name] = fields
         flags = {"$large": not plan.specialization.small, "$folded": plan.specialization.folded}
         return config | {key: True for key, on in flags.items() if on}
 
 
-def _assumed(x: Mapping[str, Any]) -> TensorSpecialization:
-    return TensorSpecialization(x["contiguous"], x["alignment"], x["extent_bytes"], x["same_as"], not x["any_strides"])
+def _assumed(x: Mapping[str, Any], target: Target) -> TensorSpecialization:
+    compact = x["compact"] if target.is_amd else True
+    return TensorSpecialization(
+        x["contiguous"], x["alignment"], x["extent_bytes"], x["same_as"], not x["any_strides"], compact
+    )
 
 
 def _equal(passed: object, stored: object) -> bool:
@@ -150,6 +161,8 @@ def _mismatch(assumed: TensorSpecialization, memory: ArrayInfo, found: TensorSpe
         return f"to have its address and strides aligned to {assumed.aligned_bytes} bytes"
     if assumed.ascending and not all(0 < step < STRIDE_LIMIT_BYTES for step in steps):
         return "to have positive strides"
+    if assumed.compact and not found.compact:
+        return "to span under 2**31 bytes, with no negative stride"
     if assumed.same_as != found.same_as:
         return f"to be the same view as `{assumed.same_as}`" if assumed.same_as else f"apart from `{found.same_as}`"
     return None

@@ -17,6 +17,7 @@ from tilewright.runtime.devices.gpu.device import Device
 from tilewright.runtime.devices.gpu.launch import GpuLaunch
 from tilewright.runtime.devices.launching import new_launch
 from tilewright.runtime.modules import Module
+from tilewright.runtime.settings import unsupported_gpu
 
 _MAX_REASONS = 12
 
@@ -71,6 +72,8 @@ class BundledKernel(Launcher):
         raise AttributeError(name)
 
     def _prepare(self, device: Device, call: Call) -> GpuLaunch:
+        if device.target is None:
+            raise LaunchError(unsupported_gpu(device))
         reasons, advice = list[str](), None
         for entry in self._entries:
             plan = None
@@ -87,7 +90,8 @@ class BundledKernel(Launcher):
                 reason = str(error).partition("\n")[0]
                 reasons.append(f"entry {entry.number}, {entry.stored.title}: {reason}")
             if plan and not advice and not entry.missing_statics(call, plan):
-                advice = f"add this entry, and build it again: {self._config_json(entry.matching_config(plan), device)}"
+                config = entry.matching_config(plan, device.target)
+                advice = f"add this entry, and build it again: {self._config_json(config, device)}"
         if len(reasons) > _MAX_REASONS:
             reasons[_MAX_REASONS:] = [f"and {len(reasons) - _MAX_REASONS:,} more"]
         advice = advice or self._fallback_advice(call, device)

@@ -23,6 +23,7 @@ from tilewright.semantic.ir.dtypes import BOOL
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.program import Parameter
 from tilewright.semantic.ir.size_expressions import Apply, Atom, Expression, fold
+from tilewright.targets import Target
 
 
 def describe_kernel(kernel: Kernel) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def describe_entry(config: Config) -> dict[str, Any]:
     return {
         "target": program.target.name,
         "statics": {x.name: _static(x, config) for x in config.kernel.definition.signature.statics},
-        "parameters": [_parameter(x, specialization) for x in program.parameters],
+        "parameters": [_parameter(x, specialization, program.target) for x in program.parameters],
         "scratch": [x.name for x in program.scratch],
         "dimensions": list(program.dimensions),
         "requirements": [
@@ -71,7 +72,7 @@ def _expression(expression: Expression | None) -> object:
     return None if expression is None else fold(expression, leaf, lambda x, xs: [x.formula.name, x.dtype.name, *xs])
 
 
-def _parameter(parameter: Parameter, specialization: Specialization) -> dict[str, Any]:
+def _parameter(parameter: Parameter, specialization: Specialization, target: Target) -> dict[str, Any]:
     fields = {"name": parameter.name, "dtype": parameter.value.dtype.name}
     if parameter.value.is_scalar:
         return {**fields, "default": _expression(parameter.default)}
@@ -85,6 +86,7 @@ def _parameter(parameter: Parameter, specialization: Specialization) -> dict[str
         "extent_bytes": known.extent_bytes,
         "any_strides": not known.ascending,
         "same_as": known.same_as,
+        **({"compact": known.compact} if target.is_amd else {}),
     }
 
 

@@ -25,7 +25,10 @@ class BundleContents:
         kernels: dict[str, Any] = {}
         code: dict[str, bytes] = {}
         for number, config in self.built.items():
-            parts = {"cubin": config.build.cubin, "ptx": config.build.ptx.encode()}
+            binary = config.build.binary
+            parts = {"cubin": binary.code, "ptx": binary.assembly.encode()}
+            if config.build.instance.program.target.is_amd:
+                parts = {"hsaco": binary.code}
             names = {part: archive.file_name(data, part) for part, data in parts.items()}
             code |= {names[part]: data for part, data in parts.items()}
             kernel = kernels.setdefault(config.kernel.name, describe_kernel(config.kernel))

@@ -25,6 +25,8 @@ from tilewright.targets import Target, compatibility
 
 def source_text(build: Build, symbol: str) -> str:
     """Raises `Error` for a kernel that C cannot launch."""
+    if build.instance.program.target.is_amd:
+        raise Error(f"export to C is only for NVIDIA's GPUs, and the target is {build.target}; a bundle can hold it")
     function, binary = _Function(build), build.binary
     body = "".join(f"    {line}\n" for line in function.body())
     parts = [
