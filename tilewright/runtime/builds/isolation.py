@@ -102,6 +102,10 @@ class Compilation:
         return self._ask("llvm")
 
     @cached_property
+    def asm(self) -> str:
+        return self._ask("asm")
+
+    @cached_property
     def assembled(self) -> Assembled:
         return self._ask("assembled")
 

@@ -8,7 +8,7 @@ from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import F64
 from tilewright.semantic.ir.program import Program
 
-_TENSOR_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
+_TENSOR_FLOPS = {(7, 5): 1024, (8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
 """The FLOPs of one SM in a cycle, for dense 16-bit inputs. For other capabilities they vary by card, or are unknown."""
 _SLOW_INTEGERS = {(10, 3)}
 """These multiply integers and `f64` at a small fraction of the rate that their widths suggest."""
@@ -22,7 +22,7 @@ def tensor_flops_per_cycle(device: CudaDevice) -> int:
 
 def lanes_per_cycle(capability: tuple[int, int]) -> dict[str, int]:
     """The results that each unit of an SM gives in a cycle (CUDA C++ Programming Guide, "Arithmetic Instructions")."""
-    floats = {"fp32": 64 if capability == (8, 0) else 128, "fp64": _FP64_LANES.get(capability, 2)}
+    floats = {"fp32": 64 if capability <= (8, 0) else 128, "fp64": _FP64_LANES.get(capability, 2)}
     return {"issue": 128, **floats, "integer": 64, "special": 16}
 
 
