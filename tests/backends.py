@@ -21,8 +21,8 @@ from tilewright.lowering.backends.cpu.plan import find_obstacle
 from tilewright.lowering.backends.nvidia.toolchain import Compilation
 from tilewright.lowering.probes.placement import instrument, marking_sectors
 from tilewright.lowering.probes.plan import BUFFER, Tactics, marks_parameter
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.cpu import processor
-from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.devices.gpu import device_log
 from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.profiling.samples import Selection
@@ -156,7 +156,7 @@ def emulate(plan, lowered, arrays, samples=None):
 
 def on_gpu(case, arguments, target=None):
     """Also checks that the bytes between and before the elements that may be written are left alone."""
-    device, kernel = driver.device(0), kernel_of(case.source, case.kernel, target)
+    device, kernel = vendors.device(0), kernel_of(case.source, case.kernel, target)
     chosen = kernel.settings.target_on(device)
     plan = kernel.plan(kernel.header.classify((), arguments | case.statics), chosen, device.num_sms)
     arrays = {name: array for name, array in _tensors(plan, arguments).items() if name not in plan.scratch}

@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import gc
+import importlib
 import os
 
 import pytest
@@ -34,6 +35,23 @@ def gpu_is_present():
         return False
 
 
+def pytest_addoption(parser):
+    parser.addoption("--stand-in", metavar="CHIP", help="with `-m gpu`: run on a stand-in for this AMD GPU")
+
+
+def has_only_amd_gpu():
+    return os.access("/dev/kfd", os.W_OK) and not gpu_is_present()
+
+
+def pytest_configure(config):
+    """The other tests load MLIR, which HIP cannot share a process with, and expect the default target."""
+    stand_in = config.getoption("--stand-in")
+    if (stand_in or has_only_amd_gpu()) and config.getoption("markexpr").partition(" and ")[0] == "gpu":
+        config.pluginmanager.register(importlib.import_module("amd_gpu").AmdGpu(stand_in), "amd")
+    elif has_only_amd_gpu():
+        os.environ["HIP_VISIBLE_DEVICES"] = "-1"
+
+
 def is_wanted(item):
     """`only_if(holds=f)` keeps the parameter sets for which `f`, called with the parameters by name, is true."""
     return all(mark.kwargs["holds"](**item.callspec.params) for mark in item.iter_markers("only_if"))
@@ -43,9 +61,11 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
     needing = [item for item in items if item.get_closest_marker("gpu")]
-    if needing and not gpu_is_present():
+    amd = config.pluginmanager.get_plugin("amd")
+    if needing and not (amd.is_present() if amd else gpu_is_present()):
+        reason = skips.NOT_ALONE if has_only_amd_gpu() and not amd else skips.NO_GPU
         for item in needing:
-            item.add_marker(pytest.mark.skip(reason=skips.NO_GPU))
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 def fail_unlisted_skip(report):

@@ -25,8 +25,12 @@ from tilewright.semantic.analysis.specialization import is_compact
 from tilewright.simulator import NUM_SMS
 from tilewright.targets import TARGETS
 
-_BUILDS = {}
-"""By code object. A bundle's entry has no program, so it runs that of the build it was made from."""
+_BUILDS = defaultdict(dict)
+"""By code object and parameters. A bundle's entry has no program, so it runs that of the build it was made from."""
+
+
+def _form(program):
+    return tuple((x.name, x.value.dtype) for x in program.parameters)
 
 
 def install(monkeypatch, chip="gfx942", **features):
@@ -35,7 +39,7 @@ def install(monkeypatch, chip="gfx942", **features):
     def recorded(build, warns):
         binary = assembled(build, warns)
         if not isinstance(build.instance, BundleEntry):
-            _BUILDS[binary.code] = build
+            _BUILDS[binary.code][_form(build.instance.program)] = build
         return binary
 
     def block(interface, plan, *rest):
@@ -71,7 +75,7 @@ class FakeHip:
         def call(*arguments):
             self.calls.append(name)
             try:
-                return getattr(self, name)(*(x or 0 if x is None else x for x in arguments)) or 0
+                return getattr(self, name)(*(0 if x is None else x for x in arguments)) or 0
             except Exception as error:
                 self._reason.value, self.last_error = f"{type(error).__name__}: {error}".encode()[:4000], 1
                 return 1
@@ -214,7 +218,7 @@ class FakeHip:
         header = np.frombuffer(ctypes.string_at(image, 64), np.uint16)
         code = ctypes.string_at(image, int(header.view(np.uint64)[5]) + int(header[29]) * int(header[30]))
         assert f"amdgcn-amd-amdhsa--{self.chip}".encode() in code, "no binary for this GPU"
-        self.modules.append(SimpleNamespace(build=_BUILDS[code], notes=metadata(code), device=self.device))
+        self.modules.append(SimpleNamespace(builds=_BUILDS[code], notes=metadata(code), device=self.device))
         out[0] = len(self.modules)
 
     def hipModuleGetFunction(self, out, module, name):
@@ -231,7 +235,8 @@ class FakeHip:
 
     def hipModuleLaunchKernel(self, function, x, y, z, threads, ty, tz, shared, stream, at, extra, cooperative=False):
         module, plan = self.modules[function - 1], self.plans[at]
-        notes, interface = module.notes, module.build.lowered.interface
+        build = module.builds[_form(plan.program)]
+        notes, interface = module.notes, build.lowered.interface
         assert module.device == self.device, "the module is another device's"
         assert 0 < x * threads < 1 << 32 and 0 < y < 1 << 16 and 0 < z < 1 << 16 and not extra
         assert (threads, ty, tz, shared) == (notes[".max_flat_workgroup_size"], 1, 1, 0)
@@ -244,11 +249,11 @@ class FakeHip:
             for slot, word in zip(interface.slots, words)
         }
         grid = plan.launched_grid(interface)
-        assert x * y * z >= np.prod(grid) if module.build.specialization.folded else (x, y, z) == grid
-        made = Launch(module.build, plan, grid, stream, cooperative, slots, frozenset(self._stream(stream)))
+        assert x * y * z >= np.prod(grid) if build.specialization.folded else (x, y, z) == grid
+        made = Launch(build, plan, grid, stream, cooperative, slots, frozenset(self._stream(stream)))
         for name, memory in plan.tensors.items():
             fits = memory.is_empty or is_compact(memory.shape, memory.strides, memory.dtype.bytes)
-            assert fits or not module.build.specialization[name].compact, f"32-bit offsets do not reach `{name}`"
+            assert fits or not build.specialization[name].compact, f"32-bit offsets do not reach `{name}`"
         self._stream(stream).add(len(self.launches))
         self.launches.append(made)
         self.on_launch(made)

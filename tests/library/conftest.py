@@ -5,10 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from kernel_texts import view
 
 import tilewright as tw
 from tilewright.library.common import operands
 from tilewright.library.common.operations import OPERATIONS
+from tilewright.runtime.devices.gpu.device_arrays import DEVICE_ARRAYS, DeviceArray
+from tilewright.runtime.frameworks.by_address import ByAddress
 from tilewright.semantic.ir.dtypes import FROM_NUMPY
 
 
@@ -26,7 +29,9 @@ class Gpu:
     takes_negative_strides = False
 
     def __init__(self):
+        """Where PyTorch does not see the GPU, the runtime's own arrays serve."""
         self.torch = pytest.importorskip("torch")
+        self.has_tensors = self.torch.cuda.is_available()
 
     def put(self, array):
         """With the same strides, and the same offset from an aligned address."""
@@ -34,16 +39,22 @@ class Gpu:
             return array
         assert min(array.strides, default=0) >= 0, "PyTorch has no negative strides"
         size, dtype = array.itemsize, getattr(self.torch, FROM_NUMPY[array.dtype].numpy.name)
+        if not array.size and not self.has_tensors:
+            return DeviceArray.of(array)
         if not array.size:
             return self.torch.empty(array.shape, dtype=dtype, device="cuda")
         strides, offset = [stride // size for stride in array.strides], array.ctypes.data % 16 // size
         flat = np.zeros(offset + 1 + sum((n - 1) * stride for n, stride in zip(array.shape, strides)), f"i{size}")
         np.lib.stride_tricks.as_strided(flat[offset:], array.shape, array.strides)[...] = array.view(flat.dtype)
+        if not self.has_tensors:
+            return view(DeviceArray.of(flat.view(array.dtype)), offset, array.shape, strides)
         return self.torch.from_numpy(flat).cuda().view(dtype).as_strided(array.shape, strides, offset)
 
     def get(self, tensor):
         if tensor is None:
             return None
+        if not self.has_tensors:
+            return ByAddress.to_numpy(DEVICE_ARRAYS, tensor)
         bits = tensor.detach().view(getattr(self.torch, f"int{8 * tensor.element_size()}"))
         return bits.cpu().numpy().view(np.dtype(str(tensor.dtype).removeprefix("torch.")))
 

@@ -19,7 +19,7 @@ from kernel_texts import TEXT, view
 import tilewright as tw
 from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.aot.bundles import archive
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.tools.cli import tile
 
@@ -239,7 +239,7 @@ def test_a_bundle_of_version_1_still_launches(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_bundle_of_version_1_still_runs(capsys):
-    if driver.device(0).capability != (9, 0):
+    if vendors.device(0).chip != (9, 0):
         pytest.skip(skips.NO_HOPPER)
     bundle, x = tw.load(STORED), np.arange(70 * 80).reshape(70, 80).astype(np.float16)
     assert bundle.total(on_gpu(np.arange(300, dtype=np.int32)), 5)[0].to_numpy().tolist() == [5 + 299 * 150]

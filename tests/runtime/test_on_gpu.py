@@ -8,7 +8,7 @@ import skips
 from kernel_texts import kernel_of, kernels
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +36,7 @@ def torch():
 
 @pytest.fixture
 def hopper():
-    if driver.device(0).capability != (9, 0):
+    if vendors.device(0).chip != (9, 0):
         pytest.skip(skips.NO_HOPPER)
 
 

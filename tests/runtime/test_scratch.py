@@ -14,7 +14,7 @@ from exported import Exported
 import tilewright as tw
 from tilewright.lowering.abi import SlotKind
 from tilewright.runtime.aot.bundles.configs import read_config
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.runtime.profiling.footprint import Marks
@@ -184,7 +184,7 @@ def test_tile_run_shows_and_writes_only_the_results():
 
 def test_a_bundle_serves_any_number_of_tiles(gpu):
     Path("list.json").write_text(json.dumps([{"$kernel": "bump"}, {"$kernel": "fills"}]))
-    run(f"build k.tile --configs list.json --target {driver.device(0).target.name}")
+    run(f"build k.tile --configs list.json --target {vendors.device(0).target.name}")
     bundle = pickle.loads(pickle.dumps(tw.load("k.twb")))
     for size in (32, 64, 96, 200):
         np.testing.assert_array_equal(bundle.bump(DeviceArray.of(X[:size])).to_numpy(), X[:size] + 1)
