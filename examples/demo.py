@@ -11,21 +11,22 @@ import ml_dtypes
 import numpy as np
 
 import tilewright as tw
-from tilewright.runtime.devices.cuda import driver
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 
 M, N, K = 384, 520, 200
 
 
 def main() -> int:
-    gpu = driver.device(0) if driver.has_gpu() and driver.device(0).target else None
-    explicit = gpu is None or gpu.capability == (9, 0)
+    gpu = vendors.device(0) if vendors.has_gpu() and vendors.device(0).target else None
+    explicit = gpu is None or gpu.chip == (9, 0)
     path = Path(__file__).with_name("matmul_hopper.tile" if explicit else "matmul.tile")
-    matmul = tw.load(path).matmul
+    matmul = tw.load(path, target=None if gpu else "sm_90a").matmul
 
     start = time.perf_counter()
     build = matmul.build(T="bf16")
-    print(f"Compiled {path.name} for {build.target}: a cubin of {len(build.cubin):,} bytes", end="")
+    kind, code = ("cubin", build.cubin) if "cubin" in build.stages else ("code object", build.hsaco)
+    print(f"Compiled {path.name} for {build.target}: a {kind} of {len(code):,} bytes", end="")
     print(f", in {time.perf_counter() - start:.2f} s")
     print(f"  {build.registers} registers a thread, {build.shared_bytes:,} bytes of shared memory")
 

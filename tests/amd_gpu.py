@@ -1,6 +1,6 @@
 """The plugin with which `pytest -m gpu` runs on an AMD GPU, or with `--stand-in CHIP` on `fake_hip`.
 
-A test is skipped if it is listed here, or if the compiler refuses its kernel for a feature that the chip lacks.
+A test is skipped if it is listed here, or if its kernel or its tiling is refused for a feature that the chip lacks.
 """
 
 import ctypes
@@ -34,6 +34,12 @@ NVIDIA_ONLY = (
     "*/test_foreign_arrays.py::test_work_in*",
     "*::test_older_targets_run_from_ptx",
 )
+_REASONS = {
+    "it needs Hopper": skips.NO_HOPPER,
+    "E0401": skips.NO_NVIDIA,
+    "Torch not compiled with CUDA": skips.NO_TORCH_FOR_GPU,
+}
+"""By the words of a failure. The fuzzers report any exception as a failed assertion."""
 
 
 class WithoutMlir:
@@ -76,6 +82,11 @@ class AmdGpu:
         except tw.CompileError as error:
             if error.diagnostics[0].code is Code.TARGET:
                 pytest.skip(skips.NO_NVIDIA)
+            raise
+        except (tw.LaunchError, AssertionError) as error:
+            for words, reason in _REASONS.items():
+                if words in str(error):
+                    pytest.skip(reason)
             raise
 
     @pytest.fixture(scope="session", autouse=True)

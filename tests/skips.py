@@ -14,6 +14,7 @@ NO_FULL_DEVICE = "needs /dev/full"
 NO_HIP = "needs HIP's headers or library, as in ROCM_PATH"
 NO_CHROMIUM = "needs Chromium on the PATH"
 NO_JAX_FOR_GPU = "needs JAX with its GPU back end"
+NO_TORCH_FOR_GPU = "needs PyTorch with its GPU back end"
 NO_GLUON_CASES = "needs the optional file of answers recorded from Gluon"
 
 OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclient", "pygls", "triton")
@@ -21,6 +22,6 @@ OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclie
 
 ALLOWED = {
     *(NO_GPU, NO_HOPPER, NO_SM_100A, NO_FULL_DEVICE, NO_CHROMIUM, NO_JAX_FOR_GPU, NO_GLUON_CASES),
-    *(NO_HIP, NO_NVIDIA, NOT_ALONE),
+    *(NO_HIP, NO_NVIDIA, NOT_ALONE, NO_TORCH_FOR_GPU),
     *(f"could not import '{name}': No module named '{name}'" for name in OPTIONAL_PACKAGES),
 }

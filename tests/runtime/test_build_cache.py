@@ -133,7 +133,7 @@ def test_the_key_covers_imports_parameters_target_and_options(tmp_path, folder):
 def test_a_hit_repeats_the_warnings(monkeypatch):
     monkeypatch.setattr(cache, "read", lambda key: BINARY)
     with pytest.warns(tw.CompileWarning, match="registers spilled") as caught:
-        assert kernel_of("add").build().cubin == BINARY.cubin
+        assert kernel_of("add").build().cubin == BINARY.code
     assert caught[0].filename == __file__
 
 

@@ -178,11 +178,11 @@ def test_no_room_for_the_ptx_or_for_the_cubin(empty_cache):
     whole = tw.load("add.tile", target="sm_90a").add.build().binary
     shutil.rmtree(empty_cache)
     build = tw.load("add.tile", target="sm_90a").add.build()
-    assert len(whole.ptx) < len(whole.cubin) - 1
-    for size_bytes in 8, len(whole.cubin) - 1:
+    assert len(whole.assembly) < len(whole.code) - 1
+    for size_bytes in 8, len(whole.code) - 1:
         with room_for(size_bytes):
             assert_blames_the_machine(build, "temporary files cannot be written.*TMPDIR")
-    assert build.cubin == whole.cubin
+    assert build.cubin == whole.code
 
 
 def replace_ptxas(monkeypatch, tmp_path, script):

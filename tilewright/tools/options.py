@@ -183,10 +183,11 @@ def with_fallback(kernel: Kernel, work: Callable[[Kernel], _Done]) -> _Done:
     try:
         return work(kernel)
     except CompileError as error:
-        if kernel.settings.target or not vendors.has_gpu() or not (lack := _missing_feature(error)):
+        is_for_gpu = vendors.has_gpu() or vendors.current() is vendors.HIP  # AMD's sets the target even without HIP.
+        if kernel.settings.target or not is_for_gpu or not (lack := _missing_feature(error)):
             raise
         for target in sorted(CHIPS, key=lambda target: target is not DEFAULT_TARGET):
-            if vendors.device(0).runs(target):
+            if vendors.has_gpu() and vendors.device(0).runs(target):
                 continue
             try:
                 done = work(kernel.for_target(target.name))

@@ -14,11 +14,12 @@ from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary, host_
 class ByAddress(DeviceLibrary):
     def fill(self, array: Any, value: np.ndarray) -> None:
         memory, data = self.memory("the array", array), value.tobytes()
-        if memory.device is None or memory.is_empty or len(set(data)) > 1 or not _is_dense(memory):
+        low, high = memory.byte_range
+        is_dense = high - low == prod(memory.shape) * memory.dtype.bytes
+        if memory.device is None or memory.is_empty or len(set(data)) > 1 or not is_dense:
             self.assign(array, value)
             return
-        (low, high), device = memory.byte_range, vendors.device(memory.device)
-        with device.current():
+        with (device := vendors.device(memory.device)).current():
             device.memset(memory.address + low, data[0], high - low, self.stream_getter()(memory.device))
 
     def to_numpy(self, array: Any) -> np.ndarray:
@@ -44,11 +45,6 @@ class ByAddress(DeviceLibrary):
             for start, size in _runs(memory):  # The gaps between runs may belong to another array.
                 device.write(memory.address + low + start, data.ctypes.data + start, size)
         device.wait(0)
-
-
-def _is_dense(memory: ArrayInfo) -> bool:
-    low, high = memory.byte_range
-    return high - low == prod(memory.shape) * memory.dtype.bytes
 
 
 def _runs(memory: ArrayInfo) -> list[tuple[int, int]]:

@@ -22,7 +22,6 @@ class PyTorch(DeviceLibrary):
 
     def __init__(self, torch: Any) -> None:
         self._torch = torch
-        self._vendor = vendors.HIP if torch.version.hip else vendors.CUDA  # ROCm's build calls its GPUs `cuda` too.
         # torch spells each dtype as NumPy and ml_dtypes do. Older releases lack some.
         self._native = {d: getattr(torch, d.numpy_name) for d in DTYPES.values() if hasattr(torch, d.numpy_name)}
         self.dtypes: dict[Any, DType] = {native: dtype for dtype, native in self._native.items()}
@@ -48,8 +47,8 @@ class PyTorch(DeviceLibrary):
         if not address and array.numel():
             raise LaunchError(f"`{name}` is a tensor with no memory behind it")
         device = array.device.index if array.device.type == "cuda" else None
-        if device is not None:
-            vendors.claim(self._vendor, f"`{name}`")
+        if device is not None:  # ROCm's build calls its GPUs `cuda` too.
+            vendors.claim(vendors.HIP if torch.version.hip else vendors.CUDA, f"`{name}`")
         return ArrayInfo.of(dtype, tuple(array.shape), tuple(array.stride()), address, device)
 
     def fingerprint(self, array: Any, addresses: list[int]) -> Hashable:
