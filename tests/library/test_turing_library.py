@@ -10,7 +10,7 @@ from tilewright import library
 from tilewright.library.common import launches, operands
 from tilewright.library.common.operations import OPERATIONS
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.settings import Settings
 from tilewright.targets import TARGETS
 

@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.lang.errors import LaunchError
 from tilewright.layouts.shapes import Shape
 from tilewright.runtime.calls.codegen import inlined
+from tilewright.runtime.devices import vendors
 from tilewright.runtime.frameworks.arrays import ArrayInfo, DeviceLibrary, unsupported_dtype
 from tilewright.semantic.ir.dtypes import DTYPES, DType
 
@@ -46,6 +47,8 @@ class PyTorch(DeviceLibrary):
         if not address and array.numel():
             raise LaunchError(f"`{name}` is a tensor with no memory behind it")
         device = array.device.index if array.device.type == "cuda" else None
+        if device is not None:  # ROCm's build calls its GPUs `cuda` too.
+            vendors.claim(vendors.HIP if torch.version.hip else vendors.CUDA, f"`{name}`")
         return ArrayInfo.of(dtype, tuple(array.shape), tuple(array.stride()), address, device)
 
     def fingerprint(self, array: Any, addresses: list[int]) -> Hashable:
