@@ -17,7 +17,7 @@ NO_JAX_FOR_GPU = "needs JAX with its GPU back end"
 NO_TORCH_FOR_GPU = "needs PyTorch with its GPU back end"
 NO_GLUON_CASES = "needs the optional file of answers recorded from Gluon"
 
-OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclient", "pygls", "triton")
+OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclient", "pygls", "triton", "llvmlite")
 """For `pytest.importorskip`. A machine that runs only the GPU tests may lack any of them."""
 
 ALLOWED = {

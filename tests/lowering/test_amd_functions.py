@@ -5,7 +5,6 @@ import math
 import re
 from functools import cache
 
-import llvmlite.binding as ll
 import numpy as np
 import pytest
 from mlir import ir
@@ -16,6 +15,9 @@ from tilewright.lowering.backends.amd.functions import approximate
 from tilewright.lowering.backends.common.scalars import type_of
 from tilewright.semantic.ir.dtypes import F32, F64
 from tilewright.semantic.ir.formulas import Formula
+
+pytest.importorskip("llvmlite")
+ll = pytest.importorskip("llvmlite.binding")
 
 WIDER = {F32: np.float64, F64: np.longdouble}
 BINARY = (Formula.DIV_BROADCAST, Formula.POW, Formula.FMOD)

@@ -12,9 +12,13 @@ from operator import or_
 from tilewright.lang.records import record
 from tilewright.layouts.banks import Banks
 from tilewright.layouts.gf2 import combinations, combine
+from tilewright.layouts.instructions.nvidia.fragments import WARP_LANES
 from tilewright.layouts.memory import CHUNK_BYTES, SharedLayout
 from tilewright.layouts.registers import REGISTER_BYTES, Bases, RegisterLayout
 from tilewright.layouts.shapes import Coordinate, Shape, log2, next_power_of_two, powers_below, unit, xor
+
+_MATRIX_BYTES = 8 * CHUNK_BYTES
+"""`ldmatrix` moves eight rows of 16 bytes in each wavefront (PTX manual, "ldmatrix")."""
 
 
 @record
@@ -108,7 +112,8 @@ def plan_shared_access(
     plans = [_vectors(layout, window, banks)]
     if broadcasts and window.element_bytes == 1 and (plan := _broadcasts(layout, window, banks)):
         plans.append(plan)
-    if matrices and banks.has_ldmatrix and layout.is_permutation and window.element_bytes <= REGISTER_BYTES:
+    fits_chip = banks.has_ldmatrix and layout.lanes == WARP_LANES and banks.line_bytes == _MATRIX_BYTES
+    if matrices and fits_chip and layout.is_permutation and window.element_bytes <= REGISTER_BYTES:
         plans += filter(None, (_matrices(layout, window, banks, transposed) for transposed in (False, True)))
     return min(plans, key=lambda plan: plan.cost)
 
