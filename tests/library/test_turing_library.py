@@ -32,6 +32,7 @@ def on_turing(request, monkeypatch):
     monkeypatch.setattr(Settings, "host_target", lambda settings, device=None: SM_75)
     if on_gpu:
         monkeypatch.setattr(driver.device(0), "target", SM_75)
+        monkeypatch.setattr(Settings, "target_on", lambda settings, device: SM_75)
 
     def put(x):
         return DeviceArray.of(np.ascontiguousarray(x)) if on_gpu and isinstance(x, np.ndarray) else x
