@@ -34,7 +34,7 @@ def emulated(case, arguments):
 
 def assembled(case, arguments):
     """Through LLVM and ptxas, or on to an AMD code object, with the simulator's results."""
-    assert backends.build_of(backends.plan_of(case, arguments, case.target)).binary.cubin
+    assert backends.build_of(backends.plan_of(case, arguments, case.target)).binary.code
     return backends.simulated(case, arguments)
 
 
