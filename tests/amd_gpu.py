@@ -13,7 +13,6 @@ import pytest
 import skips
 
 import tilewright as tw
-from tilewright.lang.codes import Code
 from tilewright.runtime.builds import coexistence
 from tilewright.runtime.devices.hip import inventory
 
@@ -36,7 +35,9 @@ NVIDIA_ONLY = (
 )
 _REASONS = {
     "it needs Hopper": skips.NO_HOPPER,
+    "has no `wgmma`": skips.NO_HOPPER,
     "E0401": skips.NO_NVIDIA,
+    "32 lanes; a warp has 64": skips.NO_NVIDIA,
     "Torch not compiled with CUDA": skips.NO_TORCH_FOR_GPU,
 }
 """By the words of a failure. The fuzzers report any exception as a failed assertion."""
@@ -79,11 +80,7 @@ class AmdGpu:
     def pytest_runtest_call(self):
         try:
             return (yield)
-        except tw.CompileError as error:
-            if error.diagnostics[0].code is Code.TARGET:
-                pytest.skip(skips.NO_NVIDIA)
-            raise
-        except (tw.LaunchError, AssertionError) as error:
+        except (tw.Error, AssertionError) as error:
             for words, reason in _REASONS.items():
                 if words in str(error):
                     pytest.skip(reason)
