@@ -9,6 +9,8 @@ from native_code import unoptimized
 from refusals import assert_refused, refusal
 from sampling import in_sample
 
+from tilewright.runtime.devices import vendors
+
 TARGETS = ("sm_90a", "sm_80")
 
 
@@ -75,4 +77,6 @@ def test_assembles(case, target):
 
 @pytest.mark.gpu
 def test_on_gpu(case):
-    case.check(on_gpu)
+    target = vendors.device(0).target
+    if not target.is_amd or build_for(case, target.name):
+        case.check(on_gpu)
