@@ -38,6 +38,7 @@ _REASONS = {
     "has no `wgmma`": skips.NO_HOPPER,
     "E0401": skips.NO_NVIDIA,
     "32 lanes; a warp has 64": skips.NO_NVIDIA,
+    "`lane` needs 6 bases, and has 5": skips.NO_NVIDIA,
     "Torch not compiled with CUDA": skips.NO_TORCH_FOR_GPU,
 }
 """By the words of a failure. The fuzzers report any exception as a failed assertion."""
