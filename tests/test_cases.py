@@ -1,10 +1,11 @@
 """Every case gives its reference's answer in the simulator, in the emulator, natively on the CPU, and on the GPU."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 from backends import build_of, emulated, kernel_of, native, on_gpu, plan_of, simulated_both_ways
 from cases import all_cases
+from cases.amd import cases_for
 from native_code import unoptimized
 from refusals import assert_refused, refusal
 from sampling import in_sample
@@ -26,6 +27,12 @@ def is_sampled(case, target):
 
 def is_sampled_for_ptxas(case, target):
     return in_sample(f"{case.name} ptxas {target}", 3 if target == "sm_90a" else 6)
+
+
+@cache
+def amd_cases(chip):
+    """With their layouts written for the chip's lanes."""
+    return {case.name: case for case in cases_for(chip)}
 
 
 def build_for(case, target):
@@ -77,6 +84,16 @@ def test_assembles(case, target):
 
 @pytest.mark.gpu
 def test_on_gpu(case):
-    target = vendors.device(0).target
-    if not target.is_amd or build_for(case, target.name):
-        case.check(on_gpu)
+    if (target := vendors.device(0).target).is_amd:
+        case = amd_cases(target.name)[case.name]
+        if not build_for(case, target.name):
+            return
+    case.check(on_gpu)
+
+
+@pytest.mark.gpu
+def test_an_amd_gpu_s_own_cases():
+    if (target := vendors.device(0).target).is_amd:
+        for case in all_cases(target.name):
+            if build_for(case, target.name):
+                case.check(on_gpu)
