@@ -14,9 +14,9 @@ from tilewright import library
 from tilewright.library.common import operands
 from tilewright.runtime.settings import Settings
 from tilewright.simulator import NUM_SMS
-from tilewright.targets import TARGETS
+from tilewright.targets import TARGETS, Feature
 
-OTHERS = ("sm_75",) * THOROUGH + ("sm_80", "sm_86", "sm_100a", "sm_120")
+OTHERS = ("sm_75", "gfx942", "gfx950", "gfx1100", "gfx1201") * THOROUGH + ("sm_80", "sm_86", "sm_100a", "sm_120")
 """A sample for `sm_75` is in `test_turing_library.py`."""
 UNCHECKED = {"conv2d", "rotary", "matmul_int4", "matmul_mxfp4"}
 """Their cases are in `cases.applications` and `cases.block_scales`."""
@@ -101,12 +101,16 @@ def test_example(target, file, kernel):
     arguments, wanted = CASES[file, kernel]
 
     tiles = {"BM": 64, "BN": 32} if (file, target) == ("attention", "sm_75") else {}  # Its own would spill.
-    needs = "sm_80" if (file, target) == ("matmul_async", "sm_75") else EXPLICIT.get(file, target)
+    lacks_copies = file == "matmul_async" and not TARGETS[target].has(Feature.ASYNC_COPY)
+    needs = "sm_80" if lacks_copies else EXPLICIT.get(file, target)
 
     def run():
         return example(file, target)[kernel](*arguments, **tiles)
 
-    if needs == target:
+    if kernel == "transpose_explicit" and TARGETS[target].lanes == 64:
+        with pytest.raises(tw.CompileError, match="makes 32 lanes"):
+            run()
+    elif needs == target:
         assert_close(run(), wanted)
     else:
         with pytest.raises(tw.CompileError, match=rf"(?s)E0401.*{needs}"):

@@ -236,3 +236,17 @@ def test_the_first_gpu_is_read_from_the_kernel_s_files(monkeypatch, tmp_path, va
         monkeypatch.setattr(inventory, name, value)
     monkeypatch.setattr(inventory.os, "environ", variables)
     assert inventory.first_chip() == chip
+
+
+@pytest.mark.filterwarnings("ignore::tilewright.CompileWarning")
+@pytest.mark.parametrize("machine", ["gfx942", (7, 5)], ids=str)
+def test_the_host_runs_what_the_gpu_cannot_take(machine, monkeypatch):
+    monkeypatch.setattr(vendors, "chip_of", lambda number: machine)
+    lines = "held = shared(f32[256])", "copy_async(held, x)", "copy_commit()", "copy_wait()", "store(y, load(held))"
+    source = "kernel k(x: &f32[256]) -> (y: f32[256]):\n" + "".join(f"    {line}\n" for line in lines)
+    for run in (tw.compile(source).k, tw.compile(source).k.simulate):
+        np.testing.assert_array_equal(run(X[:256]), X[:256])
+    with pytest.raises(tw.CompileError, match="E0401"):
+        tw.compile(source).k.build()
+    with pytest.raises(tw.CompileError, match="E0401"):
+        tw.compile(source, target="gfx942").k.simulate(X[:256])

@@ -191,10 +191,10 @@ class Kernel(Launcher):
 
     def run_on_host(self, call: Call, checks: bool, trace: list[dict] | None = None, as_written: bool = False) -> Any:
         """Runs as native code, or in the simulator if `checks` is set or the kernel uses GPU-only instructions."""
+        return self.settings.on_host(partial(self._run_for, call, checks, trace, as_written), call.device)
 
-        def plan(num_sms: int) -> Plan:
-            return self.plan(call, self.settings.host_target(call.device), num_sms)
-
+    def _run_for(self, call: Call, checks: bool, trace: list[dict] | None, as_written: bool, target: Target) -> Any:
+        plan = partial(self.plan, call, target)
         if not checks and (launch := self._host.prepare(call, plan)):
             call.mark_written(self.header.written)
             return launch.run(call)
@@ -219,10 +219,13 @@ class Kernel(Launcher):
         return self.run_on_host(call, checks=False)
 
     def _plan_on_cpu(self, call: Call) -> Plan:
-        return self.plan(call, self.settings.host_target(), self._host.cores())
+        return self.settings.on_host(lambda target: self.plan(call, target, self._host.cores()))
 
     def _launch_on_cpu(self, call: Call, simulated: bool) -> Callable[..., None]:
-        launch = not simulated and self._host.new_launch(call, partial(self.plan, call, self.settings.host_target()))
+        def plan(num_sms: int) -> Plan:
+            return self.settings.on_host(lambda target: self.plan(call, target, num_sms))
+
+        launch = not simulated and self._host.new_launch(call, plan)
         return launch.at if launch else partial(self._simulate_at, call, simulated)
 
     def _simulate_at(self, call: Call, checks: bool, owner: object, *values: Any) -> None:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from tilewright.lang.diagnostics import did_you_mean
-from tilewright.lang.errors import Error, LaunchError
+from tilewright.lang.errors import CompileError, Error, LaunchError
 from tilewright.lang.records import record
 from tilewright.lowering.pipeline import Options
 from tilewright.runtime.builds.build import warn
@@ -17,6 +19,7 @@ from tilewright.targets import DEFAULT_TARGET, TARGETS, Target, Version, amd, co
 
 CPU = "cpu"
 TARGET_NAMES = (*TARGETS, CPU)
+_Done = TypeVar("_Done")
 _WARNED = threading.Lock()
 """Taken, and never released, by the thread that warns of an unknown GPU."""
 
@@ -39,6 +42,22 @@ class Settings:
         if self.target is None:
             return _target_for(chip) if (chip := vendors.chip_of(device)) else DEFAULT_TARGET
         return DEFAULT_TARGET if self.target == CPU else TARGETS[self.target]
+
+    def on_host(self, work: Callable[[Target], _Done], device: int | None = None) -> _Done:
+        """Runs work that needs no GPU. If a T4 or an AMD GPU cannot take the kernel, the default target stands in.
+
+        Programs that simulate Hopper's kernels on such a machine, with no `target=`, count on that.
+        """
+        target = self.host_target(device)
+        try:
+            return work(target)
+        except CompileError as error:
+            if self.target is not None or target.is_ampere_or_later:
+                raise
+            try:
+                return work(DEFAULT_TARGET)
+            except CompileError:
+                raise error from None
 
     def target_on(self, device: Device) -> Target:
         if device.target is None:
