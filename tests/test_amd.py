@@ -86,6 +86,16 @@ def test_each_way_to_avoid_a_spill(name, chip):
 
 
 @pytest.mark.parametrize("chip", CHIPS)
+def test_no_zero_is_added_to_a_product_that_is_rounded_to_f16(chip):
+    """That would make -0 positive. LLVM does it while choosing instructions, which the emulator does not see."""
+    signature = "(x: &f32[512], h: &f16[512], q: &u8[256]) -> (y: f16[3, 512])"
+    values = "(load(x) * 3).to(f16)", "div_approx(load(h), load(h) + 1)", "unpack_fp4(load(q), f16)"
+    lines = (f"store(y[{i}, :], {value})" for i, value in enumerate(values))
+    case = kernel(chip, signature, *lines, x=np.ones(512, "f4"), h=np.ones(512, "f2"), q=np.ones(256, "u1"))
+    assert not re.findall(r"v_fma_mix\w+ .*, 0\b", backends.plan_of(case, case.arguments(), chip).build().asm)
+
+
+@pytest.mark.parametrize("chip", CHIPS)
 def test_refusals(chip):
     for name, case in CASES[chip].items():
         if (code := refusal(name, chip)) and has_turn(name, chip):
@@ -152,7 +162,7 @@ SOFTMAX, MATMUL = "softmax-f32-3x1000", "matmul-f16-33x47x51"
     ("chip", "name", "pattern", "replacement"),
     [
         pytest.param("gfx942", SOFTMAX, r'(bpermute"\()%\d+', r"\1%c0_i32", id="bpermute"),
-        pytest.param("gfx1100", SOFTMAX, f"constant {16 << 10 | 31} :", f"constant {8 << 10 | 31} :", id="swizzle"),
+        pytest.param("gfx1100", SOFTMAX, r'(bpermute"\()%\d+', r"\1%c0_i32", id="the other row"),
         pytest.param("gfx1201", SOFTMAX, f"constant {0b10_11_00_01} :", f"constant {0b11_10_01_00} :", id="dpp"),
         pytest.param("gfx950", MATMUL, r'(mfma\S+"\()(%\d+), (%\d+)', r"\1\3, \2", id="mfma"),
         pytest.param("gfx1201", MATMUL, r'(wmma\S+"\()(%\d+), (%\d+)', r"\1\3, \2", id="wmma"),
