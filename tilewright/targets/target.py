@@ -65,6 +65,10 @@ class ComputeUnit:
     most_warps: int
     shared_bytes: int
 
+    @property
+    def is_rdna(self) -> bool:
+        return self.architecture.startswith("RDNA")
+
 
 @record
 class Target:

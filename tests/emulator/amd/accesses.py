@@ -122,10 +122,7 @@ def _atomic(op, threads, addresses, operation, operands):
 def _update(op, threads, addresses, x):
     name = llvm.AtomicBinOp(op.attribute("bin_op").value).name
     require(name in _UPDATES, "unmodelled", f"the update `{name}`")
-    operation = _UPDATES[name]
-    if "rocdl.ignore_denormal_mode" in op.source.attributes and op.types[0] == np.float32:
-        operation = lambda old, x: floats.flushed(floats.flushed(old) + floats.flushed(x))  # noqa: E731
-    old = yield from _atomic(op, threads, addresses, operation, [x])
+    old = yield from _atomic(op, threads, addresses, _UPDATES[name], [x])
     return [columns(old) if isinstance(x, list) else old[:, 0]]
 
 

@@ -6,6 +6,7 @@ fence. Both fences must cover that memory, and have a scope that is at least the
 
 import numpy as np
 
+from emulator.amd.chips import chip_of
 from emulator.clocks import Clocks
 from emulator.faults import require
 from emulator.instructions import model
@@ -60,6 +61,12 @@ def _fence(op, threads):
             order.acquire(threads.ids, _LEVELS[how.scope])
         if how.space in (None, space) and how.order in _RELEASES:
             order.release(threads.ids, _LEVELS[how.scope])
+
+
+@model("amdgcn.s.waitcnt", "amdgcn.s.wait.dscnt", "amdgcn.s.wait.loadcnt")
+def _wait(op, threads, counts):
+    """Every access is done at once here. `lowering/test_amd_waits.py` checks the waits in the assembly."""
+    require((op.name == "amdgcn.s.waitcnt") == (chip_of(threads).generation < 12), "illegal", "another chip's wait")
 
 
 @model("amdgcn.s.barrier")

@@ -9,7 +9,7 @@ from tilewright.semantic.ir.program import Program
 
 
 class Caution(IntEnum):
-    """A build moves on to the next while ptxas spills, serializes the MMAs or refuses the kernel."""
+    """A build moves on to the next while the assembler spills, serializes the MMAs or refuses the kernel."""
 
     NONE = 0
     ONE_TILE = 1

@@ -274,8 +274,8 @@ class AmdBuild(Build):
         for caution in amd_levels(self.instance.program) if self._may_relower else [Caution.NONE]:
             try:
                 tried[caution] = self._compilation_with(caution).assembled
-            except CompileError:  # More warps may need more shared memory, or a conversion that strict mode forbids.
-                if not tried:
+            except CompileError as error:  # More warps may need more shared memory, or a forbidden conversion.
+                if not tried or error.diagnostics[0].code is Code.ASSEMBLER:
                     raise
                 continue
             if not tried[caution].spilled_bytes:

@@ -25,10 +25,15 @@ from tilewright.runtime.builds.toolchains import load_toolchain
 
 
 def start_python(module: str, errors: Any) -> subprocess.Popen[bytes]:
-    """A new interpreter that runs the module's `serve`. It is no fork, and never imports the user's script."""
+    """A new interpreter that runs the module's `serve`. It is no fork, and never imports the user's script.
+
+    Ctrl-C goes to the parent alone, which decides what it means.
+    """
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(x or "." for x in sys.path), "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-P", "-c", f"from {module} import serve; serve()"]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment)
+    return subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, env=environment, start_new_session=True
+    )
 
 
 class _WorkerDied(Error):

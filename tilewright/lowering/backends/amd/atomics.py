@@ -1,12 +1,15 @@
-"""Atomics, as LLVM's own. Where a chip lacks an update, LLVM writes the compare-and-swap loop."""
+"""Atomics, as LLVM's own. Where a chip lacks an update, LLVM writes the compare-and-swap loop.
+
+It does so too where the instruction would silently fail on managed or host memory, as the tensor may be there.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mlir import ir
 from mlir.dialects import llvm
 
+from tilewright.lowering.backends.amd import fences
 from tilewright.lowering.backends.amd.context import Context, emits
 from tilewright.lowering.backends.amd.intrinsics import global_pointer, or_else
 from tilewright.lowering.backends.common.atomics import emit_atomic, is_awaited
@@ -15,6 +18,7 @@ from tilewright.lowering.backends.common.packing import pack, reinterpret, vecto
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, integer
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import DType
+from tilewright.semantic.ir.effects import Order
 from tilewright.semantic.ir.ops import AtomicKind
 
 _SCOPES = {"block": "workgroup", "cluster": "workgroup", "gpu": "agent", "system": None}
@@ -30,13 +34,10 @@ def _update_name(kind: AtomicKind, dtype: DType) -> str:
     return f"f{kind.spelling}imum" if dtype.is_float else "u" * (not dtype.is_signed) + kind.spelling
 
 
-def _ordering(name: str) -> llvm.AtomicOrdering:
-    return getattr(llvm.AtomicOrdering, "monotonic" if name == "relaxed" else name)
-
-
 def _instruction(op: ops.Atomic, pointer: Scalar, count: int, operands: Sequence[Registers]) -> Scalar | None:
-    """Returns the old bits."""
-    dtype, ordering = op.view.dtype, _ordering(op.ordering)
+    """Returns the old bits. A release is a fence before it."""
+    dtype = op.view.dtype
+    ordering = llvm.AtomicOrdering.acquire if Order.ACQUIRE in op.order() else llvm.AtomicOrdering.monotonic
     kind, how = integer(8 * dtype.bytes * count), {"syncscope": _SCOPES[op.scope], "alignment": dtype.bytes * count}
     bits = [Int.of(pack(x, dtype)[0]).to(kind.width).value for x in operands]
     if op.kind is AtomicKind.LOAD:
@@ -45,12 +46,9 @@ def _instruction(op: ops.Atomic, pointer: Scalar, count: int, operands: Sequence
         llvm.store(bits[0], pointer, ordering=ordering, **how)
         return None
     if op.kind is AtomicKind.CAS:
-        failing = _ordering("acquire" if op.ordering in ("acquire", "acq_rel") else "relaxed")
-        return llvm.extractvalue(kind, llvm.cmpxchg(pointer, *bits, ordering, failing, **how), [0])
+        return llvm.extractvalue(kind, llvm.cmpxchg(pointer, *bits, ordering, ordering, **how), [0])
     value = bits[0] if op.kind in _BITWISE else vector_of(operands[0]) if count > 1 else operands[0][0]
     old = llvm.atomicrmw(getattr(llvm.AtomicBinOp, _update_name(op.kind, dtype)), pointer, value, ordering, **how)
-    if op.view.is_global and dtype.is_float and op.kind is AtomicKind.ADD:
-        old.owner.attributes["rocdl.ignore_denormal_mode"] = ir.UnitAttr.get()
     return reinterpret(old, kind)
 
 
@@ -61,6 +59,8 @@ def _atomic(op: ops.Atomic, context: Context) -> list[Registers]:
         bits, is_used = word_bits(op.view.dtype, count), is_awaited(op, context)
 
         def run() -> Registers:
+            if Order.RELEASE in op.order():
+                fences.release(context.target, _SCOPES[op.scope])
             old = _instruction(op, pointer, count, operands)
             return [Int.of(old).to(bits).value] if is_used else []
 

@@ -8,7 +8,8 @@ from functools import cached_property
 
 from mlir.dialects import llvm
 
-from tilewright.lowering.backends.amd.intrinsics import amdgcn, fence
+from tilewright.lowering.backends.amd import fences
+from tilewright.lowering.backends.amd.intrinsics import amdgcn
 from tilewright.lowering.backends.amd.isa import Amdgcn
 from tilewright.lowering.backends.common.context import GPU_HANDLERS, GpuContext, ThreadContext
 from tilewright.lowering.backends.common.scalars import Int
@@ -48,9 +49,9 @@ class Context(GpuContext):
 
     def _barrier(self, name: str, scope: str) -> None:
         """The instruction alone orders no memory."""
-        fence("release", scope, not self._shares_global_memory)
+        fences.release(self.target, scope, not self._shares_global_memory)
         amdgcn(name, None)
-        fence("acquire", scope, not self._shares_global_memory)
+        fences.acquire(scope, not self._shares_global_memory)
 
     @cached_property
     def _shares_global_memory(self) -> bool:

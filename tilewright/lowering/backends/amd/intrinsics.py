@@ -11,10 +11,16 @@ from tilewright.lowering.backends.common.flow import branch
 from tilewright.lowering.backends.common.formulas import intrinsic
 from tilewright.lowering.backends.common.packing import elements_of, reinterpret, vector_of
 from tilewright.lowering.backends.common.scalars import Int, Registers, Scalar, integer
+from tilewright.targets import Target
 
 GLOBAL_SPACE, SHARED_SPACE, CONSTANT_SPACE, BUFFER_SPACE = 1, 3, 4, 8
 ROW_LANES = 16
 _ROW_ROTATE_8, _ROW_MIRROR, _HALF_ROW_MIRROR = 0x128, 0x140, 0x141
+OUTSIDE = 1 << 31
+"""An offset that is past the end of every buffer."""
+_WORDS_OF_32_BITS = 7 << 12 | 4 << 15
+_RAW_BOUNDS = 1 << 24 | 3 << 28
+"""The last word of a buffer's descriptor: a format, and for RDNA, that the offset alone is checked."""
 _ALL_ROWS = _ALL_BANKS = 0xF
 
 
@@ -24,6 +30,14 @@ def amdgcn(name: str, kind: ir.Type | None, *operands: Scalar | Int) -> Scalar:
 
 def global_pointer(address: Int) -> Scalar:
     return llvm.inttoptr(llvm.PointerType.get(GLOBAL_SPACE), address.value)
+
+
+def buffer_at(address: Int, size_bytes: int, target: Target) -> Scalar:
+    """A buffer's descriptor. The address must be the same in all lanes."""
+    assert target.compute_unit
+    flags = _WORDS_OF_32_BITS | _RAW_BOUNDS * target.compute_unit.is_rdna
+    fields = global_pointer(uniform(address)), Int(0, 16), Int(size_bytes, 64), Int(flags)
+    return amdgcn("make.buffer.rsrc", llvm.PointerType.get(BUFFER_SPACE), *fields)
 
 
 def advanced(pointer: Scalar, offset_bytes: Int) -> Scalar:
@@ -94,10 +108,3 @@ def within_row(word: Scalar, mask: int) -> Scalar:
 def _dpp(word: Scalar, control: int) -> Scalar:
     settings = Int(control), Int(_ALL_ROWS), Int(_ALL_BANKS), Int(1, 1)
     return amdgcn("update.dpp", integer(32), llvm.mlir_poison(integer(32)), word, *settings)
-
-
-def fence(ordering: str, scope: str, shared_only: bool) -> None:
-    """Unless it is tagged as one for LDS alone, a fence also waits for global memory and invalidates RDNA's cache."""
-    op = llvm.fence(getattr(llvm.AtomicOrdering, ordering), syncscope=scope)
-    if shared_only:
-        op.attributes["llvm.mmra"] = ir.Attribute.parse('#llvm.mmra_tag<"amdgpu-synchronize-as":"local">')

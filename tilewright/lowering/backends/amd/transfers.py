@@ -7,19 +7,17 @@ A tensor that 32 bits cannot span gets plain global instructions, each under a b
 
 from __future__ import annotations
 
-from mlir.dialects import llvm
-
 from tilewright.layouts.registers import RegisterLayout
 from tilewright.lowering.backends.amd import intrinsics
 from tilewright.lowering.backends.amd.context import Context, emits
 from tilewright.lowering.backends.amd.intrinsics import (
-    BUFFER_SPACE,
+    OUTSIDE,
     amdgcn,
+    buffer_at,
     global_pointer,
     joined,
     moved_type,
     split,
-    uniform,
 )
 from tilewright.lowering.backends.common.context import GpuContext
 from tilewright.lowering.backends.common.scalars import Int, Registers
@@ -27,11 +25,6 @@ from tilewright.lowering.backends.common.transfers import TensorPort, emit_load,
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.ops.values import constant_of
 
-_BUFFER_BYTES, _OUTSIDE = (1 << 31) - 1, 1 << 31
-_WORDS_OF_32_BITS = 7 << 12 | 4 << 15
-_RAW_BOUNDS = 1 << 24 | 3 << 28
-"""The last word of a buffer's descriptor: a format, and for RDNA, that the offset alone is checked."""
-_VOLATILE = 1 << 31
 _CACHE_BITS = {"CDNA 3": (2, 16), "CDNA 4": (2, 16), "RDNA 3": (2, 1), "RDNA 4": (1, 16)}
 """The bits that mark an access as non-temporal, and those that make it pass the compute unit's own cache."""
 
@@ -45,17 +38,13 @@ class _BufferPort(TensorPort):
         # A piece that windows share may start before this one does.
         super().__init__(op.view, layout, context, in_offsets=True, may_look_back=op in context.lowered.overlaps)
         assert (unit := context.target.compute_unit)
-        flags = _WORDS_OF_32_BITS | _RAW_BOUNDS * unit.architecture.startswith("RDNA")
-        fields = global_pointer(uniform(self.base)), Int(0, 16), Int(_BUFFER_BYTES, 64), Int(flags)
-        self._buffer = amdgcn("make.buffer.rsrc", llvm.PointerType.get(BUFFER_SPACE), *fields)
+        self._buffer = buffer_at(self.base, OUTSIDE - 1, context.target)
         streamed, coherent = _CACHE_BITS[unit.architecture]
-        self._hints = Int(
-            streamed * _is_streamed(op) | coherent * (op.cache == "cg") | _VOLATILE * (op.cache in ("cv", "wt"))
-        )
+        self._hints = Int(streamed * _is_streamed(op) | coherent * (op.cache == "cg"))
         self._fills_zero = isinstance(op, ops.Load) and repr(constant_of(op.other)) in ("0", "0.0", "False")
 
     def _place(self, offset: Int, when: Int) -> tuple[object, ...]:
-        return self._buffer, when.choose(offset.to(32), Int(_OUTSIDE)), Int(0), self._hints
+        return self._buffer, when.choose(offset.to(32), Int(OUTSIDE)), Int(0), self._hints
 
     def load(self, address: Int, size_bytes: int, others: Registers, when: Int) -> Registers:
         words = split(
@@ -80,8 +69,9 @@ class _GlobalPort(TensorPort):
 
 
 def _port(op: ops.Load | ops.Store, layout: RegisterLayout, context: GpuContext) -> TensorPort:
-    is_compact = context.lowered.analyses.tensors[op.view.memory].compact
-    return (_BufferPort if is_compact else _GlobalPort)(op, layout, context)
+    """LLVM would hoist a volatile buffer load out of a loop that waits on it."""
+    takes_buffer = context.lowered.analyses.tensors[op.view.memory].compact and op.cache not in ("cv", "wt")
+    return (_BufferPort if takes_buffer else _GlobalPort)(op, layout, context)
 
 
 @emits(ops.Load)
