@@ -5,11 +5,13 @@ import re
 import numpy as np
 import pytest
 from cases import EXAMPLES
+from click.testing import CliRunner
 from refusals import refusal
 from sampling import THOROUGH
 
 import tilewright as tw
 from tilewright.targets import TARGETS, amd
+from tilewright.tools.cli import tile
 
 CHIPS = [chip.name for chip in amd.CHIPS]
 PLAIN = {
@@ -59,3 +61,26 @@ def test_a_body_sees_the_numbers_of_its_target(target):
     np.testing.assert_array_equal(tw.compile(source, target=target).k.simulate(), wanted)
     with pytest.raises(tw.CompileError, match="known only in a kernel's body"):
         tw.compile(f"const LANES = warp_size()\n{source}", target=target)
+
+
+@pytest.mark.parametrize(
+    ("layout", "width", "target", "advice"),
+    [
+        ("mfma_layout(3, [2, 2], [16, 16])", 16, "gfx942", "one `k_width` that leaves"),
+        ("wmma_layout(1, [2, 2])", 16, "gfx1201", r"takes `wmma_layout\(2"),
+        ("mfma_layout(3, [2, 2], [16, 16])", 8, "sm_90a", "it suits `--target gfx942`"),
+    ],
+)
+def test_a_layout_that_mma_cannot_take_gets_advice(layout, width, target, advice):
+    a, b = (f"load(x, layout=dot_operand({layout}, {index}, {width}))" for index in (0, 1))
+    source = f"kernel k(x: &f16[32, 32]) -> (y: f32[32, 32]):\n    store(y, mma({a}, {b}, layout={layout}))\n"
+    with pytest.raises(tw.CompileError, match=advice):
+        tw.compile(source, target=target).k.build()
+
+
+def test_build_reports_what_it_takes_and_writes_no_text_as_a_bundle(tmp_path):
+    command = ["build", str(EXAMPLES / "add.tile"), "--target", "gfx1100", "-o"]
+    done = CliRunner().invoke(tile, [*command, str(tmp_path / "add.hsaco")])
+    assert re.search(r"\d+ VGPRs, 0 bytes spilled, 0 bytes of LDS, occupancy 16", done.stderr)
+    assert (tmp_path / "add.hsaco").read_bytes().startswith(b"\x7fELF")
+    assert "needs --configs" in CliRunner().invoke(tile, [*command, str(tmp_path / "add.twb")]).stderr

@@ -26,9 +26,10 @@ def advice_on_targets(lacking: Target, suits: Callable[[Target], bool], instead:
         names = [target.name for target in suiting if target.name == gpu]
     else:
         names = [target.name for target in suiting if not gpu or compatibility.runs(gpu, target)]
+    if (gpu and not names) or lacking.is_amd:
+        instead = instead or "write it with plain `load`, `store` and `dot`"
     if gpu and not names:
         simulate = f", or simulate the kernel with `--target {suiting[0].name}`" if suiting else ""
-        instead = instead or "write it with plain `load`, `store` and `dot`"
         chip = gpu if isinstance(gpu, str) else f"compute capability {dotted(gpu)}"
         return f"this GPU ({chip}) lacks the feature; {instead}{simulate}"
     return f"{instead and f'{instead}, or '}compile for one of {', '.join(names)}"

@@ -50,6 +50,8 @@ def build(
             raise click.UsageError("a bundle is written to a file, and takes neither --timings nor --symbol")
         shipping.write_bundle(file, configs, output, **choices)
         return
+    if output and output.suffix == ".twb" and not emit:
+        raise click.UsageError("a bundle needs --configs, the list of the builds that it holds")
     stage = emit or _SUFFIXES.get(output.suffix if output else "", usual)
     if stage not in stages:
         is_for_cpu = stage in HostBuild.stages and choices["target"] != CPU

@@ -12,7 +12,7 @@ from tilewright.lang.errors import CompileError
 from tilewright.lang.records import record
 from tilewright.layouts.memory import SharedLayout
 from tilewright.layouts.registers import RegisterLayout
-from tilewright.layouts.shapes import Shape, show
+from tilewright.layouts.shapes import LayoutError, Shape, show
 from tilewright.layouts.specs import RegisterSpec, SharedSpec, TmemSpec
 from tilewright.semantic.checker.arguments import expected, static_int
 from tilewright.semantic.checker.context import Context, as_operand
@@ -21,6 +21,7 @@ from tilewright.semantic.checker.values import Numeric, dtype_of, is_literal, is
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.ops import Broadcast, Constant, FixLayout, Permute, Reshape, Slice
 from tilewright.semantic.ir.types import Tile
+from tilewright.targets import usual_target
 
 
 @record
@@ -146,9 +147,19 @@ def static_box(cx: Context, index: IndexValue, extent: int) -> tuple[int, int]:
 def register_layout(cx: Context, spec: object, shape: Shape) -> RegisterLayout:
     if not isinstance(spec, RegisterSpec):
         raise _wrong_layout(cx, spec, "layout", "a tile", "blocked")
-    with cx.layout_errors("layout", f"`{spec}` does not fit a tile of {show(shape)}: "):
-        spec.check_lanes(cx.chip.lanes)  # A module's constant was made before the target was known.
+    prefix = f"`{spec}` does not fit a tile of {show(shape)}: "
+    check_lanes(cx, spec, "layout", prefix)  # A module's constant was made before the target was known.
+    with cx.layout_errors("layout", prefix):
         return spec.bind(shape)
+
+
+def check_lanes(cx: Context, spec: RegisterSpec, at: str | None = None, prefix: str = "") -> None:
+    usual = usual_target(spec.lanes)
+    try:
+        spec.check_lanes((chip := cx.target or usual).lanes)
+    except LayoutError as reason:
+        help = f"it suits `--target {usual.name}`, not {chip.name}; `warp_size()` gives the target's lanes"
+        raise cx.error(Code.LAYOUT, f"{prefix}{reason}", at, help=help if usual.lanes == spec.lanes else None) from None
 
 
 def shared_layout(cx: Context, spec: object, shape: Shape, parameter: str = "layout") -> SharedLayout:

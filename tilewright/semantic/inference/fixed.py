@@ -16,6 +16,7 @@ from tilewright.semantic.inference.graph import Graph, LayoutGroup, Rule
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Op, Region, Value
 from tilewright.semantic.ir.layout_rules import Option, Ruled, Tied
+from tilewright.targets import Target
 
 
 def propagate_fixed(graph: Graph) -> None:
@@ -137,5 +138,14 @@ def _conflict(op: Op, value: Value, group: LayoutGroup, needed: RegisterLayout, 
         primary,
         tuple(related),
         f"write `convert_layout({name or '...'})` where it is used; that works by {route}",
-        (f"it has   {group.layout}", f"it needs {needed}"),
+        (f"it has   {group.layout}", f"it needs {needed}", *_what_mma_takes(op, group.context.target)),
     )
+
+
+def _what_mma_takes(op: Op, target: Target) -> list[str]:
+    if not isinstance(op, ops.Mma) or not (cores := target.matrix_cores):
+        return []
+    return [
+        f"on {target.name}, `mma` takes `{cores.kind}_layout({cores.version}, ...)` with a shape that divides M and N, "
+        "and its operands with one `k_width` that leaves each group of lanes a share of K"
+    ]

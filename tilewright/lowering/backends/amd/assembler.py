@@ -40,7 +40,8 @@ def assemble(text: str, target: Target, unrolls: bool, span: Span) -> Assembled:
     notes = metadata(code)
     # Scalar registers spill into the lanes of a vector one. LLVM then still reserves memory, which nothing uses.
     spilled = notes[".private_segment_fixed_size"] if notes[".vgpr_spill_count"] else 0
-    return Assembled("", code, notes[".vgpr_count"], tuple(spill_warnings(spilled, span)), spilled)
+    warnings = spill_warnings(spilled, span, "use smaller tiles or more warps")
+    return Assembled("", code, notes[".vgpr_count"], tuple(warnings), spilled)
 
 
 def assembly_of(text: str, target: Target, unrolls: bool) -> str:

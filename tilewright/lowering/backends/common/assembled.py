@@ -20,7 +20,6 @@ class Assembled:
     spilled_bytes: int
 
 
-def spill_warnings(spilled_bytes: int, span: Span) -> list[Diagnostic]:
+def spill_warnings(spilled_bytes: int, span: Span, advice: str) -> list[Diagnostic]:
     message = f"the kernel does not fit in its registers, so each thread spills {spilled_bytes:,} bytes to slow memory"
-    advice = "use smaller tiles or more warps; if you wrote roles, one of them may need more `registers=`"
     return [Diagnostic(Code.SPILL, message, Label(span), help=advice)] if spilled_bytes else []

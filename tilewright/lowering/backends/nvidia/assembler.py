@@ -166,7 +166,8 @@ def _spilled_bytes(log: str) -> int:
 
 def warnings_in(log: str, span: Span) -> list[Diagnostic]:
     """Finds the spills and performance advisories in the log. ptxas exits with 0 after all of these."""
-    found = spill_warnings(_spilled_bytes(log), span)
+    advice = "use smaller tiles or more warps; if you wrote roles, one of them may need more `registers=`"
+    found = spill_warnings(_spilled_bytes(log), span, advice)
     for code, text in dict(re.findall(r"\((C75\d\d)\) (.*)", log)).items():
         note = f"ptxas says ({code}): {re.sub(r' in (the )?function .*', '', text)}"
         message = _IGNORED if "setmaxnreg" in text else _SERIALIZED if re.search("(?i)gmma", text) else _ADVISED

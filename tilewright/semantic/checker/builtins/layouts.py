@@ -40,9 +40,9 @@ def _lists(cx: Context, value: object, parameter: str) -> Any:
 def _make(cx: Context, kind: type[specs.Spec], *fields: object) -> specs.Spec:
     with cx.layout_errors():
         spec = kind(*fields)
-        if isinstance(spec, specs.RegisterSpec):
-            spec.check_lanes((cx.target or usual_target(spec.lanes)).lanes)
-        return spec
+    if isinstance(spec, specs.RegisterSpec):
+        tiles.check_lanes(cx, spec)
+    return spec
 
 
 @builtin()

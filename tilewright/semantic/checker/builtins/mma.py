@@ -159,9 +159,10 @@ def _instruction(cx: Context, name: str, a: Value | View, b: Value | View, acc: 
             f"`{name}` needs M, N and K to be multiples of {unit}, and they are {rows}, {columns} and {a.shape[1]}"
         )
         raise cx.error(Code.INSTRUCTION, message, help="`dot` takes any extents")
+    instead = "convert both to `i16` and use `dot`" if a.dtype is not b.dtype and a.dtype.is_integer else "use `dot`"
     for dtype in (a.dtype, b.dtype):
         what = f"`{name}` of {'fp8' if dtype.is_fp8 else f'`{dtype}`'}"
-        cx.need_target(partial(_multiplies, dtype), what, instead="use `dot`")
+        cx.need_target(partial(_multiplies, dtype), what, instead=instead)
     return c
 
 
