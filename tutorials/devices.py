@@ -9,13 +9,13 @@ import numpy as np
 
 from tilewright import CompileError
 from tilewright.lang.codes import Code
-from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices import vendors
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.kernels import Kernel
 
 
 def has_gpu() -> bool:
-    return driver.has_gpu() and driver.device(0).target is not None
+    return vendors.has_gpu() and vendors.device(0).target is not None
 
 
 def put(array: np.ndarray) -> np.ndarray | DeviceArray:
@@ -28,7 +28,7 @@ def get(array: np.ndarray | DeviceArray) -> np.ndarray:
 
 def run(kernel: Kernel, *arrays: np.ndarray, **named: object) -> np.ndarray:
     """For a kernel with a target of its own: on the GPU here if that has all it needs, and otherwise simulated."""
-    if driver.has_gpu() and (target := driver.device(0).target):
+    if vendors.has_gpu() and (target := vendors.device(0).target):
         try:
             return get(kernel.for_target(target.name)(*map(put, arrays), **named))
         except CompileError as error:

@@ -10,7 +10,7 @@ from tilewright import library
 from tilewright.library.common import launches, operands
 from tilewright.library.common.operations import OPERATIONS
 from tilewright.runtime.devices.cuda import driver
-from tilewright.runtime.devices.cuda.device_arrays import DeviceArray
+from tilewright.runtime.devices.gpu.device_arrays import DeviceArray
 from tilewright.runtime.settings import Settings
 from tilewright.targets import TARGETS
 
@@ -32,6 +32,7 @@ def on_turing(request, monkeypatch):
     monkeypatch.setattr(Settings, "host_target", lambda settings, device=None: SM_75)
     if on_gpu:
         monkeypatch.setattr(driver.device(0), "target", SM_75)
+        monkeypatch.setattr(Settings, "target_on", lambda settings, device: SM_75)
 
     def put(x):
         return DeviceArray.of(np.ascontiguousarray(x)) if on_gpu and isinstance(x, np.ndarray) else x

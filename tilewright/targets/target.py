@@ -65,6 +65,10 @@ class ComputeUnit:
     most_warps: int
     shared_bytes: int
 
+    @property
+    def is_rdna(self) -> bool:
+        return self.architecture.startswith("RDNA")
+
 
 @record
 class Target:
@@ -111,8 +115,8 @@ class Target:
     compute_unit: ComputeUnit | None = None
     """Only AMD's chips have one. They have no `capability` and no PTX."""
 
-    chosen_for: Version | None = field(default=None, compare=False)
-    """The compute capability of the GPU present, if the user left the target to it. Only advice depends on this."""
+    chosen_for: Version | str | None = field(default=None, compare=False)
+    """The compute capability or AMD's name of the GPU present, if the user left the target to it. Only for advice."""
 
     def has(self, feature: Feature) -> bool:
         return feature in self.features

@@ -15,7 +15,8 @@ from tilewright.runtime.aot.export.expressions import Statements
 from tilewright.runtime.aot.export.header import dimension_sources, header_text, prototype
 from tilewright.runtime.aot.export.scratch import ScratchCode
 from tilewright.runtime.builds.build import Build
-from tilewright.runtime.devices.cuda.driver import KEPT_SCRATCH_BYTES, OVERLAP_DRIVER_VERSION, map_names
+from tilewright.runtime.devices.cuda.driver import OVERLAP_DRIVER_VERSION, map_names
+from tilewright.runtime.devices.gpu.device import KEPT_SCRATCH_BYTES
 from tilewright.semantic.ir.dtypes import BOOL, I64
 from tilewright.semantic.ir.program import Parameter
 from tilewright.semantic.ir.size_expressions import NUM_SMS
@@ -24,13 +25,15 @@ from tilewright.targets import Target, compatibility
 
 def source_text(build: Build, symbol: str) -> str:
     """Raises `Error` for a kernel that C cannot launch."""
+    if build.instance.program.target.is_amd:
+        raise Error(f"export to C is only for NVIDIA's GPUs, and the target is {build.target}; a bundle can hold it")
     function, binary = _Function(build), build.binary
     body = "".join(f"    {line}\n" for line in function.body())
     parts = [
         header_text(build, symbol),
         files(__package__).joinpath("launcher.c").read_text(encoding="ascii"),
-        byte_array("tw_cubin", binary.cubin) + "\n",
-        byte_array("tw_ptx", binary.ptx.encode() + b"\0") + "\n",
+        byte_array("tw_cubin", binary.code) + "\n",
+        byte_array("tw_ptx", binary.assembly.encode() + b"\0") + "\n",
         function.tables(),
         f"const char *{symbol}_error(void) {{ return tw_message; }}\n",
         f"{prototype(build.instance.program, symbol)} {{\n{body}}}\n",
