@@ -112,3 +112,11 @@ def test_a_b300_has_no_known_peak_for_integers(monkeypatch):
     fake_cuda.install(monkeypatch, capability=(10, 3))
     assert peaks.tensor_flops_per_cycle(driver.device(0)) == 8192
     assert not peaks.flops_per_second(driver.device(0), tw.compile(NEEDY).plain.build().lowered.program)
+
+
+def test_a_result_tuned_under_the_gpus_former_target_still_serves(monkeypatch):
+    fake_cuda.install(monkeypatch, capability=(12, 0))
+    source = "kernel former[B: int = 128](x: &f32[N]) -> (y: f32[B]):\n    store(y, load(x[0 +: B]))\n"
+    x = DeviceArray.of(np.ones(1024, np.float32))
+    tw.compile(source, target="sm_120").former.tune(x, candidates=[{"B": 512}])
+    assert tw.compile(source).former.build(x).title == "former[B=512] for sm_120a"

@@ -221,6 +221,7 @@ def test_a_bundle_holds_both_vendors_and_checks_compactness(gpu, tmp_path, monke
         ({"HIP_VISIBLE_DEVICES": "1,0"}, "gfx1201"),
         ({"ROCR_VISIBLE_DEVICES": "GPU-000000000000000a,0", "CUDA_VISIBLE_DEVICES": "0"}, "gfx1201"),
         ({"HIP_VISIBLE_DEVICES": "-1"}, None),
+        ({"CUDA_VISIBLE_DEVICES": ""}, None),
         ({"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}, "gfx1100"),
     ],
 )
@@ -240,13 +241,17 @@ def test_the_first_gpu_is_read_from_the_kernel_s_files(monkeypatch, tmp_path, va
 
 @pytest.mark.filterwarnings("ignore::tilewright.CompileWarning")
 @pytest.mark.parametrize("machine", ["gfx942", (7, 5)], ids=str)
-def test_the_host_runs_what_the_gpu_cannot_take(machine, monkeypatch):
+def test_the_host_runs_what_the_gpu_cannot_take(machine, monkeypatch, tmp_path):
     monkeypatch.setattr(vendors, "chip_of", lambda number: machine)
     lines = "held = shared(f32[256])", "copy_async(held, x)", "copy_commit()", "copy_wait()", "store(y, load(held))"
     source = "kernel k(x: &f32[256]) -> (y: f32[256]):\n" + "".join(f"    {line}\n" for line in lines)
     for run in (tw.compile(source).k, tw.compile(source).k.simulate):
         np.testing.assert_array_equal(run(X[:256]), X[:256])
-    with pytest.raises(tw.CompileError, match="E0401"):
-        tw.compile(source).k.build()
+    assert tw.compile(source).k.build().target == "sm_90a"
+    (path := tmp_path / "k.tile").write_text(source)
+    assert "ok: k for sm_90a" in CliRunner().invoke(tile, ["check", str(path)]).output
+    assert ".target sm_90a" in CliRunner().invoke(tile, ["build", str(path)]).output
+    path.write_text(source.replace("copy_async(held, x)", "store(held, load(x))").replace("copy_", "# "))
+    assert ".target sm_" in CliRunner().invoke(tile, ["build", str(path), "--emit", "ptx"]).output
     with pytest.raises(tw.CompileError, match="E0401"):
         tw.compile(source, target="gfx942").k.simulate(X[:256])

@@ -64,6 +64,8 @@ class Gradient:
     def __init__(self, kernel: Kernel, binding: Binding, device: int | None, request: Request) -> None:
         self._kernel, self._binding, self._device, self._request = kernel, binding, device, request
         self._target = kernel.settings.host_target(device)
+        if device is None and not self._target.is_ampere_or_later:  # Take the target that the forward pass does.
+            self._target = kernel.settings.on_host(lambda target: kernel.instance(binding, target).program.target)
         self._variants: dict[Hashable, Plan] = {}
         self.plan = self.plan_for()
         self.results, self.kept = tuple(self.plan.seeds), self.plan.kept

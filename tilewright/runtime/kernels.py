@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -33,7 +34,7 @@ from tilewright.semantic.checker import instantiate
 from tilewright.semantic.checker.modules import KernelDefinition
 from tilewright.semantic.checker.signature import Binding
 from tilewright.semantic.ir.program import Program
-from tilewright.targets import Target
+from tilewright.targets import Target, compatibility
 
 if TYPE_CHECKING:
     from tilewright.runtime.profiling.profiles import Profile
@@ -83,7 +84,11 @@ class Kernel(Launcher):
         if (made := self._borrowing(self.build, arguments, named)) is not MISS:
             return made
         call = self.header.classify(arguments, named, complete=False)
-        target = self.settings.host_target(call.device)
+        if call.device is None:
+            return self.settings.on_host(partial(self._build_for, call))
+        return self._build_for(call, self.settings.host_target(call.device))
+
+    def _build_for(self, call: Call, target: Target) -> Build:
         is_complete = bool(call.tensors) and call.values.keys() >= set(self.header.required)
         if self.settings.target == CPU:
             specialization = self.plan(call, target, self._host.cores()).specialization if is_complete else None
@@ -167,7 +172,9 @@ class Kernel(Launcher):
         """Applies `make` to the call, adding the tuned parameters if there are any and the call passes none of them."""
         if call.device is None or not self._winners:
             return make(call)
-        winner = self._winners.get(self._case(call, vendors.device(call.device)))
+        winner = self._winners.get(case := self._case(call, device := vendors.device(call.device)))
+        if not winner and self.settings.target is None and (former := compatibility.FORMER_TARGETS.get(device.chip)):
+            winner = self._winners.get(replace(case, target=former))
         if not winner or not call.statics.keys().isdisjoint(winner):
             return make(call)
         try:
@@ -191,14 +198,18 @@ class Kernel(Launcher):
 
     def run_on_host(self, call: Call, checks: bool, trace: list[dict] | None = None, as_written: bool = False) -> Any:
         """Runs as native code, or in the simulator if `checks` is set or the kernel uses GPU-only instructions."""
-        return self.settings.on_host(partial(self._run_for, call, checks, trace, as_written), call.device)
-
-    def _run_for(self, call: Call, checks: bool, trace: list[dict] | None, as_written: bool, target: Target) -> Any:
-        plan = partial(self.plan, call, target)
-        if not checks and (launch := self._host.prepare(call, plan)):
+        if not checks and (launch := self._host.prepare(call, partial(self._plan_on_host, call))):
             call.mark_written(self.header.written)
             return launch.run(call)
-        planned = plan(simulator.NUM_SMS)
+        return self.settings.on_host(partial(self._simulate_for, call, checks, trace, as_written), call.device)
+
+    def _plan_on_host(self, call: Call, num_sms: int) -> Plan:
+        return self.settings.on_host(lambda target: self.plan(call, target, num_sms), call.device)
+
+    def _simulate_for(
+        self, call: Call, checks: bool, trace: list[dict] | None, as_written: bool, target: Target
+    ) -> Any:
+        planned = self.plan(call, target, simulator.NUM_SMS)
         if call.device is not None:  # Two libraries may share memory, and it is copied through only one of them.
             for stream in current_streams(device := vendors.device(call.device), call.libraries.values()):
                 device.wait(stream)
@@ -219,13 +230,10 @@ class Kernel(Launcher):
         return self.run_on_host(call, checks=False)
 
     def _plan_on_cpu(self, call: Call) -> Plan:
-        return self.settings.on_host(lambda target: self.plan(call, target, self._host.cores()))
+        return self._plan_on_host(call, self._host.cores())
 
     def _launch_on_cpu(self, call: Call, simulated: bool) -> Callable[..., None]:
-        def plan(num_sms: int) -> Plan:
-            return self.settings.on_host(lambda target: self.plan(call, target, num_sms))
-
-        launch = not simulated and self._host.new_launch(call, plan)
+        launch = not simulated and self._host.new_launch(call, partial(self._plan_on_host, call))
         return launch.at if launch else partial(self._simulate_at, call, simulated)
 
     def _simulate_at(self, call: Call, checks: bool, owner: object, *values: Any) -> None:

@@ -21,6 +21,12 @@ _ANY = 99
 _NAMES = frozenset(chip.name for chip in CHIPS)
 _BORROWED = {(8, 8): SM_86, (10, 7): SM_103F}
 """GPUs with no target of their own. 8.8 has the limits of 8.6, and LLVM 22 does not know `sm_107`."""
+FORMER_TARGETS: dict[Version | str, str] = {
+    (8, 7): "sm_86",
+    **dict.fromkeys(((10, 3), (10, 7), (11, 0)), "sm_89"),
+    **dict.fromkeys(((12, 0), (12, 1)), "sm_120"),
+}
+"""What these GPUs got before they had targets of their own. Tuning results that were stored under it still serve."""
 
 
 def is_cuda(target: Target) -> bool:

@@ -14,6 +14,7 @@ from tilewright.runtime.aot.specializations import usual_specialization
 from tilewright.runtime.builds.build import AmdBuild, Build
 from tilewright.runtime.builds.cpu import HostBuild
 from tilewright.runtime.settings import CPU, Settings
+from tilewright.targets import DEFAULT_TARGET
 from tilewright.tools import options, shipping
 
 _STAGES = tuple(dict.fromkeys([*HostBuild.stages, *Build.stages, *AmdBuild.stages, "c"]))
@@ -42,6 +43,9 @@ def build(
     **choices: Any,
 ) -> None:
     """Compile a kernel, for aligned, row-major tensors, or a list of configurations. Needs no GPU."""
+    asked = emit or _SUFFIXES.get(output.suffix if output else "")
+    if asked in ("ptx", "cubin", "c") and choices["target"] is None and asked not in _stages_of(None)[0]:
+        choices["target"] = DEFAULT_TARGET.name  # The GPU here is AMD's.
     stages, usual = _stages_of(choices["target"])
     if configs and choices["target"] == CPU:
         raise click.UsageError(f"--configs builds for GPUs, and not for `--target {CPU}`")
@@ -52,7 +56,7 @@ def build(
         return
     if output and output.suffix == ".twb" and not emit:
         raise click.UsageError("a bundle needs --configs, the list of the builds that it holds")
-    stage = emit or _SUFFIXES.get(output.suffix if output else "", usual)
+    stage = asked or usual
     if stage not in stages:
         is_for_cpu = stage in HostBuild.stages and choices["target"] != CPU
         hint = f"it needs `--target {CPU}`" if is_for_cpu else f"it has {', '.join(stages)}"
@@ -68,6 +72,8 @@ def build(
     if symbol is not None and stage != "c":
         raise click.UsageError("--symbol goes with --emit c")
     compiled = shipping.configured(file, configs, **choices) if configs else built(file, **choices)
+    if not asked and stage not in compiled.stages:  # An AMD GPU here cannot take the kernel.
+        stage = "ptx"
     if stage == "c" and not configs:
         compiled = compiled.instance.build(usual_specialization(compiled.instance.program))
     for name, seconds in compiled.timings().items() if timings else ():

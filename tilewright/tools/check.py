@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import click
@@ -15,6 +17,8 @@ from tilewright.lang.diagnostics import Diagnostic, Label, plural
 from tilewright.lang.errors import CompileError, LaunchError
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
+from tilewright.semantic.checker.signature import Binding
+from tilewright.targets import Target
 from tilewright.tools import options
 from tilewright.tools.samples import sample_binding
 
@@ -77,6 +81,8 @@ def _check_kernel(path: Path, kernel: Kernel, values: dict[str, object], finding
     try:
         binding = sample_binding(kernel, values)
         dimensions = binding.dimensions
+        with suppress(CompileError):  # It comes up again below, after the notes.
+            target = kernel.settings.on_host(partial(_lowered_for, kernel, binding))
         instance = kernel.instance(binding, target, show_notes=False)
         statics = instance.program.statics
         findings.add(instance.program.notes)
@@ -99,6 +105,11 @@ def _check_kernel(path: Path, kernel: Kernel, values: dict[str, object], finding
     instance_name = kernel.name + (f"[{_listed(statics)}]" if statics else "")
     sizes = f", with {_listed(dimensions)}" if dimensions else ""
     findings.lines.append(f"{path}: {'ok' if ok else 'failed'}: {instance_name} for {target.name}{sizes}")
+
+
+def _lowered_for(kernel: Kernel, binding: Binding, target: Target) -> Target:
+    _ = kernel.instance(binding, target, show_notes=False).build().lowered
+    return target
 
 
 def _listed(values: Mapping[str, object]) -> str:

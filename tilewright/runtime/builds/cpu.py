@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -43,8 +42,10 @@ class NativeCode:
 def _llvm() -> Any:
     """`machine_code`, or the module that stands in for it where HIP may be loaded."""
     if coexistence.compiles_apart():
-        if importlib.util.find_spec("llvmlite"):
-            return import_whole("tilewright.runtime.builds.cpu_apart")
+        with suppress(ImportError):
+            release = import_whole("tilewright.lowering.backends.amd.assembler").LLVMLITE_RELEASE
+            if import_whole("llvmlite").__version__.startswith(f"{release}."):
+                return import_whole("tilewright.runtime.builds.cpu_apart")
         coexistence.check_before_llvm()
     return machine_code
 

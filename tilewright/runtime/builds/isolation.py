@@ -9,9 +9,11 @@ from __future__ import annotations
 import atexit
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache, cached_property
@@ -22,6 +24,8 @@ from tilewright.lang.errors import Error, error
 from tilewright.lowering.backends.common.assembled import Assembled
 from tilewright.lowering.pipeline import Lowered
 from tilewright.runtime.builds.toolchains import load_toolchain
+
+_EXIT_SECONDS = 5
 
 
 def start_python(module: str, errors: Any) -> subprocess.Popen[bytes]:
@@ -53,15 +57,18 @@ class _Worker:
     def ask(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
         requests, answers, request = self._process.stdin, self._process.stdout, pickle.dumps((function, arguments))
         assert requests and answers
+        earlier = os.fstat(self._errors.fileno()).st_size
         try:
             requests.write(request)
             requests.flush()
             answer = pickle.load(answers)
         except (OSError, EOFError, pickle.UnpicklingError):
-            self._errors.seek(0)
-            lines = self._errors.read().decode(errors="replace").splitlines()[-8:]
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(_EXIT_SECONDS)
+            self._errors.seek(earlier)
+            lines, status = self._errors.read().decode(errors="replace").splitlines()[-8:], self._process.returncode
             self.stop()
-            if not lines:
+            if not lines or status in (-signal.SIGKILL, -signal.SIGTERM):
                 raise Error("the process that compiles was stopped before it had finished") from None
             raise _WorkerDied("\n".join(lines)) from None
         except BaseException:  # Its answer would be taken for the next kernel's.
@@ -139,5 +146,7 @@ def serve() -> None:
             answer = function(*arguments)
         except Error as failure:
             answer = failure
+        except Exception:
+            answer = Error(f"compiling failed, which is a bug in Tilewright:\n{traceback.format_exc()}")
         pickle.dump(answer, answers)
         answers.flush()

@@ -9,6 +9,7 @@ from tilewright.lang.interrupts import import_whole
 
 
 def compiles_apart() -> bool:
+    """Looking for HIP is slow to import, and only a build needs it."""
     return import_whole("tilewright.runtime.builds.coexistence").compiles_apart()
 
 

@@ -50,7 +50,7 @@ class Specialization:
     small: bool = True
     """Every dimension, every extent and each side of the grid is at most `SMALL`."""
     folded: bool = False
-    """A side of the grid is past CUDA's limit, so the launch is one-dimensional and `program_id` is computed."""
+    """A side of the grid is past the GPU's limit, so the launch is one-dimensional and `program_id` is computed."""
     pairable: tuple[int, ...] = ()
     """The axes of the grid along which it pays for two blocks to share their loads. See `pairable_axes`."""
     coarsened: int | None = None

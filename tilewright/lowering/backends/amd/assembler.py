@@ -18,6 +18,9 @@ from tilewright.lowering.backends.common.assembled import Assembled, spill_warni
 from tilewright.targets import Target
 
 _PACKAGES = ("llvmlite", "msgpack", "ziglang")
+LLVMLITE_RELEASE = "0.50"
+"""It has LLVM 22, which reads MLIR's output, and whose faults the back end works around."""
+_INSTALL = "run `pip install 'tilewright[amd]'`"
 _TRIPLE = "amdgcn-amd-amdhsa"
 _VERSION_FLAG = '!llvm.module.flags = !{!0}\n!0 = !{i32 1, !"amdhsa_code_object_version", i32 500}'
 """LLVM's default is version 6, which ROCm loads only from 6.3 on."""
@@ -28,9 +31,14 @@ _NOTE_OWNER, _NOTE_HEADER = b"AMDGPU\0\0", struct.Struct("<III")
 def toolchain_version() -> str:
     """A string that changes whenever one of the packages does. It is found without importing any."""
     try:
-        return " ".join(f"{name}:{importlib.metadata.version(name)}" for name in _PACKAGES)
+        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
     except importlib.metadata.PackageNotFoundError as error:
-        raise Error(f"building for an AMD GPU needs {error.name}; run `pip install 'tilewright[amd]'`") from None
+        raise Error(f"building for an AMD GPU needs {error.name}; {_INSTALL}") from None
+    if not versions["llvmlite"].startswith(f"{LLVMLITE_RELEASE}."):
+        raise Error(
+            f"building for an AMD GPU needs llvmlite {LLVMLITE_RELEASE}, not {versions['llvmlite']}; {_INSTALL}"
+        )
+    return repr(versions)
 
 
 def assemble(text: str, target: Target, unrolls: bool, span: Span) -> Assembled:

@@ -22,7 +22,7 @@ def first_chip() -> str | None:
         return None
     if (visible := os.environ.get("ROCR_VISIBLE_DEVICES")) is not None:
         gpus = _selected(gpus, visible)
-    if visible := os.environ.get("HIP_VISIBLE_DEVICES") or os.environ.get("CUDA_VISIBLE_DEVICES"):
+    if (visible := os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))) is not None:
         gpus = _selected(gpus, visible)
     if not gpus:
         return None
