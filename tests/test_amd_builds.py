@@ -40,7 +40,7 @@ def test_a_matmul_moves_whole_vectors_and_prefetches():
         len(re.findall(x, loop)) for x in ("v_mfma", "buffer_load_dwordx4", "ds_read_b128", "ds_read", "s_barrier")
     ]
     assert counts == [64, 6, 16, 16, 2] and loop.rindex("buffer_load") < loop.rindex("v_mfma")
-    assert (build.shared_bytes, build.occupancy) == (48 << 10, 2)
+    assert (build.shared_bytes, build.occupancy) == (48 << 10, 2) and build.registers <= 160
 
 
 def test_a_kernel_that_would_spill_gets_more_warps_and_says_so():

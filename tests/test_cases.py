@@ -26,7 +26,7 @@ def is_sampled(case, target):
 
 
 def is_sampled_for_ptxas(case, target):
-    return in_sample(f"{case.name} ptxas {target}", 3 if target == "sm_90a" else 6)
+    return in_sample(f"{case.name} ptxas {target}", 3 if target == "sm_90a" else 8)
 
 
 @cache

@@ -100,7 +100,7 @@ def after_atomic(how, threads, addresses):
             order.at_addresses[address] = np.maximum(order.at_addresses.get(address, 0), clock)
 
 
-@model("memory clobber")
-def _clobber(op, threads):
-    """Only LLVM heeds it."""
+@model("memory clobber", "amdgcn.sched.barrier")
+def _hint(op, threads, *operands):
+    """Only LLVM heeds these."""
     return []

@@ -41,6 +41,8 @@ class Context(GpuContext):
         if self.role.partition.warps == 1:
             self.converge()
         else:
+            # The scheduler would move MMAs past the barrier, where their operands and the next tiles are live at once.
+            amdgcn("sched.barrier", None, Int(0))
             self._barrier("s.barrier", "workgroup")
 
     def converge(self) -> None:
