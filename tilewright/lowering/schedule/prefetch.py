@@ -43,9 +43,10 @@ def prefetch_loops(
     """Leaves `reserve_bytes` of shared memory for other uses. Returns None if it changed nothing."""
     program, pipeline = analyses.program, PipelineAnalysis(analyses, caution, remarks, with_roles=False)
     own = sum(op.type.bytes for op in program.body.walk() if isinstance(op, ops.Shared))
-    room = program.target.shared_bytes - BOOKKEEPING_BYTES - own - reserve_bytes
+    room = program.target.shared_bytes - own - reserve_bytes
     if not program.target.has(Feature.ASYNC_COPY):
-        return prefetch_through_registers(analyses, pipeline, room + BOOKKEEPING_BYTES, remarks)  # It has no barriers.
+        return prefetch_through_registers(analyses, pipeline, room, remarks)  # It has no barriers.
+    room -= BOOKKEEPING_BYTES
     loops: dict[ops.Loop, list[StreamedLoad]] = defaultdict(list)
     for group in pipeline.groups:
         if (loop := group.loop) and group.region is loop.body and counts_up(loop, analyses.ranges):

@@ -17,7 +17,7 @@ from tilewright.lang.source import Span
 from tilewright.lowering.backends.common.assembled import Assembled, spill_warnings
 from tilewright.targets import Target
 
-_PACKAGES = ("llvmlite", "msgpack", "ziglang")
+PACKAGES = ("llvmlite", "msgpack", "ziglang")
 LLVMLITE_RELEASE = "0.50"
 """It has LLVM 22, which reads MLIR's output, and whose faults the back end works around."""
 _INSTALL = "run `pip install 'tilewright[amd]'`"
@@ -31,7 +31,7 @@ _NOTE_OWNER, _NOTE_HEADER = b"AMDGPU\0\0", struct.Struct("<III")
 def toolchain_version() -> str:
     """A string that changes whenever one of the packages does. It is found without importing any."""
     try:
-        versions = {name: importlib.metadata.version(name) for name in _PACKAGES}
+        versions = {name: importlib.metadata.version(name) for name in PACKAGES}
     except importlib.metadata.PackageNotFoundError as error:
         raise Error(f"building for an AMD GPU needs {error.name}; {_INSTALL}") from None
     if not versions["llvmlite"].startswith(f"{LLVMLITE_RELEASE}."):

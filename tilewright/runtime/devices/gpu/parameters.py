@@ -74,7 +74,7 @@ class Parameters:
 
     def set_log(self, address: int) -> None:
         if self._log is not None:
-            struct.pack_into("<Q", self._memory, self._start + self._log, address)
+            _ADDRESS.pack_into(self._memory, self._start + self._log, address)
 
 
 def _constant(slot: Slot, plan: Plan) -> bytes:

@@ -281,13 +281,9 @@ class Atomic(Transfer):
         dtype = self.view.dtype
         if self.kind is not AtomicKind.ADD or dtype not in (F16, BF16, F32) or not self.view.is_global:
             return 1
-        return (
-            CHUNK_BYTES // dtype.bytes
-            if target.is_hopper_or_later
-            else 2
-            if dtype is F16 or (dtype is BF16 and target.is_amd)
-            else 1
-        )
+        if target.is_hopper_or_later:
+            return CHUNK_BYTES // dtype.bytes
+        return 2 if dtype is F16 or (dtype is BF16 and target.is_amd) else 1
 
 
 def tensor_orders(body: Region) -> Order:
