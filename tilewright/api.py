@@ -24,7 +24,7 @@ from tilewright.runtime.aot.bundles import has_bundle_suffix
 from tilewright.runtime.constants import spelled_constants
 from tilewright.runtime.frameworks.libraries import needs_torch
 from tilewright.runtime.modules import Module
-from tilewright.runtime.settings import CPU, Settings
+from tilewright.runtime.settings import NOT_GPUS, Settings
 from tilewright.semantic.checker.modules import load_module
 
 _MOST_BYTES = 4 * limits.FILE_CHARACTERS + 3
@@ -41,7 +41,7 @@ def load(
     settings = Settings.of(target, Options(strict=strict, debug=debug))
     if not is_bundle(path):
         return from_source(_read(os.fspath(path)), settings)
-    if debug or strict or target == CPU:
+    if debug or strict or target in NOT_GPUS:
         raise Error(f"{os.fspath(path)} is a bundle, already compiled for GPUs; the only option is a GPU's `target`")
     bundles = import_whole("tilewright.runtime.aot.bundles.loading")
     return bundles.Bundle(os.fspath(path), Path(path).read_bytes(), target)

@@ -11,6 +11,7 @@ from unittest import mock
 
 import backends
 import numpy as np
+from ascend import upstream
 
 import tilewright as tw
 from fuzz.arrays import has_intact_guards
@@ -52,6 +53,7 @@ BACKENDS = {
     "emulator": [emulated],
     "ptxas": [assembled],
     "native": [on_the_host],
+    "ascend": [upstream.on_cpu],
     "gpu": [backends.on_gpu] * 3,
 }
 """The runs of one trial. Each must agree with the reference and with the run before. A GPU's race may show in few."""

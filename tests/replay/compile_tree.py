@@ -28,9 +28,11 @@ class ReachedPtxas(Exception):
 
 
 def code_of(build):
-    """PTX, or LLVM IR for the CPU. The build is stopped where it would run ptxas, which takes most of its time."""
+    """PTX, or another target's text. The build is stopped where it would run ptxas, which takes most of its time."""
     if build.target == CPU:
         return build.llvm
+    if build.target == "ascend910b":
+        return build.linalg
     compilation = build._compilation
     with mock.patch(f"{type(compilation).__module__}.assemble", side_effect=ReachedPtxas) as assemble:
         try:

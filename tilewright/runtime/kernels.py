@@ -35,6 +35,7 @@ from tilewright.semantic.checker.modules import KernelDefinition
 from tilewright.semantic.checker.signature import Binding
 from tilewright.semantic.ir.program import Program
 from tilewright.targets import Target, compatibility
+from tilewright.targets.ascend import ASCEND
 
 if TYPE_CHECKING:
     from tilewright.runtime.profiling.profiles import Profile
@@ -96,11 +97,14 @@ class Kernel(Launcher):
             build = self._host.build(instance, specialization)
             _ = build.plan  # Report the program's errors now, rather than when an attribute is read.
             return build
-        if is_complete:
+        if self.settings.target == ASCEND.name:
+            import_whole("tilewright.runtime.builds.ascend").check_strides(call.tensors)
+            target = ASCEND
+        elif is_complete:
             num_sms = _NOMINAL_SMS if call.device is None else vendors.device(call.device).num_sms
             return self._tuned(call, lambda call: self.plan(call, target, num_sms).build())
-        build = self.instance(self.header.bind(call, sample=True), target).build()
-        _ = build.lowered  # Report the program's errors now, rather than when an attribute is read.
+        build = self.instance(self.header.bind(call, sample=not is_complete), target).build()
+        build.checked()  # Report the program's errors now, rather than when an attribute is read.
         return build
 
     def tune(

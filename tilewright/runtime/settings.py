@@ -16,9 +16,11 @@ from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.cuda.driver import CudaDevice
 from tilewright.runtime.devices.gpu.device import Device
 from tilewright.targets import DEFAULT_TARGET, TARGETS, Target, Version, amd, compatibility, dotted, nvidia
+from tilewright.targets.ascend import ASCEND
 
 CPU = "cpu"
-TARGET_NAMES = (*TARGETS, CPU)
+NOT_GPUS = (CPU, ASCEND.name)
+TARGET_NAMES = (*TARGETS, *NOT_GPUS)
 _Done = TypeVar("_Done")
 _WARNED = threading.Lock()
 """Taken, and never released, by the thread that warns of an unknown GPU."""
@@ -27,7 +29,7 @@ _WARNED = threading.Lock()
 @record
 class Settings:
     target: str | None
-    """None means the GPU that is present. `CPU` runs kernels on the host, and checks them as for the default target."""
+    """None means the GPU that is present. With one of `NOT_GPUS`, kernels run on the host, as for the default."""
     options: Options
 
     @staticmethod
@@ -38,10 +40,14 @@ class Settings:
         return Settings(target, options)
 
     def host_target(self, device: int | None = None) -> Target:
-        """The target for checking, building and simulating. No device has to support it, and this starts no driver."""
+        """The GPU to compile and simulate for. No device has to support it, and this starts no driver."""
         if self.target is None:
             return _target_for(chip) if (chip := vendors.chip_of(device)) else DEFAULT_TARGET
-        return DEFAULT_TARGET if self.target == CPU else TARGETS[self.target]
+        return DEFAULT_TARGET if self.target in NOT_GPUS else TARGETS[self.target]
+
+    def checked_target(self) -> Target:
+        """The target whose errors `tile check`, the editor and notebooks report."""
+        return ASCEND if self.target == ASCEND.name else self.host_target()
 
     def on_host(self, work: Callable[[Target], _Done], device: int | None = None) -> _Done:
         """Runs work that needs no GPU. If a T4 or an AMD GPU cannot take the kernel, the default target stands in.
@@ -64,7 +70,7 @@ class Settings:
             raise LaunchError(unsupported_gpu(device))
         if self.target is None:
             return _target_for(device.chip)
-        if self.target == CPU or not device.runs(TARGETS[self.target]):
+        if self.target in NOT_GPUS or not device.runs(TARGETS[self.target]):
             raise LaunchError(
                 f"the module was loaded for the target `{self.target}`, which {device} cannot run; "
                 f"its own is `{device.target.name}`"

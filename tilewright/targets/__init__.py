@@ -1,4 +1,4 @@
-"""The chips that kernels are compiled for. To add one, write its `Target` in its vendor's module and list it there."""
+"""The GPUs that kernels are compiled for. To add one, write its `Target` in its vendor's module and list it there."""
 
 from __future__ import annotations
 

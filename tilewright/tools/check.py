@@ -74,19 +74,20 @@ def check(
 
 
 def _check_kernel(path: Path, kernel: Kernel, values: dict[str, object], findings: _Findings) -> None:
-    target = kernel.settings.host_target()
+    target = kernel.settings.checked_target()
     statics: dict[str, str] = {}
     dimensions: dict[str, int] = {}
     ok = False
     try:
         binding = sample_binding(kernel, values)
         dimensions = binding.dimensions
-        with suppress(CompileError):  # It comes up again below, after the notes.
-            target = kernel.settings.on_host(partial(_lowered_for, kernel, binding))
+        if kernel.settings.target is None:
+            with suppress(CompileError):  # It comes up again below, after the notes.
+                target = kernel.settings.on_host(partial(_lowered_for, kernel, binding))
         instance = kernel.instance(binding, target, show_notes=False)
         statics = instance.program.statics
         findings.add(instance.program.notes)
-        findings.add(instance.build().lowered.program.notes)
+        findings.add(instance.build().checked().notes)
         ok = True
     except CompileError as error:
         findings.add(error.diagnostics)
@@ -108,7 +109,7 @@ def _check_kernel(path: Path, kernel: Kernel, values: dict[str, object], finding
 
 
 def _lowered_for(kernel: Kernel, binding: Binding, target: Target) -> Target:
-    _ = kernel.instance(binding, target, show_notes=False).build().lowered
+    kernel.instance(binding, target, show_notes=False).build().checked()
     return target
 
 

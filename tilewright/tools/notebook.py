@@ -87,7 +87,7 @@ def _check(module: Module, values: dict[str, str], every_error: bool) -> None:
     for kernel in module:
         try:
             binding = sample_binding(kernel, options.defined(kernel, values))
-            _ = kernel.instance(binding, kernel.settings.host_target(), show_notes=False).build().lowered
+            kernel.instance(binding, kernel.settings.checked_target(), show_notes=False).build().checked()
         except CompileError as error:
             if values or every_error or any(found.code not in _OF_ONE_INSTANCE for found in error.diagnostics):
                 diagnostics.update({str(found): found for found in error.diagnostics})

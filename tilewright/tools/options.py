@@ -18,8 +18,9 @@ from tilewright.runtime.devices import vendors
 from tilewright.runtime.devices.cuda import driver
 from tilewright.runtime.kernels import Kernel
 from tilewright.runtime.modules import Module
-from tilewright.runtime.settings import CPU, TARGET_NAMES, unsupported_gpu
+from tilewright.runtime.settings import CPU, NOT_GPUS, TARGET_NAMES, unsupported_gpu
 from tilewright.targets import DEFAULT_TARGET, TARGETS, Version, compatibility
+from tilewright.targets.ascend import ASCEND
 from tilewright.targets.nvidia import CHIPS
 
 Command = TypeVar("Command", bound=Callable[..., object])
@@ -149,7 +150,7 @@ def driver_cuda() -> Version | None:
 
 
 def uses_gpu(kernel: Kernel) -> bool:
-    return kernel.settings.target != CPU and vendors.has_gpu() and not gpu_mismatch(kernel)
+    return kernel.settings.target not in NOT_GPUS and vendors.has_gpu() and not gpu_mismatch(kernel)
 
 
 def require_gpu(kernel: Kernel, purpose: str) -> None:
@@ -160,6 +161,8 @@ def require_gpu(kernel: Kernel, purpose: str) -> None:
 
 def gpu_mismatch(kernel: Kernel) -> str | None:
     """The reason why the first GPU cannot run the chosen target, or any target. None if it can."""
+    if kernel.settings.target == ASCEND.name:
+        return f"{ASCEND.name} has no launcher"
     if kernel.settings.target == CPU or not vendors.has_gpu():
         return None
     if not isinstance(device := vendors.device(0), driver.CudaDevice):

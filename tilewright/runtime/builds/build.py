@@ -28,6 +28,7 @@ from tilewright.semantic.analysis.specialization import Specialization
 from tilewright.semantic.ir.ops.mma import has_chosen_mmas
 from tilewright.semantic.ir.program import Program
 from tilewright.targets import Target
+from tilewright.targets.ascend import ASCEND
 
 _HANDOVER_SPILL_BYTES = 16
 """ptxas may spill the few scalars that a producer and a consumer share, however small the tiles are."""
@@ -113,6 +114,10 @@ class Build:
         if self.instance.program.target.is_amd or compiles_apart():
             return partial(import_whole("tilewright.runtime.builds.isolation").Compilation, name, self.stages[-1])
         return load_toolchain(name).Compilation
+
+    def checked(self) -> Program:
+        """Runs every step that needs no toolchain, and so raises the program's errors. Returns what they made."""
+        return self.lowered.program
 
     @property
     def lowered(self) -> Lowered:
@@ -301,6 +306,8 @@ class AmdBuild(Build):
 
 
 def build_class(target: Target) -> type[Build]:
+    if target is ASCEND:
+        return import_whole("tilewright.runtime.builds.ascend").AscendBuild
     return AmdBuild if target.is_amd else Build
 
 

@@ -18,13 +18,13 @@ from tilewright.lang.diagnostics import did_you_mean
 from tilewright.lang.errors import Error
 from tilewright.layouts.pictures import Picture
 from tilewright.runtime.builds.build import Build
-from tilewright.runtime.builds.cpu import HostBuild
 from tilewright.runtime.explain.collect import collect_report
 from tilewright.runtime.explain.data import as_data
 from tilewright.runtime.explain.memory_map import memory_svg
 from tilewright.runtime.explain.page import as_page
 from tilewright.runtime.explain.report import MemoryUsage, Report
 from tilewright.runtime.explain.text import as_text, sentence
+from tilewright.runtime.settings import NOT_GPUS
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,6 +76,6 @@ class Explanation:
 def explanation(build: Build) -> Explanation:
     if not isinstance(build, Build):
         raise TypeError(f"`explanation` takes what `kernel.build(...)` returns, not {type(build).__name__}")
-    if isinstance(build, HostBuild):
-        raise Error("the target `cpu` has no layouts to explain; see `tile build --emit linalg`")
+    if build.target in NOT_GPUS:
+        raise Error(f"the target `{build.target}` has no layouts to explain; see `tile build --emit linalg`")
     return Explanation(collect_report(build))

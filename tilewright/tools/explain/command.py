@@ -13,7 +13,7 @@ from tilewright.lang.interrupts import import_whole
 from tilewright.runtime.explain.backward import describe_backward
 from tilewright.runtime.explain.collect import collect_report
 from tilewright.runtime.explain.text import as_text
-from tilewright.runtime.settings import CPU
+from tilewright.runtime.settings import NOT_GPUS
 from tilewright.tools import options
 from tilewright.tools.build import built
 from tilewright.tools.error_codes import FileOrCode
@@ -40,8 +40,10 @@ def explain(
 
     Given a code such as E0204, say what it means, with an example and its fix.
     """
-    if choices["target"] == CPU:
-        raise click.UsageError("the target `cpu` has no layouts to explain; see `tile build --emit linalg`")
+    if choices["target"] in NOT_GPUS:
+        raise click.UsageError(
+            f"the target `{choices['target']}` has no layouts to explain; see `tile build --emit linalg`"
+        )
     form, output = options.report_form(as_json, as_html, output)
     if output:
         options.check_not_input(output, [file])

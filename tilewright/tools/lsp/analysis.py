@@ -75,7 +75,7 @@ def analyse(source: Source, files: Files, settings: Settings, is_stale: Callable
 
 
 def _check(kernel: Kernel, definition: modules.KernelDefinition, is_intact: bool, analysis: Analysis) -> None:
-    target, found = kernel.settings.host_target(), list[Diagnostic]()
+    target, found = kernel.settings.checked_target(), list[Diagnostic]()
     try:
         binding = sample_binding(kernel, {})
         statics = ", ".join(f"{name}={value}" for name, value in binding.texts.items())
@@ -87,7 +87,7 @@ def _check(kernel: Kernel, definition: modules.KernelDefinition, is_intact: bool
         if is_intact:
             checked = kernel.instance(binding, target, show_notes=False)
             found += checked.program.notes
-            program = checked.build().lowered.program
+            program = checked.build().checked()
             found += program.notes
             instance.layouts = InferredLayouts(program)
     except CompileError as error:

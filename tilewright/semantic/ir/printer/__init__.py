@@ -44,6 +44,11 @@ def print_file(comment: str, kernels: Sequence[tuple[Program, str | None]]) -> s
     return "\n\n".join(filter(None, [heading, constants, *functions, *texts])) + "\n"
 
 
+def print_header(program: Program) -> str:
+    """The signature, and all else that is the launcher's to do: the grid, the requirements and the scratch tensors."""
+    return _Printer((), ()).header(program, None)
+
+
 def type_text(parameter: Parameter) -> str:
     return _Printer((), ()).type_of(parameter)
 
@@ -71,6 +76,9 @@ class _Printer(Scope):
         self.texts |= {value: Text(name) for name, value in program.dimensions.items()}
         self.texts |= {parameter.value: Text(parameter.name) for parameter in program.parameters}
         self.uses = self._count_uses()
+        return "\n".join([self.header(program, doc), *_indented(self._block(program.body))])
+
+    def header(self, program: Program, doc: str | None) -> str:
         arguments = [self._parameter(x) for x in program.passed if not x.is_result]
         results = [self._parameter(x) for x in program.parameters if x.is_result]
         returns = f" -> ({', '.join(results)})" if results else ""
@@ -78,12 +86,11 @@ class _Printer(Scope):
         if doc and len(header) > _LONGEST_HEADER:
             returns = returns if len(returns) < _LONGEST_HEADER - 1 else f" -> ({_wrapped(results)})"
             header = f"kernel {program.name}({_wrapped(arguments)}){returns}:"
-        body = [*([f'"""{doc}"""'] if doc else []), self._launch()]
+        body = [*([f'"""{doc}"""'] if doc else []), self._launch(program)]
         for requirement in program.requirements:
             message = f", {quoted(requirement.message)}" if requirement.message else ""
             body.append(f"require {self._host(requirement.condition)}{message}")
         body += [f"scratch {self._parameter(x)}" for x in program.scratch]
-        body += self._block(program.body)
         return "\n".join([header, *_indented(body)])
 
     def type_of(self, parameter: Parameter) -> str:
@@ -96,14 +103,13 @@ class _Printer(Scope):
         default = parameter.default if parameter.fill is None else parameter.fill
         return f"{parameter.name}: {text}" + ("" if default is None else f" = {self._host(default)}")
 
-    def _launch(self) -> str:
+    def _launch(self, program: Program) -> str:
         def shortest(extents: Sequence[object]) -> str:
             texts = list(map(str, extents))
             while len(texts) > 1 and texts[-1] == "1":
                 texts.pop()
             return texts[0] if len(texts) == 1 else group(texts)
 
-        program = self.program
         text = f"launch grid={shortest([self._host(extent) for extent in program.grid])}, warps={program.warps}"
         cluster = f", cluster={shortest(program.cluster)}" * (program.cluster_size > 1)
         return text + cluster + ", resident=True" * program.resident + ", overlap=True" * program.overlap

@@ -1,0 +1,65 @@
+"""`dot`, on the cube unit. The vendor's compiler takes these forms of it, and gets them wrong without a word:
+
+- Of an operand in a padded buffer, it multiplies only the subview, and leaves the rest of the result unwritten. So such
+  an operand is a slice of a wider buffer, through which it does not see.
+- It misreads the blocked layout of an operand that is padded at its start, is sliced, or comes out of a branch. So
+  those pass through the vector unit, as does one whose padding is not zero.
+- Where a loop carries an accumulator from zeros, it drops them, and overwrites in the first iteration. So the product
+  is added separately unless each iteration has it, and the zeros are put back after a loop that did not run.
+"""
+
+from __future__ import annotations
+
+from math import prod
+
+from tilewright.lowering.backends.ascend import shapes
+from tilewright.lowering.backends.ascend.casts import cast, widened
+from tilewright.lowering.backends.ascend.context import Context, emit
+from tilewright.lowering.backends.ascend.writer import Term, Unsupported
+from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
+from tilewright.semantic.ir.dtypes import F32, I8, I32
+from tilewright.semantic.ir.ops.values import constant_of
+
+
+def through_vector_unit(x: Term, context: Context) -> Term:
+    """Multiplies by a 1 that no compiler knows."""
+    wide = widened(x)
+    return cast(wide * cast(context.positions[ops.Quantity.NUM_PROGRAMS, 0].minimum(1), wide.dtype), x.dtype)
+
+
+def accumulators(loop: ops.Loop, context: Context) -> list[Value]:
+    """The carried values that stay in the cube unit: each starts as zeros, and only one `dot` of the body has it."""
+
+    def stays(first: Value, carried: Value, following: Value) -> bool:
+        dot = following.producer
+        is_own = isinstance(dot, ops.Dot) and dot in loop.body.ops and dot.acc is carried
+        alone = context.users[carried] == [dot] and context.users[following] == [None]
+        return is_own and alone and constant_of(first) == 0 and carried.dtype.bits == 32 and len(carried.shape) == 2
+
+    return [tie[1] for tie in loop.ties() if stays(*tie[:3])] if constant_of(loop.leave) is False else []
+
+
+def _operand(value: Value, context: Context) -> Term:
+    source = value.producer.x if isinstance(value.producer, ops.Permute) else value
+    is_safe = isinstance(source.producer, (ops.Load, ops.Elementwise))
+    return context[value] if is_safe else through_vector_unit(context[value], context)
+
+
+@emit.register
+def _dot(op: ops.Dot, context: Context) -> list[Term]:
+    if op.is_scaled:
+        raise Unsupported("`dot` with block scales")
+    a, b, acc = _operand(op.a, context), _operand(op.b, context), widened(context[op.acc])
+    if acc.dtype is not F32 and (a.dtype, b.dtype, op.acc.dtype) != (I8, I8, I32):
+        what = f"`dot` of `{a.dtype}` and `{b.dtype}` into `{op.acc.dtype}`"
+        raise Unsupported(what, "of integers, it multiplies only `i8` into `i32`")
+    if acc.dtype is F32 and (a.dtype is not b.dtype or not a.dtype.is_float):
+        a, b = cast(a, F32), cast(b, F32)
+    batch, is_carried = (prod(acc.shape[:-2]),) if len(acc.shape) > 2 else (), op.acc in context.accumulators
+    a, b = (shapes.reshaped(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    start = acc if is_carried else context.out.constant(0, acc.dtype).spread((*batch, *acc.shape[-2:]))
+    name = "linalg.batch_matmul" if batch else "linalg.matmul"
+    text = f"{name} ins({a}, {b} : {a.type}, {b.type}) outs({start.typed}) -> {start.type}"
+    found = shapes.reshaped(context.out.term(text, acc.dtype, start.shape), acc.shape)
+    return [cast(found if is_carried or constant_of(op.acc) == 0 else acc + found, op.acc.dtype)]
