@@ -120,6 +120,7 @@ _PRODUCTS = {
     "nested": ["for j in range(k // 32):", f"    acc = dot({_A}, {_B}, acc)"],
     "chosen": [f"acc = dot({_A} if k > 0 else load(a[1 +: 32, 0 +: 32]), {_B}, acc)"],
     "sliced": [f"acc = dot(load(a[0 +: 64, k +: 32])[0:32, :], {_B}, acc)"],
+    "sliced-and-scaled": [f"acc = dot(load(a[0 +: 64, k +: 64])[8:40, 8:40] * 1, {_B}, acc)"],
     "padded-with-ones": [f"acc = dot(load(a[0 +: 32, k +: 32], other=1), {_B[:-1]}, other=1), acc)"],
     "padded-at-the-start": [f"acc = dot(load(a[-3 +: 32, k - 5 +: 32]), {_B}, acc)"],
     "batch": [
@@ -144,6 +145,36 @@ def _product(name, body, dtype="f16", depth=75):
     return simulated(f"dot-{name}-{dtype}-{depth}", "\n    ".join(lines) + "\n", inputs)
 
 
+_AA = "dot(load(a[0]), load(a[1]))"
+_AROUND_PRODUCTS = {
+    "loaded-index": ["store(c[0], dot(load(a[load(t[n])]), load(a[1])))"],
+    "index-in-a-tile": ["store(c[0], dot(load(a[load(t[0 +: 8])[n]]), load(a[1])))"],
+    "written-index": ["store(t[0], n)", "store(c[0], dot(load(a[load(t[0])]), load(a[1])))"],
+    "float-condition": ["if load(a[0, 0, n]).to(f16) > -9:", f"    store(c[0], {_AA})"],
+    "slice": [f"store(c[0, 0:16, 0:16], {_AA}[8:24, 8:24])"],
+    "row": [f"store(c[0, 1], {_AA}[3])"],
+    "before-the-edge": [f"store(c[0, -3 +: 32, -n +: 32], {_AA})"],
+    "strided": [f"store(c[:, :, 1], {_AA})"],
+    "batch": ["store(c[0 +: 2], dot(load(a[n +: 2]), load(a[0 +: 2])))"],
+    "to-bytes": [f"store(bytes, {_AA}.to(i8))"],
+    "while": [
+        "acc, i = zeros(i32[32, 32]), 0",
+        "while i < n:",
+        "    acc, i = dot(load(a[i]), load(a[1]), acc), i + 1",
+        "store(c[0], acc)",
+    ],
+}
+
+
+def _around_product(name, body):
+    header = "kernel k(a: &i8[E, 32, 32], t: &mut i32[L], n: i32) -> (c: i32[32, 32, 32] = 0, bytes: i8[32, 32] = 0):"
+
+    def inputs(random):
+        return {"a": _small_integers(random, (3, 32, 32), "i8") * np.int8(9), "t": np.int32([0, 1, 2, 1]), "n": 2}
+
+    return simulated(f"around-dot-{name}", "\n    ".join([header, *body]) + "\n", inputs)
+
+
 def _reductions(name):
     texts = [
         "max(v, axis=0)",
@@ -164,9 +195,15 @@ _ALL = ("bool", *INTEGERS, *FLOATS)
 FORMULAS = [case for name, scalar in product(_ALL, (False, True)) for case in _formula_cases(name, scalar)]
 PRODUCTS = [_product(name, body) for name, body in _PRODUCTS.items()]
 PRODUCTS += [_product("plain", _PRODUCTS["plain"], *x) for x in (("f16", 0), ("bf16", 40), ("f32", 40), ("i8", 40))]
+AROUND_PRODUCTS = [_around_product(name, body) for name, body in _AROUND_PRODUCTS.items()]
 CASES = [
     *FORMULAS,
     *PRODUCTS,
+    *AROUND_PRODUCTS,
+    _on_matrix(
+        "before-the-tensor", ["store(y[-8 +: 8, 0 +: 8], 1)", "store(y[0 +: 8, 0], load(x[-8 +: 8, 0], other=3))"]
+    ),
+    _on_matrix("negative-zeros", ["store(y[0, 0], 1 / sum(abs(load(x[0, 0 +: 8])) * -0.0))"]),
     *map(_reductions, _ALL),
     *(_on_matrix(f"{name}-at-{i}-{j}", body, i=i, j=j) for name, body in _WINDOWS.items() for i, j in _ORIGINS),
     *(_on_matrix(f"range-{a}-{b}-{c}", _LOOP, start=a, stop=b, step=c) for a, b, c in _RANGES),

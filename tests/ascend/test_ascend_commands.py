@@ -46,6 +46,7 @@ def install(body):
         ("atomic_add(y, v)", "`atomic_add`"),
         ("store(y, load(x[arange(64) // 2]))", "`load` with a tile of indices (a gather)"),
         ("store(y[63 - arange(64)], v)", "`store` with a tile of indices (a scatter)"),
+        ("store(y[0:8], v[load(x[0]).to(i32) +: 8])", "this window of a tile, which needs `gather`,"),
         ("store(y, fmod(v, 3))", "`fmod`"),
         ("store(y, (v.to(f64) * 3).to(f32))", "`f64`"),
         ("store(y, v.to(f8e5m2).to(f32))", "`f8e5m2`"),
@@ -79,7 +80,7 @@ def test_the_function_says_what_a_launcher_needs():
     source = """
     kernel k(x: &f16[M, N], total: &mut f32[1], unused: &bool[M], by: f16) -> (y: f32[M] = 1):
         launch grid=cdiv(M, 2)
-        require N <= 64
+        require N <= 64, "func.func @other"
         store(y[program_id(0)], sum(load(x[num_sms(), 0 +: 64])) * by)
         store(total, load(total) + 1)
     """
@@ -92,6 +93,9 @@ def test_the_function_says_what_a_launcher_needs():
     assert declared[-6:] == [f"{name}({axis}): i32" for name in ("num_programs", "program_id") for axis in range(3)]
     assert re.findall(r"tt.tensor_kind = (\d) : i32", text) == ["0", "2", "0", "1"]
     assert all(part in text for part in ("func.func @k(", 'mix_mode = "aiv"', "f32[M] = 1", "cdiv(M, 2)", "N <= 64"))
+    assert "@other" not in text
+    with pytest.raises(tw.LaunchError, match="N = 65"):
+        tw.compile(source, target=TARGET).k.build(np.ones((2, 65), "f2"), np.ones(1, "f4"), np.ones(2, bool), 1.0)
     assert 'mix_mode = "mix"' in tw.compile(example("matmul"), target=TARGET).matmul.build().linalg
 
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from ascend import plain_kernels, upstream
-from cases import example
+from cases import all_cases, example
 
 import tilewright as tw
 from tilewright.lowering.backends.ascend import compiler
@@ -21,6 +21,8 @@ EXAMPLES = {
     "linear": {},
     "attention": {"BM": 64, "BN": 64, "CAUSAL": True},
 }
+STEERED = [case for case in all_cases() if re.search("mla_decode|sparse_attention|narrowed-depths", case.name)]
+"""Each loads the index or the bound of a `dot`."""
 
 
 def build_of(name, source=None, **statics):
@@ -40,11 +42,19 @@ def hivmc(tmp_path):
     os.chmod(tmp_path / "hivmc", 0o755)
 
 
+_MISCOMPILED = {
+    "a load that leaves out the blocked layout": r"to_cbuf",
+    "a read of a buffer that nothing writes": r"memref\.alloc\(|memref\.load.*<cbuf>",
+    "an offset inside a block": r"(?m)memref\.subview \S+\[\w+(?!(, 0)*\]).*<(cc|cbuf)>>$",
+    "a product stored with a stride": r"memref\.cast \S+ : memref<\S+, strided<\[\?, \?\].*<gm>> to .*\n.*@fixpipe",
+    "a truncation that saturates": r"@fixpipe\w+int32_t_to_int8_t",
+}
+
+
 def assert_products_are_whole(text):
-    """`to_cbuf` is a load that leaves out the blocked layout."""
     products = re.findall(r"call @mma_tile\w+\((?:%\S+, ){3}(\S+), (\S+), (\S+),", text)
     assert products and all(re.fullmatch(r"%c[1-9]\d*", size) for sizes in products for size in sizes), products
-    assert "to_cbuf" not in text
+    assert not [fault for fault, pattern in _MISCOMPILED.items() if re.search(pattern, text)]
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -66,6 +76,25 @@ def test_a_product_is_whole_and_written(case, hivmc):
     overwrites = re.findall(r"call @mma_tile\w+\(%\S+, %\S+, (\S+),", text)
     is_irregular = re.search("twice|skipping|leaving|nested|batch", case.name)
     assert set(overwrites) == {"%true"} if is_irregular else re.search(r"arith.select .*memref<|@vsel_", text)
+
+
+@pytest.mark.parametrize("case", [*plain_kernels.AROUND_PRODUCTS, *STEERED], ids=lambda case: case.name)
+def test_what_surrounds_a_product_leaves_it_whole(case, hivmc):
+    assert_products_are_whole(upstream.build_of(case, case.arguments()).npubin.decode())
+
+
+def test_a_window_that_starts_outside_is_not_split_over_two_cores(hivmc):
+    def is_split(start):
+        line = f"store(c, exp(dot(load(a[{start} +: 32, :]), load(a[0 +: 32, :]))))"
+        source = f"kernel k(a: &f16[M, 32]) -> (c: f32[32, 32]):\n    {line}\n"
+        return b"to_be_bubbled_slice" in build_of("k", source).npubin
+
+    assert is_split(3) and not is_split(-3)
+
+
+def test_a_slice_of_a_mask_keeps_its_offset(hivmc):
+    source = "kernel k(x: &f32[64]) -> (y: bool[32]):\n    m = load(x) > 0\n    store(y, m[0:32] & m[3:35])\n"
+    assert not re.search(rb"xi1, strided<\[1\], offset: [1-9]", build_of("k", source).npubin)
 
 
 def test_a_loop_that_must_run_needs_only_the_cube_unit(hivmc):

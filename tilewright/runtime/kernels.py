@@ -100,6 +100,8 @@ class Kernel(Launcher):
         if self.settings.target == ASCEND.name:
             import_whole("tilewright.runtime.builds.ascend").check_strides(call.tensors)
             target = ASCEND
+            if is_complete:  # Planning checks the arguments.
+                self.plan(call, target, _NOMINAL_SMS)
         elif is_complete:
             num_sms = _NOMINAL_SMS if call.device is None else vendors.device(call.device).num_sms
             return self._tuned(call, lambda call: self.plan(call, target, num_sms).build())

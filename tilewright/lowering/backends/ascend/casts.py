@@ -42,9 +42,8 @@ def _between_integers(x: Term, dtype: DType) -> Term:
     if dtype.bits > source.bits:
         wide = x.converted("extsi", dtype)
         return wide if source.is_signed else wide & source.limits[1]
-    if x.shape and source.bits == 64 and dtype.bits == 32:
-        # The vendor's compiler drops a truncation that an extension follows, so the value must have wrapped already.
-        x = x << 32 >> 32
+    if x.shape:  # The vendor's compiler may drop a truncation, or make it saturate. So the value wraps before it.
+        x = x << source.bits - dtype.bits >> source.bits - dtype.bits
     return x.converted("trunci", dtype)
 
 

@@ -88,6 +88,6 @@ def _failure(module: Module, status: int, log: str) -> CompileError:
     elif f"External {_LAST_STAGE} run fails" in log:
         message = f"`{_LAST_STAGE}`, the last stage of `{_COMPILER}`, rejected the kernel"
     else:
-        message = f"`{_COMPILER}` rejected the kernel"
+        message = f"`{_COMPILER}` rejected {'the kernel' if _INPUT in log else 'the kernel or an option'}"
     notes = ["\n".join(list(dict.fromkeys(errors))[:_MOST_LINES])] if errors else []
     return error(Code.ASSEMBLER, message, span, notes=notes, help=advice)

@@ -29,6 +29,7 @@ class MemRef:
     name: str
     dtype: DType
     strides: tuple[Term, ...]
+    is_written: bool
 
 
 @singledispatch
@@ -36,13 +37,11 @@ def emit(op: Op, context: Context) -> Sequence[Term]:
     """Writes an op, and returns its results. An op with no handler of its own is named as the source calls it."""
     if isinstance(op, ops.FixLayout):
         raise Unsupported("a written layout", "leave layouts to the compiler")
-    called = re.match(r"(?:\w+\.)*(\w+)\(", op.span.in_user_code().text)
+    called = re.fullmatch(r"(?s)(?:\w+\.)*(\w+)\(.*\)", op.span.in_user_code().text)
+    if isinstance(op, ops.Gather) and not called:
+        raise Unsupported("this window of a tile, which needs `gather`,", "take rows, or a window of the tensor itself")
     name = called[1] if called else op.name
     raise Unsupported(f"`{name}`" if op.name in name else f"`{name}`, which needs `{op.name}`,")
-
-
-def has_dtype(dtype: DType) -> bool:
-    return dtype is not F64 and not dtype.is_fp8
 
 
 class Context:
@@ -52,6 +51,8 @@ class Context:
         self.factors = reachable((x for op in dots for x in (op.a, op.b)), dependencies(program.body))
         """The values that an operand of a `dot` is made from."""
         self.users, self.accumulators = users_in(program.body), set[Value]()
+        self.has_offsets = False
+        """Whether some slice may not start at 0. The vendor's split of a tile over two vector cores ignores that."""
         self.values: dict[Value, Term] = {}
         self.tensors: dict[Value, MemRef] = {}
         self.positions: dict[tuple[ops.Quantity, int], Term] = {}
@@ -66,7 +67,7 @@ class Context:
         self.errors.setdefault(what, Diagnostic(Code.TARGET, message, Label(span), help=help))
 
     def check_dtypes(self, values: Sequence[Value], span: Span) -> bool:
-        missing = [x.dtype for x in values if not has_dtype(x.dtype)]
+        missing = [x.dtype for x in values if x.dtype is F64 or x.dtype.is_fp8]
         for dtype in missing:
             self.refuse(f"`{dtype}`", span, "its floats are `f16`, `bf16` and `f32`")
         return not missing

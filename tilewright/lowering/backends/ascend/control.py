@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.lowering.backends.ascend.context import Context, emit
 from tilewright.lowering.backends.ascend.cube import accumulators
+from tilewright.lowering.backends.ascend.vector_unit import through_vector_unit
 from tilewright.lowering.backends.ascend.writer import Term, Writer, listed
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import BOOL, I64
@@ -55,14 +56,15 @@ def _for(op: ops.Loop, trips: Term, context: Context) -> list[Term]:
 
 
 def _while(op: ops.Loop, trips: Term, context: Context) -> list[Term]:
-    out, initial = context.out, [trips.like(0), *(context[x] for x in op.initial)]
+    """The vendor's compiler fails on a tile that this carries in the cube unit."""
+    out, initial = context.out, [trips.like(0), *(through_vector_unit(context[x]) for x in op.initial)]
     (results, assigned), (before, _), (after, _) = (out.results(op.body.arguments) for _ in range(3))
     types = _types(results)
     with out.region(f"{assigned}scf.while ({_bound(before, initial)}) : ({types}) -> ({types}) {{", ""):
         out.write(f"scf.condition({before[0] < trips}) {listed(before)} : {types}")
     with out.region(f"}} do {{ ^bb0({listed(x.typed for x in after)}):"):
         leave, *following = context.run(op.body, [context[op.start] + after[0] * context[op.step], *after[1:]])
-        _yield(out, [leave.choose(trips, after[0] + 1), *following])
+        _yield(out, [leave.choose(trips, after[0] + 1), *(through_vector_unit(x) for x in following)])
     return results[1:]
 
 

@@ -2,8 +2,8 @@
 
 - Of an operand in a padded buffer, it multiplies only the subview, and leaves the rest of the result unwritten. So such
   an operand is a slice of a wider buffer, through which it does not see.
-- It misreads the blocked layout of an operand that is padded at its start, is sliced, or comes out of a branch. So
-  those pass through the vector unit, as does one whose padding is not zero.
+- It forgets that operands and products have a blocked layout if they are sliced, come out of a branch, are padded at
+  the start, or are stored with a stride. So all but plain matrices pass through the vector unit.
 - Where a loop carries an accumulator from zeros, it drops them, and overwrites in the first iteration. So the product
   is added separately unless each iteration has it, and the zeros are put back after a loop that did not run.
 """
@@ -15,17 +15,13 @@ from math import prod
 from tilewright.lowering.backends.ascend import shapes
 from tilewright.lowering.backends.ascend.casts import cast, widened
 from tilewright.lowering.backends.ascend.context import Context, emit
+from tilewright.lowering.backends.ascend.vector_unit import through_vector_unit
 from tilewright.lowering.backends.ascend.writer import Term, Unsupported
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import F32, I8, I32
-from tilewright.semantic.ir.ops.values import constant_of
-
-
-def through_vector_unit(x: Term, context: Context) -> Term:
-    """Multiplies by a 1 that no compiler knows."""
-    wide = widened(x)
-    return cast(wide * cast(context.positions[ops.Quantity.NUM_PROGRAMS, 0].minimum(1), wide.dtype), x.dtype)
+from tilewright.semantic.ir.formulas import Formula, Takes
+from tilewright.semantic.ir.ops.values import constant_of, formula_of
 
 
 def accumulators(loop: ops.Loop, context: Context) -> list[Value]:
@@ -41,9 +37,13 @@ def accumulators(loop: ops.Loop, context: Context) -> list[Value]:
 
 
 def _operand(value: Value, context: Context) -> Term:
-    source = value.producer.x if isinstance(value.producer, ops.Permute) else value
-    is_safe = isinstance(source.producer, (ops.Load, ops.Elementwise))
-    return context[value] if is_safe else through_vector_unit(context[value], context)
+    """A load has seen to itself. Arithmetic may be folded away, as `x * 1` is, and a function of floats cannot."""
+    source = value.producer
+    while isinstance(source, ops.Permute) or (source and formula_of(source) is Formula.CAST):
+        source = source.operands[0].producer
+    formula = formula_of(source)
+    is_safe = isinstance(source, ops.Load) or (formula and formula.takes is Takes.FLOAT and formula.arity == 1)
+    return context[value] if is_safe else through_vector_unit(context[value])
 
 
 @emit.register

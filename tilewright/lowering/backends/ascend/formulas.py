@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Sequence
 
 from tilewright.lowering.backends.ascend.casts import cast, directed_cast, widened
-from tilewright.lowering.backends.ascend.shapes import element
+from tilewright.lowering.backends.ascend.vector_unit import ONE_VECTOR, first_element
 from tilewright.lowering.backends.ascend.writer import Term, Unsupported, alike, listed
 from tilewright.semantic.ir.dtypes import BOOL, F32, I32, I64, U64, DType
 from tilewright.semantic.ir.formulas import COMPARISONS, DIRECTED_CASTS, Formula
@@ -28,8 +28,6 @@ _MATH = {Formula.ABS: "absf", Formula.POW: "powf", Formula.TANH_APPROX: "tanh"}
 """Any other float function is the op of the same name in the `math` dialect."""
 _ON_SCALAR_UNIT = {Formula.ADD, Formula.SUB, Formula.MUL, Formula.NEG, Formula.CAST, Formula.BITCAST, *COMPARISONS}
 """What the scalar unit does in `f32`. Other work on float scalars takes a tile."""
-_ONE_VECTOR = (16,)
-"""The vendor's compiler would make scalars of a tile of one element again, and may crash on those."""
 _WHOLE = 2.0**23
 """Each `f32` from here on is an integer."""
 
@@ -37,9 +35,11 @@ _WHOLE = 2.0**23
 def apply(formula: Formula, inputs: Sequence[Term], dtype: DType) -> Term:
     if formula is Formula.WHERE:
         return alike(inputs[0].choose(inputs[1], inputs[2]), *inputs)[0]
+    if formula is Formula.CAST and inputs[0].dtype is dtype:
+        return inputs[0]
     floats = {each for each in (inputs[0].dtype, dtype) if each.is_float}
     if floats and not any(x.shape for x in inputs) and (floats != {F32} or formula not in _ON_SCALAR_UNIT):
-        return element(apply(formula, [x.spread(_ONE_VECTOR) for x in inputs], dtype))
+        return first_element(apply(formula, [x.spread(ONE_VECTOR) for x in inputs], dtype))
     x = inputs[0]
     if formula is Formula.CAST:
         return cast(x, dtype)

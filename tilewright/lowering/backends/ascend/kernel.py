@@ -49,14 +49,19 @@ def emit_module(original: Program) -> Module:
     for parameter in program.parameters:
         context.check_dtypes([parameter.value], parameter.span)
     arguments = _Arguments(context).lines()
+    if program.has_dots:
+        context.out.opaque_one = context.positions[ops.Quantity.NUM_PROGRAMS, 0].minimum(1)
     context.run(program.body)
     if context.errors:
         raise CompileError(list(context.errors.values())[: limits.REPORTED_ERRORS])
-    mix_mode = "mix" if any(isinstance(op, ops.Dot) for op in program.body.walk()) else "aiv"
+    mix_mode = "mix" if program.has_dots else "aiv"
+    is_whole = program.has_dots and context.has_offsets
+    # The launcher searches the text for its attributes, so the comment holds no string of the user's.
+    header = print_header(replace(program, requirements=[replace(x, message=None) for x in program.requirements]))
     attributes = 'SyncBlockLockArgIdx = 0 : i64, WorkspaceArgIdx = 1 : i64, global_kernel = "local"'
     head = [
-        *(f"// {line}" for line in print_header(program).splitlines()),
-        "module {",
+        *(f"// {line}" for line in header.splitlines()),
+        "module attributes {hivm.disable_auto_tile_and_bind_subblock} {" if is_whole else "module {",
         f"  func.func @{program.name}(",
         *(f"    {line}" for line in arguments),
         f'  ) attributes {{{attributes}, mix_mode = "{mix_mode}", parallel_mode = "simd"}} {{',
@@ -100,7 +105,7 @@ class _Arguments:
         return Term(self._context.out, self._add(type_of(dtype), what), dtype)
 
     def _scalar(self, parameter: Parameter) -> None:
-        """The launcher passes nothing narrower than 32 bits."""
+        """The launcher passes a `bool` or a narrow float in 32 bits, so all narrow scalars come that way."""
         dtype = parameter.value.dtype
         passed = self._term(dtype if dtype.bytes >= 4 else F32 if dtype.is_float else I32, parameter.name)
         self._context.values[parameter.value] = apply(Formula.CAST, [passed], dtype) if dtype.bytes < 4 else passed
@@ -112,4 +117,4 @@ class _Arguments:
         dtype = windows.stored_dtype(value.dtype)
         name = self._add(f"{type_of(dtype, ['?'], 'memref')} {{tt.tensor_kind = {kind} : i32}}", parameter.name)
         strides = [self._term(I64, f"stride {d} of {parameter.name}") for d in range(len(value.shape) - 1)]
-        context.tensors[value] = MemRef(name, dtype, (*strides, context.out.constant(1, I64)))
+        context.tensors[value] = MemRef(name, dtype, (*strides, context.out.constant(1, I64)), ops.Store in accesses)

@@ -8,6 +8,7 @@ from itertools import accumulate
 from math import prod
 
 from tilewright.layouts.shapes import Shape, with_item
+from tilewright.lowering.backends.ascend.vector_unit import element, first_element
 from tilewright.lowering.backends.ascend.writer import Term, Writer, listed, type_of
 from tilewright.semantic.ir.dtypes import I32
 
@@ -19,19 +20,12 @@ def arange(out: Writer, extent: int) -> Term:
     return out.into(head, I32, (extent,), f"{{ ^bb0(%old: i32): {body} }} -> {type_of(I32, (extent,))}")
 
 
-def element(x: Term, at: Sequence[Term | int] = ()) -> Term:
-    """By default the first."""
-    at = at or [0] * len(x.shape)
-    indices = listed(map(x.out.index, at))
-    return x.out.term(f"tensor.extract {x}[{indices}] : {x.type}", x.dtype)
-
-
 def reshaped(x: Term, shape: Shape) -> Term:
     """Collapses the axes to the finest shape that both sides split, and expands that."""
     if x.shape == shape or not x.shape:
         return x.spread(shape)
     if not shape:
-        return element(x)
+        return first_element(x)
     ends = sorted(set(accumulate(x.shape, operator.mul)) & set(accumulate(shape, operator.mul)) - {1}) or [1]
     common = tuple(end // start for start, end in zip([1, *ends], ends))
     if x.shape != common:
@@ -50,7 +44,7 @@ def _groups(shape: Shape, ends: Sequence[int]) -> list[list[int]]:
 
 def broadcast(x: Term, shape: Shape) -> Term:
     if prod(x.shape) == 1:
-        return reshaped(x, ()).spread(shape)
+        return (element(x, [0] * len(x.shape)) if x.shape else x).spread(shape)
     if not (new := [d for d, (old, extent) in enumerate(zip(x.shape, shape)) if old != extent]):
         return x
     x = reshaped(x, tuple(extent for d, extent in enumerate(shape) if d not in new))

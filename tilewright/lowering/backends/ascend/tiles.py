@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from math import prod
 
 from tilewright.layouts.shapes import without
 from tilewright.lowering.backends.ascend import shapes
 from tilewright.lowering.backends.ascend.casts import cast, widened
 from tilewright.lowering.backends.ascend.context import Context, emit
 from tilewright.lowering.backends.ascend.formulas import apply
+from tilewright.lowering.backends.ascend.vector_unit import through_vector_unit
 from tilewright.lowering.backends.ascend.writer import Term, Unsupported, alike, type_of
 from tilewright.semantic.ir import ops
+from tilewright.semantic.ir.core import Value
 from tilewright.semantic.ir.dtypes import BOOL, F32, U64
 from tilewright.semantic.ir.formulas import Formula
 from tilewright.semantic.ir.ops.values import one_formula
@@ -48,12 +51,15 @@ def _elementwise(op: ops.Elementwise, context: Context) -> list[Term]:
 
 @emit.register
 def _broadcast(op: ops.Broadcast, context: Context) -> list[Term]:
-    return [shapes.broadcast(context[op.x], op.shape)]
+    x = context[op.x]
+    return [shapes.broadcast(through_vector_unit(x) if prod(x.shape) == 1 else x, op.shape)]
 
 
 @emit.register
 def _reshape(op: ops.Reshape, context: Context) -> list[Term]:
-    return [shapes.reshaped(context[op.x], op.shape)]
+    x = context[op.x]
+    is_a_line = len(x.shape) == 1 and op.shape
+    return [shapes.reshaped(x if is_a_line else through_vector_unit(x), op.shape)]
 
 
 @emit.register
@@ -63,35 +69,46 @@ def _permute(op: ops.Permute, context: Context) -> list[Term]:
 
 @emit.register
 def _slice(op: ops.Slice, context: Context) -> list[Term]:
-    return [shapes.sliced(context[op.x], op.starts, op.shape)]
+    return [cast(shapes.sliced(_sliceable(op.x, context), op.starts, op.shape), op.x.dtype)]
 
 
 @emit.register
 def _pick(op: ops.Pick, context: Context) -> list[Term]:
-    return [shapes.reshaped(shapes.sliced_along(context[op.x], op.axis, context[op.index], 1), op.result.shape)]
+    part = shapes.sliced_along(_sliceable(op.x, context), op.axis, context[op.index], 1)
+    return [cast(shapes.reshaped(part, op.result.shape), op.x.dtype)]
 
 
 @emit.register
 def _concat(op: ops.Concat, context: Context) -> list[Term]:
-    return [shapes.joined([context[x] for x in op.parts], op.axis, op.result.shape)]
+    return [cast(shapes.joined([_sliceable(x, context) for x in op.parts], op.axis, op.result.shape), op.result.dtype)]
+
+
+def _sliceable(value: Value, context: Context) -> Term:
+    context.has_offsets = True
+    return through_vector_unit(_in_whole_words(context[value]))
+
+
+def _in_whole_words(x: Term) -> Term:
+    """The vendor's compiler loses the offset of a slice of bits, and fails on some slices of bytes."""
+    return widened(x) if x.dtype.bytes == 1 else x
 
 
 @emit.register
 def _reduce(op: ops.Reduce, context: Context) -> list[Term]:
     """The vendor's compiler takes a `linalg.reduce` for the last op of its body, so only one-op bodies get one."""
-    tiles, formula = [context[x] for x in op.inputs], one_formula(op.combiner)
-    x = tiles[0]
+    x, formula = context[op.inputs[0]], one_formula(op.combiner)
     formula = _OF_BOOLS.get(formula, formula) if formula and x.dtype is BOOL else formula
     if formula is Formula.ADD or (formula in (Formula.MAXIMUM, Formula.MINIMUM) and x.dtype is not U64):
         return [apply(Formula.CAST, [_named_reduction(widened(x), op.axis, formula)], x.dtype)]
-    return [shapes.reshaped(x, without(x.shape, op.axis)) for x in _halved(op, tiles, context)]
+    halved = _halved(op, [cast(_sliceable(x, context), x.dtype) for x in op.inputs], context)
+    return [shapes.reshaped(x, without(x.shape, op.axis)) for x in halved]
 
 
 def _named_reduction(x: Term, axis: int, formula: Formula) -> Term:
     out, shape, scalar = x.out, without(x.shape, axis), type_of(x.dtype)
     least, most = (-float("inf"), float("inf")) if x.dtype is F32 else x.dtype.limits
     on_integers, on_floats, identity = {
-        Formula.ADD: ("addi", "addf", 0),
+        Formula.ADD: ("addi", "addf", -0.0),
         Formula.MAXIMUM: ("maxsi", "maximumf", least),
         Formula.MINIMUM: ("minsi", "minimumf", most),
     }[formula]
@@ -110,9 +127,7 @@ def _halved(op: ops.Reduce, tiles: Sequence[Term], context: Context) -> Sequence
     """Applies the combiner to whole halves of the tiles, until the axis has one element."""
 
     def part(start: int, size: int) -> list[Term]:
-        """The vendor's compiler fails on some slices of bytes."""
-        wide = (widened(x) if x.dtype.bytes == 1 else x for x in tiles)
-        return [cast(shapes.sliced_along(x, op.axis, start, size), old.dtype) for x, old in zip(wide, tiles)]
+        return [cast(shapes.sliced_along(_in_whole_words(x), op.axis, start, size), x.dtype) for x in tiles]
 
     def combined(left: Sequence[Term], right: Sequence[Term]) -> list[Term]:
         return [x.spread(left[0].shape) for x in context.run(op.combiner, [*left, *right])]

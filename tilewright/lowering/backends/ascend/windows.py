@@ -12,8 +12,8 @@ from tilewright.layouts.shapes import Shape, inverse_order, with_item
 from tilewright.lowering.backends.ascend import shapes
 from tilewright.lowering.backends.ascend.casts import cast
 from tilewright.lowering.backends.ascend.context import Context, emit
-from tilewright.lowering.backends.ascend.cube import through_vector_unit
 from tilewright.lowering.backends.ascend.formulas import apply
+from tilewright.lowering.backends.ascend.vector_unit import element, through_vector_unit
 from tilewright.lowering.backends.ascend.writer import Term, Unsupported, Writer, listed, type_of
 from tilewright.semantic.ir import ops
 from tilewright.semantic.ir.dtypes import BOOL, I8, I32, I64, DType
@@ -84,7 +84,8 @@ def _window(view: View, mask: Term | None, context: Context) -> _Window:
         if at.axis is None:
             present &= zero < count
         else:
-            axes.append((size, first, count, stride))
+            axes.append((size, first.minimum(size - 1), count, stride))
+            context.has_offsets |= first.known != 0
     shape, starts, sizes, strides = map(list, zip(*axes or [(1, zero, zero + 1, zero + 1)]))
     sizes[0] = present.choose(sizes[0], 0)
     steps = [shapes.static_or_unknown(x) for x in strides]
@@ -106,19 +107,33 @@ def _load(op: ops.Load, context: Context) -> list[Term]:
     out, axes, other = context.out, _axes(op), context[op.other]
     mask = context[op.mask] if op.mask else None
     window = _window(op.view, mask if mask and not mask.shape else None, context)
+    if not op.view.shape and not context.tensors[op.view.memory].is_written:
+        return [apply(Formula.CAST, [_scalar(window, apply(Formula.CAST, [other], window.dtype))], op.view.dtype)]
     if op.other.is_tile:
         inside = _from_memory_order(_in_bounds(window, out), op.view, axes)
         mask, padding = inside & mask if mask else inside, out.constant(0, window.dtype)
     else:
         padding = apply(Formula.CAST, [other], window.dtype)
-    if op.result not in context.factors or not op.view.shape or not (window.dtype.is_float or op.view.dtype is I8):
+    if op.view.shape and op.result not in context.factors:
         tile = _copied(window, padding)
     elif constant_of(op.other) == 0 and window.suits_cube and len(axes) == 2:
         tile = _copied(window, padding, spare_columns=_BLOCK_BYTES // window.dtype.bytes)
     else:
-        tile = through_vector_unit(_copied(window, padding), context)
+        tile = through_vector_unit(_copied(window, padding))
     tile = apply(Formula.CAST, [_from_memory_order(tile, op.view, axes)], op.view.dtype)
     return [mask.choose(tile, other) if mask and mask.shape else tile]
+
+
+def _scalar(window: _Window, padding: Term) -> Term:
+    """A load by the scalar unit, which both kinds of core have. Its cache would miss the kernel's own stores."""
+    out, is_cut = padding.out, window.is_cut
+    found = Term(out, out.fresh(), window.dtype)
+    with out.region(f"{found} = scf.if {is_cut} -> ({found.type}) {{", ""):
+        out.write(f"scf.yield {padding.typed}")
+    with out.region("} else {"):
+        loaded = out.define(f"memref.load {window.memory}[{out.index(0)}] : {window.type}")
+        out.write(f"scf.yield {loaded} : {found.type}")
+    return found
 
 
 def _copied(window: _Window, padding: Term, spare_columns: int = 0) -> Term:
@@ -166,8 +181,11 @@ def _store(op: ops.Store, context: Context) -> list[Term]:
     def in_memory_order(x: Term) -> Term:
         return cast(shapes.reshaped(shapes.permuted(x, axes), window.shape), stored_dtype(x.dtype))
 
-    tile = in_memory_order(context[op.value])
-    if mask and mask.shape:
+    is_masked, value = bool(mask and mask.shape), context[op.value]
+    is_plain = window.suits_cube and len(axes) == 2 and not is_masked
+    tile = in_memory_order(value if is_plain else through_vector_unit(value))
+    if mask and is_masked:
+        context.has_offsets = True
         _store_each(tile, in_memory_order(mask), window, [])
     elif window.is_cut.known == 0:
         _write(out, tile.name, tile.type, window.memory, window.type)
@@ -187,8 +205,8 @@ def _store_each(tile: Term, mask: Term, window: _Window, at: Sequence[Term]) -> 
             _store_each(tile, mask, window, [*at, position])
         return
     inside, ones = [start + position for start, position in zip(window.starts, at)], (1,) * len(at)
-    with out.region(f"scf.if {shapes.element(mask, inside).differs(0)} {{"):
-        one = shapes.element(tile, inside).spread(ones)
+    with out.region(f"scf.if {element(mask, inside).differs(0)} {{"):
+        one = element(tile, inside).spread(ones)
         _write(out, one.name, one.type, *window.subview(out, at, ones))
 
 

@@ -139,6 +139,8 @@ class Writer:
 
     def __init__(self, span: Span) -> None:
         self.span = span
+        self.opaque_one: Term | None = None
+        """In a kernel with a `dot`, a 1 that no compiler can fold."""
         self._lines: list[tuple[str, Span]] = []
         self._constants: dict[str, str] = {}
         self._pure = ChainMap[str, str]()
