@@ -157,6 +157,13 @@ _AROUND_PRODUCTS = {
     "strided": [f"store(c[:, :, 1], {_AA})"],
     "batch": ["store(c[0 +: 2], dot(load(a[n +: 2]), load(a[0 +: 2])))"],
     "to-bytes": [f"store(bytes, {_AA}.to(i8))"],
+    "operand-summed": ["v = load(a[n +: 1, 0 +: 32, :][0])", "store(c[0], dot(v.T, v) + sum(v, axis=0)[None, :])"],
+    "product-carried": [
+        "x = load(a[0]).to(f32)",
+        "for i in range(n - 1):",
+        "    x = dot(x, x)",
+        "store(c[0], x.to(i32))",
+    ],
     "while": [
         "acc, i = zeros(i32[32, 32]), 0",
         "while i < n:",

@@ -47,6 +47,7 @@ _MISCOMPILED = {
     "a read of a buffer that nothing writes": r"memref\.alloc\(|memref\.load.*<cbuf>",
     "an offset inside a block": r"(?m)memref\.subview \S+\[\w+(?!(, 0)*\]).*<(cc|cbuf)>>$",
     "a product stored with a stride": r"memref\.cast \S+ : memref<\S+, strided<\[\?, \?\].*<gm>> to .*\n.*@fixpipe",
+    "a product that has left the cube unit twice": r"@fixpipe\w+2d_to_2d",
     "a truncation that saturates": r"@fixpipe\w+int32_t_to_int8_t",
 }
 

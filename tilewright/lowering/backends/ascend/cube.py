@@ -36,6 +36,16 @@ def accumulators(loop: ops.Loop, context: Context) -> list[Value]:
     return [tie[1] for tie in loop.ties() if stays(*tie[:3])] if constant_of(loop.leave) is False else []
 
 
+def is_only_an_operand(value: Value, context: Context) -> bool:
+    """As it is, or transposed. The vendor's compiler may crash on a slice that both units read."""
+    return all(
+        is_only_an_operand(user.result, context)
+        if isinstance(user, ops.Permute)
+        else isinstance(user, ops.Dot) and user.acc is not value
+        for user in context.users[value]
+    )
+
+
 def _operand(value: Value, context: Context) -> Term:
     """A load has seen to itself. Arithmetic may be folded away, as `x * 1` is, and a function of floats cannot."""
     source = value.producer
@@ -62,4 +72,8 @@ def _dot(op: ops.Dot, context: Context) -> list[Term]:
     name = "linalg.batch_matmul" if batch else "linalg.matmul"
     text = f"{name} ins({a}, {b} : {a.type}, {b.type}) outs({start.typed}) -> {start.type}"
     found = shapes.reshaped(context.out.term(text, acc.dtype, start.shape), acc.shape)
-    return [cast(found if is_carried or constant_of(op.acc) == 0 else acc + found, op.acc.dtype)]
+    if not is_carried and constant_of(op.acc) != 0:
+        found = acc + found
+    elif not is_carried and None in context.users[op.result]:  # It leaves a branch or a loop.
+        found = through_vector_unit(found)
+    return [cast(found, op.acc.dtype)]

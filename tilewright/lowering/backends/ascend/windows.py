@@ -12,6 +12,7 @@ from tilewright.layouts.shapes import Shape, inverse_order, with_item
 from tilewright.lowering.backends.ascend import shapes
 from tilewright.lowering.backends.ascend.casts import cast
 from tilewright.lowering.backends.ascend.context import Context, emit
+from tilewright.lowering.backends.ascend.cube import is_only_an_operand
 from tilewright.lowering.backends.ascend.formulas import apply
 from tilewright.lowering.backends.ascend.vector_unit import element, through_vector_unit
 from tilewright.lowering.backends.ascend.writer import Term, Unsupported, Writer, listed, type_of
@@ -116,7 +117,7 @@ def _load(op: ops.Load, context: Context) -> list[Term]:
         padding = apply(Formula.CAST, [other], window.dtype)
     if op.view.shape and op.result not in context.factors:
         tile = _copied(window, padding)
-    elif constant_of(op.other) == 0 and window.suits_cube and len(axes) == 2:
+    elif constant_of(op.other) == 0 and window.suits_cube and len(axes) == 2 and is_only_an_operand(op.result, context):
         tile = _copied(window, padding, spare_columns=_BLOCK_BYTES // window.dtype.bytes)
     else:
         tile = through_vector_unit(_copied(window, padding))
