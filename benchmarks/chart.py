@@ -24,15 +24,18 @@ def ratios(page: str) -> list[tuple[str, float | None]]:
 
 def chart(rows: list[tuple[str, float | None]]) -> str:
     width, height, parts = LEFT + round(UNIT * LONGEST) + 50, ROW * (len(rows) + 2), []
+    names, figures, bars = [], [], {"#3b7dd8": "", "#d8913b": ""}
     for i, (name, ratio) in enumerate(rows, 2):
         y = ROW * i - 4
         if ratio is None:
             parts.append(f'<text x="8" y="{y}" font-weight="bold">{escape(name)}</text>')
             continue
         length, colour = round(UNIT * min(ratio, LONGEST)), "#3b7dd8" if ratio >= 0.95 else "#d8913b"
-        parts.append(f'<text x="{LEFT - 6}" y="{y}" text-anchor="end">{escape(name)}</text>')
-        parts.append(f'<rect x="{LEFT}" y="{y - 10}" width="{length}" height="12" fill="{colour}"/>')
-        parts.append(f'<text x="{LEFT + max(length, UNIT) + 5}" y="{y}">{ratio:.2f}</text>')
+        names.append(f'<text y="{y}">{escape(name)}</text>')
+        figures.append(f'<text x="{LEFT + max(length, UNIT) + 5}" y="{y}">{ratio:.2f}</text>')
+        bars[colour] += f"M{LEFT} {y - 4}h{length}"
+    parts += [f'<g transform="translate({LEFT - 6})" text-anchor="end">', *names, "</g>", *figures]
+    parts += [f'<path d="{path}" stroke="{colour}" stroke-width="12"/>' for colour, path in bars.items()]
     parts.append(f'<path d="M{LEFT + UNIT} {ROW}V{height - 8}" stroke="#222" stroke-dasharray="3"/>')
     parts.append(f'<text x="{LEFT + UNIT}" y="{ROW - 4}" text-anchor="middle">the best peer</text>')
     style = 'font-family="sans-serif" font-size="11"'

@@ -33,7 +33,8 @@ def test_it_runs_with_pictures_and_no_warning(path, tmp_path, monkeypatch):
     assert not [output.text for output in outputs(notebook) if "CompileWarning" in output.get("text", "")]
     if os.environ.get("TILEWRIGHT_REFRESH"):
         notebook.metadata.language_info = {"name": "python"}
-        nbformat.write(notebook, path)
+        unindented = json.dumps(json.loads(nbformat.writes(notebook)), indent=0, ensure_ascii=False)
+        path.write_text(f"{unindented}\n", encoding="utf-8")
 
 
 ON_A_T4 = f"""

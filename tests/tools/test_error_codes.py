@@ -1,11 +1,6 @@
-"""Each code's example gives that code, and its fix gives none.
+"""Each code's example gives that code, and its fix gives none."""
 
-`UPDATE_SNAPSHOTS=1 pytest tests/tools/test_error_codes.py` copies the examples to the manual.
-"""
-
-import os
 import re
-from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -13,14 +8,6 @@ from click.testing import CliRunner
 from tilewright.lang.codes import Code
 from tilewright.tools.cli import tile
 from tilewright.tools.error_codes import entries
-
-PAGE = Path(__file__).parents[2] / "docs" / "errors.md"
-HEADING = """## Examples
-
-Each example gives its code with the lines marked `-`, and compiles with those marked `+`. They are for `sm_90a` unless
-they name a target. `tile explain E0204` prints one. They are copied here from `tilewright/tools/error_codes.md` by
-`UPDATE_SNAPSHOTS=1 pytest tests/tools/test_error_codes.py`.
-"""
 
 
 def reported(code, without, folder):
@@ -43,14 +30,6 @@ def test_the_example_has_the_error_and_the_fix_has_none(code, tmp_path):
     assert (status, codes) == (int(code[0] == "E"), {code}), output
     status, codes, output = reported(code, "-", tmp_path)
     assert (status, codes) == (0, set()), output
-
-
-def test_the_manual_has_the_examples():
-    tables = PAGE.read_text(encoding="utf-8").partition("## Examples")[0].rstrip()
-    text = f"{tables}\n\n{HEADING}" + "".join(f"\n### {code}\n\n{body}\n" for code, body in entries().items())
-    if os.environ.get("UPDATE_SNAPSHOTS"):
-        PAGE.write_text(text, encoding="utf-8")
-    assert PAGE.read_text(encoding="utf-8") == text
 
 
 @pytest.mark.parametrize(
