@@ -17,8 +17,9 @@ NO_JAX_FOR_GPU = "needs JAX with its GPU back end"
 NO_TORCH_FOR_GPU = "needs PyTorch with its GPU back end"
 NO_GLUON_CASES = "needs the optional file of answers recorded from Gluon"
 
-OPTIONAL_PACKAGES = ("torch", "transformers", "jax", "cupy", "nbformat", "nbclient", "pygls", "triton", "llvmlite")
-OPTIONAL_PACKAGES += ("ascendnpuir",)
+OPTIONAL_PACKAGES = (
+    *("torch", "transformers", "jax", "cupy", "nbformat", "nbclient", "pygls", "triton", "llvmlite", "ascendnpuir"),
+)
 """For `pytest.importorskip`. A machine that runs only the GPU tests may lack any of them."""
 
 ALLOWED = {

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from tilewright.lang.errors import Error, LaunchError
-from tilewright.lowering.backends.ascend.compiler import NpuBinary, compile_module
-from tilewright.lowering.backends.ascend.kernel import Module, emit_module
+from tilewright.lang.interrupts import import_whole
 from tilewright.lowering.pipeline import Lowered
 from tilewright.lowering.schedule.caution import Caution
 from tilewright.runtime.builds.build import Build
@@ -16,6 +16,10 @@ from tilewright.runtime.frameworks.arrays import ArrayInfo
 from tilewright.semantic.ir.printer import print_program
 from tilewright.semantic.ir.program import Program
 from tilewright.targets.ascend import ASCEND
+
+if TYPE_CHECKING:
+    from tilewright.lowering.backends.ascend.compiler import NpuBinary
+    from tilewright.lowering.backends.ascend.kernel import Module
 
 
 def check_strides(tensors: Mapping[str, ArrayInfo]) -> None:
@@ -32,10 +36,14 @@ class AscendBuild(Build):
     """`ir` and `linalg` are text, and `npubin` is bytes. None of them is cached on disk."""
 
     stages = ("ir", "linalg", "npubin")
+    _backend = "tilewright.lowering.backends.ascend"
 
     @cached_property
     def _module(self) -> Module:
-        return emit_module(self.instance.program)
+        return self._emitted()
+
+    def _emitted(self) -> Module:
+        return import_whole(f"{self._backend}.kernel").emit_module(self.instance.program)
 
     def checked(self) -> Program:
         return self._module.program
@@ -55,7 +63,7 @@ class AscendBuild(Build):
 
     def compile(self, *options: str) -> NpuBinary:
         """Runs `bishengir-compile`, with these options after Tilewright's own."""
-        return compile_module(self._module, options)
+        return import_whole(f"{self._backend}.compiler").compile_module(self._module, options)
 
     @property
     def is_cached(self) -> bool:
@@ -71,5 +79,5 @@ class AscendBuild(Build):
         return Error(f"a build for `{self.target}` has no code for a GPU; its stages are {', '.join(self.stages)}")
 
     def _steps(self) -> Iterator[str]:
-        emit_module(self.instance.program)
+        self._emitted()
         yield "linalg"

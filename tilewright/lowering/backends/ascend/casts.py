@@ -73,8 +73,8 @@ def directed_cast(x: Term, dtype: DType, formula: Formula) -> Term:
     outwards = (word >> 31) | 1
     if formula is Formula.CAST_TOWARD_ZERO:
         word = (((word < 0) & below) | ((word >= 0) & above)).choose(word - 1, word)
+    elif formula is Formula.CAST_DOWN:
+        word = above.choose(word - outwards, word)
     else:
-        word = (
-            above.choose(word - outwards, word) if formula is Formula.CAST_DOWN else below.choose(word + outwards, word)
-        )
+        word = below.choose(word + outwards, word)
     return cast(word, bits.dtype).converted("bitcast", dtype)

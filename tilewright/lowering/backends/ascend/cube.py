@@ -33,7 +33,7 @@ def accumulators(loop: ops.Loop, context: Context) -> list[Value]:
         alone = context.users[carried] == [dot] and context.users[following] == [None]
         return is_own and alone and constant_of(first) == 0 and carried.dtype.bits == 32 and len(carried.shape) == 2
 
-    return [tie[1] for tie in loop.ties() if stays(*tie[:3])] if constant_of(loop.leave) is False else []
+    return [tie[1] for tie in loop.ties() if stays(*tie[:3])]
 
 
 def is_only_an_operand(value: Value, context: Context) -> bool:

@@ -108,11 +108,11 @@ class _Arguments:
         """The launcher passes a `bool` or a narrow float in 32 bits, so all narrow scalars come that way."""
         dtype = parameter.value.dtype
         passed = self._term(dtype if dtype.bytes >= 4 else F32 if dtype.is_float else I32, parameter.name)
-        self._context.values[parameter.value] = apply(Formula.CAST, [passed], dtype) if dtype.bytes < 4 else passed
+        self._context.values[parameter.value] = apply(Formula.CAST, [passed], dtype)
 
     def _tensor(self, parameter: Parameter) -> None:
         context, value = self._context, parameter.value
-        accesses = {type(op) for op in context.program.body.walk() if value in op.operands}
+        accesses = {type(op) for op in context.users[value]}
         kind = _TENSOR_KINDS.get((ops.Load in accesses, ops.Store in accesses), 0)
         dtype = windows.stored_dtype(value.dtype)
         name = self._add(f"{type_of(dtype, ['?'], 'memref')} {{tt.tensor_kind = {kind} : i32}}", parameter.name)

@@ -67,11 +67,11 @@ class _Window:
         return out.define(f"memref.subview {self.memory}{part} : {self.type} to {kind}"), kind
 
 
-def _window(view: View, mask: Term | None, context: Context) -> _Window:
+def _window(op: ops.Load | ops.Store, context: Context) -> _Window:
     """A scalar mask that is false leaves no element in bounds."""
-    out, tensor = context.out, context.tensors[view.memory]
+    view, out, tensor = op.view, context.out, context.tensors[op.view.memory]
     offset = zero = out.constant(0, I64)
-    present, axes = mask or out.constant(True, BOOL), []
+    present, axes = context[op.mask] if op.mask and op.mask.is_scalar else out.constant(True, BOOL), []
     for at, extent, stride in zip(view.indices, view.extents, tensor.strides):
         size = 1 if at.axis is None else view.shape[at.axis]
         high = context[at.high].maximum(0).minimum(context[extent]) if at.high else context[extent]
@@ -103,11 +103,14 @@ def _axes(op: ops.Load | ops.Store) -> tuple[int, ...]:
     return op.view.box_axes
 
 
+def _tile_mask(op: ops.Load | ops.Store, context: Context) -> Term | None:
+    return context[op.mask] if op.mask and op.mask.is_tile else None
+
+
 @emit.register
 def _load(op: ops.Load, context: Context) -> list[Term]:
     out, axes, other = context.out, _axes(op), context[op.other]
-    mask = context[op.mask] if op.mask else None
-    window = _window(op.view, mask if mask and not mask.shape else None, context)
+    window, mask = _window(op, context), _tile_mask(op, context)
     if not op.view.shape and not context.tensors[op.view.memory].is_written:
         return [apply(Formula.CAST, [_scalar(window, apply(Formula.CAST, [other], window.dtype))], op.view.dtype)]
     if op.other.is_tile:
@@ -122,7 +125,7 @@ def _load(op: ops.Load, context: Context) -> list[Term]:
     else:
         tile = through_vector_unit(_copied(window, padding))
     tile = apply(Formula.CAST, [_from_memory_order(tile, op.view, axes)], op.view.dtype)
-    return [mask.choose(tile, other) if mask and mask.shape else tile]
+    return [mask.choose(tile, other) if mask else tile]
 
 
 def _scalar(window: _Window, padding: Term) -> Term:
@@ -176,16 +179,15 @@ def _from_memory_order(tile: Term, view: View, axes: Sequence[int]) -> Term:
 
 @emit.register
 def _store(op: ops.Store, context: Context) -> list[Term]:
-    out, axes, mask = context.out, _axes(op), context[op.mask] if op.mask else None
-    window = _window(op.view, mask if mask and not mask.shape else None, context)
+    out, axes, value = context.out, _axes(op), context[op.value]
+    window, mask = _window(op, context), _tile_mask(op, context)
 
     def in_memory_order(x: Term) -> Term:
         return cast(shapes.reshaped(shapes.permuted(x, axes), window.shape), stored_dtype(x.dtype))
 
-    is_masked, value = bool(mask and mask.shape), context[op.value]
-    is_plain = window.suits_cube and len(axes) == 2 and not is_masked
+    is_plain = window.suits_cube and len(axes) == 2 and not mask
     tile = in_memory_order(value if is_plain else through_vector_unit(value))
-    if mask and is_masked:
+    if mask:
         context.has_offsets = True
         _store_each(tile, in_memory_order(mask), window, [])
     elif window.is_cut.known == 0:

@@ -164,8 +164,8 @@ class Writer:
             self.write(f"{self._pure[text]} = {text}")
         return self._pure[text]
 
-    def term(self, text: str, dtype: DType, shape: Shape = (), pure: bool = True) -> Term:
-        return Term(self, self.define(text, pure), dtype, shape)
+    def term(self, text: str, dtype: DType, shape: Shape = ()) -> Term:
+        return Term(self, self.define(text), dtype, shape)
 
     def into(self, head: str, dtype: DType, shape: Shape, tail: str) -> Term:
         """A `linalg` op that writes all of a new tensor."""
